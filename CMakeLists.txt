@@ -1,0 +1,63 @@
+# Builds libseqfuse.so (InferMeta and the kernels) and the pybind11 module, and installs them with
+# the generated Python and the Paddle adapter's source. setup.py drives it.
+cmake_minimum_required(VERSION 3.24)
+project(seqfuse LANGUAGES CXX)
+
+set(SEQFUSE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "As in CMAKE_CUDA_ARCHITECTURES")
+option(SEQFUSE_WITH_CUDA "Compile the GPU kernels" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# The generator runs whenever CMake configures, which a change to any of its inputs brings about.
+set(GENERATED ${PROJECT_BINARY_DIR}/codegen)
+file(GLOB_RECURSE generator_inputs CONFIGURE_DEPENDS yaml/*.yaml codegen/*.py codegen/*.j2)
+file(GLOB wrappers CONFIGURE_DEPENDS python/incubate/nn/functional/[a-z]*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs} ${wrappers})
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -B -m codegen ${GENERATED}
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS hosts/core/*.cc infermeta/*.cc kernels/*.cc)
+add_library(seqfuse SHARED ${sources} ${GENERATED}/generated/ops.cc)
+target_include_directories(seqfuse PUBLIC ${PROJECT_SOURCE_DIR} ${GENERATED})
+target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX)
+target_compile_options(
+  seqfuse PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno -fno-trapping-math>)
+# The CUDA runtime is linked statically and kept private: a framework may bring another version.
+target_link_options(seqfuse PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+
+if(SEQFUSE_WITH_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES ${SEQFUSE_CUDA_ARCHITECTURES})
+  enable_language(CUDA)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/*.cu)
+  target_sources(seqfuse PRIVATE ${cuda_sources})
+  set_source_files_properties(kernels/funcs/no_gpu.cc PROPERTIES HEADER_FILE_ONLY ON)
+  set_target_properties(
+    seqfuse PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
+                       CUDA_ARCHITECTURES "${SEQFUSE_CUDA_ARCHITECTURES}")
+  list(JOIN SEQFUSE_CUDA_ARCHITECTURES " " architectures)
+  target_compile_definitions(seqfuse PRIVATE SEQFUSE_CUDA_ARCHITECTURES="${architectures}")
+endif()
+
+pybind11_add_module(_core NO_EXTRAS hosts/dlpack/module.cc)
+target_link_libraries(_core PRIVATE seqfuse)
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+
+install(TARGETS seqfuse _core LIBRARY DESTINATION .)
+install(DIRECTORY ${GENERATED}/python/ DESTINATION .)
+foreach(
+  file IN
+  ITEMS hosts/core/op.h hosts/paddle/adapter.cc hosts/paddle/tensors.h kernels/funcs/context.h
+        kernels/funcs/dtype.h kernels/funcs/error.h kernels/funcs/half.h kernels/funcs/macros.h
+        kernels/funcs/tensor.h)
+  cmake_path(GET file PARENT_PATH folder)
+  install(FILES ${file} DESTINATION _paddle/adapter/${folder})
+endforeach()

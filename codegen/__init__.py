@@ -1,0 +1,1 @@
+"""Generates the C++ op table, the hosts' bindings and the API reference from the YAML."""

@@ -1,0 +1,105 @@
+"""One emitter for each generated output. Each returns the text of its files by relative path."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+from pathlib import Path
+
+import jinja2
+
+from . import paddle_variants
+from .spec import Attr, Op
+from .wrappers import Function, binding_parameters, public_functions, wrapper_files
+
+NOTICE = "Generated from yaml/ by codegen/. Do not edit."
+PACKAGES = {"paddle": "incubate/nn/functional", "torch": "torch/functional"}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["repr"] = repr
+_TEMPLATES.filters["names"] = lambda items: tuple(item.name for item in items)
+
+
+def _render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(f"{template}.j2").render(notice=NOTICE, **values)
+
+
+def _forward(ops: dict[str, Op]) -> list[Op]:
+    return [op for op in ops.values() if op.order == 0]
+
+
+def _cpp_default(attr: Attr) -> str:
+    values = attr.default if isinstance(attr.default, tuple) else (attr.default,)
+    return f"{attr.type.cpp}{{{', '.join(json.dumps(v) for v in values if v is not None)}}}"
+
+
+def op_table(ops: dict[str, Op]) -> dict[str, str]:
+    """The declarations that InferMeta and the kernels implement, and the table that calls them."""
+    declared = [op for op in ops.values() if op.order < 2]
+    return {
+        "generated/ops.h": _render("ops.h", ops=declared),
+        "generated/ops.cc": _render("ops.cc", ops=ops.values(), cpp_default=_cpp_default),
+    }
+
+
+def paddle_adapter(ops: dict[str, Op]) -> dict[str, str]:
+    variants = [variant for op in _forward(ops) for variant in paddle_variants.variants(op, ops)]
+    path = "python/_paddle/adapter/generated/registrations.inc"
+    return {path: _render("registrations.inc", variants=variants)}
+
+
+def _torch_schema(op: Op) -> str:
+    arguments = [f"Tensor{'?' * tensor.optional} {tensor.name}" for tensor in op.inputs]
+    arguments += [f"{'SymInt' if a.dynamic else a.type.schema} {a.name}" for a in op.attrs]
+    returns = ["Tensor?" if output.optional or op.order else "Tensor" for output in op.outputs]
+    return f"({', '.join(arguments)}) -> ({', '.join(returns)})"
+
+
+def _return_type(op: Op) -> str:
+    types = ["Tensor | None" if output.optional else "Tensor" for output in op.results]
+    return types[0] if len(types) == 1 else f"tuple[{', '.join(types)}]"
+
+
+def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
+    """Each host's `functional` package. The wrappers are written once, and copied from Paddle's."""
+    files = {}
+    functions = public_functions(_forward(ops), wrappers)
+    for host, package in PACKAGES.items():
+        files[f"python/{package}/__init__.py"] = _render("functional.py", functions=functions)
+        files[f"python/{package}/_ops.py"] = _render(
+            f"{host}_ops.py",
+            ops=ops,
+            forward_ops=_forward(ops),
+            wrapped=[function.name for function in functions if function.module != "_ops"],
+            parameters=binding_parameters,
+            return_type=_return_type,
+            schema=_torch_schema,
+            switches=paddle_variants.switches,
+            variants=paddle_variants.variants,
+        )
+        for path in wrapper_files(wrappers) if host != "paddle" else ():
+            notice = f"# A copy of {PACKAGES['paddle']}/{path.name}. Do not edit.\n"
+            files[f"python/{package}/{path.name}"] = notice + path.read_text(encoding="utf-8")
+    return files
+
+
+def _markdown(function: Function) -> str:
+    """A function's signature, and its docstring with the sections as lists."""
+    call = f"F.{function.name}({', '.join(function.parameters)})"
+    signature = textwrap.fill(call, 92, subsequent_indent="    ", break_on_hyphens=False)
+    text = re.sub(r"^(Args|Returns|Raises):$", r"**\1**\n", function.doc, flags=re.MULTILINE)
+    text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    text = re.sub(r"^ {8}", "  ", text, flags=re.MULTILINE)
+    return f"```python\n{signature}\n```\n\n{text}"
+
+
+def api_reference(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
+    functions = public_functions(_forward(ops), wrappers)
+    return {"docs/api.md": _render("api.md", functions=functions, markdown=_markdown)}

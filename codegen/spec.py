@@ -1,0 +1,101 @@
+"""The typed records that the YAML is read into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class AttrType:
+    """How an attribute's YAML type is spelled in each output."""
+
+    cpp: str
+    python: str
+    schema: str  # in a torch.library schema
+    converter: str  # the function in seqfuse._attributes that checks a value
+
+
+ATTR_TYPES = {
+    "bool": AttrType("bool", "bool", "bool", "as_bool"),
+    "int64_t": AttrType("int64_t", "int", "int", "as_int"),
+    "double": AttrType("double", "float", "float", "as_float"),
+    "str": AttrType("std::string", "str", "str", "as_str"),
+    "int64_t[]": AttrType("std::vector<int64_t>", "Sequence[int]", "int[]", "as_ints"),
+    "double[]": AttrType("std::vector<double>", "Sequence[float]", "float[]", "as_floats"),
+}
+
+Default = bool | int | float | str | tuple[int | float, ...]
+
+
+@dataclass(frozen=True)
+class Attr:
+    name: str
+    type: AttrType
+    default: Default | None  # None if the caller must give it
+    dynamic: bool = False  # no output shape depends on it, so a compiled graph may vary it
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    optional: bool = False
+    leads: bool = False
+    skip_transform: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    optional: bool = False
+    intermediate: bool = False
+    only_with: tuple[str, ...] = ()  # it exists only with one of these inputs
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an input of a backward op comes from, in the op that it differentiates."""
+
+    kind: Literal["input", "output", "grad"]
+    index: int = 0  # of the input, of the output, or of the output whose gradient it is
+    only_with: tuple[int, ...] = ()  # indices of inputs
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """How an op is differentiated by another one."""
+
+    op: str
+    sources: tuple[Source, ...]  # for each input of the other op
+    targets: tuple[int | None, ...]  # for each of its outputs, the input whose gradient it is
+    unless: tuple[int, ...] = ()  # inputs that rule this gradient out when they are given
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    inputs: tuple[Input, ...]
+    attrs: tuple[Attr, ...]
+    outputs: tuple[Output, ...]
+    struct: str  # its C++ arguments are <struct>Args and <struct>Outs
+    infer_meta: str
+    kernel: str
+    gradient: Gradient | None = None
+    order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
+    doc: str = ""
+
+    @property
+    def leads(self) -> tuple[int, ...]:
+        return tuple(index for index, tensor in enumerate(self.inputs) if tensor.leads)
+
+    @property
+    def results(self) -> tuple[Output, ...]:
+        """The outputs that the user sees."""
+        return tuple(output for output in self.outputs if not output.intermediate)
+
+    def input_index(self, name: str) -> int:
+        return [tensor.name for tensor in self.inputs].index(name)
+
+
+def camel_case(name: str) -> str:
+    return "".join(word.capitalize() for word in name.split("_"))

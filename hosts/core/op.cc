@@ -1,0 +1,127 @@
+#include "hosts/core/op.h"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+#include "kernels/funcs/gpu_runtime.h"
+
+namespace seqfuse {
+namespace {
+
+void CheckAndInfer(Call& call) {
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!call.inputs[i] && !call.op.inputs[i].optional) {
+      throw TypeError(call.inputs[i].name, " must be a tensor, but is None or holds no data");
+    }
+  }
+  call.op.infer_meta(call);
+}
+
+void CheckDevices(const Call& call, const Tensor& leader) {
+  if (leader.device.kind == Device::kOther) {
+    throw ValueError(leader.name, " must be on the CPU or a CUDA GPU, but is on ", leader.device);
+  }
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const Tensor& input = call.inputs[i];
+    if (!input || input.device == leader.device) continue;
+    if (call.op.inputs[i].skip_transform && input.device.kind == Device::kCpu) continue;
+    throw ValueError(input.name, " must be on ", leader.device, " like ", leader.name,
+                     ", but is on ", input.device);
+  }
+}
+
+bool Parse(std::string_view text, bool& value) {
+  value = text == "True";
+  return value || text == "False";
+}
+
+bool Parse(std::string_view text, std::string& value) {
+  value = text;
+  return true;
+}
+
+template <typename Number>
+bool Parse(std::string_view text, Number& value) {
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc() && end == text.data() + text.size();
+}
+
+template <typename Number>
+bool Parse(std::string_view text, std::vector<Number>& values) {
+  values.clear();
+  while (!text.empty()) {
+    const std::string_view item = text.substr(0, text.find(','));
+    if (!Parse(item, values.emplace_back())) return false;
+    text.remove_prefix(std::min(item.size() + 1, text.size()));
+  }
+  return true;
+}
+
+}  // namespace
+
+Call::Call(const OpDef& op) : op(op), inputs(op.inputs.size()), outputs(op.outputs.size()) {
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i].name = op.inputs[i].name;
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i].name = op.outputs[i];
+  attrs.reserve(op.attrs.size());
+  for (const OpDef::Attr& attr : op.attrs) attrs.push_back(attr.fallback);
+}
+
+void Call::SetAttribute(std::string_view setting) {
+  const std::string_view name = setting.substr(0, setting.find('='));
+  const std::string_view text = setting.substr(std::min(name.size() + 1, setting.size()));
+  for (size_t i = 0; i < attrs.size(); ++i) {
+    if (name != op.attrs[i].name) continue;
+    if (std::visit([&](auto& value) { return Parse(text, value); }, attrs[i])) return;
+    throw ValueError(op.name, ": cannot read the attribute '", setting, "'");
+  }
+  throw ValueError(op.name, ": there is no attribute '", name,
+                   "'. If a newer SeqFuse saved this program, upgrade SeqFuse");
+}
+
+const OpDef& FindOp(std::string_view name) {
+  for (const OpDef& op : AllOps()) {
+    if (name == op.name) return op;
+  }
+  throw ValueError("SeqFuse has no op named '", name, "'");
+}
+
+void InferMeta(Call& call) {
+  NamingOp(call.op, [&] { CheckAndInfer(call); });
+}
+
+int LeadingInput(const Call& call) {
+  const char* first = nullptr;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!call.op.inputs[i].leads) continue;
+    if (call.inputs[i]) return i;
+    if (!first) first = call.inputs[i].name;
+  }
+  throw TypeError(call.op.name, ": ", first, " must be a tensor, but is None or holds no data");
+}
+
+void Run(Context& context, Call& call) {
+  const Tensor& leader = call.inputs[LeadingInput(call)];
+  NamingOp(call.op, [&] {
+    CheckAndInfer(call);
+    CheckDevices(call, leader);
+    context.device = leader.device;
+    const bool on_gpu = leader.device.kind == Device::kGpu;
+    std::optional<gpu::DeviceGuard> guard;
+    if (on_gpu) {
+      guard.emplace(leader.device.index);
+      context.stream = context.CurrentStream();
+    }
+
+    for (size_t i = 0; i < call.outputs.size(); ++i) {
+      Tensor& output = call.outputs[i];
+      if (!output) continue;
+      output.device = leader.device;
+      context.AllocateOutput(i, output);
+      context.Poison(output.data, output.bytes());
+    }
+    (on_gpu ? call.op.gpu : call.op.cpu)(context, call);
+  });
+}
+
+}  // namespace seqfuse

@@ -1,0 +1,115 @@
+// Paddle's tensors, allocator and stream, in SeqFuse's terms.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "kernels/funcs/context.h"
+#include "paddle/common/ddim.h"
+#include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/tensor.h"
+
+// paddle::Tensor::stream(), which only Paddle's CUDA builds have. Naming its symbol here lets the
+// adapter compile with no CUDA headers, which a machine that runs prebuilt wheels may lack.
+void* PaddleStreamOf(const paddle::Tensor*) asm("_ZNK6paddle6Tensor6streamEv") __attribute__((weak));
+#ifdef PADDLE_WITH_CUDA
+static_assert(std::is_same_v<decltype(&paddle::Tensor::stream),
+                             cudaStream_t (paddle::Tensor::*)() const>);
+#endif
+
+namespace seqfuse::paddle_host {
+
+inline constexpr std::pair<paddle::DataType, DType> kDataTypes[] = {
+    {paddle::DataType::BFLOAT16, DType::kBFloat16},
+    {paddle::DataType::FLOAT16, DType::kFloat16},
+    {paddle::DataType::FLOAT32, DType::kFloat32},
+    {paddle::DataType::FLOAT64, DType::kFloat64},
+    {paddle::DataType::INT64, DType::kInt64},
+    {paddle::DataType::INT32, DType::kInt32},
+    {paddle::DataType::INT16, DType::kInt16},
+    {paddle::DataType::INT8, DType::kInt8},
+    {paddle::DataType::UINT8, DType::kUInt8},
+    {paddle::DataType::BOOL, DType::kBool},
+    {paddle::DataType::COMPLEX64, DType::kComplex64},
+    {paddle::DataType::COMPLEX128, DType::kComplex128},
+    {paddle::DataType::UNDEFINED, DType::kUnknown},
+};
+
+inline DType FromPaddle(paddle::DataType type) {
+  for (const auto& [theirs, ours] : kDataTypes) {
+    if (theirs == type) return ours;
+  }
+  return DType::kOther;
+}
+
+inline paddle::DataType ToPaddle(DType dtype) {
+  for (const auto& [theirs, ours] : kDataTypes) {
+    if (ours == dtype) return theirs;
+  }
+  return paddle::DataType::UNDEFINED;
+}
+
+// Leaves `to` absent for None and for an unused output's gradient.
+inline void Read(const paddle::Tensor& from, Tensor& to) {
+  if (!from.defined() || (!from.initialized() && from.numel() != 0)) return;
+  if (!from.is_dense_tensor()) throw TypeError(to.name, " must be a dense tensor");
+  to.SetShape(from.dims().Get(), from.dims().size());
+  if (const auto& strides = from.strides(); strides.size() == to.rank) {
+    std::copy_n(strides.Get(), to.rank, to.strides);
+  }
+  to.dtype = FromPaddle(from.dtype());
+  if (from.initialized()) to.data = const_cast<void*>(from.data());
+  const paddle::Place& place = from.place();
+  switch (place.GetType()) {
+    case phi::AllocationType::GPU:
+      to.device = {Device::kGpu, place.GetDeviceId()};
+      break;
+    case phi::AllocationType::CPU:
+    case phi::AllocationType::GPUPINNED:
+      break;
+    default:
+      to.device = {Device::kOther};
+  }
+}
+
+class PaddleContext : public Context {
+ public:
+  // `leader` is the input whose device the op runs on.
+  PaddleContext(const paddle::Tensor& leader, size_t output_count)
+      : outputs(output_count), leader_(leader) {}
+
+  void* CurrentStream() override {
+    if (!PaddleStreamOf) throw RuntimeError("this Paddle has GPU tensors but no CUDA streams");
+    return PaddleStreamOf(&leader_);
+  }
+
+  void AllocateOutput(int index, Tensor& output) override {
+#ifdef SEQFUSE_PADDLE_2
+    if (output.numel() == 0) {
+      throw ValueError(output.name, " would be empty, with shape ", output.ShapeString(),
+                       ", which Paddle 2 does not allow. Paddle 3 does");
+    }
+#endif
+    outputs[index] = Empty(paddle::IntArray(output.dims, output.rank), output.dtype);
+    if (output.numel() > 0) output.data = outputs[index].data();
+  }
+
+  std::vector<paddle::Tensor> outputs;
+
+ protected:
+  void* AllocateWorkspace(int64_t bytes) override {
+    return workspaces_.emplace_back(Empty(paddle::IntArray(&bytes, 1), DType::kUInt8)).data();
+  }
+
+ private:
+  paddle::Tensor Empty(const paddle::IntArray& shape, DType dtype) const {
+    const paddle::Place place = device.kind == Device::kGpu ? leader_.place() : paddle::CPUPlace();
+    return paddle::experimental::empty(shape, ToPaddle(dtype), place);
+  }
+
+  const paddle::Tensor& leader_;
+  std::vector<paddle::Tensor> workspaces_;
+};
+
+}  // namespace seqfuse::paddle_host

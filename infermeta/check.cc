@@ -1,0 +1,93 @@
+#include "infermeta/check.h"
+
+#include <algorithm>
+
+namespace seqfuse {
+namespace {
+
+std::string Describe(Shape shape) {
+  std::string text;
+  for (const Axis& axis : shape) {
+    text += Concat(text.empty() ? "" : ", ", axis.dim->name, axis.or_one ? " or 1" : "");
+  }
+  return "[" + text + "]";
+}
+
+void Match(const Tensor& tensor, Shape shape) {
+  const int64_t* next = tensor.dims;
+  for (const auto& [dim, or_one] : shape) {
+    const int64_t size = *next++;
+    if (or_one && (size == 1 || !dim->known())) continue;
+    if (!dim->known()) {
+      if (IsKnown(size) || dim->size == kUnknown) *dim = {dim->name, size, tensor.name};
+    } else if (IsKnown(size) && size != dim->size) {
+      const std::string wanted =
+          dim->source ? Concat(" with ", dim->name, " = ", dim->size, " (from ", dim->source, ")")
+                      : "";
+      throw ValueError(tensor.name, " must be ", Describe(shape), wanted, ", but has ", size,
+                       " there: its shape is ", tensor.ShapeString());
+    }
+  }
+}
+
+void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names) {
+  if (!tensor || tensor.dtype == DType::kUnknown) return;
+  if (std::find(dtypes.begin(), dtypes.end(), tensor.dtype) != dtypes.end()) return;
+  throw TypeError(tensor.name, " must be ", names, ", but is ", tensor.dtype);
+}
+
+}  // namespace
+
+void ExpectAnyShape(const Tensor& tensor, std::initializer_list<Shape> shapes) {
+  if (!tensor || tensor.rank == kUnknown) return;
+  for (Shape shape : shapes) {
+    if (static_cast<int>(shape.size()) == tensor.rank) return Match(tensor, shape);
+  }
+  std::string wanted;
+  for (Shape shape : shapes) wanted += (wanted.empty() ? "" : " or ") + Describe(shape);
+  throw ValueError(tensor.name, " must be ", wanted, ", but its shape is ", tensor.ShapeString());
+}
+
+void ExpectFloating(const Tensor& tensor) {
+  ExpectOneOf(tensor, {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64},
+              "float16, bfloat16, float32 or float64");
+}
+
+void ExpectIndices(const Tensor& tensor) {
+  ExpectOneOf(tensor, {DType::kInt32, DType::kInt64}, "int32 or int64");
+}
+
+void ExpectDTypeOf(const Tensor& tensor, const Tensor& model) {
+  if (!tensor || !model || tensor.dtype == model.dtype) return;
+  if (tensor.dtype == DType::kUnknown || model.dtype == DType::kUnknown) return;
+  throw TypeError(tensor.name, " must be ", model.dtype, " like ", model.name, ", but is ",
+                  tensor.dtype);
+}
+
+Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size) {
+  if (!cu_seqlens) return batch_size;
+  Dim bounds{"num_sequences + 1"};
+  ExpectIndices(cu_seqlens);
+  ExpectShape(cu_seqlens, {bounds});
+  if (bounds.size == 0) {
+    throw ValueError(cu_seqlens.name, " must be [num_sequences + 1], but is empty");
+  }
+  if (batch_size.known() && batch_size.size != 1) {
+    throw ValueError(batch_size.source, " must have batch_size = 1 with ", cu_seqlens.name,
+                     ", but has ", batch_size.size);
+  }
+  return {"num_sequences", bounds.known() ? bounds.size - 1 : kUnknown, cu_seqlens.name};
+}
+
+void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype) {
+  output.SetShape(dims.begin(), dims.size());
+  output.dtype = dtype;
+}
+
+void SetLike(Tensor& output, const Tensor& model) {
+  if (!model) return;
+  output.SetShape(model.dims, model.rank);
+  output.dtype = model.dtype;
+}
+
+}  // namespace seqfuse

@@ -1,0 +1,48 @@
+// The checks that InferMeta functions are made of. Each passes an absent tensor, and whatever is
+// not known yet: a static graph repeats them at run time, when everything is.
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels/funcs/tensor.h"
+
+namespace seqfuse {
+
+// A named dimension. The first tensor that has it sets its size, and the others must agree.
+struct Dim {
+  const char* name;
+  int64_t size = kUnknown;
+  const char* source = nullptr;  // the argument that set the size
+
+  bool known() const { return IsKnown(size); }
+};
+
+// One axis of an expected shape.
+struct Axis {
+  Axis(Dim& dim, bool or_one = false) : dim(&dim), or_one(or_one) {}
+
+  Dim* dim;
+  bool or_one;
+};
+
+inline Axis OrOne(Dim& dim) { return {dim, true}; }
+
+using Shape = std::initializer_list<Axis>;
+
+// Matches the tensor against the shape that has its rank, and sets the dimensions that are open.
+void ExpectAnyShape(const Tensor& tensor, std::initializer_list<Shape> shapes);
+inline void ExpectShape(const Tensor& tensor, Shape shape) { ExpectAnyShape(tensor, {shape}); }
+
+void ExpectFloating(const Tensor& tensor);
+void ExpectIndices(const Tensor& tensor);
+void ExpectDTypeOf(const Tensor& tensor, const Tensor& model);
+
+// Checks `cu_seqlens` for a batch, and returns the number of sequences with it or without.
+Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size);
+
+void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype);
+
+// Gives `output` the shape and dtype of `model`, and leaves it absent if `model` is.
+void SetLike(Tensor& output, const Tensor& model);
+
+}  // namespace seqfuse

@@ -1,0 +1,10 @@
+#pragma once
+
+// Marks what libseqfuse.so exports to the hosts; everything else is hidden.
+#define SEQFUSE_API __attribute__((visibility("default")))
+
+#ifdef __CUDACC__
+#define SEQFUSE_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define SEQFUSE_HOST_DEVICE inline __attribute__((always_inline))
+#endif

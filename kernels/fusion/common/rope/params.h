@@ -1,0 +1,194 @@
+// The one problem that all rotary ops reduce to, forward and backward, on both devices.
+//
+// Each head x of up to three parts (q, k, v) is optionally normalised, then turned pair by pair:
+//
+//   n = x * r * weight,  r = 1 / sqrt(mean(x^2) + eps)
+//   y_a = n_a cos_a - n_b sin_a,  y_b = n_b cos_b + n_a sin_b
+//
+// The backward pass applies the transposed turn to the output gradient, which gives g, and then
+//
+//   dx = r * (g * weight - x * r^2 * mean(g * weight * x)),  dweight = sum over heads of g * x * r
+//
+// Every element of every destination is overwritten, and no source is.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/funcs/any_pointer.h"
+#include "kernels/funcs/packed_sequences.h"
+
+namespace seqfuse::rope {
+
+inline constexpr int kParts = 3;
+inline constexpr int kNormedParts = 2;  // q and k
+inline constexpr int kMaxAxes = 4;
+inline constexpr int kInlineFrequencies = 128;
+
+struct Token {
+  int64_t batch;
+  int64_t step;
+};
+
+// A [batch_size, seq_len, heads, head_dim] view.
+struct HeadsView {
+  void* data = nullptr;
+  int64_t batch_stride = 0, step_stride = 0, head_stride = 0, channel_stride = 0;
+
+  template <typename T>
+  SEQFUSE_HOST_DEVICE T* Head(const Token& token, int64_t head) const {
+    return static_cast<T*>(data) + token.batch * batch_stride + token.step * step_stride +
+           head * head_stride;
+  }
+};
+
+struct Part {
+  int64_t heads = 0;
+  HeadsView source;       // x, or the output gradient; without data it counts as zeros
+  HeadsView destination;  // its channels are dense
+  HeadsView input;        // x, in the backward pass of a norm
+  FloatPointer weight;    // null without a norm
+  int64_t weight_stride = 0;
+  bool turned = false;
+};
+
+// A token's position: its id or its index in its sequence, plus the offsets.
+struct Positions {
+  IndexPointer ids;
+  int64_t axis_stride = 0, batch_stride = 0, step_stride = 0;
+  int64_t axis_begins[kMaxAxes - 1] = {INT64_MAX, INT64_MAX, INT64_MAX};  // pairs of axes 1 to 3
+  PackedSequences sequences;
+  IndexPointer offsets;
+  int64_t offsets_stride = 0;
+  int64_t offset = 0;
+
+  // Returns false if the token is in no valid sequence.
+  SEQFUSE_HOST_DEVICE bool Find(const Token& token, int64_t pair, int64_t& position) const {
+    int64_t sequence = token.batch;
+    uint64_t sum = token.step;  // unsigned, so that absurd values wrap
+    if (sequences) {
+      sequence = sequences.Find(token.step);
+      if (sequence < 0) return false;
+      sum -= sequences.Start(sequence);
+    }
+    if (ids) {
+      const int axis =
+          (pair >= axis_begins[0]) + (pair >= axis_begins[1]) + (pair >= axis_begins[2]);
+      sum = ids[axis * axis_stride + token.batch * batch_stride + token.step * step_stride];
+    }
+    if (offsets) sum += offsets[sequence * offsets_stride];
+    position = sum + offset;
+    return true;
+  }
+};
+
+struct Table {
+  FloatPointer values;
+  int64_t row_stride = 0, channel_stride = 0;
+
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Acc At(int64_t row, int64_t channel) const {
+    return values.Load<Acc>(row * row_stride + channel * channel_stride);
+  }
+};
+
+// The turn of one pair: y_a = x_a * keep_a + x_b * cross_a, y_b = x_b * keep_b + x_a * cross_b.
+template <typename Acc>
+struct Turn {
+  Acc keep_a, keep_b, cross_a, cross_b;
+};
+
+struct Params {
+  DType dtype;
+  bool backward = false;
+  bool interleaved = false;
+  int64_t batch_size = 0, seq_len = 0, head_dim = 0;
+  int64_t pairs = 0;
+  Part parts[kParts];
+  FloatPointer weight_grads[kNormedParts];
+  double norm_eps = 0;
+
+  Positions positions;
+  bool has_tables = false;
+  Table sin, cos;
+  int64_t table_len = 0;
+  double scale = 1;
+  FloatPointer inv_freq;  // if null, `frequencies` holds them
+  int64_t inv_freq_stride = 0;
+  // Frequencies from the host travel as kernel parameters: no copy, and a CUDA graph keeps them.
+  double frequencies[kInlineFrequencies];
+
+  SEQFUSE_HOST_DEVICE int64_t Tokens() const { return batch_size * seq_len; }
+  SEQFUSE_HOST_DEVICE int64_t Heads() const {
+    return parts[0].heads + parts[1].heads + parts[2].heads;
+  }
+  bool HasNorm() const { return parts[0].weight || parts[1].weight; }
+  SEQFUSE_HOST_DEVICE bool HasWeightGrads() const { return weight_grads[0] || weight_grads[1]; }
+
+  SEQFUSE_HOST_DEVICE Token TokenAt(int64_t index) const {
+    const int64_t batch = index / seq_len;
+    return {batch, index - batch * seq_len};
+  }
+
+  // Turns `head`, counted over all parts, into an index within its part, and returns that part.
+  SEQFUSE_HOST_DEVICE int SplitHead(int64_t& head) const {
+    if (head < parts[0].heads) return 0;
+    head -= parts[0].heads;
+    if (head < parts[1].heads) return 1;
+    head -= parts[1].heads;
+    return 2;
+  }
+
+  SEQFUSE_HOST_DEVICE int64_t ChannelA(int64_t pair) const { return interleaved ? 2 * pair : pair; }
+  SEQFUSE_HOST_DEVICE int64_t ChannelB(int64_t pair) const {
+    return interleaved ? 2 * pair + 1 : pair + pairs;
+  }
+
+  // A bad position gives NaN. In the backward pass the turn is transposed.
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Turn<Acc> TurnOf(const Token& token, int64_t pair) const {
+    int64_t position;
+    if (!positions.Find(token, pair, position) ||
+        (has_tables && (position < 0 || position >= table_len))) {
+      return {NAN, NAN, NAN, NAN};
+    }
+    Acc cos_a, cos_b, sin_a, sin_b;
+    if (has_tables) {
+      cos_a = cos.At<Acc>(position, ChannelA(pair));
+      cos_b = cos.At<Acc>(position, ChannelB(pair));
+      sin_a = sin.At<Acc>(position, ChannelA(pair));
+      sin_b = sin.At<Acc>(position, ChannelB(pair));
+    } else {
+      SinCos(position * (inv_freq ? inv_freq.Load<double>(pair * inv_freq_stride)
+                                  : frequencies[pair]),
+             sin_a, cos_a);
+      sin_b = sin_a *= static_cast<Acc>(scale);
+      cos_b = cos_a *= static_cast<Acc>(scale);
+    }
+    return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
+  }
+
+ private:
+  SEQFUSE_HOST_DEVICE static void SinCos(double angle, double& sine, double& cosine) {
+#ifdef __CUDA_ARCH__
+    sincospi(angle * M_1_PI, &sine, &cosine);
+#else
+    sine = std::sin(angle);
+    cosine = std::cos(angle);
+#endif
+  }
+
+  // Whole turns are dropped in float64: in float32 an angle near 2^20 is off by 0.03.
+  SEQFUSE_HOST_DEVICE static void SinCos(double angle, float& sine, float& cosine) {
+    const double turns = angle * (0.5 * M_1_PI);
+    const double rest = turns - rint(turns);
+#ifdef __CUDA_ARCH__
+    sincospif(2 * static_cast<float>(rest), &sine, &cosine);
+#else
+    const float reduced = rest * (2 * M_PI);
+    sine = std::sin(reduced);
+    cosine = std::cos(reduced);
+#endif
+  }
+};
+
+}  // namespace seqfuse::rope

@@ -1,0 +1,41 @@
+// Turns each rotary op's arguments into the Params that the kernels of both devices work on.
+#pragma once
+
+#include <vector>
+
+#include "generated/ops.h"
+#include "kernels/fusion/common/rope/params.h"
+
+namespace seqfuse::rope {
+
+struct Problem {
+  Params params;
+  // Frequencies from the host that are too many for `params.frequencies`. The kernel's launcher
+  // must bring them to its device and point `params.inv_freq` at them.
+  std::vector<double> many_frequencies;
+};
+
+Problem Describe(const Context&, const FusedQkvRopeArgs&, const FusedQkvRopeOuts&);
+Problem Describe(const Context&, const FusedQkvRopeGradArgs&, const FusedQkvRopeGradOuts&);
+Problem Describe(const Context&, const FusedRopeArgs&, const FusedRopeOuts&);
+Problem Describe(const Context&, const FusedRopeGradArgs&, const FusedRopeGradOuts&);
+Problem Describe(const Context&, const FusedRotaryPositionEmbeddingArgs&,
+                 const FusedRotaryPositionEmbeddingOuts&);
+Problem Describe(const Context&, const FusedRotaryPositionEmbeddingGradArgs&,
+                 const FusedRotaryPositionEmbeddingGradOuts&);
+
+}  // namespace seqfuse::rope
+
+// Defines the kernels of all six ops in the current namespace, each as `Run(context, problem)`.
+#define SEQFUSE_DEFINE_ROPE_KERNELS(Run)                        \
+  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedQkvRope)                 \
+  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedQkvRopeGrad)             \
+  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRope)                    \
+  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRopeGrad)                \
+  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRotaryPositionEmbedding) \
+  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRotaryPositionEmbeddingGrad)
+
+#define SEQFUSE_DEFINE_ROPE_KERNEL(Run, Op)                                       \
+  void Op##Kernel(Context& context, const Op##Args& args, const Op##Outs& outs) { \
+    Run(context, rope::Describe(context, args, outs));                            \
+  }

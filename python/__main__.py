@@ -1,0 +1,66 @@
+"""python -m seqfuse build | info"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import __version__, _core
+from ._frameworks import require
+
+
+def _describe_paddle() -> Iterator[tuple[str, str]]:
+    paddle = require("paddle")
+    from ._paddle import build, gpu_check
+
+    with_cuda = paddle.is_compiled_with_cuda()
+    yield "Paddle", f"{paddle.__version__}, {'GPU' if with_cuda else 'CPU'} build"
+    yield "Paddle adapter", str(build.cached_adapter() or "not compiled yet")
+    if with_cuda:
+        problem = gpu_check.gpu_problem()
+        yield "Paddle on the GPU", f"warning: {problem}" if problem else "usable"
+
+
+def _describe_torch() -> Iterator[tuple[str, str]]:
+    torch = require("torch")
+    yield "PyTorch", f"{torch.__version__}, {'with' if torch.cuda.is_available() else 'no'} GPU"
+
+
+def _describe() -> Iterator[tuple[str, str]]:
+    yield "SeqFuse", f"{__version__} in {Path(__file__).parent}"
+    yield "Python", sys.version.split()[0]
+    yield "GPU kernels", _core.describe_build() or "none: built without nvcc"
+    try:
+        for index, device in enumerate(_core.describe_devices()):
+            yield f"GPU {index}", device
+    except RuntimeError as error:
+        yield "GPU", f"none ({error})"
+    for name, describe in (("Paddle", _describe_paddle), ("PyTorch", _describe_torch)):
+        try:
+            yield from describe()
+        except ImportError as error:
+            yield name, f"not usable: {error}"
+    yield "Ops", ", ".join(op.name for op in _core.all_ops() if not op.name.endswith("_grad"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m seqfuse", description="SeqFuse's tools.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("build", help="compile the Paddle adapter now, and print its path")
+    commands.add_parser("info", help="print versions, devices and kernels")
+    if parser.parse_args().command == "info":
+        for name, value in _describe():
+            print(f"{name + ':':19}{value}")
+        return
+    try:
+        from ._paddle import build
+
+        print(build.adapter())
+    except (ImportError, RuntimeError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

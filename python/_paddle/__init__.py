@@ -1,0 +1,5 @@
+"""The Paddle host's runtime."""
+
+from .._frameworks import require
+
+require("paddle")

@@ -1,0 +1,9 @@
+"""SeqFuse for PyTorch. Importing this registers the ops as `torch.ops.seqfuse`."""
+
+from .._frameworks import require
+
+require("torch")
+
+from . import functional  # noqa: E402
+
+__all__ = ["functional"]

@@ -1,0 +1,32 @@
+"""What the wrappers, which all hosts share, need from PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def public(function: _Function) -> _Function:
+    """`torch.compile` traces into the function, so it needs no mark."""
+    return function
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def traced(value: object) -> object:
+    """A NumPy array as a tensor under `torch.compile`, which cannot read its values."""
+    if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
+        return torch.from_numpy(value)
+    return value
+
+
+def indices(values: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """An int64 tensor on the device of `like`."""
+    return torch.tensor(values, dtype=torch.int64, device=like.device)

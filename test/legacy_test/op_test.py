@@ -1,0 +1,200 @@
+"""The op test harness, in the manner of Paddle's OpTest.
+
+A test class names an op, its NumPy reference and its cases:
+
+    class TestFusedScale(OpTest):
+        op = "fused_scale"
+        reference = staticmethod(reference.fused_scale)
+        cases = {"plain": Case({"x": normal(2, 3)}, {"factor": 2.0})}
+
+Each case then runs in every host, mode, device and dtype, and its outputs and gradients are
+compared with the reference's. The reference takes the op's arguments, with float64 arrays for its
+tensors. It returns the outputs, and a function from their gradients to the inputs' by name.
+"""
+
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+DTYPES = {
+    "float32": np.float32,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float16": np.float16,
+    "float64": np.float64,
+}
+# The relative L2 error against the reference on the rounded inputs.
+TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+ROW_SLACK = 4  # how many times the tolerance one row may reach
+
+_random = np.random.default_rng(0)
+
+
+def normal(*shape, random=_random):
+    return random.standard_normal(shape)
+
+
+def is_floating(array):
+    return array.dtype.kind not in "iub"
+
+
+@dataclass
+class Case:
+    inputs: dict  # the tensors, as NumPy arrays; floating ones are rounded to the tested dtype
+    attrs: dict = field(default_factory=dict)  # all other arguments
+    dtypes: dict = field(default_factory=dict)  # inputs that have a dtype of their own
+    unused: tuple = ()  # the indices of outputs that get no gradient
+    layout: object = None  # a function that moves each input and gradient into a strided view
+
+
+def scattered(random):
+    """A layout that picks an axis order, gaps and a misalignment. The gaps hold NaN."""
+
+    def layout(array):
+        if array.ndim == 0:
+            return array
+        order = random.permutation(array.ndim) if random.random() < 0.3 else np.arange(array.ndim)
+        moved = array.transpose(order)
+        starts = random.choice([0, 0, 0, 1, 8], array.ndim)
+        steps = random.choice([1, 1, 1, 1, 2], array.ndim)
+        room = starts + steps * moved.shape
+        memory = np.full(room, np.nan if is_floating(array) else -(2**30), array.dtype)
+        view = memory[tuple(map(slice, starts, room, steps))]
+        view[...] = moved
+        return view.transpose(np.argsort(order))
+
+    return layout
+
+
+def assert_close(actual, expected, tolerance, name="result"):
+    """Bounds the relative L2 error of the whole array, and of each row along the last axis."""
+    assert actual.shape == expected.shape, f"{name} has the wrong shape"
+    if expected.size == 0:
+        return
+    actual, expected = (np.atleast_2d(x).astype(np.float64) for x in (actual, expected))
+    errors = np.nan_to_num(np.abs(actual - expected), nan=1e150, posinf=1e150)
+    worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    detail = f"the worst element is {worst}: {actual[worst]} instead of {expected[worst]}"
+    size = np.linalg.norm(expected)
+    error = np.linalg.norm(errors)
+    assert error <= tolerance * size, f"{name} is off by {error / (size or 1):.2e}; {detail}"
+    row_sizes = np.linalg.norm(expected, axis=-1)
+    limits = ROW_SLACK * tolerance * np.maximum(row_sizes, size / np.sqrt(row_sizes.size))
+    assert (np.linalg.norm(errors, axis=-1) <= limits).all(), f"a row of {name} is off; {detail}"
+
+
+def widened(arrays):
+    return {name: x.astype(np.float64) if is_floating(x) else x for name, x in arrays.items()}
+
+
+class OpTest:
+    op = None
+    reference = None
+    cases = None  # by name
+    random_case = None  # draws a Case from a NumPy generator, for the property test
+    random_count = 60
+
+    def __init_subclass__(cls):
+        by_case = pytest.mark.parametrize("case", cls.cases.values(), ids=cls.cases)
+
+        @by_case
+        @pytest.mark.parametrize("dtype", DTYPES)
+        def test_case(self, runner, dtype, case):
+            self.check(runner, dtype, case)
+
+        @by_case
+        def test_reference_gradients(self, case):
+            self.check_reference(case)
+
+        cls.test_case, cls.test_reference_gradients = test_case, test_reference_gradients
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_random_cases(self, eager, dtype):
+        for seed in range(self.random_count):
+            case = self.random_case(np.random.default_rng([seed, list(DTYPES).index(dtype)]))
+            if eager.has_empty_tensors or all(array.size for array in case.inputs.values()):
+                shapes = {name: array.shape for name, array in case.inputs.items()}
+                self.check(eager, dtype, case, f"seed {seed}, {shapes}, {case.attrs}: ")
+
+    def test_results_repeat_bit_for_bit(self, eager):
+        for case in self.cases.values():
+            first, second = (self.check(eager, "float32", case) for _ in range(2))
+            assert [x.tobytes() for x in first] == [x.tobytes() for x in second]
+
+    def tolerance(self, runner, case, dtype):
+        return TOLERANCES[dtype]
+
+    def output_dtypes(self, dtype, count):
+        return [dtype] * count
+
+    def check(self, runner, dtype, case, context=""):
+        """Compares the outputs and gradients with the reference's, and returns them."""
+        layout = case.layout or np.asarray
+        inputs = {
+            name: layout(x.astype(DTYPES[case.dtypes.get(name, dtype)]) if is_floating(x) else x)
+            for name, x in case.inputs.items()
+        }
+        expected, backward = self.reference(**widened(inputs), **case.attrs)
+        dtypes = self.output_dtypes(dtype, len(expected))
+        seeds = [
+            None if seed is None else layout(seed.astype(DTYPES[own]))
+            for seed, own in zip(_seeds(expected, case), dtypes, strict=True)
+        ]
+        expected_grads = backward(*_dense(seeds, expected))
+
+        op, attrs = getattr(runner.F, self.op), case.attrs
+        outputs, grads = runner.run(
+            lambda **tensors: op(**tensors, **attrs), inputs, expected_grads, seeds
+        )
+
+        results = []
+
+        def compare(name, actual, wanted, own):
+            assert actual is not None, f"{context}{name} is missing"
+            assert actual.dtype == DTYPES[own], f"{context}{name} is {actual.dtype}"
+            tolerance = max(self.tolerance(runner, case, each) for each in (dtype, own))
+            assert_close(actual, wanted, tolerance, context + name)
+            results.append(actual)
+
+        for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
+            if wanted is None:
+                assert actual is None, f"{context}output {index} should be None"
+            else:
+                compare(f"output {index}", actual, wanted, dtypes[index])
+        for name, actual in (grads or {}).items():
+            if actual is not None or expected_grads[name].any():  # None stands for zeros
+                compare(f"{name}'s gradient", actual, expected_grads[name], inputs[name].dtype.name)
+        return results
+
+    def check_reference(self, case):
+        """Compares the reference's gradients with central differences in random directions."""
+        inputs = widened(case.inputs)
+        outputs, backward = self.reference(**inputs, **case.attrs)
+        seeds = _dense(_seeds(outputs, case), outputs)
+
+        def loss(name, shift):
+            moved = self.reference(**{**inputs, name: inputs[name] + shift}, **case.attrs)[0]
+            return sum(np.vdot(y, g) for y, g in zip(moved, seeds, strict=True) if y is not None)
+
+        random = np.random.default_rng(2)
+        for name, grad in backward(*seeds).items():
+            step = 1e-6 * random.standard_normal(grad.shape)
+            measured = (loss(name, step) - loss(name, -step)) / 2
+            assert abs(np.vdot(grad, step) - measured) <= 1e-11 * (1 + np.linalg.norm(grad)), name
+
+
+def _seeds(outputs, case):
+    random = np.random.default_rng(1)
+    return [
+        None if y is None or index in case.unused else random.standard_normal(y.shape)
+        for index, y in enumerate(outputs)
+    ]
+
+
+def _dense(seeds, outputs):
+    """The gradients in float64, with zeros for the outputs that exist and get none."""
+    return [
+        None if y is None else np.zeros(y.shape) if seed is None else seed.astype(np.float64)
+        for seed, y in zip(seeds, outputs, strict=True)
+    ]

@@ -1,0 +1,53 @@
+"""A runner calls an op in one host, mode and device, with NumPy arrays in and out."""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+
+MODES = {
+    "paddle": [
+        "eager",
+        "to_static",
+        "sot",
+        "static",
+        "inference",
+        "autocast",
+        "recompute",
+        "side_stream",
+    ],
+    "torch": ["eager", "autocast", "compile", "opcheck", "side_stream", "cuda_graph"],
+}
+GPU_ONLY_MODES = ["side_stream", "cuda_graph"]
+
+chosen_hosts = list(MODES)
+
+
+def combinations(hosts=MODES, modes=None, devices=("cpu", "gpu")):
+    return [
+        (host, mode, device)
+        for host in hosts
+        for mode in MODES[host]
+        for device in devices
+        if (modes is None or mode in modes) and (device == "gpu" or mode not in GPU_ONLY_MODES)
+    ]
+
+
+def require_host(host):
+    """Imports a framework, or skips the test or the module."""
+    if host not in chosen_hosts:
+        pytest.skip(f"{host} is left out by --host", allow_module_level=True)
+    if not importlib.util.find_spec(host):
+        pytest.skip(f"{host} is not installed", allow_module_level=True)
+    return importlib.import_module(host)
+
+
+def make(host, mode, device):
+    require_host(host)
+    module = importlib.import_module(f".{host}_runner", __name__)
+    if device == "gpu" and (reason := module.missing_gpu()):
+        if os.environ.get("SEQFUSE_REQUIRE_GPU", "0") not in ("", "0"):
+            pytest.fail(f"SEQFUSE_REQUIRE_GPU is set, but {reason}", pytrace=False)
+        pytest.skip(reason)
+    return module.Runner(mode, device)

@@ -1,0 +1,66 @@
+"""What the runners of all hosts share."""
+
+import numpy as np
+
+
+def storage_of(array):
+    """The flat memory behind a view, and the view's shape, strides and offset in elements."""
+    owner = array if array.base is None else array.base
+    if array.size == 0 or not isinstance(owner, np.ndarray) or not owner.flags.c_contiguous:
+        owner = array = np.array(array, order="C")
+    strides = [stride // array.itemsize for stride in array.strides]
+    offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize
+    return owner.reshape(-1), list(array.shape), strides, offset
+
+
+class BaseRunner:
+    """A host's runner adds `F`, `tensor`, `array`, `gradients` and a `run_<mode>` for each mode."""
+
+    host = None
+    has_empty_tensors = True
+
+    def __init__(self, mode, device):
+        self.mode = mode
+        self.device = device
+
+    def run(self, function, inputs, wrt=(), output_grads=()):
+        """Returns the outputs of `function(**tensors)`, and the gradients by input name.
+
+        An output whose gradient is None is left out of the backward pass. A mode without a
+        backward pass returns None for the gradients.
+        """
+        return getattr(self, f"run_{self.mode}")(function, inputs, list(wrt), output_grads)
+
+    def call(self, op, *arguments, **keywords):
+        """The outputs of one call, in which every NumPy array becomes a tensor."""
+        inputs = {
+            str(key): value
+            for key, value in (*enumerate(arguments), *keywords.items())
+            if isinstance(value, np.ndarray)
+        }
+
+        def function(**tensors):
+            return getattr(self.F, op)(
+                *[tensors.get(str(index), value) for index, value in enumerate(arguments)],
+                **{key: tensors.get(key, value) for key, value in keywords.items()},
+            )
+
+        return self.run(function, inputs)[0]
+
+    def tensors(self, inputs, wrt):
+        return {name: self.tensor(array, name in wrt) for name, array in inputs.items()}
+
+    def arrays(self, tensors):
+        return [None if tensor is None else self.array(tensor) for tensor in tensors]
+
+    def run_eager(self, function, inputs, wrt, output_grads):
+        tensors = self.tensors(inputs, wrt)
+        outputs = function(**tensors)
+        used = [(y, g) for y, g in zip(outputs, output_grads, strict=False) if g is not None]
+        grads = []
+        if wrt:
+            sources = [tensors[name] for name in wrt]
+            grads = self.gradients([y for y, _ in used], sources, [self.tensor(g) for _, g in used])
+        for name, array in inputs.items():
+            assert self.array(tensors[name]).tobytes() == array.tobytes(), f"{name} was changed"
+        return self.arrays(outputs), dict(zip(wrt, self.arrays(grads), strict=True))

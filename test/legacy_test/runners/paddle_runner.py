@@ -1,0 +1,198 @@
+"""Runs ops through Paddle.
+
+No tensor is cast, filled or added on the GPU, so this also works where Paddle's own GPU kernels
+do not, as with 2.6.2 on Hopper.
+"""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import paddle
+from paddle import inference
+from paddle.distributed.fleet.utils import recompute
+
+from seqfuse import _core
+from seqfuse.incubate.nn import functional
+
+from .base import BaseRunner, storage_of
+
+IS_PADDLE_2 = paddle.__version__.startswith("2.")
+
+
+def missing_gpu():
+    if not paddle.is_compiled_with_cuda() or paddle.device.cuda.device_count() == 0:
+        return "Paddle finds no GPU"
+    return None if _core.describe_build() else "SeqFuse was built without nvcc"
+
+
+def to_paddle(array):
+    """Paddle's NumPy form of bfloat16 is uint16."""
+    array = np.array(array, order="C")
+    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+
+
+def from_paddle(array):
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def spec_of(array, name, known_axes):
+    """Only the last `known_axes` sizes are told to Paddle."""
+    shape = [size if axis >= array.ndim - known_axes else -1 for axis, size in enumerate(array.shape)]
+    return {"name": f"x_{name}", "shape": shape, "dtype": to_paddle(array).dtype.name}
+
+
+@contextlib.contextmanager
+def static_program():
+    paddle.enable_static()
+    try:
+        program = paddle.static.Program()
+        with paddle.static.program_guard(program, paddle.static.Program()):
+            yield program
+    finally:
+        paddle.disable_static()
+
+
+def predict(prefix, arrays, on_gpu=False):
+    """Runs a saved model in paddle.inference. `arrays` is by input name."""
+    model = next(Path(prefix).parent.glob("*.pdmodel" if IS_PADDLE_2 else "*.json"))
+    parameters = Path(f"{prefix}.pdiparams")
+    parameters.touch()
+    config = inference.Config(str(model), str(parameters))
+    config.disable_glog_info()
+    if on_gpu:
+        config.enable_use_gpu(16, 0)
+    predictor = inference.create_predictor(config)
+    for name in predictor.get_input_names():
+        array = to_paddle(arrays[name])
+        handle = predictor.get_input_handle(name)
+        if array.dtype == np.uint16:  # copy_from_cpu has no bfloat16
+            place = paddle.CUDAPlace(0) if on_gpu else paddle.CPUPlace()
+            handle.share_external_data(arrays.setdefault(id(array), paddle.to_tensor(array, place=place)))
+        else:
+            handle.copy_from_cpu(array)
+    predictor.run()
+    handles = map(predictor.get_output_handle, predictor.get_output_names())
+    return [from_paddle(handle.copy_to_cpu()) for handle in handles]
+
+
+class Present(paddle.nn.Layer):
+    """Takes its inputs by position and returns only the outputs that exist, as Paddle requires."""
+
+    def __init__(self, function, names):
+        super().__init__()
+        self.function = function
+        self.names = list(names)
+
+    def forward(self, *tensors):
+        outputs = self.function(**dict(zip(self.names, tensors)))  # noqa: B905
+        return tuple([output for output in outputs if output is not None])
+
+
+def with_gaps(values, model):
+    """Puts None back wherever `model` has it."""
+    values = iter(values)
+    return [None if item is None else next(values) for item in model]
+
+
+class Runner(BaseRunner):
+    host = "paddle"
+    F = functional
+    has_empty_tensors = not IS_PADDLE_2
+
+    def __init__(self, mode, device):
+        super().__init__(mode, device)
+        self.place = paddle.set_device(device)
+
+    def tensor(self, array, requires_grad=False):
+        if self.mode == "eager" and self.device == "cpu" and not array.flags.c_contiguous:
+            memory, shape, strides, offset = storage_of(array)
+            flat = paddle.to_tensor(to_paddle(memory))
+            tensor = paddle.as_strided(flat, shape, strides, offset * array.itemsize)
+        else:
+            tensor = paddle.to_tensor(to_paddle(array), place=self.place)
+        tensor.stop_gradient = not requires_grad
+        return tensor
+
+    def array(self, tensor):
+        assert tensor.place.is_gpu_place() == (self.device == "gpu")
+        return from_paddle(tensor.numpy())
+
+    def gradients(self, outputs, sources, output_grads, **options):
+        if self.mode == "recompute":  # which does not support paddle.grad
+            paddle.autograd.backward(outputs, output_grads)
+            return [source.grad for source in sources]
+        return paddle.grad(outputs, sources, output_grads, allow_unused=True, **options)
+
+    def run_autocast(self, function, *rest):
+        def cast(**tensors):
+            with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+                return function(**tensors)
+
+        return self.run_eager(cast, *rest)
+
+    def run_side_stream(self, *arguments):
+        with paddle.device.stream_guard(paddle.device.Stream()):
+            return self.run_eager(*arguments)
+
+    def run_to_static(self, function, inputs, *rest):
+        layer = paddle.jit.to_static(Present(function, inputs), full_graph=True)
+        return self._run_by_position(layer, function, inputs, *rest)
+
+    def run_sot(self, function, inputs, *rest):
+        layer = paddle.jit.to_static(Present(function, inputs), full_graph=False)
+        return self._run_by_position(layer, function, inputs, *rest)
+
+    def run_recompute(self, function, inputs, *rest):
+        layer = Present(function, inputs)
+        return self._run_by_position(lambda *xs: recompute(layer, *xs), function, inputs, *rest)
+
+    def _run_by_position(self, callee, function, inputs, *rest):
+        model = function(**self.tensors(inputs, ()))
+
+        def call(**tensors):
+            outputs = callee(*tensors.values())
+            return with_gaps([outputs] if paddle.is_tensor(outputs) else outputs, model)
+
+        return self.run_eager(call, inputs, *rest)
+
+    def run_static(self, function, inputs, wrt, output_grads):
+        feed = {}
+
+        def data(array, name):
+            spec = spec_of(array, name, known_axes=1)
+            feed[spec["name"]] = to_paddle(array)
+            variable = paddle.static.data(**spec)
+            variable.stop_gradient = name not in wrt
+            return variable
+
+        with static_program() as program:
+            variables = {name: data(array, name) for name, array in inputs.items()}
+            outputs = function(**variables)
+            used = [index for index, grad in enumerate(output_grads) if grad is not None]
+            grads = wrt and paddle.static.gradients(
+                [outputs[index] for index in used],
+                [variables[name] for name in wrt],
+                [data(output_grads[index], f"seed{index}") for index in used],
+            )
+            wanted = [*outputs, *grads]
+            fetch = [variable for variable in wanted if variable is not None]
+            fetched = paddle.static.Executor(self.place).run(program, feed, fetch)
+        arrays = with_gaps(map(from_paddle, fetched), wanted)
+        return arrays[: len(outputs)], dict(zip(wrt, arrays[len(outputs) :], strict=True))
+
+    def run_inference(self, function, inputs, wrt, output_grads):
+        model = function(**self.tensors(inputs, ()))
+        specs = [spec_of(array, name, known_axes=0) for name, array in inputs.items()]
+        layer = paddle.jit.to_static(
+            Present(function, inputs),
+            [paddle.static.InputSpec(**spec) for spec in specs],
+            full_graph=True,
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            paddle.jit.save(layer, f"{folder}/model")
+            arrays = {spec["name"]: x for spec, x in zip(specs, inputs.values(), strict=True)}
+            outputs = predict(f"{folder}/model", arrays, self.device == "gpu")
+        return with_gaps(outputs, model), None

@@ -1,0 +1,131 @@
+# The forward ops, in alphabetical order. docs/adding-an-op.md describes the fields.
+
+- op : fused_qkv_rope
+  args : (Tensor qkv, Tensor inv_freq, Tensor position_ids, Tensor offsets, Tensor cu_seqlens,
+          Tensor q_norm, Tensor k_norm, int64_t num_heads, int64_t num_kv_heads, str style,
+          double base = 10000.0, double[] frequencies = {}, int64_t rotary_dim = -1,
+          double scale = 1.0, int64_t offset = 0, int64_t[] mrope_sections = {},
+          double norm_eps = 1e-6)
+  output : Tensor(out_q), Tensor(out_k), Tensor(out_v)
+  optional : inv_freq, position_ids, offsets, cu_seqlens, q_norm, k_norm
+  infer_meta :
+    func : FusedQkvRopeInferMeta
+  kernel :
+    func : fused_qkv_rope
+    data_type : qkv
+  data_transform :
+    skip_transform : inv_freq, offsets
+  dynamic_attrs : offset
+  linear_in : qkv
+  backward : fused_qkv_rope_grad
+  doc : |
+    Split a packed QKV projection, normalise q and k per head and rotate them, in one pass.
+
+    The backward pass writes one packed gradient. v is copied, not rotated. The keyword arguments
+    are those of `fused_rope`.
+
+    Args:
+        qkv: `[batch_size, seq_len, (num_heads + 2 * num_kv_heads) * head_dim]`. Each token holds
+            all its query heads, then its key heads, then its value heads.
+        num_heads: The number of query heads.
+        num_kv_heads: The number of key heads, and of value heads.
+
+    Returns:
+        q: `[batch_size, seq_len, num_heads, head_dim]`.
+        k: `[batch_size, seq_len, num_kv_heads, head_dim]`.
+        v: `[batch_size, seq_len, num_kv_heads, head_dim]`.
+
+- op : fused_rope
+  args : (Tensor q, Tensor k, Tensor inv_freq, Tensor position_ids, Tensor offsets,
+          Tensor cu_seqlens, Tensor q_norm, Tensor k_norm, str style, double base = 10000.0,
+          double[] frequencies = {}, int64_t rotary_dim = -1, double scale = 1.0,
+          int64_t offset = 0, int64_t[] mrope_sections = {}, double norm_eps = 1e-6)
+  output : Tensor(out_q), Tensor(out_k)
+  optional : k, inv_freq, position_ids, offsets, cu_seqlens, q_norm, k_norm
+  only_with :
+    out_k : k
+  infer_meta :
+    func : FusedRopeInferMeta
+  kernel :
+    func : fused_rope
+    data_type : q, k
+  data_transform :
+    skip_transform : inv_freq, offsets
+  dynamic_attrs : offset
+  linear_in : q, k
+  backward : fused_rope_grad
+  doc : |
+    Rotate q and k by their positions, with no sin and cos tables and an optional RMSNorm first.
+
+    Pair i of a head turns by `position * inv_freq[i]`. The angle is reduced in float64, so long
+    contexts lose no accuracy.
+
+    Args:
+        q: `[batch_size, seq_len, num_heads, head_dim]`.
+        k: `[batch_size, seq_len, num_kv_heads, head_dim]`, or None.
+        style: `"half"` pairs channels (i, i + rotary_dim / 2), as Hugging Face's Llama does.
+            `"interleaved"` pairs (2i, 2i + 1), as GPT-J does.
+        base: Without `inv_freq`, `inv_freq[i] = base ** (-2 * i / rotary_dim)`.
+        inv_freq: `[rotary_dim / 2]`: a NumPy array or a list, which keeps float64 precision, or a
+            tensor on q's device or the CPU. It gets no gradient. See `rope_frequencies`.
+        rotary_dim: How many leading channels turn; the others pass through. By default twice the
+            length of `inv_freq`, else `head_dim`.
+        scale: Multiplies sin and cos.
+        position_ids: `[batch_size, seq_len]`, int32 or int64; with `mrope_sections`,
+            `[num_axes, batch_size, seq_len]`. A batch_size of 1 broadcasts. By default each
+            sequence counts from 0.
+        offset: Added to the positions: an int, or `[num_sequences]` as a tensor or a list.
+        cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
+            seq_len. batch_size must be 1.
+        mrope_sections: How many pairs follow each axis of `position_ids`, in order. At most 4 axes.
+        q_norm: `[head_dim]` RMSNorm weights, applied to each head of q before the turn. They may
+            have any floating-point dtype, and get a gradient.
+        k_norm: The same for k.
+        norm_eps: Added to the mean square in both norms.
+
+    Returns:
+        q: `[batch_size, seq_len, num_heads, head_dim]`.
+        k: `[batch_size, seq_len, num_kv_heads, head_dim]`, or None without k.
+
+- op : fused_rotary_position_embedding
+  args : (Tensor q, Tensor k, Tensor v, Tensor sin, Tensor cos, Tensor position_ids,
+          bool use_neox_rotary_style = true, bool time_major = false,
+          double rotary_emb_base = 10000.0)
+  output : Tensor(out_q), Tensor(out_k), Tensor(out_v)
+  optional : k, v, sin, cos, position_ids
+  only_with :
+    out_k : k
+    out_v : v
+  infer_meta :
+    func : FusedRotaryPositionEmbeddingInferMeta
+  kernel :
+    func : fused_rotary_position_embedding
+    data_type : q, k, v
+  linear_in : q, k, v
+  backward : fused_rotary_position_embedding_grad
+  doc : |
+    Rotate q, k and v by sin and cos tables: a drop-in for Paddle's function of this name.
+
+    A pair of channels (a, b) turns as `y_a = x_a cos_a - x_b sin_a`, `y_b = x_b cos_b + x_a sin_b`.
+    Unless both tables are given, channel j at position p turns by
+    `p * rotary_emb_base ** (-2 * (j // 2) / head_dim)`; then `position_ids` and the half style
+    raise AssertionError, as in Paddle. `fused_rope` does both without tables.
+
+    Args:
+        q: `[batch_size, seq_len, num_heads, head_dim]`.
+        k: `[batch_size, seq_len, num_k_heads, head_dim]`, or None.
+        v: `[batch_size, seq_len, num_v_heads, head_dim]`, or None. It is rotated too.
+        sin: `[table_len, rotary_dim]` or `[1, table_len, 1, rotary_dim]`, of any floating-point
+            dtype. Channels from rotary_dim on pass through. It gets no gradient.
+        cos: Like sin.
+        position_ids: `[batch_size, seq_len]`, int32 or int64, also with `time_major`: each token's
+            row in the tables. A batch_size of 1 broadcasts. By default token t takes row t.
+        use_neox_rotary_style: True pairs channels (2i, 2i + 1), False (i, i + rotary_dim / 2).
+            This is Paddle's meaning, and the opposite of "NeoX style" in other libraries.
+        time_major: Whether the first two axes of q, k, v and the results are swapped.
+        rotary_emb_base: The base of the frequencies when there are no tables.
+
+    Returns:
+        q: Like q.
+        k: Like k, or None without k.
+        v: Like v, or None without v.
