@@ -154,7 +154,7 @@ class Entry:
         if any(type(value) not in allowed for value in values):
             raise wrong
         converted = tuple(allowed[-1](value) for value in values)
-        return converted if is_list else converted[0]  # type: ignore[no-any-return]
+        return converted if is_list else converted[0]
 
 
 def read_entries(file: Path, fields: tuple[str, ...]) -> dict[str, Entry]:

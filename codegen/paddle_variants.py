@@ -82,14 +82,16 @@ def _derivative(of: Registration, ops: dict[str, Op]) -> Registration:
         # Without this op Paddle would silently leave terms out of a second derivative.
         outputs = [f"{name}@GRAD" for name in of.inputs if name.endswith("@GRAD")]
         outputs += [f"{name}@NEW" for name in of.outputs if name.removesuffix("@GRAD") in of.inputs]
-        inputs = [*of.inputs, *names["grad"].values()]
+        inputs = [*names["grad"].values(), *of.inputs]
         return Registration(of.order + 1, "", dict.fromkeys(inputs, -1), dict.fromkeys(outputs, -1))
+    # Output gradients come first: if the first input is absent, Paddle 3 expects no outputs.
+    sources = sorted(enumerate(gradient.sources), key=lambda item: item[1].kind != "grad")
     return Registration(
         of.order + 1,
         gradient.op,
         {
             names[source.kind][source.index]: index
-            for index, source in enumerate(gradient.sources)
+            for index, source in sources
             if source.index in names[source.kind]
             and (not source.only_with or present & set(source.only_with))
         },

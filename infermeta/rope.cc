@@ -43,8 +43,8 @@ void ExpectRotaryDim(const Dim& rotary_dim, const Dim& head_dim) {
                      rotary_dim.size);
   }
   if (head_dim.known() && rotary_dim.size > head_dim.size) {
-    throw ValueError(rotary_dim.name, " (from ", rotary_dim.source, ") must be at most head_dim = ",
-                     head_dim.size, ", but is ", rotary_dim.size);
+    throw ValueError(rotary_dim.name, " (from ", rotary_dim.source,
+                     ") must be at most head_dim = ", head_dim.size, ", but is ", rotary_dim.size);
   }
 }
 

@@ -6,7 +6,7 @@ PyTorch.
 
 from ._version import __version__
 
-__all__ = ["__version__", "install"]
+__all__ = ["__version__", "install", "paddle_gpu_problem"]
 
 
 def install() -> None:
@@ -18,3 +18,11 @@ def install() -> None:
     from ._paddle.install import install_functions
 
     install_functions()
+
+
+def paddle_gpu_problem() -> str | None:
+    """Why a Paddle program cannot run SeqFuse on the GPU here, or None if it can."""
+    from . import _core
+    from ._paddle.gpu_check import gpu_problem
+
+    return gpu_problem() or (None if _core.describe_build() else "SeqFuse was built without nvcc")

@@ -39,7 +39,8 @@ inline DType DTypeOf(const DLTensor& tensor) {
 
 inline void Read(const DLTensor& from, Tensor& to) {
   to.SetShape(from.shape, from.rank);
-  for (int axis = 0; from.strides && axis < from.rank; ++axis) to.strides[axis] = from.strides[axis];
+  for (int axis = 0; from.strides && axis < from.rank; ++axis)
+    to.strides[axis] = from.strides[axis];
   to.dtype = DTypeOf(from);
   to.data = static_cast<char*>(from.data) + from.byte_offset;
   if (from.device_type == kCuda) {

@@ -81,7 +81,8 @@ py::tuple RunOp(const OpDef& op, const py::sequence& inputs, const py::sequence&
     if (capsule.is_none()) continue;
     const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
     if (!tensor) throw py::error_already_set();
-    NamingOp(op, [&] { dlpack::Read(*static_cast<const dlpack::DLTensor*>(tensor), call.inputs[i]); });
+    NamingOp(op,
+             [&] { dlpack::Read(*static_cast<const dlpack::DLTensor*>(tensor), call.inputs[i]); });
   }
   PythonContext context(allocate, stream, op.outputs.size());
   context.threads = threads;

@@ -50,7 +50,8 @@ auto Translating(const Action& action) {
   } catch (const Error& error) {
     const char* const kinds[] = {"ValueError", "TypeError", "RuntimeError"};
     const std::string text = Concat("[SeqFuse ", kinds[error.kind()], "] ", error.what(), "\n");
-    throw EnforceNotMet(common::ErrorSummary(common::ErrorCode::INVALID_ARGUMENT, text), "SeqFuse", 0);
+    throw EnforceNotMet(common::ErrorSummary(common::ErrorCode::INVALID_ARGUMENT, text), "SeqFuse",
+                        0);
   }
 }
 
@@ -59,7 +60,8 @@ Call StartCall(const Registration& registration, const Attrs& attrs) {
     throw RuntimeError(registration.name, ": this call has no second derivative");
   }
   Call call(FindOp(registration.op));
-  for (const std::string& setting : paddle::any_cast<const std::vector<std::string>&>(attrs.at(0))) {
+  for (const std::string& setting :
+       paddle::any_cast<const std::vector<std::string>&>(attrs.at(0))) {
     call.SetAttribute(setting);
   }
   return call;
@@ -95,7 +97,8 @@ auto Infer(const Registration& registration, const Attrs& attrs, const Describe&
   }
   InferMeta(call);
   std::vector<decltype(extract(Tensor{}))> results;
-  for (const Slot& slot : registration.outputs) results.push_back(extract(call.outputs[slot.index]));
+  for (const Slot& slot : registration.outputs)
+    results.push_back(extract(call.outputs[slot.index]));
   return results;
 }
 
@@ -109,7 +112,8 @@ Shapes InferShapes(const Registration& registration, const Shapes& shapes, const
   });
 }
 
-DataTypes InferDTypes(const Registration& registration, const DataTypes& types, const Attrs& attrs) {
+DataTypes InferDTypes(const Registration& registration, const DataTypes& types,
+                      const Attrs& attrs) {
   const auto describe = [&](size_t position, Tensor& input, bool optional) {
     input.dtype = FromPaddle(types.at(position));
     input.defined = !optional || input.dtype != DType::kUnknown;
@@ -133,7 +137,8 @@ struct Entries {
   static Shapes Shape(const Shapes& shapes, const std::vector<Shapes>&, const Attrs& attrs) {
     return Translating([&] { return InferShapes(kRegistrations[kIndex], shapes, attrs); });
   }
-  static DataTypes DType(const DataTypes& types, const std::vector<DataTypes>&, const Attrs& attrs) {
+  static DataTypes DType(const DataTypes& types, const std::vector<DataTypes>&,
+                         const Attrs& attrs) {
     return Translating([&] { return InferDTypes(kRegistrations[kIndex], types, attrs); });
   }
 };

@@ -12,10 +12,11 @@
 
 // paddle::Tensor::stream(), which only Paddle's CUDA builds have. Naming its symbol here lets the
 // adapter compile with no CUDA headers, which a machine that runs prebuilt wheels may lack.
-void* PaddleStreamOf(const paddle::Tensor*) asm("_ZNK6paddle6Tensor6streamEv") __attribute__((weak));
+void* PaddleStreamOf(const paddle::Tensor*) asm("_ZNK6paddle6Tensor6streamEv")
+    __attribute__((weak));
 #ifdef PADDLE_WITH_CUDA
-static_assert(std::is_same_v<decltype(&paddle::Tensor::stream),
-                             cudaStream_t (paddle::Tensor::*)() const>);
+static_assert(
+    std::is_same_v<decltype(&paddle::Tensor::stream), cudaStream_t (paddle::Tensor::*)() const>);
 #endif
 
 namespace seqfuse::paddle_host {

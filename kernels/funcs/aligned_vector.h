@@ -55,6 +55,22 @@ struct __attribute__((may_alias, aligned(sizeof(T) * kSize))) AlignedVector {
     return *reinterpret_cast<const AlignedVector*>(from);
   }
 
+#ifdef __CUDACC__
+  // For global memory that the kernel does not write. It has L2 fetch the whole line at once.
+  __device__ __forceinline__ static AlignedVector LoadInput(const T* from) {
+    if constexpr (kWords == 4) {
+      AlignedVector loaded;
+      uint32_t* to = loaded.words;
+      asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "l"(from));
+      return loaded;
+    } else {
+      return Load(from);
+    }
+  }
+#endif
+
   SEQFUSE_HOST_DEVICE void Store(T* to) const { *reinterpret_cast<AlignedVector*>(to) = *this; }
 
   SEQFUSE_HOST_DEVICE void Widen(float* to) const {

@@ -7,28 +7,28 @@
 
 namespace seqfuse {
 
+// Exact for divisors and dividends below 2^31.
 class FastDivisor {
  public:
-  explicit FastDivisor(int64_t divisor) {
-    while ((int64_t{1} << shift_) < divisor) ++shift_;
-    const unsigned __int128 excess = (uint64_t{1} << shift_) - divisor;
-    multiplier_ = static_cast<uint64_t>((excess << 64) / divisor) + 1;
+  FastDivisor() = default;
+  explicit FastDivisor(uint32_t divisor) : divisor_(divisor) {
+    while ((uint32_t{1} << shift_) < divisor) ++shift_;
+    const uint64_t excess = (uint32_t{1} << shift_) - divisor;
+    multiplier_ = (excess << 32) / divisor + 1;
   }
 
-  // Exact for every dividend that is not negative.
-  SEQFUSE_HOST_DEVICE int64_t Divide(int64_t dividend) const {
-    const uint64_t value = dividend;
-#ifdef __CUDA_ARCH__
-    const uint64_t high = __umul64hi(value, multiplier_);
-#else
-    const uint64_t high = (static_cast<unsigned __int128>(value) * multiplier_) >> 64;
-#endif
-    return (high + value) >> shift_;
+  struct Result {
+    uint32_t quotient, remainder;
+  };
+
+  SEQFUSE_HOST_DEVICE Result Divide(uint32_t dividend) const {
+    const uint32_t high = (uint64_t{dividend} * multiplier_) >> 32;
+    const uint32_t quotient = (high + dividend) >> shift_;
+    return {quotient, dividend - quotient * divisor_};
   }
 
  private:
-  uint64_t multiplier_;
-  int shift_ = 0;
+  uint32_t divisor_ = 1, multiplier_ = 1, shift_ = 0;
 };
 
 }  // namespace seqfuse

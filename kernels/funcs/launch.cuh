@@ -7,8 +7,6 @@
 
 namespace seqfuse::gpu {
 
-inline constexpr int64_t kMaxGridX = 0x7fffffff;
-
 inline void Check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();

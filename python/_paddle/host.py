@@ -8,15 +8,24 @@ from typing import Any, TypeAlias, TypeVar
 import paddle
 
 Tensor: TypeAlias = paddle.Tensor
-TENSOR_TYPES = (paddle.Tensor, paddle.base.framework.Variable, paddle.pir.Value) if hasattr(paddle.pir, "Value") else (paddle.Tensor, paddle.base.framework.Variable)
+TENSOR_TYPES = (
+    paddle.Tensor,
+    paddle.base.framework.Variable,
+    paddle.pir.Value,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def public(function: _Function) -> _Function:
     """Has `to_static` call the function as it is, since it works in every mode."""
-    marker = getattr(paddle.jit, "marker", None)
-    (marker.unified if marker else paddle.jit.not_to_static)(function)
+    if hasattr(paddle.jit, "marker"):
+        paddle.jit.marker.unified(function)
+    else:  # Paddle 2.6
+        from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
+
+        paddle.jit.not_to_static(function)
+        paddle_api_list.append(function)
     return function
 
 

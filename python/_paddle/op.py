@@ -14,6 +14,7 @@ from paddle.base.framework import in_dygraph_mode, in_pir_mode
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension import extension_utils
 
+from .. import _core
 from .._attributes import wrong_type
 from . import build, gpu_check
 from .host import TENSOR_TYPES, Tensor
@@ -49,8 +50,11 @@ class Op:
     ) -> None:
         """`variants` is keyed by which of the inputs at `switches` are given."""
         self._name = name
+        self._core = _core.find_op(name)
         self._inputs = inputs
-        self._accepted = [(*TENSOR_TYPES, type(None)) if n in optional else TENSOR_TYPES for n in inputs]
+        self._accepted = [
+            (*TENSOR_TYPES, type(None)) if n in optional else TENSOR_TYPES for n in inputs
+        ]
         self._attrs = attrs
         self._output_count = output_count
         self._leads = leads
@@ -66,17 +70,16 @@ class Op:
         variant = self._variants[tuple([inputs[index] is not None for index in self._switches])]
         given = [inputs[index] for index in variant.inputs.values()]
         try:
-            if in_dygraph_mode() or in_pir_mode():
-                results = _run_custom_op(variant.name, *given, self._settings(attrs))
+            if in_dygraph_mode():
+                results = _run_eagerly(variant.name, given, self._settings(attrs))
             else:
+                # An error inside Paddle 3's program builder would abort the process.
+                self._core.infer_meta([_meta(tensor) for tensor in inputs], attrs)
                 results = _append_op(variant, given, self._settings(attrs))
-        except ValueError as error:
-            ours = _OUR_ERROR.search(str(error))
-            if not ours:
-                raise
-            if ours[1] == "TypeError" and (promoted := self._promote(inputs)):
+        except TypeError:
+            if promoted := self._promote(inputs):
                 return self.call(promoted, attrs)
-            raise _ERROR_TYPES[ours[1]](ours[2]) from None
+            raise
         if len(results) == self._output_count:
             return results  # type: ignore[no-any-return]
         by_index = dict(zip(variant.outputs.values(), results, strict=True))
@@ -96,8 +99,8 @@ class Op:
     def _promote(self, inputs: Sequence[Any]) -> list[Any] | None:
         """Under `auto_cast`, data inputs of mixed precision meet in float32."""
         leads = [index for index in self._leads if inputs[index] is not None]
-        dtypes = {paddle.base.data_feeder.convert_dtype(inputs[index].dtype) for index in leads}
-        mixed = len(dtypes) > 1 and dtypes <= {"float16", "bfloat16", "uint16", "float32"}
+        dtypes = {_dtype_name(inputs[index]) for index in leads}
+        mixed = len(dtypes) > 1 and dtypes <= {"float16", "bfloat16", "float32"}
         if not mixed or not _autocasting():
             return None
         return [x.cast("float32") if index in leads else x for index, x in enumerate(inputs)]
@@ -109,8 +112,27 @@ def _autocasting() -> bool:
     return state is not None and bool(state._amp_level != core.AmpLevel.O0)
 
 
-def _append_op(variant: Variant, inputs: list[Any], settings: list[str]) -> list[Any]:
-    """For programs of the old kind, which Paddle 2.6 builds."""
+def _dtype_name(tensor: Any) -> str:
+    name: str = paddle.base.data_feeder.convert_dtype(tensor.dtype)
+    return "bfloat16" if name == "uint16" else name
+
+
+def _meta(tensor: Any) -> tuple[list[int], str] | None:
+    return None if tensor is None else (list(tensor.shape), _dtype_name(tensor))
+
+
+def _run_eagerly(name: str, inputs: list[Any], settings: list[str]) -> Any:
+    try:
+        return _run_custom_op(name, *inputs, settings)
+    except ValueError as error:
+        if ours := _OUR_ERROR.search(str(error)):
+            raise _ERROR_TYPES[ours[1]](ours[2]) from None
+        raise
+
+
+def _append_op(variant: Variant, inputs: list[Any], settings: list[str]) -> Any:
+    if in_pir_mode():
+        return _run_custom_op(variant.name, *inputs, settings)
     helper = LayerHelper(variant.name)
     outputs = [helper.create_variable_for_type_inference("float32") for _ in variant.outputs]
     helper.append_op(

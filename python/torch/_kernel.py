@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from .. import _core
 
@@ -24,9 +23,11 @@ def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.devic
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
         return tensor, tensor.data_ptr()
 
-    capsules = [None if tensor is None else to_dlpack(tensor) for tensor in inputs]
+    capsules = [None if tensor is None else torch.to_dlpack(tensor) for tensor in inputs]
     if device.type == "cuda":
-        return op.run(capsules, attrs, allocate, torch._C._cuda_getCurrentRawStream(device.index), 0)
+        return op.run(
+            capsules, attrs, allocate, torch._C._cuda_getCurrentRawStream(device.index), 0
+        )
     return op.run(capsules, attrs, allocate, 0, torch.get_num_threads())
 
 

@@ -12,7 +12,7 @@ from .._attributes import wrong_type
 from . import _kernel
 from ._kernel import Tensors
 
-_LIBRARY = torch.library.Library("seqfuse", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("seqfuse", "DEF")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MIXABLE = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -92,7 +92,7 @@ class Op:
             outputs = self._overload(*inputs, *attrs)
             return (outputs,) if self._single else outputs
         if needs_grad and torch.is_grad_enabled():
-            return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
+            return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return]
         return self.run(inputs, attrs)
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:

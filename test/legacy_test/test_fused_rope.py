@@ -207,7 +207,9 @@ def test_second_derivatives(eager, names):
 
 
 def test_a_norm_has_no_second_derivative(eager):
-    q, weight, seed = (eager.tensor(x, True) for x in (normal(1, 2, 1, 8), normal(8), normal(1, 2, 1, 8)))
+    q, weight, seed = (
+        eager.tensor(x, True) for x in (normal(1, 2, 1, 8), normal(8), normal(1, 2, 1, 8))
+    )
     output, _ = eager.F.fused_rope(q, q_norm=weight, **HALF)
     (grad,) = eager.gradients([output], [q], [seed], create_graph=True)
     with pytest.raises((RuntimeError, ValueError), match="has no second derivative"):

@@ -152,8 +152,8 @@ template <typename T>
 void Rotate(Context& context, const Params& params) {
   using Acc = AccumulatorOf<T>;
   const int64_t tokens = params.Tokens(), size = params.head_dim;
-  const int64_t tasks = std::min(
-      {CeilDiv(tokens * params.Heads() * size, kMinTaskElements), tokens, kMaxTasks});
+  const int64_t tasks =
+      std::min({CeilDiv(tokens * params.Heads() * size, kMinTaskElements), tokens, kMaxTasks});
 
   std::vector<Acc> weights(kNormedParts * size);
   for (int index = 0; index < kNormedParts; ++index) {

@@ -16,6 +16,7 @@ MODES = {
         "autocast",
         "recompute",
         "side_stream",
+        "cuda_graph",
     ],
     "torch": ["eager", "autocast", "compile", "opcheck", "side_stream", "cuda_graph"],
 }

@@ -7,14 +7,18 @@ do not, as with 2.6.2 on Hopper.
 import contextlib
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import paddle
+import paddle.device.cuda.graphs
+import pytest
 from paddle import inference
 from paddle.distributed.fleet.utils import recompute
 
 from seqfuse import _core
+from seqfuse._paddle.gpu_check import gpu_problem
 from seqfuse.incubate.nn import functional
 
 from .base import BaseRunner, storage_of
@@ -40,7 +44,9 @@ def from_paddle(array):
 
 def spec_of(array, name, known_axes):
     """Only the last `known_axes` sizes are told to Paddle."""
-    shape = [size if axis >= array.ndim - known_axes else -1 for axis, size in enumerate(array.shape)]
+    shape = [
+        size if axis >= array.ndim - known_axes else -1 for axis, size in enumerate(array.shape)
+    ]
     return {"name": f"x_{name}", "shape": shape, "dtype": to_paddle(array).dtype.name}
 
 
@@ -55,39 +61,49 @@ def static_program():
         paddle.disable_static()
 
 
+@contextlib.contextmanager
+def autocast_on_any_device():
+    """On the CPU `auto_cast` switches itself off, and so would test nothing."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    before, tracer._amp_level = tracer._amp_level, paddle.base.core.AmpLevel.O1
+    try:
+        yield
+    finally:
+        tracer._amp_level = before
+
+
 def predict(prefix, arrays, on_gpu=False):
     """Runs a saved model in paddle.inference. `arrays` is by input name."""
     model = next(Path(prefix).parent.glob("*.pdmodel" if IS_PADDLE_2 else "*.json"))
     parameters = Path(f"{prefix}.pdiparams")
-    parameters.touch()
-    config = inference.Config(str(model), str(parameters))
+    config = inference.Config(str(model), str(parameters) if parameters.exists() else "")
     config.disable_glog_info()
+    config.disable_mkldnn()  # which lacks bfloat16 on most processors
     if on_gpu:
         config.enable_use_gpu(16, 0)
     predictor = inference.create_predictor(config)
-    for name in predictor.get_input_names():
-        array = to_paddle(arrays[name])
-        handle = predictor.get_input_handle(name)
-        if array.dtype == np.uint16:  # copy_from_cpu has no bfloat16
-            place = paddle.CUDAPlace(0) if on_gpu else paddle.CPUPlace()
-            handle.share_external_data(arrays.setdefault(id(array), paddle.to_tensor(array, place=place)))
-        else:
-            handle.copy_from_cpu(array)
+    place = paddle.CUDAPlace(0) if on_gpu else paddle.CPUPlace()
+    names = predictor.get_input_names()
+    tensors = [paddle.to_tensor(to_paddle(arrays[name]), place=place) for name in names]
+    if not IS_PADDLE_2:
+        return [from_paddle(output.numpy()) for output in predictor.run(tensors)]
+    for name, tensor in zip(names, tensors, strict=True):
+        predictor.get_input_handle(name).share_external_data(tensor)
     predictor.run()
     handles = map(predictor.get_output_handle, predictor.get_output_names())
     return [from_paddle(handle.copy_to_cpu()) for handle in handles]
 
 
 class Present(paddle.nn.Layer):
-    """Takes its inputs by position and returns only the outputs that exist, as Paddle requires."""
+    """Takes a list of inputs, and returns only the outputs that exist, as Paddle requires."""
 
     def __init__(self, function, names):
         super().__init__()
         self.function = function
         self.names = list(names)
 
-    def forward(self, *tensors):
-        outputs = self.function(**dict(zip(self.names, tensors)))  # noqa: B905
+    def forward(self, tensors):
+        outputs = self.function(**{name: tensors[i] for i, name in enumerate(self.names)})
         return tuple([output for output in outputs if output is not None])
 
 
@@ -105,6 +121,7 @@ class Runner(BaseRunner):
     def __init__(self, mode, device):
         super().__init__(mode, device)
         self.place = paddle.set_device(device)
+        self.own_kernels_work = device == "cpu" or not gpu_problem()
 
     def tensor(self, array, requires_grad=False):
         if self.mode == "eager" and self.device == "cpu" and not array.flags.c_contiguous:
@@ -113,6 +130,8 @@ class Runner(BaseRunner):
             tensor = paddle.as_strided(flat, shape, strides, offset * array.itemsize)
         else:
             tensor = paddle.to_tensor(to_paddle(array), place=self.place)
+        if self.device == "gpu":
+            paddle.device.synchronize()  # the copy is not ordered with a side stream
         tensor.stop_gradient = not requires_grad
         return tensor
 
@@ -128,7 +147,7 @@ class Runner(BaseRunner):
 
     def run_autocast(self, function, *rest):
         def cast(**tensors):
-            with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+            with paddle.amp.auto_cast(dtype="bfloat16"), autocast_on_any_device():
                 return function(**tensors)
 
         return self.run_eager(cast, *rest)
@@ -136,6 +155,19 @@ class Runner(BaseRunner):
     def run_side_stream(self, *arguments):
         with paddle.device.stream_guard(paddle.device.Stream()):
             return self.run_eager(*arguments)
+
+    def run_cuda_graph(self, function, inputs, wrt, output_grads):
+        """A kernel on any stream but Paddle's would be missing from the replay."""
+        tensors = self.tensors(inputs, wrt)
+        seeds = {i: self.tensor(grad) for i, grad in enumerate(output_grads) if grad is not None}
+        graph = paddle.device.cuda.graphs.CUDAGraph()
+        graph.capture_begin()
+        outputs = function(**tensors)
+        sources = [tensors[name] for name in wrt]
+        grads = self.gradients([outputs[i] for i in seeds], sources, list(seeds.values()))
+        graph.capture_end()
+        graph.replay()
+        return self.arrays(outputs), dict(zip(wrt, self.arrays(grads), strict=True))
 
     def run_to_static(self, function, inputs, *rest):
         layer = paddle.jit.to_static(Present(function, inputs), full_graph=True)
@@ -147,22 +179,30 @@ class Runner(BaseRunner):
 
     def run_recompute(self, function, inputs, *rest):
         layer = Present(function, inputs)
-        return self._run_by_position(lambda *xs: recompute(layer, *xs), function, inputs, *rest)
+        return self._run_by_position(
+            lambda xs: recompute(lambda *each: layer(each), *xs), function, inputs, *rest
+        )
 
     def _run_by_position(self, callee, function, inputs, *rest):
         model = function(**self.tensors(inputs, ()))
+        self._skip_if_paddle_cannot_fill(model, rest[1])
 
         def call(**tensors):
-            outputs = callee(*tensors.values())
+            outputs = callee(list(tensors.values()))
             return with_gaps([outputs] if paddle.is_tensor(outputs) else outputs, model)
 
         return self.run_eager(call, inputs, *rest)
 
+    def _skip_if_paddle_cannot_fill(self, outputs, output_grads):
+        pairs = zip(outputs, output_grads, strict=False)
+        if not self.own_kernels_work and any(y is not None and g is None for y, g in pairs):
+            pytest.skip("this Paddle's own GPU kernels cannot zero an unused output's gradient")
+
     def run_static(self, function, inputs, wrt, output_grads):
         feed = {}
 
-        def data(array, name):
-            spec = spec_of(array, name, known_axes=1)
+        def data(array, name, **known):
+            spec = {**spec_of(array, name, known_axes=1), **known}
             feed[spec["name"]] = to_paddle(array)
             variable = paddle.static.data(**spec)
             variable.stop_gradient = name not in wrt
@@ -171,11 +211,12 @@ class Runner(BaseRunner):
         with static_program() as program:
             variables = {name: data(array, name) for name, array in inputs.items()}
             outputs = function(**variables)
+            self._skip_if_paddle_cannot_fill(outputs, output_grads)
             used = [index for index, grad in enumerate(output_grads) if grad is not None]
             grads = wrt and paddle.static.gradients(
                 [outputs[index] for index in used],
                 [variables[name] for name in wrt],
-                [data(output_grads[index], f"seed{index}") for index in used],
+                [data(output_grads[i], f"seed{i}", shape=outputs[i].shape) for i in used],
             )
             wanted = [*outputs, *grads]
             fetch = [variable for variable in wanted if variable is not None]
@@ -184,15 +225,20 @@ class Runner(BaseRunner):
         return arrays[: len(outputs)], dict(zip(wrt, arrays[len(outputs) :], strict=True))
 
     def run_inference(self, function, inputs, wrt, output_grads):
+        if IS_PADDLE_2 and any(array.dtype == ml_dtypes.bfloat16 for array in inputs.values()):
+            pytest.skip("Paddle 2.6's predictor cannot return bfloat16")
         model = function(**self.tensors(inputs, ()))
         specs = [spec_of(array, name, known_axes=0) for name, array in inputs.items()]
         layer = paddle.jit.to_static(
             Present(function, inputs),
-            [paddle.static.InputSpec(**spec) for spec in specs],
+            [[paddle.static.InputSpec(**spec) for spec in specs]],
             full_graph=True,
         )
         with tempfile.TemporaryDirectory() as folder:
-            paddle.jit.save(layer, f"{folder}/model")
+            # Saving passes each output through a `scale` by 1, one of Paddle's own kernels.
+            scale = paddle.scale if self.own_kernels_work else lambda x, *_, **__: x
+            with mock.patch("paddle.scale", scale):
+                paddle.jit.save(layer, f"{folder}/model")
             arrays = {spec["name"]: x for spec, x in zip(specs, inputs.values(), strict=True)}
             outputs = predict(f"{folder}/model", arrays, self.device == "gpu")
         return with_gaps(outputs, model), None

@@ -82,7 +82,9 @@ class Runner(BaseRunner):
     def run_cuda_graph(self, function, inputs, wrt, output_grads):
         """Captures a call on zeros, and replays it twice on the real values."""
         real = self.tensors(inputs, ())
-        tensors = {name: torch.zeros_like(x).requires_grad_(name in wrt) for name, x in real.items()}
+        tensors = {
+            name: torch.zeros_like(x).requires_grad_(name in wrt) for name, x in real.items()
+        }
         used = [index for index, grad in enumerate(output_grads) if grad is not None]
         seeds = [self.tensor(output_grads[index]) for index in used]
         graph = torch.cuda.CUDAGraph()

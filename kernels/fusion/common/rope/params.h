@@ -61,23 +61,29 @@ struct Positions {
   int64_t offsets_stride = 0;
   int64_t offset = 0;
 
+  // The part of the position that needs no id. Sums are unsigned, so that absurd values wrap.
+  SEQFUSE_HOST_DEVICE int64_t StartIn(int64_t sequence, uint64_t index) const {
+    return (ids ? 0 : index) + (offsets ? offsets[sequence * offsets_stride] : 0) + offset;
+  }
+
   // Returns false if the token is in no valid sequence.
-  SEQFUSE_HOST_DEVICE bool Find(const Token& token, int64_t pair, int64_t& position) const {
-    int64_t sequence = token.batch;
-    uint64_t sum = token.step;  // unsigned, so that absurd values wrap
-    if (sequences) {
-      sequence = sequences.Find(token.step);
-      if (sequence < 0) return false;
-      sum -= sequences.Start(sequence);
-    }
-    if (ids) {
-      const int axis =
-          (pair >= axis_begins[0]) + (pair >= axis_begins[1]) + (pair >= axis_begins[2]);
-      sum = ids[axis * axis_stride + token.batch * batch_stride + token.step * step_stride];
-    }
-    if (offsets) sum += offsets[sequence * offsets_stride];
-    position = sum + offset;
+  SEQFUSE_HOST_DEVICE bool Start(const Token& token, int64_t& start) const {
+    const int64_t sequence = sequences ? sequences.Find(token.step) : token.batch;
+    if (sequence < 0) return false;
+    start = StartIn(sequence, token.step - (sequences ? sequences.Start(sequence) : 0));
     return true;
+  }
+
+  SEQFUSE_HOST_DEVICE bool HasAxes() const { return axis_stride != 0; }
+
+  SEQFUSE_HOST_DEVICE int64_t OnAxis(const Token& token, int axis, uint64_t start) const {
+    if (!ids) return start;
+    return start + ids[axis * axis_stride + token.batch * batch_stride + token.step * step_stride];
+  }
+
+  SEQFUSE_HOST_DEVICE int64_t Of(const Token& token, int64_t pair, int64_t start) const {
+    const int axis = (pair >= axis_begins[0]) + (pair >= axis_begins[1]) + (pair >= axis_begins[2]);
+    return OnAxis(token, axis, start);
   }
 };
 
@@ -97,6 +103,28 @@ struct Turn {
   Acc keep_a, keep_b, cross_a, cross_b;
 };
 
+SEQFUSE_HOST_DEVICE void SinCos(double angle, double& sine, double& cosine) {
+#ifdef __CUDA_ARCH__
+  sincospi(angle * M_1_PI, &sine, &cosine);
+#else
+  sine = std::sin(angle);
+  cosine = std::cos(angle);
+#endif
+}
+
+// Whole turns are dropped in float64: in float32 an angle near 2^20 is off by 0.03.
+SEQFUSE_HOST_DEVICE void SinCos(double angle, float& sine, float& cosine) {
+#ifdef __CUDA_ARCH__
+  constexpr double kRounder = 0x1.8p52;  // adding it leaves no bits for a fraction
+  const double turns = fma(angle, 0.5 * M_1_PI, kRounder) - kRounder;
+  __sincosf(fma(turns, -2 * M_PI, angle), &sine, &cosine);  // within 4e-7 from -pi to pi
+#else
+  const float reduced = angle - 2 * M_PI * rint(angle * (0.5 * M_1_PI));
+  sine = std::sin(reduced);
+  cosine = std::cos(reduced);
+#endif
+}
+
 struct Params {
   DType dtype;
   bool backward = false;
@@ -112,6 +140,7 @@ struct Params {
   Table sin, cos;
   int64_t table_len = 0;
   double scale = 1;
+  double ratio = 0;       // of each frequency to the one before, if they form a geometric series
   FloatPointer inv_freq;  // if null, `frequencies` holds them
   int64_t inv_freq_stride = 0;
   // Frequencies from the host travel as kernel parameters: no copy, and a CUDA graph keeps them.
@@ -143,14 +172,19 @@ struct Params {
     return interleaved ? 2 * pair + 1 : pair + pairs;
   }
 
-  // A bad position gives NaN. In the backward pass the turn is transposed.
+  // In the backward pass the turn is transposed.
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Turn<Acc> Oriented(Acc cos_a, Acc cos_b, Acc sin_a, Acc sin_b) const {
+    return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
+  }
+
+  // A bad position gives NaN.
   template <typename Acc>
   SEQFUSE_HOST_DEVICE Turn<Acc> TurnOf(const Token& token, int64_t pair) const {
-    int64_t position;
-    if (!positions.Find(token, pair, position) ||
-        (has_tables && (position < 0 || position >= table_len))) {
-      return {NAN, NAN, NAN, NAN};
-    }
+    int64_t start;
+    if (!positions.Start(token, start)) return {NAN, NAN, NAN, NAN};
+    const int64_t position = positions.Of(token, pair, start);
+    if (has_tables && (position < 0 || position >= table_len)) return {NAN, NAN, NAN, NAN};
     Acc cos_a, cos_b, sin_a, sin_b;
     if (has_tables) {
       cos_a = cos.At<Acc>(position, ChannelA(pair));
@@ -158,36 +192,13 @@ struct Params {
       sin_a = sin.At<Acc>(position, ChannelA(pair));
       sin_b = sin.At<Acc>(position, ChannelB(pair));
     } else {
-      SinCos(position * (inv_freq ? inv_freq.Load<double>(pair * inv_freq_stride)
-                                  : frequencies[pair]),
-             sin_a, cos_a);
+      SinCos(
+          position * (inv_freq ? inv_freq.Load<double>(pair * inv_freq_stride) : frequencies[pair]),
+          sin_a, cos_a);
       sin_b = sin_a *= static_cast<Acc>(scale);
       cos_b = cos_a *= static_cast<Acc>(scale);
     }
-    return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
-  }
-
- private:
-  SEQFUSE_HOST_DEVICE static void SinCos(double angle, double& sine, double& cosine) {
-#ifdef __CUDA_ARCH__
-    sincospi(angle * M_1_PI, &sine, &cosine);
-#else
-    sine = std::sin(angle);
-    cosine = std::cos(angle);
-#endif
-  }
-
-  // Whole turns are dropped in float64: in float32 an angle near 2^20 is off by 0.03.
-  SEQFUSE_HOST_DEVICE static void SinCos(double angle, float& sine, float& cosine) {
-    const double turns = angle * (0.5 * M_1_PI);
-    const double rest = turns - rint(turns);
-#ifdef __CUDA_ARCH__
-    sincospif(2 * static_cast<float>(rest), &sine, &cosine);
-#else
-    const float reduced = rest * (2 * M_PI);
-    sine = std::sin(reduced);
-    cosine = std::cos(reduced);
-#endif
+    return Oriented(cos_a, cos_b, sin_a, sin_b);
   }
 };
 

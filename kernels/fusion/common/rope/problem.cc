@@ -80,6 +80,7 @@ void SetGeometricFrequencies(Problem& problem, double base) {
   // A running product costs one pow, not one for each pair; long double keeps it exact in double.
   const int64_t pairs = problem.params.pairs;
   const long double ratio = std::pow(static_cast<long double>(base), -1.0L / pairs);
+  problem.params.ratio = ratio;
   long double frequency = 1;
   double* slots = FrequencySlots(problem);
   for (int64_t pair = 0; pair < pairs; ++pair, frequency *= ratio) slots[pair] = frequency;

@@ -1,18 +1,16 @@
 // Picks and launches the rotary kernel that suits a problem.
 #include <algorithm>
-#include <optional>
 
 #include "kernels/fusion/common/rope/problem.h"
 #include "kernels/fusion/gpu/rope/general.cuh"
-#include "kernels/fusion/gpu/rope/tiled.cuh"
+#include "kernels/fusion/gpu/rope/vectorised.cuh"
 
 namespace seqfuse::gpu {
 namespace {
 
 using rope::kNormedParts;
 using rope::Params;
-using rope_tiled::Norm;
-using rope_tiled::Tiling;
+using rope_vectorised::Mode;
 
 struct FrequencyChunk {
   double values[rope::kInlineFrequencies];
@@ -41,40 +39,75 @@ void SumWeightGrads(const Context& context, const Params& params, const Acc* par
   SumPartials(context, partials, rows, params.head_dim, targets);
 }
 
-// Returns nothing if the heads do not split into aligned vectors for one warp.
-template <typename T>
-std::optional<Tiling> PlanTiles(const Params& params) {
-  using Lane = rope_tiled::Lane<T, Norm::kNone>;
-  constexpr int kWidth = Lane::kWidth;
-  if (params.pairs % kWidth || params.head_dim % kWidth) return {};
-  if (params.head_dim > kWarpSize * Lane::kValues) return {};
-  for (const rope::Part& part : params.parts) {
-    for (const rope::HeadsView& view : {part.source, part.destination, part.input}) {
-      if (!view.data || part.heads == 0) continue;
-      if (view.channel_stride != 1 || !Lane::Vector::IsAligned(view.data)) return {};
-      if ((view.batch_stride | view.step_stride | view.head_stride) % kWidth) return {};
-    }
-  }
-  Tiling tiling{FastDivisor(params.Heads()), FastDivisor(params.seq_len),
-                FastDivisor(std::max<int64_t>(params.pairs, 1)), params.Tokens() * params.Heads()};
-  tiling.lanes_log2 = __builtin_ctz(NextPowerOfTwo(CeilDiv(params.head_dim, Lane::kValues)));
-  tiling.turned_lanes = params.pairs / kWidth;
-  tiling.tile_tokens = CeilDiv(tiling.TileRows() - 1, params.Heads()) + 1;
-  if (CeilDiv(tiling.rows, tiling.TileRows()) > kMaxGridX) return {};
-  return tiling;
+// Whether one wave of threads can load everything at once.
+bool IsSmall(const Params& params) {
+  return params.Tokens() * params.Heads() * params.head_dim <= (1 << 20);
 }
 
-template <typename T, Norm kNorm>
-void LaunchTiled(Context& context, const Params& params, const Tiling& tiling) {
-  const auto kernel = rope_tiled::Kernel<T, kNorm>;
-  LaunchShape shape{dim3(CeilDiv(tiling.rows, tiling.TileRows())), dim3(rope_tiled::kThreads),
-                    rope_tiled::Lane<T, kNorm>::SharedBytes(tiling)};
+// Whether the heads, tables and weights all split into aligned vectors, at most two for a lane.
+template <typename T>
+bool CanVectorise(const Params& params, bool narrow) {
+  const int width = rope_vectorised::WidthOf<T>(narrow);
+  const auto splits = [&](const void* data, int64_t channel_stride, int64_t other_strides) {
+    return !data || (AlignedVector<float, 4>::IsAligned(data) && channel_stride == 1 &&
+                     other_strides % width == 0);
+  };
+  const auto side_splits = [&](const FloatPointer& side, int64_t channel_stride, int64_t stride) {
+    return !side || ((side.dtype == params.dtype || side.dtype == DType::kFloat32) &&
+                     splits(side.data, channel_stride, stride));
+  };
+  if ((params.pairs | params.head_dim) % width) return false;
+  if (params.head_dim > 2 * width * kWarpSize) return false;
+  if (params.Tokens() * params.Heads() > (1 << 30)) return false;  // indices are 32-bit
+  for (const rope::Part& part : params.parts) {
+    if (!side_splits(part.weight, part.weight_stride, 0)) return false;
+    for (const rope::HeadsView& view : {part.source, part.destination, part.input}) {
+      const int64_t strides = view.batch_stride | view.step_stride | view.head_stride;
+      if (!splits(view.data, view.channel_stride, strides)) return false;
+    }
+  }
+  if (!params.has_tables) {
+    return !params.inv_freq || (SizeOf(params.inv_freq.dtype) >= 4 && params.inv_freq_stride == 1);
+  }
+  return params.table_len > 0 && params.sin.values.dtype == params.cos.values.dtype &&
+         side_splits(params.sin.values, params.sin.channel_stride, params.sin.row_stride) &&
+         side_splits(params.cos.values, params.cos.channel_stride, params.cos.row_stride);
+}
+
+template <typename T, Mode kMode, bool kNarrow>
+void LaunchVectorised(Context& context, const Params& params) {
+  constexpr int kWidth = rope_vectorised::WidthOf<T>(kNarrow);
+  const auto kernel = params.interleaved ? rope_vectorised::Kernel<T, kMode, true, kNarrow>
+                                         : rope_vectorised::Kernel<T, kMode, false, kNarrow>;
+  const int lanes = NextPowerOfTwo(CeilDiv(params.head_dim, 2 * kWidth));
+  const int most_heads = kNarrow ? 1 : 4;  // that share a group, and so its turn
+  int threads = kNarrow ? 128 : kWarpSize;
+  if (kMode == Mode::kNormBackward) threads = rope_vectorised::kBackwardThreads;
+  rope_vectorised::Plan plan{};
+  plan.seq_len = FastDivisor(params.seq_len);
+  for (int index = 0; index < rope::kParts; ++index) {
+    const int heads = params.parts[index].heads, slots = CeilDiv(heads, most_heads);
+    plan.slot_begins[index + 1] = plan.slot_begins[index] + slots;
+    if (heads) plan.heads_per_slot = std::max<int>(plan.heads_per_slot, CeilDiv(heads, slots));
+  }
+  const int64_t token_threads = int64_t{plan.slot_begins[rope::kParts]} * lanes;
+  plan.slots = FastDivisor(plan.slot_begins[rope::kParts]);
+  plan.lanes_log2 = __builtin_ctz(lanes);
+  plan.turned_lanes = params.pairs / kWidth;
+
+  LaunchShape shape{dim3(1), dim3(threads)};
+  plan.rounds = 1;
+  if (kMode == Mode::kNormBackward) {  // few blocks, so that there are few partial sums
+    const int64_t resident = int64_t{ResidentBlocks(context, kernel, shape)} * threads;
+    plan.rounds = CeilDiv(params.Tokens(), std::max<int64_t>(resident / token_threads, 1));
+  }
+  plan.token_step = CeilDiv(params.Tokens(), plan.rounds);
+  shape.grid.x = CeilDiv(plan.token_step * token_threads, threads);
   float* partials = nullptr;
-  if (kNorm == Norm::kBackward) {
-    shape.grid.x = std::min<int64_t>(shape.grid.x, ResidentBlocks(context, kernel, shape));
+  if (kMode == Mode::kNormBackward) {
     partials = context.Workspace<float>(shape.grid.x * kNormedParts * params.head_dim);
   }
-  Launch(context, kernel, shape, tiling, partials, params);
+  Launch(context, kernel, shape, plan, partials, params);
   if (partials) SumWeightGrads(context, params, partials, shape.grid.x);
 }
 
@@ -96,14 +129,24 @@ void LaunchGeneral(Context& context, const Params& params) {
   if (partials) SumWeightGrads(context, params, partials, shape.grid.x * kWarps);
 }
 
+template <typename T, bool kNarrow>
+void LaunchForMode(Context& context, const Params& params) {
+  if (params.has_tables) return LaunchVectorised<T, Mode::kTables, kNarrow>(context, params);
+  if (params.HasWeightGrads()) {
+    return LaunchVectorised<T, Mode::kNormBackward, kNarrow>(context, params);
+  }
+  if (params.HasNorm()) return LaunchVectorised<T, Mode::kNorm, kNarrow>(context, params);
+  LaunchVectorised<T, Mode::kFrequencies, kNarrow>(context, params);
+}
+
 template <typename T>
 void Rotate(Context& context, const Params& params) {
   if constexpr (!std::is_same_v<T, double>) {
-    if (const std::optional<Tiling> tiling = PlanTiles<T>(params)) {
-      if (params.HasWeightGrads()) return LaunchTiled<T, Norm::kBackward>(context, params, *tiling);
-      if (params.HasNorm()) return LaunchTiled<T, Norm::kForward>(context, params, *tiling);
-      return LaunchTiled<T, Norm::kNone>(context, params, *tiling);
+    const bool wide = CanVectorise<T>(params, /*narrow=*/false);
+    if ((!wide || IsSmall(params)) && CanVectorise<T>(params, /*narrow=*/true)) {
+      return LaunchForMode<T, true>(context, params);
     }
+    if (wide) return LaunchForMode<T, false>(context, params);
   }
   LaunchGeneral<T>(context, params);
 }

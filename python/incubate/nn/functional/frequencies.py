@@ -211,6 +211,8 @@ def rope_frequencies(
     if attributes.as_int(_OP, "dim", dim) < 2 or dim % 2:
         raise ValueError(f"{_OP}: dim must be even and positive, but is {dim}")
     settings = _settings(scaling)
+    if "factor" in settings and not {"rope_type", "type"} & settings.keys():
+        raise ValueError(f"{_OP}: scaling has a 'factor', and so needs the key 'rope_type'")
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"{_OP}: unknown kind of scaling {kind!r}; known: {', '.join(_KINDS)}")

@@ -20,7 +20,7 @@ def _options(
     offset: Any,
     mrope_sections: Sequence[int] | None,
 ) -> dict[str, Any]:
-    """Sorts the arguments that may be tensors or plain values into the op's inputs and attributes."""
+    """Sorts arguments that may be tensors or plain values into the op's inputs and attributes."""
     options: dict[str, Any] = {}
     if rotary_dim is not None:
         options["rotary_dim"] = attributes.as_int(op, "rotary_dim", rotary_dim)

@@ -1,0 +1,1 @@
+"""Times SeqFuse against its peers on a GPU. docs/benchmarks.md has the method and the results."""

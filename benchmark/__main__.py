@@ -1,0 +1,74 @@
+"""python -m benchmark [--family NAME] [--row TEXT] [--output FOLDER]"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import importlib.metadata
+import json
+import pkgutil
+import sys
+from pathlib import Path
+
+import torch
+
+from . import families, measure, report
+from .row import OURS
+
+
+def _versions(packages: list[str]) -> dict[str, str]:
+    versions = {"CUDA": str(torch.version.cuda)}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def main() -> None:
+    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmark", description="Time SeqFuse's ops.")
+    parser.add_argument("--family", choices=names, help="run only this family")
+    parser.add_argument("--row", default="", help="run only rows with this in their table or name")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="the folder for the JSON files; by default benchmark/results, unless --row is given",
+    )
+    arguments = parser.parse_args()
+    output = arguments.output or (None if arguments.row else report.RESULTS)
+    if not torch.cuda.is_available():
+        sys.exit("error: the benchmark needs a CUDA GPU, and PyTorch finds none")
+
+    rate, count = measure.copy_rate(), 0
+    for name in [arguments.family] if arguments.family else names:
+        family = importlib.import_module(f"{families.__name__}.{name}")
+        records = []
+        for row in family.rows():
+            if arguments.row in f"{row.table}: {row.name}":
+                records.append(measure.measure(row, rate))
+                print(f"{row.table}: {row.name}: {records[-1]['us'][OURS]} us", file=sys.stderr)
+        if not records:
+            continue
+        count += len(records)
+        result = {
+            "title": family.TITLE,
+            "gpu": torch.cuda.get_device_name(),
+            "versions": _versions(family.PACKAGES),
+            "copy_tb_per_s": round(rate / 1e6, 3),
+            "rows": records,
+        }
+        print(report.markdown(result))
+        for peer, reason in {
+            k: v for record in records for k, v in record["missing"].items()
+        }.items():
+            print(f"{peer} is missing: {reason}")
+        if output:
+            output.mkdir(parents=True, exist_ok=True)
+            (output / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+    if not count:
+        sys.exit(f"error: no row has '{arguments.row}' in its table or name")
+
+
+if __name__ == "__main__":
+    main()

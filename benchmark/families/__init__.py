@@ -1,0 +1,4 @@
+"""One module for each family of ops.
+
+It defines `TITLE`, `PACKAGES` (the peers' names on PyPI) and `rows()`, which yields `Row`s.
+"""

@@ -1,0 +1,105 @@
+"""Checks and times the contenders of a row."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .row import OURS, Row, Run
+
+_FLUSH_BYTES = 256 << 20  # several times the L2 cache
+_ROUNDS = 5
+_SECONDS_PER_ROUND = 0.01
+_CYCLES_PER_SECOND = 2e9
+
+
+def _times(work: Callable[[], object], count: int, host_seconds: float) -> list[float]:
+    """Microseconds on the GPU. It idles before each run, so that it never waits for Python."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    events = []
+    for _ in range(count):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int((2 * host_seconds + 1e-4) * _CYCLES_PER_SECOND))
+        flush.zero_()
+        start.record()
+        work()
+        end.record()
+        events.append((start, end))
+    torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def median_times(works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The contenders take turns, so that a drifting clock rate affects them alike."""
+    plans = {}
+    for name, work in works.items():
+        work()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        host_seconds = time.perf_counter() - start
+        torch.cuda.synchronize()
+        count = int(_SECONDS_PER_ROUND / (time.perf_counter() - start))
+        plans[name] = min(max(count, 2), 30), host_seconds
+    samples: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(_ROUNDS):
+        for name, work in works.items():
+            samples[name] += _times(work, *plans[name])
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def copy_of(traffic: int) -> Callable[[], object]:
+    source = torch.randint(256, (traffic // 2,), dtype=torch.uint8, device="cuda")
+    destination = torch.empty_like(source)
+    return lambda: destination.copy_(source)
+
+
+def copy_rate() -> float:
+    """Bytes read and written per microsecond, by a large copy."""
+    traffic = 4 << 30
+    return traffic / median_times({"copy": copy_of(traffic)})["copy"]
+
+
+def _peak_bytes(run: Run) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _difference(ours: list[torch.Tensor], run: Run) -> float:
+    pairs = zip(ours, (result.detach().float() for result in run()), strict=True)
+    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+
+
+def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
+    """The row's record for the JSON file. Raises if our result differs from a peer's."""
+    runs, missing = {}, {}
+    for name, contender in row.contenders.items():
+        torch.manual_seed(0)
+        try:
+            runs[name] = contender()
+        except ImportError as error:
+            missing[name] = str(error)
+    ours = [result.detach().float().clone() for result in runs[OURS]()]
+    differences = {name: _difference(ours, run) for name, run in runs.items() if name != OURS}
+    for name, difference in differences.items():
+        if not difference <= row.tolerance:
+            raise ArithmeticError(f"{row.table}, {row.name}: {difference:.1e} off from {name}")
+
+    times = median_times({**runs, "copy": copy_of(row.traffic)} if row.traffic else runs)
+    return {
+        "table": row.table,
+        "name": row.name,
+        "note": row.note,
+        "limit_us": round(row.traffic / bytes_per_microsecond, 2) if row.traffic else None,
+        "copy_us": round(times["copy"], 2) if row.traffic else None,
+        "us": {name: round(times[name], 2) for name in runs},
+        "peak_bytes": {name: _peak_bytes(run) for name, run in runs.items()},
+        "difference": {name: float(f"{value:.2e}") for name, value in differences.items()},
+        "missing": missing,
+    }

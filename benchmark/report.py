@@ -1,0 +1,110 @@
+"""python -m benchmark.report: rewrites the docs' tables and plot from benchmark/results/."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .row import OURS
+
+RESULTS = Path(__file__).resolve().parent / "results"
+PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
+PLOT = PAGE.with_suffix(".svg")
+MARKER = "<!-- The rest of this page is generated from benchmark/results/ by `make docs`. -->\n"
+
+Record = dict[str, Any]
+
+
+def fastest_peer(row: Record) -> str | None:
+    return min((name for name in row["us"] if name != OURS), key=row["us"].get, default=None)
+
+
+def speedup(row: Record) -> float | None:
+    peer = fastest_peer(row)
+    return peer and row["us"][peer] / row["us"][OURS]  # type: ignore[return-value]
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:.{1 if microseconds < 1000 else 0}f}"
+
+
+def _cells(row: Record, peers: list[str]) -> dict[str, str]:
+    ours, peer, ratio = row["us"][OURS], fastest_peer(row), speedup(row)
+    cells = {"Row": row["name"], OURS: _time(ours)}
+    for name in peers:
+        absent = "missing" if name in row["missing"] else ""
+        cells[name] = _time(row["us"][name]) if name in row["us"] else absent
+    cells["Speed-up"] = "" if not ratio else f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+    if row["limit_us"]:
+        cells["Of a copy"] = f"{row['copy_us'] / ours:.0%}"
+        cells["Of the limit"] = f"{row['limit_us'] / ours:.0%}"
+    peaks = [row["peak_bytes"][name] / 2**20 for name in (OURS, peer) if name]
+    cells["Peak MiB, ours / peer"] = " / ".join(f"{peak:.{int(peak < 10)}f}" for peak in peaks)
+    return {**cells, "Path": row["note"]} if row["note"] else cells
+
+
+def _tables(rows: list[Record]) -> Iterator[tuple[str, list[Record]]]:
+    for title in dict.fromkeys(row["table"] for row in rows):
+        yield title, [row for row in rows if row["table"] == title]
+
+
+def markdown(result: Record) -> str:
+    """One family's tables."""
+    versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+    lines = [
+        f"## {result['title']}",
+        "",
+        f"{result['gpu']}, with a copy rate of {result['copy_tb_per_s']:.2f} TB/s. {versions}.",
+    ]
+    for title, rows in _tables(result["rows"]):
+        names = itertools.chain.from_iterable([*row["us"], *row["missing"]] for row in rows)
+        peers = [name for name in dict.fromkeys(names) if name != OURS]
+        table = [_cells(row, peers) for row in rows]
+        header = list(table[0])
+        lines += ["", f"### {title}", "", f"| {' | '.join(header)} |"]
+        lines.append("|---|" + "--:|" * (len(header) - 1))
+        lines += [f"| {' | '.join(cells.get(key, '') for key in header)} |" for cells in table]
+    return "\n".join(lines) + "\n"
+
+
+def saved_results() -> list[Record]:
+    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))]
+
+
+def page(results: list[Record]) -> str:
+    introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+    return introduction + MARKER + "".join("\n" + markdown(result) for result in results)
+
+
+def plot(results: list[Record], path: Path) -> None:
+    """A dot for each row: its speed-up over the fastest peer."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    tables = [table for result in results for table in _tables(result["rows"])]
+    figure = Figure(figsize=(8, 1 + 0.32 * len(tables)), layout="constrained")
+    axes = figure.subplots()
+    for height, (_, rows) in enumerate(tables):
+        ratios = [ratio for row in rows if (ratio := speedup(row))]
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
+        axes.scatter(ratios, [height] * len(ratios), c=colours, alpha=0.6)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_yticks(range(len(tables)), [title.replace("`", "") for title, _ in tables])
+    axes.set_ylim(len(tables) - 0.5, -0.5)
+    axes.set_xlabel("Speed-up over the fastest peer, one dot for each row")
+    axes.grid(axis="x", alpha=0.3)
+    with matplotlib.rc_context({"svg.hashsalt": "seqfuse", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    results = saved_results()
+    PAGE.write_text(page(results), encoding="utf-8")
+    plot(results, PLOT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""What a family of ops tells the benchmark."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+OURS = "SeqFuse"
+
+
+# Does the work once, and returns the results that are compared between contenders.
+Run = Callable[[], Sequence["torch.Tensor"]]
+# Makes the inputs, from the same seed for all contenders. It raises ImportError if it is missing.
+Contender = Callable[[], Run]
+
+
+@dataclass(frozen=True)
+class Row:
+    table: str  # the heading that it stands under
+    name: str
+    contenders: Mapping[str, Contender]  # OURS, and the peers
+    tolerance: float  # of the relative L2 difference from a peer
+    traffic: int = 0  # the bytes that a memory-bound op cannot avoid moving
+    note: str = ""  # such as the path that our op takes

@@ -1,0 +1,1 @@
+"""Programs that show SeqFuse in use."""

@@ -1,0 +1,1 @@
+"""Runs each op through Paddle, and compares it with the same maths in plain Paddle ops."""

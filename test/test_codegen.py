@@ -1,0 +1,105 @@
+"""The generator's errors, and that it handles an op unlike the ones in yaml/."""
+
+import ast
+
+import pytest
+
+from codegen.__main__ import generate, write
+from codegen.entry import YamlError
+
+FORWARD = """
+- op : fused_scale
+  args : (Tensor x, Tensor bias, double factor = 2, str note = "a, b", int64_t[] axes = {0, 1})
+  output : Tensor(out), Tensor(saved)
+  optional : bias
+  intermediate : saved
+  infer_meta :
+    func : FusedScaleInferMeta
+  kernel :
+    func : fused_scale
+    data_type : x
+  backward : fused_scale_grad
+  doc : Scale x.
+"""
+BACKWARD = """
+- backward_op : fused_scale_grad
+  forward : fused_scale
+  args : (Tensor saved, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(bias_grad)
+  infer_meta :
+    func : FusedScaleGradInferMeta
+  kernel :
+    func : fused_scale_grad
+    data_type : saved
+"""
+
+
+def generate_from(folder, old="", new=""):
+    (folder / "fused_ops.yaml").write_text(FORWARD.replace(old, new))
+    (folder / "fused_backward.yaml").write_text(BACKWARD.replace(old, new))
+    return generate(folder)
+
+
+def test_a_new_op_appears_everywhere(tmp_path):
+    files = generate_from(tmp_path)
+    signature = (
+        "x: Tensor, bias: Tensor | None=None, factor: float=2.0, note: str='a, b', "
+        "axes: Sequence[int]=(0, 1)"
+    )
+    for package in ("incubate/nn/functional", "torch/functional"):
+        binding = ast.parse(files[f"python/{package}/_ops.py"]).body[-1]
+        assert (ast.unparse(binding.args), ast.unparse(binding.returns)) == (signature, "Tensor")
+        assert ast.get_docstring(binding).strip() == "Scale x."
+        assert "from ._ops import fused_scale" in files[f"python/{package}/__init__.py"]
+    assert "F.fused_scale(x, bias=None, factor=2.0," in files["docs/api.md"]
+    assert (
+        '"seqfuse_fused_scale__bias", 1'
+        in files["python/_paddle/adapter/generated/registrations.inc"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("optional :", "optinal :", "ops.yaml: fused_scale: optinal: .* did you mean 'optional'"),
+        ("optional : bias", "optional : b", "ops.yaml: fused_scale: optional: 'b' is unknown"),
+        ("double factor", "float factor", "ops.yaml: fused_scale: args: 'float' is unknown"),
+        ("factor = 2", "factor = two", "args: factor's default must be of type double"),
+        ("= {0, 1}", "= {0.5}", r"args: axes's default must be of type int64_t\[\]"),
+        ("Tensor bias", "Tensor x", "args: the name 'x' is used twice"),
+        ("Tensor bias", "Tensor lambda", "args: 'lambda' must be .* no Python keyword"),
+        ("Tensor(out),", "Tensor out,", "output: 'Tensor out' is not 'Tensor\\(name\\)'"),
+        ("  doc : Scale x.\n", "", "ops.yaml: fused_scale: doc: this field is required"),
+        ("data_type : x", "data_type : bias", "kernel.data_type: must name an input that is not"),
+        (
+            "  doc :",
+            "  optional : x\n  doc :",
+            "(?s)ops.yaml: the field 'optional' is given twice.*line",
+        ),
+        ("  backward : fused_scale_grad\n", "", "fused_scale: backward: must be fused_scale_grad"),
+        ("  doc :", "  linear_in : x\n  doc :", "linear_in: needs bias in the args of"),
+        (
+            "Tensor out_grad",
+            "Tensor y_grad",
+            "backward.yaml: fused_scale_grad: args: 'y_grad' is no",
+        ),
+        ("(x_grad)", "(z_grad)", "backward.yaml: fused_scale_grad: output: 'z_grad' is not"),
+        (
+            "forward : fused_scale",
+            "forward : scale",
+            "backward.yaml: .* forward: 'scale' is unknown",
+        ),
+        ("- op :", "op : [", "ops.yaml: while parsing"),
+    ],
+)
+def test_a_mistake_names_the_file_the_op_and_the_field(tmp_path, old, new, message):
+    with pytest.raises(YamlError, match=message):
+        generate_from(tmp_path, old, new)
+
+
+def test_writing_keeps_unchanged_files_and_drops_stale_ones(tmp_path):
+    write({"a/kept": "1", "stale": "2"}, tmp_path)
+    written = (tmp_path / "a/kept").stat().st_mtime_ns
+    write({"a/kept": "1"}, tmp_path)
+    assert (tmp_path / "a/kept").stat().st_mtime_ns == written
+    assert not (tmp_path / "stale").exists()

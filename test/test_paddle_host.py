@@ -1,0 +1,153 @@
+"""What Paddle programs rely on besides an op's values."""
+
+import inspect
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import runners
+from op_test import assert_close
+from processes import ROOT, run
+from reference import rope
+
+paddle = runners.require_host("paddle")
+
+from codegen.paddle_variants import variants  # noqa: E402
+from codegen.parse import read_ops  # noqa: E402
+from seqfuse._paddle import build  # noqa: E402
+from seqfuse.incubate.nn import functional as F  # noqa: E402
+
+DATA = ROOT / "test" / "data"
+Q = np.sin(np.arange(96, dtype=np.float32)).reshape(2, 3, 2, 8)
+
+PADDLES_OWN_PROGRAM = """
+import json, numpy as np, paddle
+from paddle.incubate.nn.functional import fused_rotary_position_embedding
+
+paddle.set_device("cpu")
+x = np.sin(np.arange(96, dtype=np.float32)).reshape(2, 3, 2, 8)
+table, ids = x[:1, :, :1], np.array([[2, 0, 1], [1, 1, 0]])
+
+def model(q, table, ids):
+    a, none, b = fused_rotary_position_embedding(q, None, q, rotary_emb_base=100)
+    c, _, _ = paddle.incubate.nn.functional.fused_rotary_position_embedding(
+        q, sin=table, cos=table, position_ids=ids, use_neox_rotary_style=False
+    )
+    return a + b + c
+
+eager = model(*map(paddle.to_tensor, (x, table, ids))).numpy()
+paddle.enable_static()
+feed = {"q": x, "table": table, "ids": ids}
+output = model(*(paddle.static.data(name, v.shape, v.dtype.name) for name, v in feed.items()))
+(static,) = paddle.static.Executor().run(feed=feed, fetch_list=[output])
+print(json.dumps([eager.tolist(), static.tolist()]))
+"""
+
+LOAD = """
+import json, sys, numpy as np, paddle, seqfuse
+seqfuse.install()
+paddle.set_device("cpu")
+x = np.sin(np.arange(96, dtype=np.float32)).reshape(2, 3, 2, 8)
+print(json.dumps(paddle.jit.load(sys.argv[1])(paddle.to_tensor(x)).numpy().tolist()))
+"""
+
+
+def test_a_program_for_paddles_own_op_runs_after_install():
+    output, _ = run("-c", "import seqfuse; seqfuse.install()\n" + PADDLES_OWN_PROGRAM)
+    q, op = Q.astype(np.float64), rope.fused_rotary_position_embedding
+    table, ids = q[:1, :, :1], np.array([[2, 0, 1], [1, 1, 0]])
+    expected = (
+        2 * op(q, rotary_emb_base=100)[0][0] + op(q, None, None, table, table, ids, False)[0][0]
+    )
+    for result in json.loads(output):
+        assert_close(np.array(result), expected, 1e-5)
+
+
+def test_our_signature_starts_with_paddles():
+    theirs, ours = (
+        [(p.name, p.default, p.kind) for p in inspect.signature(op).parameters.values()]
+        for op in (
+            paddle.incubate.nn.functional.fused_rotary_position_embedding,
+            F.fused_rotary_position_embedding,
+        )
+    )
+    assert ours[: len(theirs)] == theirs
+
+
+def all_rotary_ops(ops, q, weight, outputs_of=lambda result: result):
+    """The program in test/data/. `ops` is SeqFuse or the reference."""
+    options = {"style": "half", "inv_freq": [0.9, 0.1], "scale": 1.5, "offset": 2**20}
+    q, k = outputs_of(ops.fused_rope(q, q, k_norm=weight, **options))
+    q, _, v = outputs_of(ops.fused_rotary_position_embedding(q, None, k, rotary_emb_base=100))
+    qkv = (q + v).reshape([-1, 3, 16])
+    return sum(outputs_of(ops.fused_qkv_rope(qkv, 2, 1, style="interleaved", base=50))[1:])
+
+
+class Saved(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter(
+            [8], default_initializer=paddle.nn.initializer.Constant(2)
+        )
+
+    def forward(self, q):
+        return all_rotary_ops(F, q, self.weight)
+
+
+def save(prefix):
+    paddle.set_device("cpu")
+    spec = paddle.static.InputSpec([-1, 3, 2, 8])
+    paddle.jit.save(paddle.jit.to_static(Saved(), [spec], full_graph=True), str(prefix))
+
+
+def check_in_a_fresh_process(prefix):
+    expected = all_rotary_ops(rope, Q.astype(np.float64), np.full(8, 2.0), lambda pair: pair[0])
+    assert_close(np.array(json.loads(run("-c", LOAD, prefix)[0])), expected, 1e-5)
+
+
+def test_a_saved_program_loads_in_a_fresh_process(tmp_path):
+    save(tmp_path / "model")
+    check_in_a_fresh_process(tmp_path / "model")
+
+
+def test_a_program_saved_by_version_0_1_loads():
+    check_in_a_fresh_process(DATA / f"saved_0.1_paddle{paddle.__version__[0]}" / "model")
+
+
+def test_the_names_in_saved_programs_never_change():
+    """test/data/paddle_ops.json may gain ops, but an entry stays as it is."""
+    ops = read_ops(ROOT / "yaml")
+    current = {
+        variant.name: " | ".join(
+            f"{' '.join(each.inputs)} -> {' '.join(each.outputs)}"
+            for each in variant.registrations[:2]
+        )
+        for op in ops.values()
+        if op.order == 0
+        for variant in variants(op, ops)
+    }
+    assert current == json.loads((DATA / "paddle_ops.json").read_text())
+
+
+def test_the_adapter_compiles_against_the_headers_of_a_cuda_build():
+    if not (nvcc := shutil.which("nvcc")):
+        pytest.skip("nvcc is not installed")
+    if paddle.__version__.startswith("2."):
+        pytest.skip("Paddle 2.6's CUDA headers need CUDA 11")
+    plan = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True).stderr
+    top = Path(plan.partition("#$ TOP=")[2].splitlines()[0])
+    includes = [f"-isystem{top / folder}" for folder in ("include", "include/cccl")]
+    command = ["g++", "-DPADDLE_WITH_CUDA", "-fsyntax-only", *includes, *build.compile_arguments()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.runners(hosts=["paddle"], devices=["gpu"])
+def test_the_first_gpu_call_warns_if_paddles_own_kernels_are_broken(eager):
+    call = "F.fused_rope(paddle.to_tensor(numpy.ones((1, 1, 1, 2), 'float32')), style='half')"
+    imports = "import numpy, paddle; from seqfuse.incubate.nn import functional as F"
+    _, errors = run("-c", f"{imports}; {call}; {call}")
+    assert errors.count("Install a Paddle 3 GPU wheel") == (not eager.own_kernels_work)
