@@ -23,7 +23,7 @@ def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.devic
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
         return tensor, tensor.data_ptr()
 
-    capsules = [None if tensor is None else torch.to_dlpack(tensor) for tensor in inputs]
+    capsules = [None if tensor is None else torch._C._to_dlpack(tensor) for tensor in inputs]
     if device.type == "cuda":
         return op.run(
             capsules, attrs, allocate, torch._C._cuda_getCurrentRawStream(device.index), 0

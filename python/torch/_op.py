@@ -92,7 +92,7 @@ class Op:
             outputs = self._overload(*inputs, *attrs)
             return (outputs,) if self._single else outputs
         if needs_grad and torch.is_grad_enabled():
-            return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return]
+            return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
         return self.run(inputs, attrs)
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
