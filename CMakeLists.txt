@@ -28,7 +28,7 @@ execute_process(
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS hosts/core/*.cc infermeta/*.cc kernels/*.cc)
 add_library(seqfuse SHARED ${sources} ${GENERATED}/generated/ops.cc)
 target_include_directories(seqfuse PUBLIC ${PROJECT_SOURCE_DIR} ${GENERATED})
-target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(
   seqfuse PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno -fno-trapping-math>)
 # The CUDA runtime is linked statically and kept private: a framework may bring another version.

@@ -4,9 +4,14 @@ The ops are in `seqfuse.incubate.nn.functional` for Paddle and `seqfuse.torch.fu
 PyTorch.
 """
 
+from . import _core
+from ._libraries import library_folders as _library_folders
+from ._rnn_path import rnn_path
 from ._version import __version__
 
-__all__ = ["__version__", "install", "paddle_gpu_problem"]
+__all__ = ["__version__", "install", "paddle_gpu_problem", "rnn_path"]
+
+_core.set_library_folders(_library_folders())
 
 
 def install() -> None:
@@ -22,7 +27,6 @@ def install() -> None:
 
 def paddle_gpu_problem() -> str | None:
     """Why a Paddle program cannot run SeqFuse on the GPU here, or None if it can."""
-    from . import _core
     from ._paddle.gpu_check import gpu_problem
 
     return gpu_problem() or (None if _core.describe_build() else "SeqFuse was built without nvcc")

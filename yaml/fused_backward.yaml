@@ -1,5 +1,32 @@
 # The backward ops, in alphabetical order. Each also receives all attributes of its forward op.
 
+- backward_op : fused_gru_grad
+  forward : fused_gru
+  args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
+          Tensor initial_h, Tensor sequence_length, Tensor y, Tensor saved, Tensor y_grad,
+          Tensor h_grad)
+  output : Tensor(x_grad), Tensor(weight_ih_grad), Tensor(weight_hh_grad), Tensor(bias_ih_grad),
+           Tensor(bias_hh_grad), Tensor(initial_h_grad)
+  infer_meta :
+    func : FusedGruGradInferMeta
+  kernel :
+    func : fused_gru_grad
+    data_type : x
+
+- backward_op : fused_lstm_grad
+  forward : fused_lstm
+  args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
+          Tensor initial_h, Tensor initial_c, Tensor sequence_length, Tensor weight_ho, Tensor y,
+          Tensor saved, Tensor y_grad, Tensor h_grad, Tensor c_grad, Tensor cells_grad)
+  output : Tensor(x_grad), Tensor(weight_ih_grad), Tensor(weight_hh_grad), Tensor(bias_ih_grad),
+           Tensor(bias_hh_grad), Tensor(initial_h_grad), Tensor(initial_c_grad),
+           Tensor(weight_ho_grad)
+  infer_meta :
+    func : FusedLstmGradInferMeta
+  kernel :
+    func : fused_lstm_grad
+    data_type : x
+
 - backward_op : fused_qkv_rope_grad
   forward : fused_qkv_rope
   args : (Tensor qkv, Tensor inv_freq, Tensor position_ids, Tensor offsets, Tensor cu_seqlens,

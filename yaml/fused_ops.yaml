@@ -1,5 +1,81 @@
 # The forward ops, in alphabetical order. docs/adding-an-op.md describes the fields.
 
+- op : fused_gru
+  args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
+          Tensor initial_h, Tensor sequence_length, bool reverse = false, bool time_major = false,
+          str precision = "tf32", bool save = true)
+  output : Tensor(y), Tensor(h), Tensor(saved)
+  optional : bias_ih, bias_hh, initial_h, sequence_length
+  intermediate : saved
+  infer_meta :
+    func : FusedGruInferMeta
+  kernel :
+    func : fused_gru
+    data_type : x
+  backward : fused_gru_grad
+  doc : |
+    Run one layer and direction of a GRU.
+
+    The gates are ordered r, z, n, with `n = tanh(W_n x + b_in + r (U_n h + b_hn))` and
+    `h' = z h + (1 - z) n`. The other arguments are those of `fused_lstm`.
+
+    Args:
+        x: `[batch_size, seq_len, input_size]`.
+        weight_ih: `[3 * hidden_size, input_size]`.
+        weight_hh: `[3 * hidden_size, hidden_size]`.
+        bias_ih: `[3 * hidden_size]`, or None.
+        bias_hh: `[3 * hidden_size]`, or None.
+        initial_h: `[batch_size, hidden_size]`, or None for zeros.
+
+    Returns:
+        y: `[batch_size, seq_len, hidden_size]`.
+        h: `[batch_size, hidden_size]`, after each row's last step.
+
+- op : fused_lstm
+  args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
+          Tensor initial_h, Tensor initial_c, Tensor sequence_length, Tensor weight_ho,
+          bool reverse = false, bool time_major = false, str precision = "tf32",
+          bool return_cells = false, bool save = true)
+  output : Tensor(y), Tensor(h), Tensor(c), Tensor(cells), Tensor(saved)
+  optional : bias_ih, bias_hh, initial_h, initial_c, sequence_length, weight_ho
+  intermediate : saved
+  infer_meta :
+    func : FusedLstmInferMeta
+  kernel :
+    func : fused_lstm
+    data_type : x
+  backward : fused_lstm_grad
+  doc : |
+    Run one layer and direction of an LSTM, whose gates are ordered i, f, g, o.
+
+    Weights, biases and states have x's dtype, or float32 if x is half. All get gradients. Below,
+    output_size is proj_size with `weight_ho`, and else hidden_size.
+
+    Args:
+        x: `[batch_size, seq_len, input_size]`.
+        weight_ih: `[4 * hidden_size, input_size]`.
+        weight_hh: `[4 * hidden_size, output_size]`.
+        bias_ih: `[4 * hidden_size]`, or None.
+        bias_hh: `[4 * hidden_size]`, or None.
+        initial_h: `[batch_size, output_size]`, or None for zeros.
+        initial_c: `[batch_size, hidden_size]`, or None for zeros.
+        sequence_length: `[batch_size]`, int32 or int64, from 0 to seq_len and in any order. Past
+            a row's length its input is ignored, its outputs are 0 and its state stays.
+        weight_ho: `[proj_size, hidden_size]`, which projects h at every step, or None.
+        reverse: Whether to run from each row's last valid token to its first.
+        time_major: Whether the first two axes of x, y and cells are swapped.
+        precision: Of the matrix products of float32 tensors on the GPU: `"tf32"`, `"fp32"` or
+            `"bf16"`. Half tensors use their own type.
+        return_cells: Whether to return c for every token.
+        save: Whether to keep the gates for a backward pass, which otherwise computes them again.
+            By default, whenever an input needs a gradient.
+
+    Returns:
+        y: `[batch_size, seq_len, output_size]`.
+        h: `[batch_size, output_size]`, after each row's last step.
+        c: `[batch_size, hidden_size]`, likewise.
+        cells: `[batch_size, seq_len, hidden_size]`, or None without `return_cells`.
+
 - op : fused_qkv_rope
   args : (Tensor qkv, Tensor inv_freq, Tensor position_ids, Tensor offsets, Tensor cu_seqlens,
           Tensor q_norm, Tensor k_norm, int64_t num_heads, int64_t num_kv_heads, str style,

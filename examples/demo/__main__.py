@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import seqfuse
 
-from . import rope
+from . import rnn, rope
 from .show import Function, Show
 
 Arrays = list[NDArray[Any]]
@@ -71,7 +71,7 @@ def error(actual: Arrays, expected: Arrays) -> float:
 def report(show: Show) -> bool:
     """Prints the op's lines, and returns whether it is accurate."""
     random = np.random.default_rng(0)
-    inputs = [random.standard_normal(shape, "float32") for shape in show.shapes]
+    inputs = [show.spread * random.standard_normal(shape, "float32") for shape in show.shapes]
     outputs = show.plain(*map(paddle.to_tensor, inputs))
     seeds = [random.standard_normal(y.shape, "float32") for y in outputs]
     wide_inputs, wide_seeds = ([x.astype("float64") for x in xs] for xs in (inputs, seeds))
@@ -98,7 +98,9 @@ def main() -> None:
     print("Errors are relative to plain Paddle ops in float64. Times are eager.\n")
     print(f"{'':41}{'error':>13}{'milliseconds':>22}")
     print(f"{'':41}{'eager':>8}{'static':>9}{'SeqFuse':>10}{'plain':>10}{'speed-up':>10}")
-    inaccurate = [show.name for show in rope.shows() if not report(show)]
+    inaccurate = [
+        show.name for family in (rope, rnn) for show in family.shows() if not report(show)
+    ]
     if inaccurate:
         sys.exit(f"error: outside the tolerance: {', '.join(inaccurate)}")
 

@@ -15,4 +15,5 @@ class Show:
     shapes: list[list[int]]  # of the inputs, which are random and all get gradients
     fused: Function
     plain: Function  # in float64, it is also the reference
+    spread: float = 1.0  # the inputs' standard deviation
     tolerance: float = 1e-5

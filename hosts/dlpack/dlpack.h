@@ -24,7 +24,7 @@ struct DLTensor {
   uint64_t byte_offset;
 };
 
-inline DType DTypeOf(const DLTensor& tensor) {
+inline DType ElementTypeOf(const DLTensor& tensor) {
   constexpr std::pair<TypeCode, DType> kTypes[] = {
       {kFloat, DType::kFloat16},     {kBFloat, DType::kBFloat16},    {kFloat, DType::kFloat32},
       {kFloat, DType::kFloat64},     {kInt, DType::kInt64},          {kInt, DType::kInt32},
@@ -41,7 +41,7 @@ inline void Read(const DLTensor& from, Tensor& to) {
   to.SetShape(from.shape, from.rank);
   for (int axis = 0; from.strides && axis < from.rank; ++axis)
     to.strides[axis] = from.strides[axis];
-  to.dtype = DTypeOf(from);
+  to.dtype = ElementTypeOf(from);
   to.data = static_cast<char*>(from.data) + from.byte_offset;
   if (from.device_type == kCuda) {
     to.device = {Device::kGpu, from.device_id};

@@ -6,6 +6,8 @@
 #include "hosts/core/op.h"
 #include "hosts/dlpack/dlpack.h"
 #include "kernels/funcs/gpu_runtime.h"
+#include "kernels/funcs/shared_library.h"
+#include "kernels/fusion/common/rnn/path.h"
 
 namespace py = pybind11;
 
@@ -114,6 +116,13 @@ py::list InferOp(const OpDef& op, const py::sequence& inputs, const py::sequence
   return outputs;
 }
 
+bool RnnRunsPersistently(int device, bool lstm, int64_t batch_size, int64_t hidden, bool projects,
+                         const std::string& dtype, const std::string& precision) {
+  const rnn::Cell cell = lstm ? rnn::Cell::kLstm : rnn::Cell::kGru;
+  return gpu::RnnRunsPersistently(
+      device, {cell, batch_size, hidden, projects, DTypeNamed(dtype), precision});
+}
+
 void TranslateError(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
@@ -135,6 +144,8 @@ PYBIND11_MODULE(_core, module) {
       .def("infer_meta", InferOp);
   module.def("find_op", FindOp, py::return_value_policy::reference);
   module.def("all_ops", AllOps, py::return_value_policy::reference);
+  module.def("set_library_folders", SetLibraryFolders);
+  module.def("rnn_runs_persistently", RnnRunsPersistently);
   module.def("describe_build", gpu::DescribeBuild);
   module.def("describe_devices", gpu::DescribeDevices);
 }

@@ -47,6 +47,13 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) { return out << 
 template <typename T>
 using AccumulatorOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <typename T>
+constexpr DType DTypeOf() {
+  if (std::is_same_v<T, Float16>) return DType::kFloat16;
+  if (std::is_same_v<T, BFloat16>) return DType::kBFloat16;
+  return std::is_same_v<T, float> ? DType::kFloat32 : DType::kFloat64;
+}
+
 // Calls `function` with a value of the C++ type behind `dtype`.
 template <typename Function>
 void DispatchFloating(DType dtype, Function&& function) {

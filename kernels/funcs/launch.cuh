@@ -33,16 +33,34 @@ void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchS
   Check(cudaGetLastError(), "launching a kernel");
 }
 
+inline int DeviceAttribute(cudaDeviceAttr attribute, int device) {
+  int value;
+  Check(cudaDeviceGetAttribute(&value, attribute, device), "asking for the GPU's limits");
+  return value;
+}
+
+// For a kernel whose blocks wait for each other: it starts only when all of them can run at once.
+// It may use all the shared memory that there is.
+template <typename... Parameters>
+void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
+                       const LaunchShape& shape, const Parameters&... arguments) {
+  const int limit = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device.index);
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "reserving shared memory");
+  void* pointers[] = {const_cast<Parameters*>(&arguments)...};
+  Check(cudaLaunchCooperativeKernel(kernel, shape.grid, shape.block, pointers, shape.shared_bytes,
+                                    static_cast<cudaStream_t>(context.stream)),
+        "launching a cooperative kernel");
+}
+
 // How many blocks of this shape the whole device runs at once.
 template <typename Kernel>
 int ResidentBlocks(const Context& context, Kernel kernel, const LaunchShape& shape) {
-  int processors, blocks;
-  Check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, context.device.index),
-        "counting multiprocessors");
+  int blocks;
   Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
             &blocks, kernel, shape.block.x * shape.block.y * shape.block.z, shape.shared_bytes),
         "sizing a grid");
-  return processors * blocks;
+  return blocks * DeviceAttribute(cudaDevAttrMultiProcessorCount, context.device.index);
 }
 
 }  // namespace seqfuse::gpu

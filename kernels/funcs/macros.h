@@ -8,3 +8,10 @@
 #else
 #define SEQFUSE_HOST_DEVICE inline __attribute__((always_inline))
 #endif
+
+// Defines an op's kernel as `Run(context, Describe(context, args, outs))`, for families whose ops
+// reduce to one problem.
+#define SEQFUSE_DEFINE_KERNEL(Op, Run, Describe)                                  \
+  void Op##Kernel(Context& context, const Op##Args& args, const Op##Outs& outs) { \
+    Run(context, Describe(context, args, outs));                                  \
+  }

@@ -1,6 +1,8 @@
-// gpu_runtime.h for a build without nvcc. Every op on a GPU tensor starts with a DeviceGuard.
+// What stands in for the CUDA code in a build without nvcc. Every op on a GPU tensor starts with a
+// DeviceGuard.
 #include "kernels/funcs/error.h"
 #include "kernels/funcs/gpu_runtime.h"
+#include "kernels/fusion/common/rnn/path.h"
 
 namespace seqfuse::gpu {
 namespace {
@@ -20,5 +22,6 @@ void CopyToHost(void*, const void*, int64_t, void*) { throw NoKernels(); }
 bool IsCapturing(void*) { throw NoKernels(); }
 std::string DescribeBuild() { return ""; }
 std::vector<std::string> DescribeDevices() { throw NoKernels(); }
+bool RnnRunsPersistently(int, const RnnShape&) { throw NoKernels(); }
 
 }  // namespace seqfuse::gpu

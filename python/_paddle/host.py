@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import paddle
+from paddle.base import core
 
 Tensor: TypeAlias = paddle.Tensor
 TENSOR_TYPES = (
@@ -36,6 +37,35 @@ def is_tensor(value: object) -> bool:
 def traced(value: object) -> object:
     """A NumPy array as a tensor if a compiler can pass it only so; here, always unchanged."""
     return value
+
+
+def _amp_state() -> Any:
+    if hasattr(core, "_get_amp_attrs"):
+        return core._get_amp_attrs()
+    return paddle.base.framework._dygraph_tracer()
+
+
+def autocasting() -> bool:
+    state = _amp_state()
+    return state is not None and bool(state._amp_level != core.AmpLevel.O0)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """A float32 tensor in the precision of `auto_cast`, if that is on."""
+    if is_tensor(tensor) and autocasting() and dtype_name(tensor) == "float32":
+        return tensor.cast(_amp_state()._amp_dtype)
+    return tensor
+
+
+def expects_backward(tensors: Sequence[object]) -> bool:
+    return bool(paddle.is_grad_enabled()) and any(
+        not getattr(tensor, "stop_gradient", True) for tensor in tensors
+    )
+
+
+def dtype_name(tensor: Tensor) -> str:
+    name: str = paddle.base.data_feeder.convert_dtype(tensor.dtype)
+    return "bfloat16" if name == "uint16" else name
 
 
 def indices(values: Sequence[int], like: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from paddle.utils.cpp_extension import extension_utils
 from .. import _core
 from .._attributes import wrong_type
 from . import build, gpu_check
-from .host import TENSOR_TYPES, Tensor
+from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name
 
 extension_utils.load_op_meta_info_and_register_op(str(build.adapter()))
 
@@ -45,6 +45,7 @@ class Op:
         attrs: tuple[str, ...],
         output_count: int,
         leads: tuple[int, ...],
+        differentiable: tuple[int, ...],
         switches: tuple[int, ...],
         variants: dict[tuple[bool, ...], Variant],
     ) -> None:
@@ -58,6 +59,7 @@ class Op:
         self._attrs = attrs
         self._output_count = output_count
         self._leads = leads
+        self._differentiable = differentiable
         self._switches = switches
         self._variants = variants
         self._settings = functools.lru_cache(maxsize=256)(self._format)
@@ -75,7 +77,7 @@ class Op:
             else:
                 # An error inside Paddle 3's program builder would abort the process.
                 self._core.infer_meta([_meta(tensor) for tensor in inputs], attrs)
-                results = _append_op(variant, given, self._settings(attrs))
+                results = self._append_op(variant, given, self._settings(attrs))
         except TypeError:
             if promoted := self._promote(inputs):
                 return self.call(promoted, attrs)
@@ -84,6 +86,22 @@ class Op:
             return results  # type: ignore[no-any-return]
         by_index = dict(zip(variant.outputs.values(), results, strict=True))
         return [by_index.get(index) for index in range(self._output_count)]
+
+    def _append_op(self, variant: Variant, given: list[Any], settings: list[str]) -> Any:
+        if in_pir_mode():
+            return _run_custom_op(variant.name, *given, settings)
+        inputs = {name: x for name, x in zip(variant.inputs, given, strict=True) if x is not None}
+        # Paddle 2.6's backward op fails unless all of its outputs are wanted.
+        names = [name for name in inputs if variant.inputs[name] in self._differentiable]
+        frozen = [name for name in names if inputs[name].stop_gradient]
+        for name in frozen if frozen != names else ():
+            inputs[name] = paddle.assign(inputs[name])
+            inputs[name].stop_gradient = False
+        helper = LayerHelper(variant.name)
+        outputs = {n: helper.create_variable_for_type_inference("float32") for n in variant.outputs}
+        attrs = {"attributes": settings}
+        helper.append_op(type=variant.name, inputs=inputs, outputs=outputs, attrs=attrs)
+        return list(outputs.values())
 
     def _format(self, attrs: tuple[Any, ...]) -> list[str]:
         return [
@@ -99,26 +117,15 @@ class Op:
     def _promote(self, inputs: Sequence[Any]) -> list[Any] | None:
         """Under `auto_cast`, data inputs of mixed precision meet in float32."""
         leads = [index for index in self._leads if inputs[index] is not None]
-        dtypes = {_dtype_name(inputs[index]) for index in leads}
+        dtypes = {dtype_name(inputs[index]) for index in leads}
         mixed = len(dtypes) > 1 and dtypes <= {"float16", "bfloat16", "float32"}
-        if not mixed or not _autocasting():
+        if not mixed or not autocasting():
             return None
         return [x.cast("float32") if index in leads else x for index, x in enumerate(inputs)]
 
 
-def _autocasting() -> bool:
-    state = core._get_amp_attrs() if hasattr(core, "_get_amp_attrs") else None
-    state = state or paddle.base.framework._dygraph_tracer()
-    return state is not None and bool(state._amp_level != core.AmpLevel.O0)
-
-
-def _dtype_name(tensor: Any) -> str:
-    name: str = paddle.base.data_feeder.convert_dtype(tensor.dtype)
-    return "bfloat16" if name == "uint16" else name
-
-
 def _meta(tensor: Any) -> tuple[list[int], str] | None:
-    return None if tensor is None else (list(tensor.shape), _dtype_name(tensor))
+    return None if tensor is None else (list(tensor.shape), dtype_name(tensor))
 
 
 def _run_eagerly(name: str, inputs: list[Any], settings: list[str]) -> Any:
@@ -128,20 +135,6 @@ def _run_eagerly(name: str, inputs: list[Any], settings: list[str]) -> Any:
         if ours := _OUR_ERROR.search(str(error)):
             raise _ERROR_TYPES[ours[1]](ours[2]) from None
         raise
-
-
-def _append_op(variant: Variant, inputs: list[Any], settings: list[str]) -> Any:
-    if in_pir_mode():
-        return _run_custom_op(variant.name, *inputs, settings)
-    helper = LayerHelper(variant.name)
-    outputs = [helper.create_variable_for_type_inference("float32") for _ in variant.outputs]
-    helper.append_op(
-        type=variant.name,
-        inputs={name: x for name, x in zip(variant.inputs, inputs, strict=True) if x is not None},
-        outputs=dict(zip(variant.outputs, outputs, strict=True)),
-        attrs={"attributes": settings},
-    )
-    return outputs
 
 
 def _warn_about_gpu(tensor: Any) -> None:

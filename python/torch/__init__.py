@@ -4,6 +4,6 @@ from .._frameworks import require
 
 require("torch")
 
-from . import functional  # noqa: E402
+from . import functional, nn  # noqa: E402
 
-__all__ = ["functional"]
+__all__ = ["functional", "nn"]

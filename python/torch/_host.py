@@ -27,6 +27,24 @@ def traced(value: object) -> object:
     return value
 
 
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """A float32 tensor in the precision of autocast, if that is on."""
+    if is_tensor(tensor) and tensor.dtype == torch.float32 and not tensor.is_meta:
+        device = tensor.device.type
+        return (
+            tensor.to(torch.get_autocast_dtype(device))
+            if torch.is_autocast_enabled(device)
+            else tensor
+        )
+    return tensor
+
+
+def expects_backward(tensors: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor in tensors
+    )
+
+
 def indices(values: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """An int64 tensor on the device of `like`."""
     return torch.tensor(values, dtype=torch.int64, device=like.device)

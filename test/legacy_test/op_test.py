@@ -12,7 +12,7 @@ compared with the reference's. The reference takes the op's arguments, with floa
 tensors. It returns the outputs, and a function from their gradients to the inputs' by name.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -45,6 +45,7 @@ class Case:
     attrs: dict = field(default_factory=dict)  # all other arguments
     dtypes: dict = field(default_factory=dict)  # inputs that have a dtype of their own
     unused: tuple = ()  # the indices of outputs that get no gradient
+    wrt: slice = field(default_factory=lambda: slice(None))  # of the differentiable inputs
     layout: object = None  # a function that moves each input and gradient into a strided view
 
 
@@ -94,8 +95,14 @@ class OpTest:
     cases = None  # by name
     random_case = None  # draws a Case from a NumPy generator, for the property test
     random_count = 60
+    gpu_dtypes = tuple(DTYPES)
+    autocasts = ()  # the inputs that autocast turns from float32 into bfloat16
 
     def __init_subclass__(cls):
+        if not cls.op:  # a base of several ops' tests
+            cls.__test__ = False
+            return
+        cls.__test__ = True
         by_case = pytest.mark.parametrize("case", cls.cases.values(), ids=cls.cases)
 
         @by_case
@@ -117,6 +124,10 @@ class OpTest:
                 shapes = {name: array.shape for name, array in case.inputs.items()}
                 self.check(eager, dtype, case, f"seed {seed}, {shapes}, {case.attrs}: ")
 
+    def test_frozen_inputs(self, runner):
+        for case in self.cases.values():
+            self.check(runner, "float32", replace(case, unused=(), wrt=slice(-1, None)))
+
     def test_results_repeat_bit_for_bit(self, eager):
         for case in self.cases.values():
             first, second = (self.check(eager, "float32", case) for _ in range(2))
@@ -125,27 +136,29 @@ class OpTest:
     def tolerance(self, runner, case, dtype):
         return TOLERANCES[dtype]
 
-    def output_dtypes(self, dtype, count):
-        return [dtype] * count
-
     def check(self, runner, dtype, case, context=""):
         """Compares the outputs and gradients with the reference's, and returns them."""
+        if runner.device == "gpu" and dtype not in self.gpu_dtypes:
+            pytest.skip(f"{self.op} has no {dtype} on the GPU")
         layout = case.layout or np.asarray
         inputs = {
             name: layout(x.astype(DTYPES[case.dtypes.get(name, dtype)]) if is_floating(x) else x)
             for name, x in case.inputs.items()
         }
+        if runner.mode == "autocast" and dtype == "float32" and self.autocasts:
+            if not runner.own_kernels_work:
+                pytest.skip("this Paddle's own GPU kernels cannot cast")
+            dtype = "bfloat16"
         expected, backward = self.reference(**widened(inputs), **case.attrs)
-        dtypes = self.output_dtypes(dtype, len(expected))
         seeds = [
-            None if seed is None else layout(seed.astype(DTYPES[own]))
-            for seed, own in zip(_seeds(expected, case), dtypes, strict=True)
+            None if seed is None else layout(seed.astype(DTYPES[dtype]))
+            for seed in _seeds(expected, case)
         ]
         expected_grads = backward(*_dense(seeds, expected))
 
         op, attrs = getattr(runner.F, self.op), case.attrs
         outputs, grads = runner.run(
-            lambda **tensors: op(**tensors, **attrs), inputs, expected_grads, seeds
+            lambda **tensors: op(**tensors, **attrs), inputs, list(expected_grads)[case.wrt], seeds
         )
 
         results = []
@@ -161,7 +174,7 @@ class OpTest:
             if wanted is None:
                 assert actual is None, f"{context}output {index} should be None"
             else:
-                compare(f"output {index}", actual, wanted, dtypes[index])
+                compare(f"output {index}", actual, wanted, dtype)
         for name, actual in (grads or {}).items():
             if actual is not None or expected_grads[name].any():  # None stands for zeros
                 compare(f"{name}'s gradient", actual, expected_grads[name], inputs[name].dtype.name)

@@ -1,5 +1,6 @@
 """Importing this registers the ops with Paddle, and compiles the adapter if it is not cached."""
 
 from . import functional
+from .layer.rnn import GRU, LSTM, LSTM_fullc
 
-__all__ = ["functional"]
+__all__ = ["GRU", "LSTM", "LSTM_fullc", "functional"]

@@ -18,6 +18,7 @@ class BaseRunner:
 
     host = None
     has_empty_tensors = True
+    own_kernels_work = True
 
     def __init__(self, mode, device):
         self.mode = mode

@@ -65,11 +65,12 @@ def static_program():
 def autocast_on_any_device():
     """On the CPU `auto_cast` switches itself off, and so would test nothing."""
     tracer = paddle.base.framework._dygraph_tracer()
-    before, tracer._amp_level = tracer._amp_level, paddle.base.core.AmpLevel.O1
+    before = tracer._amp_level, tracer._amp_dtype
+    tracer._amp_level, tracer._amp_dtype = paddle.base.core.AmpLevel.O1, "bfloat16"
     try:
         yield
     finally:
-        tracer._amp_level = before
+        tracer._amp_level, tracer._amp_dtype = before
 
 
 def predict(prefix, arrays, on_gpu=False):

@@ -27,15 +27,10 @@ Problem Describe(const Context&, const FusedRotaryPositionEmbeddingGradArgs&,
 }  // namespace seqfuse::rope
 
 // Defines the kernels of all six ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_ROPE_KERNELS(Run)                        \
-  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedQkvRope)                 \
-  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedQkvRopeGrad)             \
-  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRope)                    \
-  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRopeGrad)                \
-  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRotaryPositionEmbedding) \
-  SEQFUSE_DEFINE_ROPE_KERNEL(Run, FusedRotaryPositionEmbeddingGrad)
-
-#define SEQFUSE_DEFINE_ROPE_KERNEL(Run, Op)                                       \
-  void Op##Kernel(Context& context, const Op##Args& args, const Op##Outs& outs) { \
-    Run(context, rope::Describe(context, args, outs));                            \
-  }
+#define SEQFUSE_DEFINE_ROPE_KERNELS(Run)                                   \
+  SEQFUSE_DEFINE_KERNEL(FusedQkvRope, Run, rope::Describe)                 \
+  SEQFUSE_DEFINE_KERNEL(FusedQkvRopeGrad, Run, rope::Describe)             \
+  SEQFUSE_DEFINE_KERNEL(FusedRope, Run, rope::Describe)                    \
+  SEQFUSE_DEFINE_KERNEL(FusedRopeGrad, Run, rope::Describe)                \
+  SEQFUSE_DEFINE_KERNEL(FusedRotaryPositionEmbedding, Run, rope::Describe) \
+  SEQFUSE_DEFINE_KERNEL(FusedRotaryPositionEmbeddingGrad, Run, rope::Describe)

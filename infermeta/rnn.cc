@@ -1,0 +1,122 @@
+// Shape and dtype rules of LSTM and GRU. A backward op shares its forward op's checks.
+#include "generated/ops.h"
+#include "infermeta/check.h"
+#include "kernels/fusion/common/rnn/problem.h"
+
+namespace seqfuse {
+namespace {
+
+struct LayerDims {
+  bool time_major;
+  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, hidden{"hidden_size"}, output{"hidden_size"};
+
+  Dim& outer() { return time_major ? seq_len : batch_size; }
+  Dim& inner() { return time_major ? batch_size : seq_len; }
+
+  void ExpectSequence(const Tensor& tensor, Dim& width, const Tensor& x) {
+    ExpectDTypeOf(tensor, x);
+    ExpectShape(tensor, {outer(), inner(), width});
+  }
+
+  // One that is not wanted has a single element, since Paddle 2.6 has no empty outputs.
+  void SetSequence(Tensor& tensor, int64_t width, DType dtype, bool wanted = true) {
+    wanted ? SetMeta(tensor, {outer().size, inner().size, width}, dtype)
+           : SetMeta(tensor, {1}, dtype);
+  }
+
+  Dim saved() const {
+    return {"5 * hidden_size", hidden.known() ? rnn::kSaved * hidden.size : kUnknown};
+  }
+};
+
+// Weights and states have x's dtype, or float32 beside a half x.
+void ExpectCompanion(const Tensor& tensor, const Tensor& x) {
+  if (tensor.dtype != DType::kFloat32 || SizeOf(x.dtype) != 2) ExpectDTypeOf(tensor, x);
+}
+
+template <typename Args>
+LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
+                     const Tensor& initial_c) {
+  rnn::PrecisionOf(args.x.dtype, args.precision);
+  ExpectFloating(args.x);
+  for (const Tensor* tensor : {&args.weight_ih, &args.weight_hh, &args.bias_ih, &args.bias_hh,
+                               &weight_ho, &args.initial_h, &initial_c}) {
+    ExpectCompanion(*tensor, args.x);
+  }
+  LayerDims dims{args.time_major};
+  const int gates = rnn::GatesOf(cell);
+  Dim input_size{"input_size"}, gate_width{gates == 4 ? "4 * hidden_size" : "3 * hidden_size"};
+  ExpectShape(args.x, {dims.outer(), dims.inner(), input_size});
+  ExpectShape(args.weight_ih, {gate_width, input_size});
+  if (gate_width.known()) {
+    if (gate_width.size == 0 || gate_width.size % gates != 0) {
+      throw ValueError("weight_ih must have ", gate_width.name,
+                       " rows, with hidden_size > 0, but has ", gate_width.size);
+    }
+    dims.hidden = {"hidden_size", gate_width.size / gates, "weight_ih"};
+  }
+  dims.output = weight_ho ? Dim{"proj_size"} : dims.hidden;
+  ExpectShape(weight_ho, {dims.output, dims.hidden});
+  ExpectShape(args.weight_hh, {gate_width, dims.output});
+  ExpectShape(args.bias_ih, {gate_width});
+  ExpectShape(args.bias_hh, {gate_width});
+  ExpectShape(args.initial_h, {dims.batch_size, dims.output});
+  ExpectShape(initial_c, {dims.batch_size, dims.hidden});
+  ExpectIndices(args.sequence_length);
+  ExpectShape(args.sequence_length, {dims.batch_size});
+  return dims;
+}
+
+template <typename Args, typename Outs>
+void SetOutputs(const Args& args, LayerDims& dims, Outs& outs) {
+  dims.SetSequence(outs.y, dims.output.size, args.x.dtype);
+  dims.SetSequence(outs.saved, dims.saved().size, args.x.dtype, args.save);
+  SetMeta(outs.h, {dims.batch_size.size, dims.output.size}, args.x.dtype);
+}
+
+template <typename Args, typename Outs>
+void SetGrads(const Args& args, LayerDims& dims, Outs& outs) {
+  Dim saved = dims.saved();
+  if (args.save) dims.ExpectSequence(args.saved, saved, args.x);
+  dims.ExpectSequence(args.y, dims.output, args.x);
+  dims.ExpectSequence(args.y_grad, dims.output, args.x);
+  ExpectDTypeOf(args.h_grad, args.x);
+  ExpectShape(args.h_grad, {dims.batch_size, dims.output});
+  SetLike(outs.x_grad, args.x);
+  SetLike(outs.weight_ih_grad, args.weight_ih);
+  SetLike(outs.weight_hh_grad, args.weight_hh);
+  SetLike(outs.bias_ih_grad, args.bias_ih);
+  SetLike(outs.bias_hh_grad, args.bias_hh);
+  SetLike(outs.initial_h_grad, args.initial_h);
+}
+
+}  // namespace
+
+void FusedGruInferMeta(const FusedGruArgs& args, FusedGruOuts& outs) {
+  LayerDims dims = CheckLayer(args, rnn::Cell::kGru, {}, {});
+  SetOutputs(args, dims, outs);
+}
+
+void FusedGruGradInferMeta(const FusedGruGradArgs& args, FusedGruGradOuts& outs) {
+  LayerDims dims = CheckLayer(args, rnn::Cell::kGru, {}, {});
+  SetGrads(args, dims, outs);
+}
+
+void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
+  LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
+  SetOutputs(args, dims, outs);
+  SetMeta(outs.c, {dims.batch_size.size, dims.hidden.size}, args.x.dtype);
+  dims.SetSequence(outs.cells, dims.hidden.size, args.x.dtype, args.return_cells);
+}
+
+void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& outs) {
+  LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
+  SetGrads(args, dims, outs);
+  ExpectDTypeOf(args.c_grad, args.x);
+  ExpectShape(args.c_grad, {dims.batch_size, dims.hidden});
+  if (args.return_cells) dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
+  SetLike(outs.weight_ho_grad, args.weight_ho);
+  SetLike(outs.initial_c_grad, args.initial_c);
+}
+
+}  // namespace seqfuse

@@ -1,0 +1,48 @@
+// Activations that are accurate to a few units in the last place, also near 0. The host's float
+// forms have no calls or branches, so that loops over them vectorise.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/funcs/half.h"
+
+namespace seqfuse {
+
+SEQFUSE_HOST_DEVICE double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
+SEQFUSE_HOST_DEVICE double Tanh(double x) { return tanh(x); }
+
+#ifdef __CUDA_ARCH__
+
+__device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+__device__ __forceinline__ float Tanh(float x) { return tanhf(x); }
+
+#else
+
+// exp(x) = power * (1 + rest), where power is a power of two. NaN gives NaN.
+SEQFUSE_HOST_DEVICE void SplitExp(float x, float& power, float& rest) {
+  constexpr float kLimit = 87, kRounder = 0x1.8p23f;  // adding it leaves no bits for a fraction
+  x = x > kLimit ? kLimit : x;
+  x = x < -kLimit ? -kLimit : x;
+  const float shifted = x * float(M_LOG2E) + kRounder, whole = shifted - kRounder;
+  const float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts
+  power = BitCast<float>((BitCast<uint32_t>(shifted) + 127) << 23);
+  const float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
+  rest = r + r * r * (0.5f + r * (1 / 6.f + r * tail));
+}
+
+SEQFUSE_HOST_DEVICE float Sigmoid(float x) {
+  float power, rest;
+  SplitExp(-x, power, rest);
+  return 1 / (1 + power + power * rest);
+}
+
+SEQFUSE_HOST_DEVICE float Tanh(float x) {
+  float power, rest;
+  SplitExp(2 * x, power, rest);
+  const float less_one = (power - 1) + power * rest;
+  return less_one / (less_one + 2);
+}
+
+#endif
+
+}  // namespace seqfuse

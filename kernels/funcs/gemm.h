@@ -1,0 +1,61 @@
+// Large matrix products, by OpenBLAS on the CPU and cuBLAS on the GPU.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/funcs/context.h"
+
+namespace seqfuse {
+
+// A row-major matrix, or the transpose of one.
+struct Matrix {
+  void* data;
+  DType dtype;
+  int64_t rows, columns;
+  int64_t pitch;  // between rows, or if transposed between columns
+  bool transposed = false;
+
+  Matrix Transposed() const { return {data, dtype, columns, rows, pitch, !transposed}; }
+
+  Matrix Rows(int64_t first, int64_t count) const {
+    const int64_t offset = first * (transposed ? 1 : pitch) * SizeOf(dtype);
+    return {static_cast<char*>(data) + offset, dtype, count, columns, pitch, transposed};
+  }
+
+  Matrix Columns(int64_t first, int64_t count) const {
+    return Transposed().Rows(first, count).Transposed();
+  }
+};
+
+// Both BLAS interfaces have 32-bit sizes, and want a pitch of at least 1.
+inline int BlasSize(int64_t size) {
+  if (size > INT32_MAX)
+    throw ValueError("a matrix product has a side of ", size, ", over 2^31 - 1");
+  return std::max<int64_t>(size, 1);
+}
+
+namespace cpu {
+
+// out = a b. The operands are both float32 or both float64, and `out` is not transposed.
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
+
+}  // namespace cpu
+
+namespace gpu {
+
+class Gemm {
+ public:
+  // With `tf32`, float32 operands are rounded to TF32.
+  Gemm(Context& context, bool tf32);
+
+  // out = a b. The operands share a dtype; `out` has it too or float32, and is not transposed.
+  void operator()(const Matrix& out, const Matrix& a, const Matrix& b) const;
+
+ private:
+  const Context& context_;
+  bool tf32_;
+  void* workspace_;
+};
+
+}  // namespace gpu
+}  // namespace seqfuse

@@ -1,0 +1,63 @@
+// OpenBLAS runs on one thread, on blocks that our own threads share out. Two pools of threads would
+// fight over the processors, and blocks that depend on the shape alone keep results repeatable.
+#include <vector>
+
+#include "kernels/funcs/any_pointer.h"
+#include "kernels/funcs/arithmetic.h"
+#include "kernels/funcs/gemm.h"
+#include "kernels/funcs/parallel.h"
+#include "kernels/funcs/shared_library.h"
+
+namespace seqfuse::cpu {
+namespace {
+
+constexpr int kRowMajor = 101, kPlain = 111, kTransposed = 112;  // CBLAS's constants
+constexpr int64_t kBlockRows = 1024, kBlockColumns = 256;
+
+template <typename T>
+using GemmFunction = void(int, int, int, int, int, int, T, const T*, int, const T*, int, T, T*,
+                          int);
+
+const SharedLibrary& OpenBlas() {
+  static const SharedLibrary library = [] {
+    SharedLibrary opened({"libscipy_openblas.so"}, "Run `pip install scipy-openblas32`");
+    opened.Find<void(int)>("scipy_openblas_set_num_threads")(1);
+    return opened;
+  }();
+  return library;
+}
+
+template <typename T>
+void Multiply(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b) {
+  static const auto gemm =
+      OpenBlas().Find<GemmFunction<T>>(sizeof(T) == 4 ? "scipy_cblas_sgemm" : "scipy_cblas_dgemm");
+  const int depth = BlasSize(a.columns), a_pitch = BlasSize(a.pitch), b_pitch = BlasSize(b.pitch);
+  const int out_pitch = BlasSize(out.pitch);
+  const int64_t across = CeilDiv(out.columns, kBlockColumns);
+  ParallelFor(context, CeilDiv(out.rows, kBlockRows) * across, [&](int64_t index) {
+    const int64_t row = index / across * kBlockRows, column = index % across * kBlockColumns;
+    const int rows = std::min(kBlockRows, out.rows - row);
+    const int columns = std::min(kBlockColumns, out.columns - column);
+    const Matrix block = out.Rows(row, rows).Columns(column, columns);
+    const bool direct = out.dtype == a.dtype && a.columns > 0;
+    std::vector<T> wide(direct ? 0 : rows * columns);
+    if (a.columns > 0) {
+      gemm(kRowMajor, a.transposed ? kTransposed : kPlain, b.transposed ? kTransposed : kPlain,
+           rows, columns, depth, 1, static_cast<const T*>(a.Rows(row, rows).data), a_pitch,
+           static_cast<const T*>(b.Columns(column, columns).data), b_pitch, 0,
+           direct ? static_cast<T*>(block.data) : wide.data(), direct ? out_pitch : columns);
+    }
+    const FloatPointer to{block.data, block.dtype};
+    for (size_t i = 0; i < wide.size(); ++i)
+      to.Store(i / columns * out.pitch + i % columns, wide[i]);
+  });
+}
+
+}  // namespace
+
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b) {
+  a.dtype == DType::kFloat64 ? Multiply<double>(context, out, a, b)
+                             : Multiply<float>(context, out, a, b);
+}
+
+}  // namespace seqfuse::cpu

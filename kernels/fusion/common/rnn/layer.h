@@ -1,0 +1,185 @@
+// A whole layer on either device: the large matrix products, around the recurrence.
+//
+//   forward    gates = x W_ih^T for all steps, then the recurrence
+//   backward   the recurrence, which gives the gates' gradients dg for all steps, and then
+//              dx = dg W_ih,  dW_ih = dg^T x,  dW_hh = dg^T (each step's previous h)
+//
+// A backend has `context`, `Gemm(out, a, b)`, `ForRows(rows, widest_loop, task)`, and
+// `RunPersistent(recurrence, problem, backward)`, which returns false if it declines.
+#pragma once
+
+#include "kernels/fusion/common/rnn/stepwise.h"
+
+namespace seqfuse::rnn {
+
+template <typename Backend, typename T, typename O>
+class Layer {
+ public:
+  Layer(Backend& backend, const Problem& problem)
+      : backend_(backend), context_(backend.context), p_(problem), r_{} {
+    static_cast<Sizes&>(r_) = problem.sizes;
+    r_.lengths = context_.Workspace<int64_t>(r_.batch_size);
+    r_.biases = context_.Workspace<Acc>(2 * r_.GateWidth());
+    r_.h = context_.Workspace<Acc>(r_.batch_size * r_.output);
+    r_.state = context_.Workspace<Acc>(r_.batch_size * r_.hidden);
+    weight_ih_ = Weight(p_.weight_ih, r_.GateWidth(), p_.input_size);
+    if (p_.projects) weight_ho_ = Weight(p_.weight_ho, r_.output, r_.hidden);
+  }
+
+  void Run() { p_.backward ? Backward() : Forward(); }
+
+ private:
+  using Acc = AccumulatorOf<T>;
+
+  void Forward() {
+    r_.y = static_cast<T*>(p_.y.values.data);
+    r_.cells = static_cast<T*>(p_.cells.data);
+    Advance(static_cast<T*>(p_.saved.values.data));
+    backend_.ForRows(r_.batch_size, r_.hidden,
+                     StoreStates<T, O>{r_, p_.final_h, p_.final_c, false});
+  }
+
+  // `saved` is null if nothing is to be saved.
+  void Advance(T* saved) {
+    Start(p_.initial_h, r_.cell == Cell::kGru ? p_.initial_h : p_.initial_c);
+    r_.save = saved;
+    r_.gate_pitch = saved ? kSaved * r_.hidden : r_.GateWidth();
+    r_.gates = saved ? saved : context_.Workspace<T>(r_.Rows() * r_.gate_pitch);
+    // What x holds in the padding stays in rows that nothing reads.
+    backend_.Gemm({r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch},
+                  Sequence<O>(p_.x, p_.input_size, /*zero_padding=*/false),
+                  weight_ih_.Transposed());
+    if (backend_.RunPersistent(r_, p_, /*backward=*/false)) return;
+    StepForward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr);
+  }
+
+  void Backward() {
+    const int64_t rows = r_.Rows(), hidden = r_.hidden;
+    if (!p_.saved) {  // the forward pass expected no backward pass, so it runs again
+      r_.y = context_.Workspace<T>(rows * r_.output);
+      Advance(context_.Workspace<T>(rows * kSaved * hidden));
+    }
+    Start(p_.final_h_grad, p_.final_c_grad);
+    if (p_.saved) {
+      const Matrix saved = Sequence<T>(p_.saved, kSaved * hidden, /*zero_padding=*/false);
+      r_.gates = static_cast<T*>(saved.data);
+      r_.gate_pitch = saved.pitch;
+    }
+    r_.y_grad = Gradient(p_.y_grad, r_.output);
+    r_.cells_grad = Gradient(p_.cells_grad, hidden);
+    r_.gate_grads = context_.Workspace<O>(rows * kGateGrads * hidden);
+    if (p_.projects) {
+      r_.output_grads = context_.Workspace<O>(rows * r_.output);
+      r_.unprojected = context_.Workspace<O>(rows * hidden);
+    }
+    if (!backend_.RunPersistent(r_, p_, /*backward=*/true)) {
+      StepBackward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr);
+    }
+    backend_.ForRows(
+        r_.batch_size, hidden,
+        StoreStates<T, O>{r_, p_.initial_h_grad, p_.initial_c_grad, r_.cell == Cell::kGru});
+    MultiplyOutGrads();
+    if (p_.bias_ih_grad || p_.bias_hh_grad) SumBiasGrads();
+  }
+
+  void MultiplyOutGrads() {
+    const int64_t rows = r_.Rows(), hidden = r_.hidden, width = r_.GateWidth();
+    const auto output = [](const FloatPointer& to, int64_t rows, int64_t columns) {
+      return Matrix{to.data, to.dtype, rows, columns, columns};
+    };
+    const Matrix all_grads = Dense(r_.gate_grads, rows, kGateGrads * hidden);
+    const Matrix grads = all_grads.Columns(0, width);
+    backend_.Gemm(output(p_.weight_ih_grad, width, p_.input_size), grads.Transposed(),
+                  Sequence<O>(p_.x, p_.input_size, /*zero_padding=*/bool(p_.lengths)));
+
+    // x's gradient comes last, so until then its memory can hold the previous h.
+    const bool fits = p_.input_size * sizeof(T) >= r_.output * sizeof(O);
+    O* earlier = fits ? static_cast<O*>(p_.x_grad.data) : context_.Workspace<O>(rows * r_.output);
+    backend_.ForRows(
+        rows, r_.output,
+        StageSequence<O>{r_, r_.lengths, p_.y, earlier, r_.output, true, p_.initial_h});
+    const Matrix previous = Dense(earlier, rows, r_.output);
+    const Matrix weight_hh_grad = output(p_.weight_hh_grad, width, r_.output);
+    const int64_t shared = r_.cell == Cell::kGru ? 2 * hidden : width;
+    backend_.Gemm(weight_hh_grad.Rows(0, shared), grads.Columns(0, shared).Transposed(), previous);
+    backend_.Gemm(weight_hh_grad.Rows(shared, width - shared),
+                  all_grads.Columns(width, width - shared).Transposed(), previous);
+    backend_.Gemm(output(p_.x_grad, rows, p_.input_size), grads, weight_ih_);
+
+    if (!p_.projects) return;
+    backend_.Gemm(output(p_.weight_ho_grad, r_.output, hidden),
+                  Dense(r_.output_grads, rows, r_.output).Transposed(),
+                  Dense(r_.unprojected, rows, hidden));
+  }
+
+  void SumBiasGrads() {
+    const int64_t width = kGateGrads * r_.hidden,
+                  slices = std::min<int64_t>(r_.Rows() / 32 + 1, 128);
+    Acc* partials = context_.Workspace<Acc>(slices * width);
+    backend_.ForRows(slices, width, SumGateGrads<T, O>{r_, partials, slices});
+    backend_.ForRows(GatesOf(r_.cell), r_.hidden,
+                     StoreBiasGrads<Acc>{r_, partials, slices, p_.bias_ih_grad, p_.bias_hh_grad});
+  }
+
+  void Start(const View& h, const View& state) {
+    backend_.ForRows(
+        r_.batch_size + 1, r_.GateWidth(),
+        LoadStates<T, O>{r_, p_.lengths, p_.lengths_stride, h, state, p_.bias_ih, p_.bias_hh});
+  }
+
+  // Whether a view's rows are dense and of type U.
+  template <typename U>
+  static bool HasDenseRows(const View& view, int64_t columns) {
+    return view.values.dtype == DTypeOf<U>() && (view.column_stride == 1 || columns == 1);
+  }
+
+  // The next three use a tensor in place if its type and layout allow, and else copy it.
+  Matrix Weight(const View& view, int64_t rows, int64_t columns) {
+    if (HasDenseRows<O>(view, columns) && view.row_stride >= columns) {
+      return {view.values.data, DTypeOf<O>(), rows, columns, view.row_stride};
+    }
+    O* copy = context_.Workspace<O>(rows * columns);
+    backend_.ForRows(rows, columns, StageMatrix<O>{view, copy, columns});
+    return Dense(copy, rows, columns);
+  }
+
+  template <typename U>
+  Matrix Sequence(const View& view, int64_t columns, bool zero_padding) {
+    const int64_t next_time = r_.RowOf(0, 1), next_batch = r_.RowOf(1, 0);
+    const bool batch_is_inner = r_.batch_size > 1 && next_batch == 1;
+    const int64_t pitch = batch_is_inner ? view.row_stride : view.time_stride;
+    const bool even = (r_.seq_len <= 1 || view.time_stride == next_time * pitch) &&
+                      (r_.batch_size <= 1 || view.row_stride == next_batch * pitch);
+    if (HasDenseRows<U>(view, columns) && even && pitch >= columns && !zero_padding) {
+      return {view.values.data, DTypeOf<U>(), r_.Rows(), columns, pitch};
+    }
+    U* copy = context_.Workspace<U>(r_.Rows() * columns);
+    backend_.ForRows(r_.Rows(), columns,
+                     StageSequence<U>{r_, r_.lengths, view, copy, columns, false, View{}});
+    return Dense(copy, r_.Rows(), columns);
+  }
+
+  // An absent gradient is one row of zeros, which all tokens share.
+  Tokens<T> Gradient(const View& view, int64_t columns) {
+    if (!view) {
+      T* zeros = context_.Workspace<T>(columns);
+      context_.Fill(zeros, 0, columns * sizeof(T));
+      return {zeros, 0, 0};
+    }
+    if (HasDenseRows<T>(view, columns)) {
+      return {static_cast<T*>(view.values.data), view.row_stride, view.time_stride};
+    }
+    const Matrix copy = Sequence<T>(view, columns, /*zero_padding=*/false);
+    return {static_cast<T*>(copy.data), r_.RowOf(1, 0) * columns, r_.RowOf(0, 1) * columns};
+  }
+
+  Matrix RecurrentWeight() { return Weight(p_.weight_hh, r_.GateWidth(), r_.output); }
+
+  Backend& backend_;
+  Context& context_;
+  const Problem& p_;
+  Recurrence<T, O> r_;
+  Matrix weight_ih_{}, weight_ho_{};
+};
+
+}  // namespace seqfuse::rnn

@@ -1,0 +1,122 @@
+#include "kernels/fusion/common/rnn/problem.h"
+
+namespace seqfuse::rnn {
+namespace {
+
+View ViewOf(const Tensor& tensor) {
+  return {FloatPointer::To(tensor), tensor.stride(-2), 0, tensor.stride(-1)};
+}
+
+View SequenceOf(const Tensor& tensor, bool time_major) {
+  return {FloatPointer::To(tensor), tensor.stride(time_major), tensor.stride(!time_major),
+          tensor.stride(2)};
+}
+
+void CheckLengths(const Context& context, const Tensor& lengths, int64_t seq_len) {
+  if (!lengths || !context.ChecksIndices()) return;
+  for (int64_t length : context.ReadIndices(lengths)) {
+    if (length >= 0 && length <= seq_len) continue;
+    throw ValueError(lengths.name, " must be from 0 to seq_len = ", seq_len, ", but has ", length);
+  }
+}
+
+template <typename Args>
+Problem DescribeInputs(const Context& context, Cell cell, const Args& args) {
+  Problem problem{};
+  problem.sizes = {cell,
+                   args.reverse,
+                   args.time_major,
+                   args.x.dim(args.time_major),
+                   args.x.dim(!args.time_major),
+                   args.weight_hh.dim(0) / GatesOf(cell),
+                   args.weight_hh.dim(1)};
+  problem.input_size = args.x.dim(2);
+  problem.dtype = args.x.dtype;
+  problem.precision = PrecisionOf(args.x.dtype, args.precision);
+  problem.x = SequenceOf(args.x, args.time_major);
+  problem.weight_ih = ViewOf(args.weight_ih);
+  problem.weight_hh = ViewOf(args.weight_hh);
+  problem.bias_ih = ViewOf(args.bias_ih);
+  problem.bias_hh = ViewOf(args.bias_hh);
+  problem.initial_h = ViewOf(args.initial_h);
+  CheckLengths(context, args.sequence_length, problem.sizes.seq_len);
+  problem.lengths = IndexPointer::To(args.sequence_length);
+  problem.lengths_stride = args.sequence_length.stride(0);
+  return problem;
+}
+
+template <typename Args>
+void AddLstmInputs(Problem& problem, const Args& args) {
+  problem.projects = static_cast<bool>(args.weight_ho);
+  problem.weight_ho = ViewOf(args.weight_ho);
+  problem.initial_c = ViewOf(args.initial_c);
+}
+
+template <typename Args, typename Outs>
+Problem DescribeForward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
+  Problem problem = DescribeInputs(context, cell, args);
+  problem.y = SequenceOf(outs.y, args.time_major);
+  if (args.save) problem.saved = SequenceOf(outs.saved, args.time_major);
+  if (!args.save) context.Fill(outs.saved.data, 0, outs.saved.bytes());
+  problem.final_h = FloatPointer::To(outs.h);
+  return problem;
+}
+
+template <typename Args, typename Outs>
+Problem DescribeBackward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
+  Problem problem = DescribeInputs(context, cell, args);
+  problem.backward = true;
+  problem.y = SequenceOf(args.y, args.time_major);
+  if (args.save) problem.saved = SequenceOf(args.saved, args.time_major);
+  problem.y_grad = SequenceOf(args.y_grad, args.time_major);
+  problem.final_h_grad = ViewOf(args.h_grad);
+  problem.x_grad = FloatPointer::To(outs.x_grad);
+  problem.weight_ih_grad = FloatPointer::To(outs.weight_ih_grad);
+  problem.weight_hh_grad = FloatPointer::To(outs.weight_hh_grad);
+  problem.bias_ih_grad = FloatPointer::To(outs.bias_ih_grad);
+  problem.bias_hh_grad = FloatPointer::To(outs.bias_hh_grad);
+  problem.initial_h_grad = FloatPointer::To(outs.initial_h_grad);
+  return problem;
+}
+
+}  // namespace
+
+Precision PrecisionOf(DType dtype, const std::string& name) {
+  if (name != "tf32" && name != "fp32" && name != "bf16") {
+    throw ValueError("precision must be 'tf32', 'fp32' or 'bf16', but is '", name, "'");
+  }
+  if (dtype == DType::kFloat16) return Precision::kFloat16;
+  if (dtype == DType::kBFloat16 || name == "bf16") return Precision::kBFloat16;
+  return name == "tf32" ? Precision::kTf32 : Precision::kFloat32;
+}
+
+Problem Describe(const Context& context, const FusedGruArgs& args, const FusedGruOuts& outs) {
+  return DescribeForward(context, Cell::kGru, args, outs);
+}
+
+Problem Describe(const Context& context, const FusedGruGradArgs& args,
+                 const FusedGruGradOuts& outs) {
+  return DescribeBackward(context, Cell::kGru, args, outs);
+}
+
+Problem Describe(const Context& context, const FusedLstmArgs& args, const FusedLstmOuts& outs) {
+  Problem problem = DescribeForward(context, Cell::kLstm, args, outs);
+  AddLstmInputs(problem, args);
+  problem.final_c = FloatPointer::To(outs.c);
+  if (args.return_cells) problem.cells = FloatPointer::To(outs.cells);
+  if (!args.return_cells) context.Fill(outs.cells.data, 0, outs.cells.bytes());
+  return problem;
+}
+
+Problem Describe(const Context& context, const FusedLstmGradArgs& args,
+                 const FusedLstmGradOuts& outs) {
+  Problem problem = DescribeBackward(context, Cell::kLstm, args, outs);
+  AddLstmInputs(problem, args);
+  problem.final_c_grad = ViewOf(args.c_grad);
+  if (args.return_cells) problem.cells_grad = SequenceOf(args.cells_grad, args.time_major);
+  problem.weight_ho_grad = FloatPointer::To(outs.weight_ho_grad);
+  problem.initial_c_grad = FloatPointer::To(outs.initial_c_grad);
+  return problem;
+}
+
+}  // namespace seqfuse::rnn

@@ -1,0 +1,91 @@
+// One layer and direction of an LSTM or a GRU, as the four ops hand it to the kernels.
+#pragma once
+
+#include <string>
+
+#include "generated/ops.h"
+#include "kernels/funcs/any_pointer.h"
+#include "kernels/fusion/common/rnn/cell.h"
+
+namespace seqfuse::rnn {
+
+// What the operands of the matrix products are rounded to on the GPU.
+enum class Precision { kFloat32, kTf32, kBFloat16, kFloat16 };
+
+// Raises unless `name` is "tf32", "fp32" or "bf16". Half tensors use their own type.
+Precision PrecisionOf(DType dtype, const std::string& name);
+
+// A sequence's tokens are its rows, in the order of x's first two axes.
+struct Sizes {
+  Cell cell;
+  bool reverse, time_major;
+  int64_t batch_size, seq_len, hidden;
+  int64_t output;  // proj_size, or else hidden
+
+  SEQFUSE_HOST_DEVICE int64_t Rows() const { return batch_size * seq_len; }
+  SEQFUSE_HOST_DEVICE int64_t GateWidth() const { return GatesOf(cell) * hidden; }
+
+  SEQFUSE_HOST_DEVICE int64_t RowOf(int64_t batch, int64_t time) const {
+    return time_major ? time * batch_size + batch : batch * seq_len + time;
+  }
+
+  SEQFUSE_HOST_DEVICE void Split(int64_t row, int64_t& batch, int64_t& time) const {
+    const int64_t inner = time_major ? batch_size : seq_len, outer = row / inner;
+    batch = time_major ? row - outer * inner : outer;
+    time = time_major ? outer : row - outer * inner;
+  }
+
+  // The token that a step works on. The steps from `length` on visit the padding.
+  SEQFUSE_HOST_DEVICE int64_t TimeOf(int64_t step, int64_t length) const {
+    return reverse && step < length ? length - 1 - step : step;
+  }
+};
+
+// A strided tensor of up to three axes. An absent one reads as zeros.
+struct View {
+  FloatPointer values;
+  int64_t row_stride = 0;  // of the batch axis, or of a weight's rows
+  int64_t time_stride = 0, column_stride = 0;
+
+  SEQFUSE_HOST_DEVICE explicit operator bool() const { return values.data != nullptr; }
+
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Acc At(int64_t row, int64_t column, int64_t time = 0) const {
+    if (!values) return 0;
+    return values.Load<Acc>(row * row_stride + time * time_stride + column * column_stride);
+  }
+};
+
+struct Problem {
+  Sizes sizes;
+  int64_t input_size;
+  DType dtype;
+  Precision precision;
+  bool projects;
+  View x, weight_ih, weight_hh, weight_ho, bias_ih, bias_hh, initial_h, initial_c;
+  IndexPointer lengths;
+  int64_t lengths_stride;
+
+  // The forward op's outputs, and the backward op's inputs. `saved` is [rows, kSaved, hidden].
+  View y, saved;
+  FloatPointer final_h, final_c, cells;
+
+  bool backward;
+  View y_grad, final_h_grad, final_c_grad, cells_grad;
+  FloatPointer x_grad, weight_ih_grad, weight_hh_grad, weight_ho_grad, bias_ih_grad, bias_hh_grad;
+  FloatPointer initial_h_grad, initial_c_grad;
+};
+
+Problem Describe(const Context&, const FusedGruArgs&, const FusedGruOuts&);
+Problem Describe(const Context&, const FusedGruGradArgs&, const FusedGruGradOuts&);
+Problem Describe(const Context&, const FusedLstmArgs&, const FusedLstmOuts&);
+Problem Describe(const Context&, const FusedLstmGradArgs&, const FusedLstmGradOuts&);
+
+}  // namespace seqfuse::rnn
+
+// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
+#define SEQFUSE_DEFINE_RNN_KERNELS(Run)                   \
+  SEQFUSE_DEFINE_KERNEL(FusedGru, Run, rnn::Describe)     \
+  SEQFUSE_DEFINE_KERNEL(FusedGruGrad, Run, rnn::Describe) \
+  SEQFUSE_DEFINE_KERNEL(FusedLstm, Run, rnn::Describe)    \
+  SEQFUSE_DEFINE_KERNEL(FusedLstmGrad, Run, rnn::Describe)

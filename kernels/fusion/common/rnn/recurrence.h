@@ -1,0 +1,48 @@
+// The serial part of a layer, on dense buffers. T is the tensors' type and O the operands'.
+//
+// Every row of `y`, `cells` and `gate_grads` is overwritten, with zeros past a sequence's length.
+#pragma once
+
+#include "kernels/fusion/common/rnn/problem.h"
+
+namespace seqfuse::rnn {
+
+// A sequence whose channels are dense.
+template <typename T>
+struct Tokens {
+  const T* data;
+  int64_t batch_stride, time_stride;
+
+  SEQFUSE_HOST_DEVICE const T* At(int64_t batch, int64_t time) const {
+    return data + batch * batch_stride + time * time_stride;
+  }
+};
+
+template <typename T, typename O>
+struct Recurrence : Sizes {
+  using Acc = AccumulatorOf<T>;
+
+  int64_t* lengths;  // [batch_size], all valid
+  Acc* biases;       // [2, gates, hidden]: b_ih, then b_hh
+
+  // [batch_size, output] and [batch_size, hidden]. Forward, they go from the initial h and state
+  // to the final ones. Backward, they go from the final ones' gradients to the initial ones'. A
+  // GRU's h is its state as well, and has the sum of the two as its gradient.
+  Acc *h, *state;
+
+  // Forward, each row starts with W x, which with `save` gives way to the cell's saved values.
+  T* gates;
+  int64_t gate_pitch;
+  bool save;
+  T* y;      // [rows, output]
+  T* cells;  // [rows, hidden], or null
+
+  Tokens<T> y_grad, cells_grad;
+  O* gate_grads;  // [rows, kGateGrads, hidden]
+
+  // With a projection, the backward pass also leaves the factors of its gradient.
+  O* output_grads;  // [rows, output]
+  O* unprojected;   // [rows, hidden]
+};
+
+}  // namespace seqfuse::rnn

@@ -1,0 +1,144 @@
+// The copies between a layer's tensors and its dense buffers.
+//
+// Each is a task for a backend's ForRows: `task(row, loop)` does one row, and calls
+// `loop(count, body)` to have `body(column)` run for every column below `count`.
+#pragma once
+
+#include "kernels/fusion/common/rnn/recurrence.h"
+
+namespace seqfuse::rnn {
+
+template <typename O>
+struct StageMatrix {
+  View from;
+  O* to;
+  int64_t columns;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t row, const Loop& loop) const {
+    loop(columns, [&](int64_t i) { to[row * columns + i] = O(from.At<AccumulatorOf<O>>(row, i)); });
+  }
+};
+
+// Zeroes the padding. With `shifted`, a token gets the value of the step before it, or `initial`.
+template <typename O>
+struct StageSequence {
+  Sizes sizes;
+  const int64_t* lengths;
+  View from;
+  O* to;
+  int64_t columns;
+  bool shifted;
+  View initial;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t row, const Loop& loop) const {
+    int64_t batch, time;
+    sizes.Split(row, batch, time);
+    const int64_t length = lengths[batch], earlier = time + shifted * (sizes.reverse ? 1 : -1);
+    const View source = time >= length ? View{} : earlier < 0 || earlier == length ? initial : from;
+    loop(columns, [&](int64_t i) {
+      to[row * columns + i] = O(source.At<AccumulatorOf<O>>(batch, i, earlier));
+    });
+  }
+};
+
+// Fills the lengths, h and the state by batch row, and in one row more the biases.
+// A sequence with a bad length runs to the end from a state of NaN.
+template <typename T, typename O>
+struct LoadStates {
+  using Acc = AccumulatorOf<T>;
+  Recurrence<T, O> r;
+  IndexPointer lengths;
+  int64_t lengths_stride;
+  View h, state, bias_ih, bias_hh;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    if (batch == r.batch_size) {
+      return loop(r.GateWidth(), [&](int64_t i) {
+        r.biases[i] = bias_ih.At<Acc>(0, i);
+        r.biases[r.GateWidth() + i] = bias_hh.At<Acc>(0, i);
+      });
+    }
+    const int64_t length = lengths ? lengths[batch * lengths_stride] : r.seq_len;
+    const bool valid = length >= 0 && length <= r.seq_len;
+    loop(1, [&](int64_t) { r.lengths[batch] = valid ? length : r.seq_len; });
+    loop(r.output,
+         [&](int64_t i) { r.h[batch * r.output + i] = valid ? h.At<Acc>(batch, i) : NAN; });
+    loop(r.hidden,
+         [&](int64_t i) { r.state[batch * r.hidden + i] = valid ? state.At<Acc>(batch, i) : NAN; });
+  }
+};
+
+template <typename T, typename O>
+struct StoreStates {
+  Recurrence<T, O> r;
+  FloatPointer h, state;  // either may be null
+  bool sum;               // whether h gets the sum of the two
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    loop(h ? r.output : 0, [&](int64_t i) {
+      const int64_t at = batch * r.output + i;
+      h.Store(at, r.h[at] + (sum ? r.state[at] : 0));
+    });
+    loop(state ? r.hidden : 0,
+         [&](int64_t i) { state.Store(batch * r.hidden + i, r.state[batch * r.hidden + i]); });
+  }
+};
+
+// The biases' gradients are the column sums of the gates'. Task number i sums every `slices`-th
+// row from i on into `partials` [slices, kGateGrads, hidden].
+template <typename T, typename O>
+struct SumGateGrads {
+  using Acc = AccumulatorOf<T>;
+  Recurrence<T, O> r;
+  Acc* partials;
+  int64_t slices;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t slice, const Loop& loop) const {
+    constexpr int kRun = 8;  // rows that are read at once
+    const int64_t width = kGateGrads * r.hidden;
+    Acc* sums = partials + slice * width;
+    loop(width, [&](int64_t i) { sums[i] = 0; });
+    int64_t row = slice;
+    for (; row + (kRun - 1) * slices < r.Rows(); row += kRun * slices) {
+      loop(width, [&](int64_t i) {
+        Acc sum = 0;
+        for (int run = 0; run < kRun; ++run) sum += r.gate_grads[(row + run * slices) * width + i];
+        sums[i] += sum;
+      });
+    }
+    for (; row < r.Rows(); row += slices) {
+      loop(width, [&](int64_t i) { sums[i] += r.gate_grads[row * width + i]; });
+    }
+  }
+};
+
+// One task for each gate.
+template <typename Acc>
+struct StoreBiasGrads {
+  Sizes sizes;
+  const Acc* partials;
+  int64_t slices;
+  FloatPointer bias_ih_grad, bias_hh_grad;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t gate, const Loop& loop) const {
+    const auto sum_into = [&](const FloatPointer& grad, int64_t source) {
+      loop(grad ? sizes.hidden : 0, [&](int64_t unit) {
+        Acc sum = 0;
+        for (int64_t slice = 0; slice < slices; ++slice) {
+          sum += partials[(slice * kGateGrads + source) * sizes.hidden + unit];
+        }
+        grad.Store(gate * sizes.hidden + unit, sum);
+      });
+    };
+    sum_into(bias_ih_grad, gate);
+    sum_into(bias_hh_grad, RecurrentGrad(sizes.cell, gate));
+  }
+};
+
+}  // namespace seqfuse::rnn

@@ -1,0 +1,235 @@
+// The recurrence as one matrix product and one pass over the cells for each step. It serves the
+// CPU, and on the GPU whatever the persistent kernels cannot. staging.h describes the tasks' form.
+#pragma once
+
+#include "kernels/funcs/gemm.h"
+#include "kernels/fusion/common/rnn/staging.h"
+
+namespace seqfuse::rnn {
+
+// What one step's tasks share. Its buffers have a row for each sequence.
+template <typename T, typename O>
+struct Step : Recurrence<T, O> {
+  using Acc = AccumulatorOf<T>;
+  int64_t step;
+  O* operand;         // of U: h, or backward the recurrent sums' gradients
+  Acc* product;       // of U
+  O* narrow_operand;  // the same for the projection, or null
+  Acc* narrow_product;
+
+  struct Site {
+    bool active, last;
+    int64_t time, row;
+  };
+
+  SEQFUSE_HOST_DEVICE Site SiteOf(int64_t batch) const {
+    const int64_t length = this->lengths[batch], time = this->TimeOf(step, length);
+    return {step < length, step == length - 1, time, this->RowOf(batch, time)};
+  }
+};
+
+template <typename Value, typename Loop>
+SEQFUSE_HOST_DEVICE void ZeroRow(Value* rows, int64_t row, int64_t width, const Loop& loop) {
+  if (rows) loop(width, [&](int64_t i) { rows[row * width + i] = Value(0); });
+}
+
+template <typename T, typename O, Cell kCell>
+struct StepCells {
+  using Acc = AccumulatorOf<T>;
+  Step<T, O> s;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    const auto site = s.SiteOf(batch);
+    if (!site.active) {
+      ZeroRow(s.narrow_operand, batch, s.hidden, loop);
+      ZeroRow(s.cells, site.row, s.hidden, loop);
+      ZeroRow(s.save ? s.gates : nullptr, site.row, s.gate_pitch, loop);
+      return ZeroRow(s.y, site.row, s.output, loop);
+    }
+    s.save ? Run<true>(batch, site.row, loop) : Run<false>(batch, site.row, loop);
+    const Acc *state = s.state + batch * s.hidden, *h = s.product + batch * s.GateWidth();
+    if (T* cells = s.cells) {
+      loop(s.hidden, [&](int64_t i) { cells[site.row * s.hidden + i] = T(state[i]); });
+    }
+    if (!s.narrow_operand) return Emit(s, batch, site.row, h, loop);
+    loop(s.hidden, [&](int64_t i) { s.narrow_operand[batch * s.hidden + i] = O(h[i]); });
+  }
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE static void Emit(const Step<T, O>& s, int64_t batch, int64_t row,
+                                       const Acc* from, const Loop& loop) {
+    Acc* h = s.h + batch * s.output;
+    O* operand = s.operand + batch * s.output;
+    T* y = s.y + row * s.output;
+    loop(s.output, [=](int64_t i) { h[i] = from[i], operand[i] = O(from[i]), y[i] = T(from[i]); });
+  }
+
+  // Leaves h in the first gate's place in the product.
+  template <bool kSave, typename Loop>
+  SEQFUSE_HOST_DEVICE void Run(int64_t batch, int64_t row, const Loop& loop) const {
+    const int64_t hidden = s.hidden;
+    const Acc *bias_ih = s.biases, *bias_hh = s.biases + s.GateWidth();
+    Acc *product = s.product + batch * s.GateWidth(), *state = s.state + batch * hidden;
+    T* gates = s.gates + row * s.gate_pitch;
+    loop(hidden, [=](int64_t unit) {
+      Acc input[4], recurrent[4], saved[kSaved];
+      for (int gate = 0; gate < GatesOf(kCell); ++gate) {
+        const int64_t at = gate * hidden + unit;
+        input[gate] = gates[at] + bias_ih[at];
+        recurrent[gate] = product[at] + bias_hh[at];
+      }
+      product[unit] = CellForward(kCell, input, recurrent, state[unit], saved);
+      for (int i = 0; kSave && i < kSaved; ++i) gates[i * hidden + unit] = T(saved[i]);
+    });
+  }
+};
+
+template <typename T, typename O>
+struct EmitProjection {
+  Step<T, O> s;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    const auto site = s.SiteOf(batch);
+    if (!site.active) return;
+    StepCells<T, O, Cell::kLstm>::Emit(s, batch, site.row, s.narrow_product + batch * s.output,
+                                       loop);
+  }
+};
+
+// The gradient that h gets from the next step, or at a sequence's last step from the final h.
+template <typename T, typename O>
+SEQFUSE_HOST_DEVICE const AccumulatorOf<T>* LaterGrad(const Step<T, O>& s, int64_t batch,
+                                                      bool last) {
+  return (last ? s.h : s.product) + batch * s.output;
+}
+
+template <typename T, typename O>
+struct CollectProjectionGrad {
+  Step<T, O> s;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    const auto site = s.SiteOf(batch);
+    const auto* later = LaterGrad(s, batch, site.last);
+    const T* y_grad = s.y_grad.At(batch, site.time);
+    loop(s.output, [&](int64_t i) {
+      const O grad(site.active ? later[i] + y_grad[i] : 0);
+      s.narrow_operand[batch * s.output + i] = s.output_grads[site.row * s.output + i] = grad;
+    });
+  }
+};
+
+template <typename T, typename O, Cell kCell, bool kProjects>
+struct StepCellsBackward {
+  using Acc = AccumulatorOf<T>;
+  Step<T, O> s;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    const auto site = s.SiteOf(batch);
+    const int64_t hidden = s.hidden;
+    if (!site.active) {
+      ZeroRow(s.operand, batch, s.GateWidth(), loop);
+      ZeroRow(s.unprojected, site.row, hidden, loop);
+      return ZeroRow(s.gate_grads, site.row, kGateGrads * hidden, loop);
+    }
+    const Acc* later =
+        kProjects ? s.narrow_product + batch * hidden : LaterGrad(s, batch, site.last);
+    const T *y_grad = s.y_grad.At(batch, site.time),
+            *cells_grad = s.cells_grad.At(batch, site.time);
+    const T* gates = s.gates + site.row * s.gate_pitch;
+    O* gate_grads = s.gate_grads + site.row * kGateGrads * hidden;
+    O *operand = s.operand + batch * s.GateWidth(),
+      *unprojected = s.unprojected + site.row * hidden;
+    Acc* state = s.state + batch * hidden;
+    loop(hidden, [=](int64_t unit) {
+      Acc saved[kSaved], grads[kGateGrads];
+      for (int i = 0; i < kSaved; ++i) saved[i] = gates[i * hidden + unit];
+      state[unit] += cells_grad[unit];
+      CellSlopes<Acc>::Of(kCell, saved)
+          .Apply(kCell, later[unit] + (kProjects ? 0 : Acc(y_grad[unit])), state[unit], grads);
+      for (int i = 0; i < kGateGrads; ++i) gate_grads[i * hidden + unit] = O(grads[i]);
+      for (int gate = 0; gate < GatesOf(kCell); ++gate) {
+        operand[gate * hidden + unit] = O(grads[RecurrentGrad(kCell, gate)]);
+      }
+      if (kProjects) unprojected[unit] = O(saved[3] * SquashedCell(saved));
+    });
+  }
+};
+
+template <typename T, typename O>
+struct KeepInitialGrad {
+  Step<T, O> s;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    const int64_t first = batch * s.output;
+    loop(s.lengths[batch] ? s.output : 0,
+         [&](int64_t i) { s.h[first + i] = s.product[first + i]; });
+  }
+};
+
+template <typename Value>
+Matrix Dense(Value* data, int64_t rows, int64_t columns) {
+  return {data, DTypeOf<Value>(), rows, columns, columns};
+}
+
+// `projection` is null without one.
+template <typename Backend, typename T, typename O>
+void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
+                 const Matrix* projection) {
+  using Acc = AccumulatorOf<T>;
+  Context& context = backend.context;
+  const int64_t rows = r.batch_size;
+  Step<T, O> s{r,
+               0,
+               context.Workspace<O>(rows * r.output),
+               context.Workspace<Acc>(rows * r.GateWidth()),
+               projection ? context.Workspace<O>(rows * r.hidden) : nullptr,
+               projection ? context.Workspace<Acc>(rows * r.output) : nullptr};
+  const View h{{r.h, DTypeOf<Acc>()}, r.output, 0, 1};
+  backend.ForRows(rows, r.output, StageMatrix<O>{h, s.operand, r.output});
+  for (; s.step < r.seq_len; ++s.step) {
+    backend.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output),
+                 weight_hh.Transposed());
+    r.cell == Cell::kLstm ? backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kLstm>{s})
+                          : backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kGru>{s});
+    if (!projection) continue;
+    backend.Gemm(Dense(s.narrow_product, rows, r.output), Dense(s.narrow_operand, rows, r.hidden),
+                 projection->Transposed());
+    backend.ForRows(rows, r.output, EmitProjection<T, O>{s});
+  }
+}
+
+template <typename Backend, typename T, typename O>
+void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
+                  const Matrix* projection) {
+  using Acc = AccumulatorOf<T>;
+  Context& context = backend.context;
+  const int64_t rows = r.batch_size;
+  Step<T, O> s{r,
+               r.seq_len - 1,
+               context.Workspace<O>(rows * r.GateWidth()),
+               context.Workspace<Acc>(rows * r.output),
+               projection ? context.Workspace<O>(rows * r.output) : nullptr,
+               projection ? context.Workspace<Acc>(rows * r.hidden) : nullptr};
+  for (; s.step >= 0; --s.step) {
+    if (projection) {
+      backend.ForRows(rows, r.output, CollectProjectionGrad<T, O>{s});
+      backend.Gemm(Dense(s.narrow_product, rows, r.hidden), Dense(s.narrow_operand, rows, r.output),
+                   *projection);
+      backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kLstm, true>{s});
+    } else if (r.cell == Cell::kLstm) {
+      backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kLstm, false>{s});
+    } else {
+      backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kGru, false>{s});
+    }
+    backend.Gemm(Dense(s.product, rows, r.output), Dense(s.operand, rows, r.GateWidth()),
+                 weight_hh);
+  }
+  backend.ForRows(rows, r.output, KeepInitialGrad<T, O>{s});
+}
+
+}  // namespace seqfuse::rnn

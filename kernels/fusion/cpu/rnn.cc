@@ -1,0 +1,55 @@
+// LSTM and GRU on the CPU: the stepwise recurrence, with all products in float32 or float64.
+#include "kernels/funcs/arithmetic.h"
+#include "kernels/funcs/parallel.h"
+#include "kernels/fusion/common/rnn/layer.h"
+
+namespace seqfuse::cpu {
+namespace {
+
+constexpr int64_t kMinTaskElements = 4096;
+
+struct VectorLoop {
+  template <typename Body>
+  void operator()(int64_t count, const Body& body) const {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < count; ++i) body(i);
+  }
+};
+
+template <typename Task>
+SEQFUSE_VECTORISED void RunRows(const Task& task, int64_t begin, int64_t end) {
+  for (int64_t row = begin; row < end; ++row) task(row, VectorLoop{});
+}
+
+struct Backend {
+  Context& context;
+
+  void Gemm(const Matrix& out, const Matrix& a, const Matrix& b) { cpu::Gemm(context, out, a, b); }
+
+  template <typename Task>
+  void ForRows(int64_t rows, int64_t columns, const Task& task) {
+    const int64_t run = CeilDiv(kMinTaskElements, std::max<int64_t>(columns, 1));
+    ParallelFor(context, CeilDiv(rows, run), [&](int64_t index) {
+      RunRows(task, index * run, std::min(rows, (index + 1) * run));
+    });
+  }
+
+  template <typename Recurrence>
+  bool RunPersistent(const Recurrence&, const rnn::Problem&, bool) {
+    return false;
+  }
+};
+
+void RunRnn(Context& context, const rnn::Problem& problem) {
+  Backend backend{context};
+  DispatchFloating(problem.dtype, [&](auto type) {
+    using T = decltype(type);
+    rnn::Layer<Backend, T, AccumulatorOf<T>>(backend, problem).Run();
+  });
+}
+
+}  // namespace
+
+SEQFUSE_DEFINE_RNN_KERNELS(RunRnn)
+
+}  // namespace seqfuse::cpu

@@ -1,0 +1,3 @@
+#include "kernels/fusion/gpu/rnn/persistent.cuh"
+
+SEQFUSE_INSTANTIATE_PERSISTENT(Float16, Float16, kFloat16)

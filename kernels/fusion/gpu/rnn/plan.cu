@@ -1,0 +1,68 @@
+#include <algorithm>
+
+#include "kernels/funcs/launch.cuh"
+#include "kernels/fusion/gpu/rnn/plan.h"
+
+namespace seqfuse::gpu::persistent {
+namespace {
+
+// A step's rough duration in microseconds, fitted to measurements of both passes on Hopper.
+double Cost(const Plan& plan) {
+  struct Fit {
+    double latency, per_tile, least_per_chunk;
+  };
+  constexpr Fit kFits[] = {{1.05, 0.005, 0.8}, {0.95, 0.010, 0.88}, {1.2, 0.013, 1.2}};  // by units
+  const Fit& fit = kFits[plan.shape.units / 8];
+  const double filled = std::min(1.0, double(plan.group_rows) / kChunkRows);
+  const double passes = plan.shape.precision == Precision::kFloat32 ? 2.5 : 1;
+  const double product = fit.per_tile * plan.tiles * passes * (0.8 + 0.2 * filled);
+  if (plan.chunks == 1) return fit.latency + product;
+  return std::max(fit.latency + product + 0.3,
+                  plan.chunks * std::max(fit.least_per_chunk, product + 0.2));
+}
+
+// Completes a plan that has its shape and its groups' rows. Returns false if it does not fit.
+bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
+  const Shape& shape = plan.shape;
+  plan.groups = CeilDiv(batch_size, plan.group_rows);
+  plan.chunks = CeilDiv(plan.group_rows, kChunkRows);
+  const int64_t states = int64_t{plan.chunks} * kChunkRows * (shape.units + 1) * sizeof(float);
+  const int64_t fixed = kWarps * shape.SumsPerWarp() * sizeof(float4) + states;
+  if (fixed > shared_limit) return false;
+
+  const int tile_bytes = shape.Pieces() * kProductThreads * sizeof(uint2);
+  const int beyond_registers = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
+  plan.shared_tiles = std::min<int>(beyond_registers, (shared_limit - fixed) / tile_bytes);
+  plan.shared_bytes = fixed + plan.shared_tiles * tile_bytes;
+  // Weights in float32 may leave up to half in the L2 cache.
+  const int cached_limit = shape.precision == Precision::kFloat32 ? plan.warp_tiles / 2 : 0;
+  return beyond_registers - plan.shared_tiles <= cached_limit;
+}
+
+}  // namespace
+
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
+                             int64_t hidden) {
+  const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
+  const int shared_limit = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  if (!DeviceAttribute(cudaDevAttrCooperativeLaunch, device)) return {};
+  if (batch_size < 1 || batch_size > (1 << 24) || hidden > (1 << 24)) return {};
+
+  std::optional<Plan> best;
+  const int gates = rnn::GatesOf(cell);
+  for (int units : {4, 8, 16}) {
+    Plan plan{{precision, units}};
+    plan.tiles = CeilDiv(hidden, plan.shape.TileUnits());
+    plan.warp_tiles = 2 * CeilDiv(plan.tiles, 2 * kWarps);
+    // The blocks fill every tile, and in the backward pass form teams with one block for each gate.
+    plan.blocks = CeilDiv(plan.tiles * plan.shape.TileUnits(), gates * units) * gates;
+    for (int groups = 1; groups <= processors / plan.blocks; ++groups) {
+      plan.group_rows = 2 * CeilDiv(batch_size, 2 * groups);
+      if (Complete(plan, batch_size, shared_limit) && (!best || Cost(plan) < Cost(*best)))
+        best = plan;
+    }
+  }
+  return best;
+}
+
+}  // namespace seqfuse::gpu::persistent

@@ -1,0 +1,72 @@
+// How a persistent launch divides a layer.
+//
+// The batch is split into groups, which never meet. A group's blocks each own `units` hidden units,
+// and hold their weights on chip. A block works through its group's rows in chunks of 16. Its
+// product warps share out the product's inner dimension in tiles, and its cell warps do the rest.
+#pragma once
+
+#include <optional>
+
+#include "kernels/funcs/arithmetic.h"
+#include "kernels/fusion/common/rnn/problem.h"
+
+namespace seqfuse::gpu::persistent {
+
+using rnn::Precision;
+
+inline constexpr int kWarps = 8;  // of the product
+inline constexpr int kProductThreads = 32 * kWarps;
+inline constexpr int kChunkRows = 16;
+inline constexpr int kWindow = 8;  // the tiles that a warp loads at once
+
+// What follows from the precision and the number of units.
+struct Shape {
+  Precision precision;
+  int units;
+
+  SEQFUSE_HOST_DEVICE constexpr bool IsHalf() const {
+    return precision == Precision::kBFloat16 || precision == Precision::kFloat16;
+  }
+
+  // A tile is this many units of a chunk: 16 bytes for each lane.
+  SEQFUSE_HOST_DEVICE constexpr int TileUnits() const { return IsHalf() ? 16 : 8; }
+
+  // The 8-byte pieces of weights that a lane holds for a tile. TF32 weights are kept in 16 bits.
+  SEQFUSE_HOST_DEVICE constexpr int Pieces() const {
+    return precision == Precision::kTf32 ? units / 4 : units / 2;
+  }
+
+  // A warp keeps the weights of this many tiles in registers: at most 64 of them.
+  SEQFUSE_HOST_DEVICE constexpr int RegisterTiles() const {
+    return units == 4 ? kWindow : 32 / Pieces();
+  }
+
+  // A cell thread has this many neighbouring units of one row.
+  SEQFUSE_HOST_DEVICE constexpr int ThreadUnits() const { return units > 8 ? 2 : 1; }
+  SEQFUSE_HOST_DEVICE constexpr int CellThreads() const {
+    return kChunkRows * units / ThreadUnits();
+  }
+  SEQFUSE_HOST_DEVICE constexpr int Threads() const { return kProductThreads + CellThreads(); }
+
+  // Between rows of the warps' partial sums, in float4. The padding avoids bank conflicts.
+  SEQFUSE_HOST_DEVICE constexpr int SumPitch() const { return units + 2; }
+  SEQFUSE_HOST_DEVICE constexpr int SumsPerWarp() const { return kChunkRows * SumPitch(); }
+};
+
+struct Plan {
+  Shape shape;
+  int blocks;  // in a group
+  int groups;
+  int group_rows;
+  int chunks;        // in a group
+  int tiles;         // in all; warp w takes tiles w, w + kWarps and so on
+  int warp_tiles;    // the most that a warp takes, rounded up to an even number
+  int shared_tiles;  // of those, how many have their weights in shared memory
+  int shared_bytes;
+};
+
+// The fastest plan that fits the current device, if there is one. Both passes use the same.
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
+                             int64_t hidden);
+
+}  // namespace seqfuse::gpu::persistent

@@ -1,0 +1,144 @@
+"""What the LSTM and GRU layers of every framework share: checks, and the stack of fused ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from . import _attributes as attributes
+
+Tensor = Any  # the framework's
+Weights = Mapping[str, Tensor]  # the fused op's keyword arguments for one layer and direction
+
+
+class Framework(NamedTuple):
+    functional: Any  # SeqFuse's
+    is_tensor: Callable[[object], bool]
+    concat: Callable[[list[Tensor], int], Tensor]
+    stack: Callable[[list[Tensor], int], Tensor]
+    dropout: Callable[[Tensor, float], Tensor]
+    swap_leading: Callable[[Tensor], Tensor]  # swaps the first two of three axes
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A layer's settings. It is made for each call, so that changes to the layer take effect."""
+
+    name: str  # "GRU", "LSTM" or "LSTM_fullc"
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    directions: int
+    proj_size: int
+    time_major: bool
+    dropout: float
+    drop_connect: float
+    precision: str
+
+    def check(self) -> None:
+        for field, least in (
+            ("input_size", 1),
+            ("hidden_size", 1),
+            ("num_layers", 1),
+            ("proj_size", 0),
+        ):
+            if (size := attributes.as_int(self.name, field, getattr(self, field))) < least:
+                raise ValueError(f"{self.name}: {field} must be at least {least}, but is {size}")
+        if self.proj_size >= self.hidden_size:
+            raise ValueError(
+                f"{self.name}: proj_size must be below hidden_size = {self.hidden_size}, "
+                f"but is {self.proj_size}"
+            )
+        for field in ("dropout", "drop_connect"):
+            if not 0 <= (rate := attributes.as_float(self.name, field, getattr(self, field))) <= 1:
+                raise ValueError(f"{self.name}: {field} must be from 0 to 1, but is {rate}")
+        if self.precision not in ("tf32", "fp32", "bf16"):
+            raise ValueError(
+                f"{self.name}: precision must be 'tf32', 'fp32' or 'bf16', "
+                f"but is {self.precision!r}"
+            )
+
+    @property
+    def output_size(self) -> int:
+        return self.proj_size or self.hidden_size
+
+    def shapes(self, layer: int) -> dict[str, list[int]]:
+        """Of one direction's weights and biases, but for the projection."""
+        rows = (3 if self.name == "GRU" else 4) * self.hidden_size
+        inputs = self.directions * self.output_size if layer else self.input_size
+        return {
+            "weight_ih": [rows, inputs],
+            "weight_hh": [rows, self.output_size],
+            "bias_ih": [rows],
+            "bias_hh": [rows],
+        }
+
+    def suffixes(self) -> list[tuple[int, str]]:
+        """For each layer and direction, the layer and the suffix of its parameters' names."""
+        ends = ["", "_reverse"][: self.directions]
+        return [(layer, f"_l{layer}{end}") for layer in range(self.num_layers) for end in ends]
+
+    def split_states(self, framework: Framework, states: Any) -> list[Tensor]:
+        """h, or h and c, as a list; empty for None."""
+        if states is None:
+            return []
+        parts = list(states) if isinstance(states, (tuple, list)) else [states]
+        count, wanted = (1, "a tensor") if self.name == "GRU" else (2, "a pair of tensors (h, c)")
+        if len(parts) != count or not all(framework.is_tensor(part) for part in parts):
+            raise attributes.wrong_type(self.name, "the initial state", wanted, states)
+        return parts
+
+    def run(
+        self,
+        framework: Framework,
+        weights: Sequence[Weights],
+        x: Tensor,
+        states: list[Tensor],
+        lengths: Tensor | None,
+        training: bool,
+        save: bool | None = None,
+    ) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        """Returns y, the final states, and for LSTM_fullc the cells."""
+        for state in states:
+            if len(state.shape) != 3 or state.shape[0] not in (-1, len(weights)):
+                raise ValueError(
+                    f"{self.name}: an initial state must be [num_layers * directions = "
+                    f"{len(weights)}, batch_size, size], but its shape is {list(state.shape)}"
+                )
+        options = {
+            "sequence_length": lengths,
+            "time_major": self.time_major,
+            "precision": self.precision,
+            "save": save,
+        }
+        op = (
+            framework.functional.fused_gru
+            if self.name == "GRU"
+            else framework.functional.fused_lstm
+        )
+        if self.name == "LSTM_fullc":
+            options["return_cells"] = True
+
+        results: list[Sequence[Tensor]] = []
+        for layer in range(self.num_layers):
+            if layer and training and self.dropout:
+                x = framework.dropout(x, self.dropout)
+            for direction in range(self.directions):
+                given = dict(weights[len(results)])
+                if training and self.drop_connect:
+                    given["weight_hh"] = framework.dropout(given["weight_hh"], self.drop_connect)
+                for index, state in enumerate(states):
+                    given[("initial_h", "initial_c")[index]] = state[len(results)]
+                results.append(op(x, reverse=direction == 1, **given, **options))
+            ys = [result[0] for result in results[-self.directions :]]
+            x = ys[0] if len(ys) == 1 else framework.concat(ys, -1)
+
+        count = 1 if self.name == "GRU" else 2
+        finals = [framework.stack([result[1 + i] for result in results], 0) for i in range(count)]
+        if self.name != "LSTM_fullc":
+            return x, finals, None
+        cells = [result[3] for result in results]
+        if not self.time_major:
+            cells = [framework.swap_leading(each) for each in cells]
+        return x, finals, framework.stack(cells, 1)

@@ -1,0 +1,1 @@
+"""SeqFuse's layers for Paddle."""

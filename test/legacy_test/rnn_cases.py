@@ -1,0 +1,66 @@
+"""What the tests of fused_lstm and fused_gru share."""
+
+import numpy as np
+from op_test import TOLERANCES, Case, normal, scattered
+
+GATES = {"lstm": 4, "gru": 3}
+PRECISION_TOLERANCES = {"fp32": TOLERANCES["float32"], "tf32": 2e-3, "bf16": TOLERANCES["bfloat16"]}
+BIASES = ("bias_ih", "bias_hh")
+STATES = {"lstm": ("initial_h", "initial_c"), "gru": ("initial_h",)}
+
+_random = np.random.default_rng(3)
+
+
+def make_case(cell, sizes, optional=None, lengths=None, proj_size=0, random=_random, **attrs):
+    """`sizes` are batch_size, seq_len, input_size and hidden_size. The padding holds NaN."""
+    batch_size, seq_len, input_size, hidden = sizes
+    rows, output = GATES[cell] * hidden, proj_size or hidden
+    shapes = {"weight_ih": (rows, input_size), "weight_hh": (rows, output)}
+    optional = (*BIASES, *STATES[cell]) if optional is None else optional
+    shapes.update({name: (rows,) for name in BIASES if name in optional})
+    shapes.update({"weight_ho": (proj_size, hidden)} if proj_size else {})
+    inputs = {name: random.uniform(-1, 1, shape) / hidden**0.5 for name, shape in shapes.items()}
+    for name, size in (("initial_h", output), ("initial_c", hidden)):
+        if name in optional:
+            inputs[name] = normal(batch_size, size, random=random)
+    x = normal(batch_size, seq_len, input_size, random=random)
+    if lengths is not None:
+        inputs["sequence_length"] = np.asarray(lengths)
+        x[np.arange(seq_len) >= np.asarray(lengths)[:, None]] = np.nan
+    return Case({"x": x.swapaxes(0, 1).copy() if attrs.get("time_major") else x, **inputs}, attrs)
+
+
+def random_case(cell, random):
+    def chance(probability):
+        return random.random() < probability
+
+    batch_size = int(
+        random.choice([0, 1, 2, 3, 17, 37, 150], p=[0.03, 0.2, 0.17, 0.2, 0.2, 0.1, 0.1])
+    )
+    seq_len = int(random.choice([0, 1, 2, 5, 11], p=[0.04, 0.16, 0.2, 0.3, 0.3]))
+    hidden = int(random.choice([5, 8, 17, 33, 64, 100, 150]))
+    names = [name for name in (*BIASES, *STATES[cell]) if chance(0.7)]
+    lengths = random.integers(0, seq_len + 1, batch_size).astype(random.choice(["int32", "int64"]))
+    case = make_case(
+        cell,
+        (batch_size, seq_len, int(random.choice([4, 7, 32])), hidden),
+        names,
+        lengths if chance(0.5) else None,
+        proj_size=4 if cell == "lstm" and chance(0.15) else 0,
+        random=random,
+        reverse=chance(0.5),
+        time_major=chance(0.5),
+        precision=str(random.choice(list(PRECISION_TOLERANCES))),
+        save=chance(0.8),
+        **({"return_cells": chance(0.5)} if cell == "lstm" else {}),
+    )
+    case.unused = (int(random.integers(8)),)
+    case.layout = scattered(random) if chance(0.3) else None
+    return case
+
+
+def tolerance(runner, case, dtype):
+    on_gpu = dtype == "float32" and runner.device == "gpu"
+    return (
+        PRECISION_TOLERANCES[case.attrs.get("precision", "tf32")] if on_gpu else TOLERANCES[dtype]
+    )

@@ -1,0 +1,213 @@
+"""fused_lstm and fused_gru. On the GPU, each runs on both paths."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import rnn_cases
+from op_test import DTYPES, OpTest, assert_close
+from reference import rnn
+from rnn_cases import make_case
+
+MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h"], "float32")
+
+
+class RnnTest(OpTest):
+    random_count = 40
+    gpu_dtypes = ("float32", "bfloat16", "float16")
+    autocasts = ("x",)
+    tolerance = staticmethod(rnn_cases.tolerance)
+
+    @pytest.mark.runners(devices=["gpu"])
+    @pytest.mark.parametrize("dtype", gpu_dtypes)
+    def test_the_stepwise_path(self, eager, dtype, monkeypatch):
+        monkeypatch.setenv("SEQFUSE_RNN_PATH", "stepwise")
+        self.test_random_cases(eager, dtype)
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+    def test_float32_weights_beside_half_inputs(self, eager, dtype):
+        self.check(eager, dtype, replace(self.cases["ragged"], dtypes=MASTER_WEIGHTS))
+
+
+class TestFusedLstm(RnnTest):
+    op = "fused_lstm"
+    reference = staticmethod(rnn.fused_lstm)
+    random_case = staticmethod(functools.partial(rnn_cases.random_case, "lstm"))
+    cases = {
+        "bare": replace(make_case("lstm", (2, 5, 6, 16), (), time_major=True), unused=(1, 2)),
+        "ragged": make_case(
+            "lstm",
+            (4, 5, 7, 21),
+            None,
+            [1, 5, 0, 3],
+            reverse=True,
+            return_cells=True,
+            precision="fp32",
+        ),
+        "projected": make_case("lstm", (3, 4, 5, 12), ["bias_ih"], [4, 2, 3], 6, save=False),
+    }
+
+
+class TestFusedGru(RnnTest):
+    op = "fused_gru"
+    reference = staticmethod(rnn.fused_gru)
+    random_case = staticmethod(functools.partial(rnn_cases.random_case, "gru"))
+    cases = {
+        "bare": replace(make_case("gru", (2, 5, 6, 16), (), precision="bf16"), unused=(0,)),
+        "ragged": make_case(
+            "gru", (4, 5, 7, 21), None, [1, 5, 0, 3], reverse=True, precision="fp32"
+        ),
+    }
+
+
+TESTS = {"lstm": TestFusedLstm(), "gru": TestFusedGru()}
+MODES = [("float32", "fp32"), ("float32", "tf32"), ("bfloat16", "tf32"), ("float16", "tf32")]
+each_cell = pytest.mark.parametrize("cell", TESTS)
+each_mode = pytest.mark.parametrize(("dtype", "precision"), MODES)
+
+
+def float32(case):
+    return {
+        name: x.astype("float32") if x.dtype.kind == "f" else x for name, x in case.inputs.items()
+    }
+
+
+@each_cell
+@each_mode
+@pytest.mark.runners(hosts=["torch"])
+def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
+    TESTS[cell].check(eager, dtype, make_case(cell, (2, 4096, 16, 40), precision=precision))
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize(
+    ("dtype", "precision", "batch_size", "hidden"),
+    [
+        ("float32", "tf32", 64, 1728),
+        ("float32", "tf32", 512, 512),
+        ("float32", "tf32", 5, 1150),
+        ("float32", "fp32", 16, 1728),
+        ("float32", "fp32", 3, 650),
+        ("float32", "bf16", 33, 1500),
+        ("bfloat16", "tf32", 72, 1728),
+        ("bfloat16", "tf32", 100, 300),
+        ("float16", "tf32", 72, 1727),
+        ("float16", "tf32", 16, 1024),
+    ],
+)
+def test_large_layers_run_persistently(
+    eager, cell, dtype, precision, batch_size, hidden, monkeypatch
+):
+    import torch
+
+    if torch.cuda.get_device_properties(0).multi_processor_count < 132:
+        pytest.skip("these sizes are promised for an H100")
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", "persistent")
+    lengths = 6 - np.arange(batch_size) % 7
+    case = make_case(
+        cell, (batch_size, 6, 24, hidden), None, lengths, reverse=True, precision=precision
+    )
+    TESTS[cell].check(eager, dtype, case)
+
+
+@each_cell
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("lengths", [[1, 3, 2], [5, 0]])
+def test_each_row_is_as_if_run_alone(eager, cell, lengths, reverse):
+    inputs = float32(make_case(cell, (len(lengths), 5, 4, 3), None, lengths))
+    options = {"reverse": reverse, "precision": "fp32"}
+    y, h, *_ = eager.call(f"fused_{cell}", **inputs, **options)
+    del inputs["sequence_length"]
+    for row, length in enumerate(lengths):
+        assert not y[row, length:].any()
+        if length == 0:
+            np.testing.assert_array_equal(h[row], inputs["initial_h"][row])
+            continue
+        own = {name: inputs[name][row : row + 1] for name in rnn_cases.STATES[cell]}
+        own["x"] = inputs["x"][row : row + 1, :length]
+        alone = eager.call(f"fused_{cell}", **{**inputs, **own}, **options)
+        assert_close(y[row : row + 1, :length], alone[0], 1e-6)
+        assert_close(h[row : row + 1], alone[1], 1e-6)
+
+
+@each_cell
+@pytest.mark.parametrize("length", [-1, 6, 2**40])
+def test_a_bad_length_raises_or_gives_nan(eager, cell, length, monkeypatch):
+    inputs = {**float32(make_case(cell, (2, 5, 4, 3))), "sequence_length": np.array([length, 4])}
+    if eager.device == "gpu":
+        y, h, *_ = eager.call(f"fused_{cell}", **inputs)
+        assert np.isnan([*y[0].flat, *h[0]]).all()
+        assert np.isfinite([*y[1].flat, *h[1]]).all()
+        monkeypatch.setenv("SEQFUSE_CHECK", "1")
+    with pytest.raises(
+        ValueError, match=f"sequence_length must be from 0 to seq_len = 5, but has {length}"
+    ):
+        eager.call(f"fused_{cell}", **inputs)
+
+
+@each_cell
+@each_mode
+def test_nan_stays_in_its_row(eager, cell, dtype, precision):
+    inputs = {k: x.astype(DTYPES[dtype]) for k, x in make_case(cell, (5, 6, 4, 40)).inputs.items()}
+    op = getattr(eager.F, f"fused_{cell}")
+
+    def run():
+        seed = np.ones((5, 6, 40), DTYPES[dtype])
+        outputs, grads = eager.run(lambda **x: op(**x, precision=precision), inputs, ["x"], [seed])
+        return np.concatenate([outputs[0], grads["x"]], -1).astype("float32")
+
+    clean = run()
+    inputs["x"].view(f"i{inputs['x'].itemsize}")[2, 1, 0] = -1  # the NaN with every bit set
+    spoiled = run()
+    assert np.isnan(spoiled[2, 1:]).all()
+    np.testing.assert_array_equal(np.delete(spoiled, 2, 0), np.delete(clean, 2, 0))
+
+
+@pytest.mark.runners(modes=["eager", "static"])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (
+            {"x": np.zeros((2, 5, 6), "float32")},
+            ValueError,
+            r"weight_ih .* input_size = 6 \(from x\)",
+        ),
+        (
+            {"x": np.zeros((5, 4), "float32")},
+            ValueError,
+            r"x must be \[batch_size, seq_len, input_",
+        ),
+        ({"weight_hh": np.zeros((12, 4), "float32")}, ValueError, "weight_hh must be"),
+        (
+            {"weight_hh": np.zeros((12, 3), "float16")},
+            TypeError,
+            "weight_hh must be float32 like x",
+        ),
+        ({"bias_hh": np.zeros(9, "float32")}, ValueError, r"bias_hh must be \[4 \* hidden_size\]"),
+        ({"initial_c": np.zeros((1, 2, 3), "float32")}, ValueError, r"initial_c must be \[batch_s"),
+        ({"sequence_length": np.zeros(2, "float32")}, TypeError, "sequence_length must be int32"),
+        ({"precision": "fp16"}, ValueError, "precision must be 'tf32', 'fp32' or 'bf16', but is"),
+    ],
+)
+def test_bad_arguments(runner, change, error, message):
+    with pytest.raises(error, match=f"fused_lstm: {message}"):
+        runner.call("fused_lstm", **{**float32(make_case("lstm", (2, 5, 4, 3), ())), **change})
+
+
+@pytest.mark.runners(devices=["gpu"])
+def test_float64_is_for_the_cpu(eager):
+    with pytest.raises(TypeError, match="x must be float32, float16 or bfloat16 on the GPU"):
+        eager.call("fused_gru", **make_case("gru", (2, 5, 4, 3)).inputs)
+
+
+@each_cell
+def test_there_is_no_second_derivative(eager, cell):
+    inputs = float32(make_case(cell, (2, 5, 3, 3), ()))
+    tensors = eager.tensors(inputs, ["x"])
+    y = getattr(eager.F, f"fused_{cell}")(**tensors)[0]
+    seed = eager.tensor(inputs["x"], requires_grad=True)
+    grads = eager.gradients([y], [tensors["x"]], [seed], create_graph=True)
+    with pytest.raises((RuntimeError, ValueError), match="has no second derivative"):
+        eager.gradients(list(grads), [tensors["x"]], [eager.tensor(inputs["x"])])

@@ -1,0 +1,188 @@
+"""The PyTorch layers against PyTorch's own, which on the GPU are cuDNN's."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import rnn_cases
+import runners
+from op_test import assert_close
+from reference import rnn
+
+torch = runners.require_host("torch")
+
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+import seqfuse  # noqa: E402
+from seqfuse.torch import nn  # noqa: E402
+
+pytestmark = pytest.mark.runners(hosts=["torch"])
+on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+each_cell = pytest.mark.parametrize("cell", ["LSTM", "GRU"])
+
+
+@pytest.fixture(autouse=True)
+def exact_cudnn(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def pair(cell, *arguments, precision="fp32", **options):
+    theirs = getattr(torch.nn, cell)(*arguments, **options)
+    ours = getattr(nn, cell)(*arguments, **options, precision=precision)
+    ours.load_state_dict(theirs.state_dict())
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    return ours, theirs
+
+
+def outputs_and_grads(layer, x, states=None, pack=lambda x: x, scale=1):
+    y, *rest = layer(pack(x), states)
+    outputs = [y.data if isinstance(y, PackedSequence) else y, *tree_leaves(rest)]
+    waves = [torch.arange(y.numel(), device=y.device).sin().view(y.shape) for y in outputs]
+    seeds = [(scale * wave).to(x.dtype) for wave in waves]
+    sources = [x, *([] if states is None else tree_leaves(states)), *layer.parameters()]
+    return [each.detach() for each in (*outputs, *torch.autograd.grad(outputs, sources, seeds))]
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    for index, both in enumerate(zip(actual, expected, strict=True)):
+        assert_close(*(each.cpu().double().numpy() for each in both), tolerance, f"result {index}")
+
+
+@pytest.mark.parametrize(("cell", "proj_size"), [("LSTM", 0), ("LSTM", 3), ("GRU", 0)])
+@pytest.mark.parametrize("form", ["time_major", "batch_first", "unbatched", "packed", "sorted"])
+def test_outputs_and_gradients_equal_pytorchs(eager, cell, proj_size, form):
+    def randn(*shape):
+        shape = shape[::2] if form == "unbatched" else shape
+        return torch.randn(shape, device=eager.place, requires_grad=True)
+
+    def pack(x):
+        lengths = {"packed": [2, 5, 3], "sorted": [5, 3, 3]}.get(form)
+        return pack_padded_sequence(x, lengths, enforce_sorted=form == "sorted") if lengths else x
+
+    for layers, bidirectional, bias in itertools.product([1, 3], [False, True], [False, True]):
+        options = {"device": eager.place, **({"proj_size": proj_size} if proj_size else {})}
+        both = pair(cell, 4, 6, layers, bias, form == "batch_first", 0, bidirectional, **options)
+        count = layers * (1 + bidirectional)
+        h = randn(count, 3, proj_size or 6)
+        states = h if cell == "GRU" else (h, randn(count, 3, 6))
+        x = randn(3, 5, 4) if form == "batch_first" else randn(5, 3, 4)
+        assert_same(*(outputs_and_grads(layer, x, states, pack) for layer in both))
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["cpu"])
+def test_the_reference_is_pytorchs(eager, cell):
+    case = rnn_cases.make_case(cell.lower(), (3, 5, 4, 6), rnn_cases.BIASES)
+    layer = getattr(torch.nn, cell)(4, 6, batch_first=True, dtype=torch.float64)
+    layer.load_state_dict({f"{k}_l0": torch.tensor(v) for k, v in case.inputs.items() if k != "x"})
+    y = getattr(rnn, f"fused_{cell.lower()}")(**case.inputs)[0][0]
+    assert_close(y, layer(torch.tensor(case.inputs["x"]))[0].detach().numpy(), 1e-12)
+
+
+@pytest.mark.parametrize("cell", ["LSTM_fullc", "GRU"])
+def test_compiled_and_under_autocast(eager, cell):
+    layer = getattr(nn, cell)(4, 6, 2, bidirectional=True, device=eager.place)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (5, 7):
+        x = torch.randn(length, 3, 4, device=eager.place, requires_grad=True)
+        assert_same(outputs_and_grads(compiled, x), outputs_and_grads(layer, x), 1e-6)
+    with torch.autocast(eager.place, torch.bfloat16):
+        y = layer(x)[0]
+    assert y.dtype == torch.bfloat16
+    assert_same([y.detach()], [layer(x)[0].detach()], 2e-2)
+
+
+@each_cell
+def test_backward_after_eval_has_no_dropout(eager, cell):
+    ours, theirs = pair(cell, 4, 6, 2, device=eager.place)
+    ours.dropout = ours.drop_connect = 0.5
+    x = torch.randn(5, 3, 4, device=eager.place, requires_grad=True)
+    assert not torch.allclose(ours(x)[0], theirs(x)[0], atol=1e-3)
+    assert_same(outputs_and_grads(ours.eval(), x), outputs_and_grads(theirs, x))
+
+
+@each_cell
+@on_the_gpu
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("weight_scale", "grad_scale"), [(6, 1), (1e-4, 1), (1, 1e-8)], ids=["large", "tiny", "faint"]
+)
+def test_no_row_is_twice_as_far_off_as_cudnns(eager, cell, mode, weight_scale, grad_scale):
+    """Over 8 steps, since large weights are chaotic. A row is all that belongs to one sequence."""
+    torch.backends.cudnn.allow_tf32 = mode == "tf32"
+    options = {"device": "cuda", "dtype": getattr(torch, mode, torch.float32)}
+    ours, theirs = pair(cell, 512, 512, precision="fp32" if mode == "fp32" else "tf32", **options)
+    for parameter in (*ours.parameters(), *theirs.parameters()):
+        parameter.data.mul_(weight_scale)
+    x = torch.randn(8, 32, 512, **options, requires_grad=True)
+    exact = outputs_and_grads(copy.deepcopy(theirs).double(), x.double(), scale=grad_scale)
+    results = [outputs_and_grads(layer, x, scale=grad_scale) for layer in (ours, theirs)]
+    for index, (actual, peer, wanted) in enumerate(zip(*results, exact, strict=True)):
+        axes = (0, 2) if wanted.dim() == 3 else None
+        ours_off, peer_off = (
+            torch.linalg.vector_norm(y - wanted, dim=axes) for y in (actual, peer)
+        )
+        assert (ours_off <= 2 * peer_off).all(), (
+            f"result {index}: {(ours_off / peer_off).max()} times"
+        )
+
+
+@on_the_gpu
+def test_two_layers_on_two_streams_beside_a_long_kernel(eager):
+    """Each layer wants most of the GPU, so neither could finish with only part of its blocks."""
+    layers = [nn.LSTM(64, 1024, device="cuda"), nn.GRU(64, 1000, device="cuda")]
+    x = torch.randn(200, 20, 64, device="cuda", requires_grad=True)
+    expected = [outputs_and_grads(layer, x) for layer in layers]
+    streams, big = [torch.cuda.Stream() for _ in range(3)], torch.randn(8192, 8192, device="cuda")
+    torch.cuda.synchronize()
+    results = []
+    for _ in range(5):
+        with torch.cuda.stream(streams[2]):
+            torch.cuda._sleep(5_000_000)
+            big @ big
+        for layer, stream in zip(layers, streams, strict=False):
+            with torch.cuda.stream(stream):
+                results.append(outputs_and_grads(layer, x))
+    torch.cuda.synchronize()
+    for actual, wanted in zip(results, itertools.cycle(expected)):
+        assert all(map(torch.equal, actual, wanted))
+
+
+@on_the_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["persistent", "stepwise"])
+def test_more_than_2_to_the_31_elements(eager, path, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    layer = nn.LSTM(8, 512, batch_first=True, device="cuda", dtype=torch.float16)
+    x = torch.randn(512, 2100, 8, device="cuda", dtype=torch.float16)
+    assert 512 * 2100 * 4 * 512 > 2**31
+
+    def last_row(x):
+        y = layer(x.requires_grad_())[0]
+        return [y[-1].detach(), torch.autograd.grad(y, x, y.detach())[0][-1]]
+
+    assert_same(last_row(x), last_row(x[-1:].detach()), 2e-3)
+
+
+@on_the_gpu
+def test_asking_for_the_path(eager, monkeypatch):
+    assert seqfuse.rnn_path("lstm", 16, 300) == "persistent"
+    assert seqfuse.rnn_path("gru", 16, 8192, dtype=torch.bfloat16) == "stepwise"
+    assert seqfuse.rnn_path("lstm", 16, 300, proj_size=8) == "stepwise"
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", "stepwise")
+    assert seqfuse.rnn_path("lstm", 16, 300) == "stepwise"
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", "persistent")
+    with pytest.raises(ValueError, match=r"no such kernel .* with a projection"):
+        nn.LSTM(4, 6, proj_size=2, device="cuda")(torch.zeros(1, 1, 4, device="cuda"))
+
+
+def test_inference_saves_nothing(eager):
+    layer, x = nn.LSTM(4, 6, device=eager.place), torch.zeros(5, 3, 4, device=eager.place)
+    for grad_mode in (False, True):
+        with torch.set_grad_enabled(grad_mode), runners.torch_runner.RecordCalls() as recorded:
+            layer(x)
+        ((op, arguments),) = recorded.calls
+        assert op(*arguments)[-1].numel() == (np.prod([5, 3, 5 * 6]) if grad_mode else 1)
