@@ -13,7 +13,7 @@ from reference import rnn
 torch = runners.require_host("torch")
 
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
 import seqfuse  # noqa: E402
 from seqfuse.torch import nn  # noqa: E402
@@ -64,12 +64,17 @@ def test_outputs_and_gradients_equal_pytorchs(eager, cell, proj_size, form):
 
     for layers, bidirectional, bias in itertools.product([1, 3], [False, True], [False, True]):
         options = {"device": eager.place, **({"proj_size": proj_size} if proj_size else {})}
-        both = pair(cell, 4, 6, layers, bias, form == "batch_first", 0, bidirectional, **options)
+        ours, theirs = pair(
+            cell, 4, 6, layers, bias, form == "batch_first", 0, bidirectional, **options
+        )
         count = layers * (1 + bidirectional)
         h = randn(count, 3, proj_size or 6)
         states = h if cell == "GRU" else (h, randn(count, 3, 6))
         x = randn(3, 5, 4) if form == "batch_first" else randn(5, 3, 4)
-        assert_same(*(outputs_and_grads(layer, x, states, pack) for layer in both))
+        # cuDNN's own float32 LSTM can be further off than the tolerance, so it runs in float64.
+        wide = tree_map(torch.Tensor.double, (x, states))
+        expected = outputs_and_grads(theirs.double(), *wide, pack)
+        assert_same(outputs_and_grads(ours, x, states, pack), expected)
 
 
 @each_cell

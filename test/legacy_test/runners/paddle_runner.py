@@ -7,7 +7,6 @@ do not, as with 2.6.2 on Hopper.
 import contextlib
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -138,6 +137,8 @@ class Runner(BaseRunner):
 
     def array(self, tensor):
         assert tensor.place.is_gpu_place() == (self.device == "gpu")
+        if self.device == "gpu":
+            paddle.device.current_stream().synchronize()  # numpy() does not wait for a side stream
         return from_paddle(tensor.numpy())
 
     def gradients(self, outputs, sources, output_grads, **options):
@@ -226,6 +227,8 @@ class Runner(BaseRunner):
         return arrays[: len(outputs)], dict(zip(wrt, arrays[len(outputs) :], strict=True))
 
     def run_inference(self, function, inputs, wrt, output_grads):
+        if not self.own_kernels_work:
+            pytest.skip("this Paddle's predictor does not start on this GPU")
         if IS_PADDLE_2 and any(array.dtype == ml_dtypes.bfloat16 for array in inputs.values()):
             pytest.skip("Paddle 2.6's predictor cannot return bfloat16")
         model = function(**self.tensors(inputs, ()))
@@ -236,10 +239,7 @@ class Runner(BaseRunner):
             full_graph=True,
         )
         with tempfile.TemporaryDirectory() as folder:
-            # Saving passes each output through a `scale` by 1, one of Paddle's own kernels.
-            scale = paddle.scale if self.own_kernels_work else lambda x, *_, **__: x
-            with mock.patch("paddle.scale", scale):
-                paddle.jit.save(layer, f"{folder}/model")
+            paddle.jit.save(layer, f"{folder}/model")
             arrays = {spec["name"]: x for spec, x in zip(specs, inputs.values(), strict=True)}
             outputs = predict(f"{folder}/model", arrays, self.device == "gpu")
         return with_gaps(outputs, model), None
