@@ -48,7 +48,7 @@ def _replayed(run: Run) -> Run:
     with torch.cuda.graph(graph, stream=stream):
         results = run()
 
-    def replay() -> Sequence[torch.Tensor]:
+    def replay(keep_alive: Run = run) -> Sequence[torch.Tensor]:  # the graph reads its tensors
         graph.replay()
         return results
 

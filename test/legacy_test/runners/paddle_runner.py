@@ -124,16 +124,21 @@ class Runner(BaseRunner):
         self.own_kernels_work = device == "cpu" or not gpu_problem()
 
     def tensor(self, array, requires_grad=False):
+        self._await_gpu()
         if self.mode == "eager" and self.device == "cpu" and not array.flags.c_contiguous:
             memory, shape, strides, offset = storage_of(array)
             flat = paddle.to_tensor(to_paddle(memory))
             tensor = paddle.as_strided(flat, shape, strides, offset * array.itemsize)
         else:
             tensor = paddle.to_tensor(to_paddle(array), place=self.place)
-        if self.device == "gpu":
-            paddle.device.synchronize()  # the copy is not ordered with a side stream
+        self._await_gpu()
         tensor.stop_gradient = not requires_grad
         return tensor
+
+    def _await_gpu(self):
+        """`to_tensor` copies outside a side stream's order, into memory that may just be freed."""
+        if self.device == "gpu":
+            paddle.device.synchronize()
 
     def array(self, tensor):
         assert tensor.place.is_gpu_place() == (self.device == "gpu")

@@ -1,8 +1,8 @@
 // The cell warps: they turn the product's sums into the next vector, and move all else to and from
 // global memory. common/rnn/cell.h has the maths.
 //
-// Only the stretch from AwaitFull to Publish holds up the other blocks. So whatever can be worked
-// out earlier is, and the results are stored afterwards.
+// Only the stretch from the sums' arrival to Publish holds up the other blocks. So whatever can be
+// worked out earlier is, and the results are stored afterwards.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/exchange.cuh"
@@ -99,7 +99,7 @@ class CellWarp {
         State(chunk, i) = Has(chunk, i) ? r.state[StateIndex(chunk, i)] : 0;
     }
     __syncwarp();
-    if (chunks_ > 1) shared_.SignalEmpty();
+    if (chunks_ > 1) shared_.Empty().Signal();
   }
 
   __device__ void Forward() {
@@ -148,7 +148,7 @@ class CellWarp {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) h[i] = site.active & HasUnit(i) ? h[i] : 0;
       Publish(to, Publishes(site.chunk), h, TagOf(site.step + 1));
-      if (chunks_ == 1) shared_.SignalEmpty();
+      if (chunks_ == 1) shared_.Empty().Signal();
       StoreOutputs(site, h, state, saved);
     }
     StoreStates();
@@ -232,11 +232,11 @@ class CellWarp {
     return site;
   }
 
-  __device__ void Gather(float (&sums)[kCount][4]) const {
-    shared_.AwaitFull();
+  __device__ void Gather(float (&sums)[kCount][4]) {
+    full_.Await();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) shared_.Gather(sums_ + 8 * i, sums[i]);
-    if (chunks_ > 1) shared_.SignalEmpty();
+    if (chunks_ > 1) shared_.Empty().Signal();
   }
 
   __device__ void StoreOutputs(const Site& site, const float (&h)[kCount],
@@ -263,7 +263,7 @@ class CellWarp {
 
   // Round n takes the product of round n - 1, and does step T - 1 - n. Round T only stores it.
   template <bool kFirst>
-  __device__ void StepBackward(int round, int chunk) const {
+  __device__ void StepBackward(int round, int chunk) {
     const Site site = SiteOf(steps_ - 1 - round, chunk);
     Pending<T> loaded[kCount][rnn::kSaved + 2];
     Pending<float> final_grads[kCount];
@@ -303,7 +303,7 @@ class CellWarp {
     Publish(to + slots_.part_bytes, publishes, grads[1], TagOf(round));
     Publish(to + 2 * slots_.part_bytes, publishes, third, TagOf(round));
     Publish(to + 3 * slots_.part_bytes, publishes & (gates_ == 4), grads[3], TagOf(round));
-    if (!kFirst && chunks_ == 1) shared_.SignalEmpty();
+    if (!kFirst && chunks_ == 1) shared_.Empty().Signal();
 
     O* gate_grads = Place(r_.gate_grads, site, rnn::kGateGrads * hidden_);
 #pragma unroll
@@ -346,7 +346,7 @@ class CellWarp {
     return mailboxes_ + (index * 4 * kCells + thread_);
   }
 
-  __device__ void SendShares(int round, int chunk) const {
+  __device__ void SendShares(int round, int chunk) {
     const int gate = gates_ == 4 ? blockIdx.x % 4 : blockIdx.x % 3;
     uint32_t* first =
         Mailbox(chunk) - 3 * gate * kCells;  // this sender's place at the team's first
@@ -391,6 +391,7 @@ class CellWarp {
   const rnn::Recurrence<T, O>& r_;
   const Plan& plan_;
   const Shared<kPrecision, kUnits> shared_;
+  Barrier full_ = Shared<kPrecision, kUnits>::Full();
   Slots slots_;
   const int thread_, row_, unit_, batch_;  // in the first chunk
   const int rows_, chunks_, hidden_, steps_, gates_, time_rows_, batch_rows_;

@@ -23,6 +23,7 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
   if (!publishes && !(kBackward && team * kUnits < r.hidden)) return;
 
   const int rows = min(plan.group_rows, int(r.batch_size - blockIdx.y * plan.group_rows));
+  Shared<kPrecision, kUnits>::InitialiseBarriers();
   if (threadIdx.x < kProductThreads) {
     ProductWarp<kPrecision, kUnits> warp(plan, buffers, Shared<kPrecision, kUnits>(plan));
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);

@@ -27,7 +27,7 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   plan.groups = CeilDiv(batch_size, plan.group_rows);
   plan.chunks = CeilDiv(plan.group_rows, kChunkRows);
   const int64_t states = int64_t{plan.chunks} * kChunkRows * (shape.units + 1) * sizeof(float);
-  const int64_t fixed = kWarps * shape.SumsPerWarp() * sizeof(float4) + states;
+  const int64_t fixed = (1 + kWarps * shape.SumsPerWarp()) * sizeof(float4) + states;
   if (fixed > shared_limit) return false;
 
   const int tile_bytes = shape.Pieces() * kProductThreads * sizeof(uint2);

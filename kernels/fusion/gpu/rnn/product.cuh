@@ -49,6 +49,7 @@ class ProductWarp {
     uint32_t sums_to = shared_.SumsOfLane();
     asm volatile("" : "+r"(sums_to));  // or it would be worked out anew for each chunk
 
+    Barrier empty = shared_.Empty();
     Source source = source_of(0, 0);
     Request(source);
     for (int round = 0, chunk = 0; round < rounds;) {
@@ -61,17 +62,16 @@ class ProductWarp {
       // second trip to L2.
       if (chunks > 1) {
         Request(source);
-        shared_.AwaitEmpty();
+        empty.Await();
       }
       Store(sums, sums_to);
-      shared_.SignalFull();
+      shared_.Full().Signal();
       if (chunks == 1) {
-        shared_.AwaitEmpty();
+        empty.Await();
         for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
         Request(source);
       }
     }
-    if (chunks > 1) shared_.AwaitEmpty();
   }
 
  private:

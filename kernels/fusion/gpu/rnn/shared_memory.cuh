@@ -1,11 +1,13 @@
 // A persistent block's shared memory, and the two barriers between its product and cell warps.
 //
+//   barriers  16 bytes
 //   sums      float4 [kWarps][16 rows][SumPitch]    each warp's share of a unit's four sums
 //   weights   uint2  [shared_tiles][pieces][kProductThreads]
 //   states    float  [chunks][16 rows][units]
 //   lengths   int    [chunks][16 rows]
 #pragma once
 
+#include "kernels/funcs/barrier.cuh"
 #include "kernels/fusion/gpu/rnn/plan.h"
 
 namespace seqfuse::gpu::persistent {
@@ -51,30 +53,30 @@ class Shared {
     memcpy(to, &parts[kWarps - 2], sizeof(float4));
   }
 
-  __device__ static void SignalFull() { Arrive<1>(); }
-  __device__ static void AwaitFull() { Await<1>(); }
-  __device__ static void SignalEmpty() { Arrive<2>(); }
-  __device__ static void AwaitEmpty() { Await<2>(); }
+  // The product warps signal that the sums are full, and the cell warps that they are empty.
+  __device__ static Barrier Full() { return Barrier(&Memory()->x); }
+  __device__ static Barrier Empty() { return Barrier(&Memory()->z); }
+
+  __device__ static void InitialiseBarriers() {
+    if (threadIdx.x == 0) {
+      Full().Initialise(kProductThreads);
+      Empty().Initialise(kCellThreads);
+    }
+    __syncthreads();
+  }
 
  private:
   static constexpr Shape kShape{kPrecision, kUnits};
   static constexpr int kPitch = kShape.SumPitch(), kSumsPerWarp = kShape.SumsPerWarp();
-  static constexpr int kTileWords = kShape.Pieces() * kProductThreads, kThreads = kShape.Threads();
+  static constexpr int kTileWords = kShape.Pieces() * kProductThreads,
+                       kCellThreads = kShape.CellThreads();
 
-  __device__ static float4* Sums() {
+  __device__ static float4* Memory() {
     extern __shared__ float4 memory[];
     return memory;
   }
 
-  template <int kBarrier>
-  __device__ static void Arrive() {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-  }
-
-  template <int kBarrier>
-  __device__ static void Await() {
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-  }
+  __device__ static float4* Sums() { return Memory() + 1; }
 
   const Plan& plan_;
 };
