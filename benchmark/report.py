@@ -41,7 +41,10 @@ def _cells(row: Record, peers: list[str]) -> dict[str, str]:
     if row["limit_us"]:
         cells["Of a copy"] = f"{row['copy_us'] / ours:.0%}"
         cells["Of the limit"] = f"{row['limit_us'] / ours:.0%}"
-    peaks = [row["peak_bytes"][name] / 2**20 for name in (OURS, peer) if name]
+    # A graph's replay allocates nothing, so its memory is that of the call that it recorded.
+    peaks = [
+        row["peak_bytes"][name.removesuffix(", graph")] / 2**20 for name in (OURS, peer) if name
+    ]
     cells["Peak MiB, ours / peer"] = " / ".join(f"{peak:.{int(peak < 10)}f}" for peak in peaks)
     return {**cells, "Path": row["note"]} if row["note"] else cells
 

@@ -27,7 +27,7 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/rotary.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/rotary.md", "docs/rnn.md"])
 def test_snippets(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets

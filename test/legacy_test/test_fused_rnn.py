@@ -85,7 +85,7 @@ def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
 @pytest.mark.parametrize(
     ("dtype", "precision", "batch_size", "hidden"),
     [
-        ("float32", "tf32", 64, 1728),
+        ("float32", "tf32", 72, 1728),
         ("float32", "tf32", 512, 512),
         ("float32", "tf32", 5, 1150),
         ("float32", "fp32", 16, 1728),
@@ -93,6 +93,7 @@ def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
         ("float32", "bf16", 33, 1500),
         ("bfloat16", "tf32", 72, 1728),
         ("bfloat16", "tf32", 100, 300),
+        ("bfloat16", "tf32", 512, 512),
         ("float16", "tf32", 72, 1727),
         ("float16", "tf32", 16, 1024),
     ],

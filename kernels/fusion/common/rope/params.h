@@ -125,7 +125,8 @@ SEQFUSE_HOST_DEVICE void SinCos(double angle, float& sine, float& cosine) {
 #endif
 }
 
-struct Params {
+// All but the frequencies from the host. A kernel that needs none starts sooner without them.
+struct LeanParams {
   DType dtype;
   bool backward = false;
   bool interleaved = false;
@@ -141,10 +142,8 @@ struct Params {
   int64_t table_len = 0;
   double scale = 1;
   double ratio = 0;       // of each frequency to the one before, if they form a geometric series
-  FloatPointer inv_freq;  // if null, `frequencies` holds them
+  FloatPointer inv_freq;  // if null, Params has them
   int64_t inv_freq_stride = 0;
-  // Frequencies from the host travel as kernel parameters: no copy, and a CUDA graph keeps them.
-  double frequencies[kInlineFrequencies];
 
   SEQFUSE_HOST_DEVICE int64_t Tokens() const { return batch_size * seq_len; }
   SEQFUSE_HOST_DEVICE int64_t Heads() const {
@@ -177,6 +176,11 @@ struct Params {
   SEQFUSE_HOST_DEVICE Turn<Acc> Oriented(Acc cos_a, Acc cos_b, Acc sin_a, Acc sin_b) const {
     return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
   }
+};
+
+struct Params : LeanParams {
+  // Frequencies from the host travel as kernel parameters: no copy, and a CUDA graph keeps them.
+  double frequencies[kInlineFrequencies];
 
   // A bad position gives NaN.
   template <typename Acc>

@@ -136,6 +136,7 @@ void LaunchForMode(Context& context, const Params& params) {
     return LaunchVectorised<T, Mode::kNormBackward, kNarrow>(context, params);
   }
   if (params.HasNorm()) return LaunchVectorised<T, Mode::kNorm, kNarrow>(context, params);
+  if (params.ratio != 0) return LaunchVectorised<T, Mode::kGeometric, kNarrow>(context, params);
   LaunchVectorised<T, Mode::kFrequencies, kNarrow>(context, params);
 }
 

@@ -17,7 +17,10 @@
 
 namespace seqfuse::gpu::rope_vectorised {
 
-enum class Mode { kTables, kFrequencies, kNorm, kNormBackward };
+enum class Mode { kTables, kGeometric, kFrequencies, kNorm, kNormBackward };
+
+template <Mode kMode>
+using ParamsOf = std::conditional_t<kMode <= Mode::kGeometric, rope::LeanParams, rope::Params>;
 
 // In the narrow form vectors have 8 bytes and a group takes one head. That shortens each thread's
 // path, which is what a small problem needs, and it serves heads that are aligned to 8 bytes only.
@@ -77,7 +80,7 @@ class Lane {
   static constexpr bool kHasNorms = kMode == Mode::kNorm || kBackward;
   using Vector = AlignedVector<T, kWidth>;
 
-  __device__ Lane(const rope::Params& params, const Plan& plan, int slot)
+  __device__ Lane(const ParamsOf<kMode>& params, const Plan& plan, int slot)
       : params_(params),
         plan_(plan),
         lane_(threadIdx.x & ((1 << plan.lanes_log2) - 1)),
@@ -218,15 +221,10 @@ class Lane {
   }
 
   __device__ void FindTurn(const rope::Token& token) {
-    double angles[kWidth];
-    if (kMode != Mode::kTables) LoadFrequencies(angles);
     const rope::Positions& positions = params_.positions;
-    auto [start, valid] = positions.sequences
-                              ? StartInPacked(positions, token.step)
-                              : Start{positions.StartIn(token.batch, token.step), true};
-    if constexpr (kMode == Mode::kTables) {
-      const int64_t row = positions.OnAxis(token, 0, start);
-      valid = valid && row >= 0 && row < params_.table_len;
+    if constexpr (kMode == Mode::kTables) {  // which come with no offsets and no packing
+      const int64_t row = positions.ids ? positions.OnAxis(token, 0, 0) : token.step;
+      const bool valid = uint64_t(row) < uint64_t(params_.table_len);
       float sines[kValues], cosines[kValues];
       const int64_t safe_row = valid ? row : 0;
       if (IsFloat(params_.sin.values)) {
@@ -243,10 +241,16 @@ class Lane {
                              sines[First(i)], sines[Second(i)]);
       }
     } else {
+      double angles[kWidth];
+      FindFrequencies(angles);
+      const auto [start, valid] = positions.sequences
+                                      ? StartInPacked(positions, token.step)
+                                      : Start{positions.StartIn(token.batch, token.step), true};
       if (positions.HasAxes()) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i)
+        for (int i = 0; i < kWidth; ++i) {
           angles[i] *= PositionOfPair(positions, token, PairOf(i), start);
+        }
       } else {
         const double position = positions.OnAxis(token, 0, start);
 #pragma unroll
@@ -263,15 +267,19 @@ class Lane {
     }
   }
 
-  __device__ void LoadFrequencies(double* to) const {
-    if (params_.ratio != 0) {  // multiplying is quicker than a load that misses the cache
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const bool follows = kInterleaved ? i % (kWidth / 2) : i;
-        to[i] = follows ? to[i - 1] * params_.ratio : Power(params_.ratio, PairOf(i));
-      }
-      return;
+  __device__ void FindFrequencies(double* to) const {
+    if constexpr (kMode != Mode::kGeometric) {
+      if (kMode == Mode::kFrequencies || params_.ratio == 0) return LoadFrequencies(to);
     }
+    // Multiplying is quicker than a load that misses the cache.
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const bool follows = kInterleaved ? i % (kWidth / 2) : i;
+      to[i] = follows ? to[i - 1] * params_.ratio : Power(params_.ratio, PairOf(i));
+    }
+  }
+
+  __device__ void LoadFrequencies(double* to) const {
     const FloatPointer& given = params_.inv_freq;
     if (given.dtype == DType::kFloat32) {
 #pragma unroll
@@ -330,7 +338,7 @@ class Lane {
     for (int i = 0; i < kValues; ++i) grads[i] = inverse * fmaf(-x[i], along, grads[i]);
   }
 
-  const rope::Params& params_;
+  const ParamsOf<kMode>& params_;
   const Plan& plan_;
   const int lane_, part_index_;
   const rope::Part& part_;
@@ -346,7 +354,7 @@ class Lane {
 template <typename T, Mode kMode, bool kInterleaved, bool kNarrow>
 __global__ void __launch_bounds__(kMaxThreads, kMode < Mode::kNorm ? 3 : 2)
     Kernel(const __grid_constant__ Plan plan, float* partials,
-           const __grid_constant__ rope::Params params) {
+           const __grid_constant__ ParamsOf<kMode> params) {
   const uint32_t group =
       blockIdx.x * (blockDim.x >> plan.lanes_log2) + (threadIdx.x >> plan.lanes_log2);
   const auto [first_token, slot] = plan.slots.Divide(group);
