@@ -268,10 +268,15 @@ class Lane {
   }
 
   __device__ void FindFrequencies(double* to) const {
-    if constexpr (kMode != Mode::kGeometric) {
-      if (kMode == Mode::kFrequencies || params_.ratio == 0) return LoadFrequencies(to);
+    if constexpr (kMode == Mode::kGeometric) {
+      MultiplyOutFrequencies(to);
+    } else {
+      kHasNorms&& params_.ratio != 0 ? MultiplyOutFrequencies(to) : LoadFrequencies(to);
     }
-    // Multiplying is quicker than a load that misses the cache.
+  }
+
+  // This is quicker than a load that misses the cache.
+  __device__ void MultiplyOutFrequencies(double* to) const {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const bool follows = kInterleaved ? i % (kWidth / 2) : i;
