@@ -33,10 +33,4 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint4& a, const uint2& 
 
 #undef SEQFUSE_MMA
 
-__device__ __forceinline__ uint32_t RoundToTf32(float value) {
-  uint32_t rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
-  return rounded;
-}
-
 }  // namespace seqfuse::gpu

@@ -36,7 +36,7 @@ struct Shape {
     return precision == Precision::kTf32 ? units / 4 : units / 2;
   }
 
-  // A warp keeps the weights of this many tiles in registers: at most 64 of them.
+  // A warp keeps the weights of this many tiles in registers, which takes at most 64 a lane.
   SEQFUSE_HOST_DEVICE constexpr int RegisterTiles() const {
     return units == 4 ? kWindow : 32 / Pieces();
   }
