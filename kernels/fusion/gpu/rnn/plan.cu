@@ -34,8 +34,11 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   const int beyond_registers = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
   plan.shared_tiles = std::min<int>(beyond_registers, (shared_limit - fixed) / tile_bytes);
   plan.shared_bytes = fixed + plan.shared_tiles * tile_bytes;
-  // Weights in float32 may leave up to half in the L2 cache.
-  const int cached_limit = shape.precision == Precision::kFloat32 ? plan.warp_tiles / 2 : 0;
+  // Weights in float32 may leave up to half in the L2 cache, but none of the first window's: the
+  // kernel looks for those only in registers and shared memory.
+  const bool may_cache = shape.precision == Precision::kFloat32 &&
+                         shape.RegisterTiles() + plan.shared_tiles >= kWindow;
+  const int cached_limit = may_cache ? plan.warp_tiles / 2 : 0;
   return beyond_registers - plan.shared_tiles <= cached_limit;
 }
 
