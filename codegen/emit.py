@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from . import paddle_variants
+from .paddle_registrations import costly_inputs, registrations
 from .spec import Attr, Op
 from .wrappers import Function, binding_parameters, public_functions, wrapper_files
 
@@ -50,9 +50,9 @@ def op_table(ops: dict[str, Op]) -> dict[str, str]:
 
 
 def paddle_adapter(ops: dict[str, Op]) -> dict[str, str]:
-    variants = [variant for op in _forward(ops) for variant in paddle_variants.variants(op, ops)]
+    everything = [each for op in _forward(ops) for each in registrations(op, ops)]
     path = "python/_paddle/adapter/generated/registrations.inc"
-    return {path: _render("registrations.inc", variants=variants)}
+    return {path: _render("registrations.inc", registrations=everything)}
 
 
 def _torch_schema(op: Op) -> str:
@@ -81,8 +81,8 @@ def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
             parameters=binding_parameters,
             return_type=_return_type,
             schema=_torch_schema,
-            switches=paddle_variants.switches,
-            variants=paddle_variants.variants,
+            costly_inputs=costly_inputs,
+            registrations=registrations,
         )
         for path in wrapper_files(wrappers) if host != "paddle" else ():
             notice = f"# A copy of {PACKAGES['paddle']}/{path.name}. Do not edit.\n"

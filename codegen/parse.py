@@ -12,7 +12,6 @@ _SHARED = (
     "args",
     "output",
     "optional",
-    "only_with",
     "infer_meta.func",
     "kernel.func",
     "kernel.data_type",
@@ -27,7 +26,7 @@ FORWARD_FIELDS = (
     "backward",
     "doc",
 )
-BACKWARD_FIELDS = ("backward_op", "forward", *_SHARED)
+BACKWARD_FIELDS = ("backward_op", "forward", *_SHARED, "only_with")
 
 
 def read_ops(folder: Path) -> dict[str, Op]:
@@ -67,12 +66,11 @@ def _forward(entry: Entry) -> Op:
         raise entry.error("op", "must not contain '_grad', by which Paddle knows backward ops")
     tensors, attrs = entry.arguments()
     outputs = entry.outputs(taken=[*tensors, *(attr.name for attr in attrs)])
-    optional = entry.names("optional", tensors)
+    optional = entry.names("optional", [*tensors, *outputs])
     leads = _leads(entry, tensors)
     if all(name in optional for name in leads):
         raise entry.error("kernel.data_type", "must name an input that is not optional")
     on_cpu = entry.names("data_transform.skip_transform", tensors)
-    only_with = entry.mapping("only_with", outputs, optional)
     intermediate = entry.names("intermediate", outputs)
     whole_numbers = [attr.name for attr in attrs if attr.type == ATTR_TYPES["int64_t"]]
     dynamic = entry.names("dynamic_attrs", whole_numbers)
@@ -80,10 +78,7 @@ def _forward(entry: Entry) -> Op:
         entry.name,
         tuple(Input(name, name in optional, name in leads, name in on_cpu) for name in tensors),
         tuple(replace(attr, dynamic=attr.name in dynamic) for attr in attrs),
-        tuple(
-            Output(name, name in only_with, name in intermediate, only_with.get(name, ()))
-            for name in outputs
-        ),
+        tuple(Output(name, name in optional, name in intermediate) for name in outputs),
         *_functions(entry),
         doc=entry.text("doc"),
     )
@@ -98,7 +93,8 @@ def _backward(entry: Entry, forward: Op) -> tuple[Op, Gradient]:
         known[output.name] = Source("output", index)
         known[f"{output.name}_grad"] = Source("grad", index)
     forward_inputs = [tensor.name for tensor in forward.inputs]
-    only_with = entry.mapping("only_with", tensors, [t.name for t in forward.inputs if t.optional])
+    saved = [name for name in tensors if name in forward_inputs]
+    only_with = entry.mapping("only_with", saved, [t.name for t in forward.inputs if t.optional])
     leads = _leads(entry, tensors)
 
     inputs, sources = [], []

@@ -49,7 +49,6 @@ class Output:
     name: str
     optional: bool = False
     intermediate: bool = False
-    only_with: tuple[str, ...] = ()  # it exists only with one of these inputs
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,8 @@ struct LayerDims {
     ExpectShape(tensor, {outer(), inner(), width});
   }
 
-  // One that is not wanted has a single element, since Paddle 2.6 has no empty outputs.
-  void SetSequence(Tensor& tensor, int64_t width, DType dtype, bool wanted = true) {
-    wanted ? SetMeta(tensor, {outer().size, inner().size, width}, dtype)
-           : SetMeta(tensor, {1}, dtype);
+  void SetSequence(Tensor& tensor, int64_t width, DType dtype) {
+    SetMeta(tensor, {outer().size, inner().size, width}, dtype);
   }
 
   Dim saved() const {
@@ -70,14 +68,14 @@ LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
 template <typename Args, typename Outs>
 void SetOutputs(const Args& args, LayerDims& dims, Outs& outs) {
   dims.SetSequence(outs.y, dims.output.size, args.x.dtype);
-  dims.SetSequence(outs.saved, dims.saved().size, args.x.dtype, args.save);
+  if (args.save) dims.SetSequence(outs.saved, dims.saved().size, args.x.dtype);
   SetMeta(outs.h, {dims.batch_size.size, dims.output.size}, args.x.dtype);
 }
 
 template <typename Args, typename Outs>
 void SetGrads(const Args& args, LayerDims& dims, Outs& outs) {
   Dim saved = dims.saved();
-  if (args.save) dims.ExpectSequence(args.saved, saved, args.x);
+  dims.ExpectSequence(args.saved, saved, args.x);
   dims.ExpectSequence(args.y, dims.output, args.x);
   dims.ExpectSequence(args.y_grad, dims.output, args.x);
   ExpectDTypeOf(args.h_grad, args.x);
@@ -106,7 +104,7 @@ void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
   SetOutputs(args, dims, outs);
   SetMeta(outs.c, {dims.batch_size.size, dims.hidden.size}, args.x.dtype);
-  dims.SetSequence(outs.cells, dims.hidden.size, args.x.dtype, args.return_cells);
+  if (args.return_cells) dims.SetSequence(outs.cells, dims.hidden.size, args.x.dtype);
 }
 
 void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& outs) {
@@ -114,7 +112,7 @@ void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& ou
   SetGrads(args, dims, outs);
   ExpectDTypeOf(args.c_grad, args.x);
   ExpectShape(args.c_grad, {dims.batch_size, dims.hidden});
-  if (args.return_cells) dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
+  dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
   SetLike(outs.weight_ho_grad, args.weight_ho);
   SetLike(outs.initial_c_grad, args.initial_c);
 }

@@ -52,10 +52,7 @@ def test_a_new_op_appears_everywhere(tmp_path):
         assert ast.get_docstring(binding).strip() == "Scale x."
         assert "from ._ops import fused_scale" in files[f"python/{package}/__init__.py"]
     assert "F.fused_scale(x, bias=None, factor=2.0," in files["docs/api.md"]
-    assert (
-        '"seqfuse_fused_scale__bias", 1'
-        in files["python/_paddle/adapter/generated/registrations.inc"]
-    )
+    assert '"seqfuse_fused_scale", 1' in files["python/_paddle/adapter/generated/registrations.inc"]
 
 
 @pytest.mark.parametrize(

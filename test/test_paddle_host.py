@@ -15,7 +15,7 @@ from reference import rope
 
 paddle = runners.require_host("paddle")
 
-from codegen.paddle_variants import variants  # noqa: E402
+from codegen.paddle_registrations import registrations  # noqa: E402
 from codegen.parse import read_ops  # noqa: E402
 from seqfuse._paddle import build  # noqa: E402
 from seqfuse.incubate.nn import functional as F  # noqa: E402
@@ -77,6 +77,15 @@ def test_our_signature_starts_with_paddles():
     assert ours[: len(theirs)] == theirs
 
 
+def test_an_input_that_gets_no_gradient_keeps_that_of_its_other_uses():
+    paddle.set_device("cpu")
+    q, table = (paddle.to_tensor(x, stop_gradient=False) for x in (Q, Q[0, :, 0]))
+    doubled = 2 * table
+    out, _, _ = F.fused_rotary_position_embedding(q, sin=doubled, cos=doubled)
+    (out.sum() + doubled.sum()).backward()
+    np.testing.assert_array_equal(table.grad.numpy(), np.full((3, 8), 2))
+
+
 def all_rotary_ops(ops, q, weight, outputs_of=lambda result: result):
     """The program in test/data/. `ops` is SeqFuse or the reference."""
     options = {"style": "half", "inv_freq": [0.9, 0.1], "scale": 1.5, "offset": 2**20}
@@ -121,13 +130,11 @@ def test_the_names_in_saved_programs_never_change():
     """test/data/paddle_ops.json may gain ops, but an entry stays as it is."""
     ops = read_ops(ROOT / "yaml")
     current = {
-        variant.name: " | ".join(
-            f"{' '.join(each.inputs)} -> {' '.join(each.outputs)}"
-            for each in variant.registrations[:2]
-        )
+        each.name + "_grad" * each.order: f"{' '.join(each.inputs)} -> {' '.join(each.outputs)}"
         for op in ops.values()
         if op.order == 0
-        for variant in variants(op, ops)
+        for each in registrations(op, ops)
+        if each.op
     }
     assert current == json.loads((DATA / "paddle_ops.json").read_text())
 

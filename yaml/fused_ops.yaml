@@ -5,7 +5,7 @@
           Tensor initial_h, Tensor sequence_length, bool reverse = false, bool time_major = false,
           str precision = "tf32", bool save = true)
   output : Tensor(y), Tensor(h), Tensor(saved)
-  optional : bias_ih, bias_hh, initial_h, sequence_length
+  optional : bias_ih, bias_hh, initial_h, sequence_length, saved
   intermediate : saved
   infer_meta :
     func : FusedGruInferMeta
@@ -37,7 +37,7 @@
           bool reverse = false, bool time_major = false, str precision = "tf32",
           bool return_cells = false, bool save = true)
   output : Tensor(y), Tensor(h), Tensor(c), Tensor(cells), Tensor(saved)
-  optional : bias_ih, bias_hh, initial_h, initial_c, sequence_length, weight_ho
+  optional : bias_ih, bias_hh, initial_h, initial_c, sequence_length, weight_ho, cells, saved
   intermediate : saved
   infer_meta :
     func : FusedLstmInferMeta
@@ -117,9 +117,7 @@
           double[] frequencies = {}, int64_t rotary_dim = -1, double scale = 1.0,
           int64_t offset = 0, int64_t[] mrope_sections = {}, double norm_eps = 1e-6)
   output : Tensor(out_q), Tensor(out_k)
-  optional : k, inv_freq, position_ids, offsets, cu_seqlens, q_norm, k_norm
-  only_with :
-    out_k : k
+  optional : k, inv_freq, position_ids, offsets, cu_seqlens, q_norm, k_norm, out_k
   infer_meta :
     func : FusedRopeInferMeta
   kernel :
@@ -168,10 +166,7 @@
           bool use_neox_rotary_style = true, bool time_major = false,
           double rotary_emb_base = 10000.0)
   output : Tensor(out_q), Tensor(out_k), Tensor(out_v)
-  optional : k, v, sin, cos, position_ids
-  only_with :
-    out_k : k
-    out_v : v
+  optional : k, v, sin, cos, position_ids, out_k, out_v
   infer_meta :
     func : FusedRotaryPositionEmbeddingInferMeta
   kernel :

@@ -2,6 +2,10 @@
 //
 // Each custom op has one attribute, a list of "name=value" strings. That carries doubles, which
 // Paddle 2.6 lacks, and lets an op gain attributes without breaking saved programs.
+//
+// A static program cannot leave out an output, or an input that gets a gradient. It has a
+// placeholder of one element instead, and its list starts with "@absent=" and their names. The
+// gradients of placeholders are placeholders too. No op sees any of them.
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,10 +27,11 @@ namespace {
 
 struct Slot {
   const char* name;  // Paddle's
-  int index;         // among the op's inputs or outputs
+  int index;         // among the op's inputs or outputs, or -1 if the op does not read it
+  bool refused;      // the op is a derivative that does not exist if this input is given
 };
 
-// codegen/paddle_variants.py explains these.
+// codegen/paddle_registrations.py explains these.
 struct Registration {
   const char* name;
   int order;
@@ -55,33 +60,90 @@ auto Translating(const Action& action) {
   }
 }
 
-Call StartCall(const Registration& registration, const Attrs& attrs) {
-  if (!*registration.op) {
+// A call, and which of its slots hold placeholders.
+class SlottedCall {
+ public:
+  SlottedCall(const Registration& registration, const Attrs& attrs)
+      : call(OpOf(registration)), registration_(registration) {
+    constexpr std::string_view kAbsent = "@absent=";
+    for (std::string_view setting :
+         paddle::any_cast<const std::vector<std::string>&>(attrs.at(0))) {
+      if (setting.substr(0, kAbsent.size()) == kAbsent) {
+        absent_ = Concat(",", setting.substr(kAbsent.size()), ",");
+      } else {
+        call.SetAttribute(setting);
+      }
+    }
+  }
+
+  // `describe(position, index)` sets the op's input at `index` from Paddle's at `position`.
+  template <typename Describe>
+  void ReadInputs(const Describe& describe) {
+    size_t position = 0;
+    for (const Slot& slot : registration_.inputs) {
+      if (slot.index >= 0 && !IsPlaceholder(slot)) {
+        NamingOp(call.op, [&] { describe(position, slot.index); });
+        if (slot.refused && call.inputs[slot.index]) Refuse(registration_);
+      }
+      ++position;
+    }
+  }
+
+  bool IsPlaceholder(const Slot& slot) const {
+    if (absent_.empty()) return false;
+    const std::string_view name = slot.name;
+    return absent_.find("," + std::string(name.substr(0, name.find('@'))) + ",") != absent_.npos;
+  }
+
+  static Tensor Placeholder() {
+    Tensor placeholder;
+    const int64_t size = 1;
+    placeholder.SetShape(&size, 1);
+    placeholder.dtype = DType::kFloat32;
+    return placeholder;
+  }
+
+  Call call;
+
+ private:
+  [[noreturn]] static void Refuse(const Registration& registration) {
     throw RuntimeError(registration.name, ": this call has no second derivative");
   }
-  Call call(FindOp(registration.op));
-  for (const std::string& setting :
-       paddle::any_cast<const std::vector<std::string>&>(attrs.at(0))) {
-    call.SetAttribute(setting);
+
+  static const OpDef& OpOf(const Registration& registration) {
+    if (!*registration.op) Refuse(registration);
+    return FindOp(registration.op);
   }
-  return call;
-}
+
+  const Registration& registration_;
+  std::string absent_;  // names, each between commas
+};
 
 void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& kernel) {
-  Call call = StartCall(registration, kernel.Attrs());
+  SlottedCall slotted(registration, kernel.Attrs());
+  Call& call = slotted.call;
   std::vector<const paddle::Tensor*> given(call.inputs.size());
-  size_t position = 0;
-  for (const Slot& slot : registration.inputs) {
-    given[slot.index] = &kernel.InputAt(kernel.InputRangeAt(position++).first);
-    NamingOp(call.op, [&] { Read(*given[slot.index], call.inputs[slot.index]); });
-  }
+  slotted.ReadInputs([&](size_t position, int index) {
+    given[index] = &kernel.InputAt(kernel.InputRangeAt(position).first);
+    Read(*given[index], call.inputs[index]);
+  });
   PaddleContext context(*given[LeadingInput(call)], call.outputs.size());
   Run(context, call);
 
-  position = 0;
+  size_t position = 0;
   for (const Slot& slot : registration.outputs) {
     paddle::Tensor* result = kernel.MutableOutputAt(kernel.OutputRangeAt(position++).first);
-    if (call.outputs[slot.index]) paddle::AssignTensorImpl(context.outputs[slot.index], result);
+    Tensor& output = call.outputs[slot.index];
+    if (slotted.IsPlaceholder(slot)) {
+      output = SlottedCall::Placeholder();
+      context.AllocateOutput(slot.index, output);
+      context.Fill(output.data, 0, output.bytes());  // or a check for NaN might find one
+    }
+    if (output) {
+      paddle::AssignTensorImpl(context.outputs[slot.index], result);
+    } else if (registration.order == 0) {
+      result->set_impl(nullptr);  // which Python sees as a tensor with no axes
+    }
   }
 }
 
@@ -89,16 +151,17 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
 template <typename Describe, typename Extract>
 auto Infer(const Registration& registration, const Attrs& attrs, const Describe& describe,
            const Extract& extract) {
-  Call call = StartCall(registration, attrs);
-  size_t position = 0;
-  for (const Slot& slot : registration.inputs) {
-    const bool optional = call.op.inputs[slot.index].optional;
-    NamingOp(call.op, [&] { describe(position++, call.inputs[slot.index], optional); });
-  }
+  SlottedCall slotted(registration, attrs);
+  Call& call = slotted.call;
+  slotted.ReadInputs([&](size_t position, int index) {
+    describe(position, call.inputs[index], call.op.inputs[index].optional);
+  });
   InferMeta(call);
   std::vector<decltype(extract(Tensor{}))> results;
-  for (const Slot& slot : registration.outputs)
-    results.push_back(extract(call.outputs[slot.index]));
+  for (const Slot& slot : registration.outputs) {
+    const bool placeholder = slotted.IsPlaceholder(slot);
+    results.push_back(extract(placeholder ? SlottedCall::Placeholder() : call.outputs[slot.index]));
+  }
   return results;
 }
 

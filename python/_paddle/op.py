@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle.base import core
@@ -27,14 +27,6 @@ _ERROR_TYPES = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeE
 _gpu_unchecked = paddle.is_compiled_with_cuda()
 
 
-class Variant(NamedTuple):
-    """A registered custom op. The dicts map Paddle's names to indices in the YAML's order."""
-
-    name: str
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-
-
 class Op:
     def __init__(
         self,
@@ -43,25 +35,29 @@ class Op:
         inputs: tuple[str, ...],
         optional: tuple[str, ...],
         attrs: tuple[str, ...],
-        output_count: int,
         leads: tuple[int, ...],
         differentiable: tuple[int, ...],
-        switches: tuple[int, ...],
-        variants: dict[tuple[bool, ...], Variant],
+        costly: tuple[int, ...],
+        input_slots: list[str],
+        output_slots: list[str],
     ) -> None:
-        """`variants` is keyed by which of the inputs at `switches` are given."""
+        """codegen/paddle_registrations.py explains `costly`, and makes the slots' names."""
         self._name = name
+        self._full_op = f"seqfuse_{name}"
+        self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
         self._inputs = inputs
         self._accepted = [
             (*TENSOR_TYPES, type(None)) if n in optional else TENSOR_TYPES for n in inputs
         ]
         self._attrs = attrs
-        self._output_count = output_count
         self._leads = leads
         self._differentiable = differentiable
-        self._switches = switches
-        self._variants = variants
+        self._constant = [index for index in range(len(inputs)) if index not in differentiable]
+        self._costly = costly
+        self._input_slots = input_slots
+        self._output_slots = output_slots
+        self._may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
         self._settings = functools.lru_cache(maxsize=256)(self._format)
 
     def call(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> list[Tensor | None]:
@@ -69,39 +65,69 @@ class Op:
             self._reject(inputs)
         if _gpu_unchecked:
             _warn_about_gpu(inputs[self._leads[0]])
-        variant = self._variants[tuple([inputs[index] is not None for index in self._switches])]
-        given = [inputs[index] for index in variant.inputs.values()]
+        name = self._lean_op
+        for index in self._costly:
+            if inputs[index] is not None:
+                name = self._full_op
         try:
             if in_dygraph_mode():
-                results = _run_eagerly(variant.name, given, self._settings(attrs))
-            else:
-                # An error inside Paddle 3's program builder would abort the process.
-                self._core.infer_meta([_meta(tensor) for tensor in inputs], attrs)
-                results = self._append_op(variant, given, self._settings(attrs))
+                return self._run_eagerly(name, list(inputs), attrs)
+            return self._append_op(name, list(inputs), attrs)
         except TypeError:
             if promoted := self._promote(inputs):
                 return self.call(promoted, attrs)
             raise
-        if len(results) == self._output_count:
-            return results  # type: ignore[no-any-return]
-        by_index = dict(zip(variant.outputs.values(), results, strict=True))
-        return [by_index.get(index) for index in range(self._output_count)]
 
-    def _append_op(self, variant: Variant, given: list[Any], settings: list[str]) -> Any:
+    def _run_eagerly(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+        # Paddle would wait for these inputs' gradients for ever, and drop those of their other uses.
+        for index in self._constant:
+            if given[index] is not None and not given[index].stop_gradient:
+                given[index] = given[index].detach()
+        try:
+            outputs: list[Any] = _run_custom_op(name, *given, self._settings(attrs))
+        except ValueError as error:
+            if ours := _OUR_ERROR.search(str(error)):
+                raise _ERROR_TYPES[ours[1]](ours[2]) from None
+            raise
+        for index in self._may_lack:
+            if outputs[index] is not None and not outputs[index].shape:
+                outputs[index] = None
+        return outputs
+
+    def _append_op(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+        """hosts/paddle/adapter.cc explains the placeholders."""
+        # An error inside Paddle 3's program builder would abort the process.
+        metas = self._core.infer_meta([_meta(x) for x in given], attrs)
+        absent = [slot for slot, meta in zip(self._output_slots, metas, strict=True) if not meta]
+        for index in self._differentiable:
+            if given[index] is None:
+                given[index] = paddle.empty([1], "float32")
+                absent.append(self._inputs[index])
+        settings = self._settings(attrs)
+        if absent:
+            settings = [f"@absent={','.join(slot.partition('@')[0] for slot in absent)}", *settings]
         if in_pir_mode():
-            return _run_custom_op(variant.name, *given, settings)
-        inputs = {name: x for name, x in zip(variant.inputs, given, strict=True) if x is not None}
+            outputs = _run_custom_op(name, *given, settings)
+        else:
+            outputs = self._append_legacy_op(name, given, settings)
+        return [output if meta else None for output, meta in zip(outputs, metas, strict=True)]
+
+    def _append_legacy_op(self, name: str, given: list[Any], settings: list[str]) -> list[Any]:
         # Paddle 2.6's backward op fails unless all of its outputs are wanted.
-        names = [name for name in inputs if variant.inputs[name] in self._differentiable]
-        frozen = [name for name in names if inputs[name].stop_gradient]
-        for name in frozen if frozen != names else ():
-            inputs[name] = paddle.assign(inputs[name])
-            inputs[name].stop_gradient = False
-        helper = LayerHelper(variant.name)
-        outputs = {n: helper.create_variable_for_type_inference("float32") for n in variant.outputs}
-        attrs = {"attributes": settings}
-        helper.append_op(type=variant.name, inputs=inputs, outputs=outputs, attrs=attrs)
-        return list(outputs.values())
+        frozen = [index for index in self._differentiable if given[index].stop_gradient]
+        for index in frozen if len(frozen) < len(self._differentiable) else ():
+            given[index] = paddle.assign(given[index])
+            given[index].stop_gradient = False
+        slots = zip(self._input_slots, given, strict=True)
+        helper = LayerHelper(name)
+        outputs = [helper.create_variable_for_type_inference("float32") for _ in self._output_slots]
+        helper.append_op(
+            type=name,
+            inputs={slot: tensor for slot, tensor in slots if tensor is not None},
+            outputs=dict(zip(self._output_slots, outputs, strict=True)),
+            attrs={"attributes": settings},
+        )
+        return outputs
 
     def _format(self, attrs: tuple[Any, ...]) -> list[str]:
         return [
@@ -126,15 +152,6 @@ class Op:
 
 def _meta(tensor: Any) -> tuple[list[int], str] | None:
     return None if tensor is None else (list(tensor.shape), dtype_name(tensor))
-
-
-def _run_eagerly(name: str, inputs: list[Any], settings: list[str]) -> Any:
-    try:
-        return _run_custom_op(name, *inputs, settings)
-    except ValueError as error:
-        if ours := _OUR_ERROR.search(str(error)):
-            raise _ERROR_TYPES[ours[1]](ours[2]) from None
-        raise
 
 
 def _warn_about_gpu(tensor: Any) -> None:

@@ -3,7 +3,6 @@
 import copy
 import itertools
 
-import numpy as np
 import pytest
 import rnn_cases
 import runners
@@ -190,4 +189,5 @@ def test_inference_saves_nothing(eager):
         with torch.set_grad_enabled(grad_mode), runners.torch_runner.RecordCalls() as recorded:
             layer(x)
         ((op, arguments),) = recorded.calls
-        assert op(*arguments)[-1].numel() == (np.prod([5, 3, 5 * 6]) if grad_mode else 1)
+        saved = op(*arguments)[-1]
+        assert saved.shape == (5, 3, 5 * 6) if grad_mode else saved is None

@@ -56,8 +56,7 @@ template <typename Args, typename Outs>
 Problem DescribeForward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
   Problem problem = DescribeInputs(context, cell, args);
   problem.y = SequenceOf(outs.y, args.time_major);
-  if (args.save) problem.saved = SequenceOf(outs.saved, args.time_major);
-  if (!args.save) context.Fill(outs.saved.data, 0, outs.saved.bytes());
+  problem.saved = SequenceOf(outs.saved, args.time_major);
   problem.final_h = FloatPointer::To(outs.h);
   return problem;
 }
@@ -67,7 +66,7 @@ Problem DescribeBackward(const Context& context, Cell cell, const Args& args, co
   Problem problem = DescribeInputs(context, cell, args);
   problem.backward = true;
   problem.y = SequenceOf(args.y, args.time_major);
-  if (args.save) problem.saved = SequenceOf(args.saved, args.time_major);
+  problem.saved = SequenceOf(args.saved, args.time_major);
   problem.y_grad = SequenceOf(args.y_grad, args.time_major);
   problem.final_h_grad = ViewOf(args.h_grad);
   problem.x_grad = FloatPointer::To(outs.x_grad);
@@ -103,8 +102,7 @@ Problem Describe(const Context& context, const FusedLstmArgs& args, const FusedL
   Problem problem = DescribeForward(context, Cell::kLstm, args, outs);
   AddLstmInputs(problem, args);
   problem.final_c = FloatPointer::To(outs.c);
-  if (args.return_cells) problem.cells = FloatPointer::To(outs.cells);
-  if (!args.return_cells) context.Fill(outs.cells.data, 0, outs.cells.bytes());
+  problem.cells = FloatPointer::To(outs.cells);
   return problem;
 }
 
@@ -113,7 +111,7 @@ Problem Describe(const Context& context, const FusedLstmGradArgs& args,
   Problem problem = DescribeBackward(context, Cell::kLstm, args, outs);
   AddLstmInputs(problem, args);
   problem.final_c_grad = ViewOf(args.c_grad);
-  if (args.return_cells) problem.cells_grad = SequenceOf(args.cells_grad, args.time_major);
+  problem.cells_grad = SequenceOf(args.cells_grad, args.time_major);
   problem.weight_ho_grad = FloatPointer::To(outs.weight_ho_grad);
   problem.initial_c_grad = FloatPointer::To(outs.initial_c_grad);
   return problem;

@@ -46,7 +46,6 @@ def fused_lstm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     tensors = host.autocast(x), weight_ih, weight_hh, bias_ih, bias_hh, initial_h, initial_c
     save = host.expects_backward([*tensors, weight_ho]) if save is None else save
-    y, h, c, cells = _ops.fused_lstm(
+    return _ops.fused_lstm(
         *tensors, sequence_length, weight_ho, reverse, time_major, precision, return_cells, save
     )
-    return y, h, c, cells if return_cells else None

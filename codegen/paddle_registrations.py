@@ -1,0 +1,90 @@
+"""The custom ops that stand for one YAML op in Paddle: the op, and its two derivatives.
+
+Every eager call of any custom op copies all registrations in the process, so there must be few.
+Saved programs record the names made here: they never change.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .spec import Op
+
+OPTIONAL = "@OPTIONAL"  # Paddle lets a tensor be absent only if its name says so
+LEAN = "__lean"
+
+
+@dataclass(frozen=True)
+class Registration:
+    """One custom op. Its slots map Paddle's name for a tensor to the index in `op`, or to -1."""
+
+    name: str
+    order: int
+    op: str  # empty for a derivative that does not exist: running it raises
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    refused: tuple[str, ...] = ()  # inputs with which this derivative does not exist
+
+
+def costly_inputs(op: Op) -> tuple[int, ...]:
+    """The optional inputs with which the backward op needs more tensors saved."""
+    sources = op.gradient.sources if op.gradient else ()
+    return tuple(sorted({index for source in sources for index in source.only_with}))
+
+
+def registrations(op: Op, ops: dict[str, Op]) -> list[Registration]:
+    """Paddle saves whatever a backward op names, so costly inputs bring a second, lean form."""
+    found = []
+    for suffix in ("", LEAN) if costly_inputs(op) else ("",):
+        found.append(_forward(op, ops, suffix))
+        while op.gradient and found[-1].order < 2:
+            found.append(_derivative(found[-1], ops))
+    return found
+
+
+def _forward(op: Op, ops: dict[str, Op], suffix: str) -> Registration:
+    # A gradient is named after its tensor, so that name must also allow for an absent gradient.
+    may_lack_gradient = set()
+    if op.gradient:
+        pairs = zip(op.gradient.targets, ops[op.gradient.op].outputs, strict=True)
+        may_lack_gradient = {target for target, output in pairs if output.optional}
+    inputs = {
+        tensor.name + OPTIONAL * (tensor.optional or index in may_lack_gradient): index
+        for index, tensor in enumerate(op.inputs)
+    }
+    outputs = {x.name + OPTIONAL * x.optional: index for index, x in enumerate(op.outputs)}
+    return Registration(f"seqfuse_{op.name}{suffix}", 0, op.name, inputs, outputs)
+
+
+def _derivative(of: Registration, ops: dict[str, Op]) -> Registration:
+    op = ops[of.op]
+    inputs = {index: name for name, index in of.inputs.items()}
+    names = {
+        "input": inputs,
+        "output": {index: name for name, index in of.outputs.items()},
+        "grad": {index: f"{name}@GRAD" for name, index in of.outputs.items()},
+    }
+    if op.gradient is None:
+        # Without this op Paddle would silently leave terms out of a second derivative.
+        outputs = [f"{name}@GRAD" for name in of.inputs if name.endswith("@GRAD")]
+        outputs += [f"{name}@NEW" for name in of.outputs if name.removesuffix("@GRAD") in of.inputs]
+        unread = dict.fromkeys([*names["grad"].values(), *of.inputs], -1)
+        return Registration(of.name, of.order + 1, "", unread, dict.fromkeys(outputs, -1))
+    # Output gradients come first: if the first input is absent, Paddle 3 expects no outputs.
+    sources = sorted(enumerate(op.gradient.sources), key=lambda item: item[1].kind != "grad")
+    return Registration(
+        of.name,
+        of.order + 1,
+        op.gradient.op,
+        {
+            names[source.kind][source.index]: index
+            for index, source in sources
+            if not (source.only_with and of.name.endswith(LEAN))
+        },
+        {
+            f"{inputs[target]}@GRAD": index
+            for index, target in enumerate(op.gradient.targets)
+            if target is not None
+        },
+        tuple(inputs[index] for index in op.gradient.unless),
+    )
