@@ -101,6 +101,17 @@ struct Table {
 template <typename Acc>
 struct Turn {
   Acc keep_a, keep_b, cross_a, cross_b;
+
+  // In the backward pass the turn is transposed.
+  SEQFUSE_HOST_DEVICE static Turn Of(Acc cos_a, Acc cos_b, Acc sin_a, Acc sin_b, bool backward) {
+    return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
+  }
+
+  SEQFUSE_HOST_DEVICE void Apply(Acc& a, Acc& b) const {
+    const Acc old_a = a;
+    a = std::fma(a, keep_a, b * cross_a);
+    b = std::fma(b, keep_b, old_a * cross_b);
+  }
 };
 
 SEQFUSE_HOST_DEVICE void SinCos(double angle, double& sine, double& cosine) {
@@ -170,12 +181,6 @@ struct LeanParams {
   SEQFUSE_HOST_DEVICE int64_t ChannelB(int64_t pair) const {
     return interleaved ? 2 * pair + 1 : pair + pairs;
   }
-
-  // In the backward pass the turn is transposed.
-  template <typename Acc>
-  SEQFUSE_HOST_DEVICE Turn<Acc> Oriented(Acc cos_a, Acc cos_b, Acc sin_a, Acc sin_b) const {
-    return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
-  }
 };
 
 struct Params : LeanParams {
@@ -202,7 +207,7 @@ struct Params : LeanParams {
       sin_b = sin_a *= static_cast<Acc>(scale);
       cos_b = cos_a *= static_cast<Acc>(scale);
     }
-    return Oriented(cos_a, cos_b, sin_a, sin_b);
+    return Turn<Acc>::Of(cos_a, cos_b, sin_a, sin_b, backward);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "kernels/fusion/common/rope/problem.h"
 #include "kernels/fusion/gpu/rope/general.cuh"
+#include "kernels/fusion/gpu/rope/small.cuh"
 #include "kernels/fusion/gpu/rope/vectorised.cuh"
 
 namespace seqfuse::gpu {
@@ -111,6 +112,66 @@ void LaunchVectorised(Context& context, const Params& params) {
   if (partials) SumWeightGrads(context, params, partials, shape.grid.x);
 }
 
+// What small.cuh asks of a problem that has narrow vectors.
+bool SuitsSmallKernel(const Params& params) {
+  const auto is_near = [](int64_t count, int64_t stride) {
+    return std::abs(stride) < (1 << 29) / count;
+  };
+  if (!IsSmall(params) || params.HasNorm() || params.HasWeightGrads()) return false;
+  if (2 * params.pairs != params.head_dim || params.positions.sequences) return false;
+  if (params.positions.HasAxes() || std::max(params.batch_size, params.seq_len) > 65535)
+    return false;
+  for (const rope::Part& part : params.parts) {
+    const rope::HeadsView& source = part.source;
+    if (part.heads == 0) continue;
+    if (!part.turned || !is_near(params.batch_size, source.batch_stride) ||
+        !is_near(params.seq_len, source.step_stride) || !is_near(part.heads, source.head_stride)) {
+      return false;
+    }
+  }
+  if (!params.has_tables) return params.ratio != 0;
+  return is_near(params.table_len, params.sin.row_stride) &&
+         is_near(params.table_len, params.cos.row_stride);
+}
+
+template <typename T>
+void LaunchSmall(Context& context, const Params& params) {
+  using namespace rope_small;
+  const int lanes = params.pairs / kWidth<T>, groups = kThreads / lanes;
+  rope_small::Params small{};
+  int blocks = 0;
+  for (int index = 0; index < rope::kParts; ++index) {
+    const rope::Part& part = params.parts[index];
+    const rope::HeadsView &from = part.source, &to = part.destination;
+    small.parts[index] = {from.data,
+                          to.data,
+                          {int(from.batch_stride), int(from.step_stride), int(from.head_stride)},
+                          {int(to.batch_stride), int(to.step_stride)},
+                          blocks,
+                          int(part.heads)};
+    blocks += CeilDiv(part.heads, groups * kHeads);
+  }
+  small.pairs = params.pairs;
+  small.backward = params.backward;
+  small.indexed = params.positions.ids || params.positions.offsets;
+  small.sin = params.sin.values.data, small.sin_stride = params.sin.row_stride;
+  small.cos = params.cos.values.data, small.cos_stride = params.cos.row_stride;
+  small.table_len = params.table_len;
+  small.ratio = params.ratio;
+  small.scale = params.scale;
+  small.offset = params.positions.offset;
+  small.positions = params.positions;
+
+  auto kernel = params.interleaved ? Kernel<T, void, true> : Kernel<T, void, false>;
+  if (params.has_tables && params.sin.values.dtype == DType::kFloat32) {
+    kernel = params.interleaved ? Kernel<T, float, true> : Kernel<T, float, false>;
+  } else if (params.has_tables) {
+    kernel = params.interleaved ? Kernel<T, T, true> : Kernel<T, T, false>;
+  }
+  Launch(context, kernel, {dim3(blocks, params.seq_len, params.batch_size), dim3(lanes, groups)},
+         small);
+}
+
 template <typename T>
 void LaunchGeneral(Context& context, const Params& params) {
   using Acc = AccumulatorOf<T>;
@@ -145,7 +206,8 @@ void Rotate(Context& context, const Params& params) {
   if constexpr (!std::is_same_v<T, double>) {
     const bool wide = CanVectorise<T>(params, /*narrow=*/false);
     if ((!wide || IsSmall(params)) && CanVectorise<T>(params, /*narrow=*/true)) {
-      return LaunchForMode<T, true>(context, params);
+      return SuitsSmallKernel(params) ? LaunchSmall<T>(context, params)
+                                      : LaunchForMode<T, true>(context, params);
     }
     if (wide) return LaunchForMode<T, false>(context, params);
   }

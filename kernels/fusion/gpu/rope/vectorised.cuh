@@ -237,8 +237,8 @@ class Lane {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         turns_[i] =
-            params_.Oriented(valid ? cosines[First(i)] : NAN, valid ? cosines[Second(i)] : NAN,
-                             sines[First(i)], sines[Second(i)]);
+            rope::Turn<float>::Of(valid ? cosines[First(i)] : NAN, valid ? cosines[Second(i)] : NAN,
+                                  sines[First(i)], sines[Second(i)], params_.backward);
       }
     } else {
       double angles[kWidth];
@@ -298,11 +298,7 @@ class Lane {
 
   __device__ void Turn(float* values) const {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const float a = values[First(i)], b = values[Second(i)];
-      values[First(i)] = fmaf(a, turns_[i].keep_a, b * turns_[i].cross_a);
-      values[Second(i)] = fmaf(b, turns_[i].keep_b, a * turns_[i].cross_b);
-    }
+    for (int i = 0; i < kWidth; ++i) turns_[i].Apply(values[First(i)], values[Second(i)]);
   }
 
   __device__ float MeanProduct(const float* x, const float* y) const {
