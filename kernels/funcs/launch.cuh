@@ -19,19 +19,16 @@ inline void Check(cudaError_t status, const char* doing) {
   throw RuntimeError("CUDA failed while ", doing, ": ", cudaGetErrorString(status), advice);
 }
 
+inline dim3 GridOf(int64_t x, int y = 1) {
+  if (x > INT32_MAX) throw ValueError("this call needs ", x, " blocks, more than a GPU can launch");
+  return dim3(x, y);
+}
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;
   size_t shared_bytes = 0;
 };
-
-template <typename... Parameters, typename... Arguments>
-void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
-            const Arguments&... arguments) {
-  const auto stream = static_cast<cudaStream_t>(context.stream);
-  kernel<<<shape.grid, shape.block, shape.shared_bytes, stream>>>(arguments...);
-  Check(cudaGetLastError(), "launching a kernel");
-}
 
 inline int DeviceAttribute(cudaDeviceAttr attribute, int device) {
   int value;
@@ -39,14 +36,33 @@ inline int DeviceAttribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
+inline int SharedLimit(int device) {
+  return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+}
+
+// A kernel that wants more than 48 KB must say so. It asks for all, which no other thread can undo.
+template <typename Kernel>
+void AllowSharedMemory(const Context& context, Kernel kernel, const LaunchShape& shape) {
+  if (shape.shared_bytes <= 48 << 10) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             SharedLimit(context.device.index)),
+        "reserving shared memory");
+}
+
+template <typename... Parameters, typename... Arguments>
+void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
+            const Arguments&... arguments) {
+  AllowSharedMemory(context, kernel, shape);
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  kernel<<<shape.grid, shape.block, shape.shared_bytes, stream>>>(arguments...);
+  Check(cudaGetLastError(), "launching a kernel");
+}
+
 // For a kernel whose blocks wait for each other: it starts only when all of them can run at once.
-// It may use all the shared memory that there is.
 template <typename... Parameters>
 void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
                        const LaunchShape& shape, const Parameters&... arguments) {
-  const int limit = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device.index);
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
-        "reserving shared memory");
+  AllowSharedMemory(context, kernel, shape);
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
   Check(cudaLaunchCooperativeKernel(kernel, shape.grid, shape.block, pointers, shape.shared_bytes,
                                     static_cast<cudaStream_t>(context.stream)),
@@ -56,6 +72,7 @@ void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
 // How many blocks of this shape the whole device runs at once.
 template <typename Kernel>
 int ResidentBlocks(const Context& context, Kernel kernel, const LaunchShape& shape) {
+  AllowSharedMemory(context, kernel, shape);
   int blocks;
   Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
             &blocks, kernel, shape.block.x * shape.block.y * shape.block.z, shape.shared_bytes),

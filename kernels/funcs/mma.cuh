@@ -33,4 +33,25 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint4& a, const uint2& 
 
 #undef SEQFUSE_MMA
 
+// Three TF32 products of high and low parts give float32's accuracy. NaN and infinity give NaN.
+// It takes kCount tiles of c and b, whose products overlap.
+template <int kCount = 1>
+__device__ __forceinline__ void MmaFloat32(float (*c)[4], const uint4& a, const uint2* b) {
+  const auto high = [](uint32_t bits) { return (bits + 0x1000) & 0xffffe000; };
+  const auto low = [&](uint32_t bits) {
+    return __float_as_uint(__uint_as_float(bits) - __uint_as_float(high(bits)));
+  };
+  const uint4 a_high{high(a.x), high(a.y), high(a.z), high(a.w)};
+  const uint4 a_low{low(a.x), low(a.y), low(a.z), low(a.w)};
+  float parts[kCount][4] = {};  // the tensor cores truncate as they add, so c stays outside them
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) Mma<Tf32>(parts[i], a_high, {low(b[i].x), low(b[i].y)});
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) Mma<Tf32>(parts[i], a_low, {high(b[i].x), high(b[i].y)});
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) Mma<Tf32>(parts[i], a_high, {high(b[i].x), high(b[i].y)});
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) c[i / 4][i % 4] += parts[i / 4][i % 4];
+}
+
 }  // namespace seqfuse::gpu

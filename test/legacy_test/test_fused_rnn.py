@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import rnn_cases
-from op_test import DTYPES, OpTest, assert_close
+from op_test import DTYPES, GPU_DTYPES, OpTest, assert_close
 from reference import rnn
 from rnn_cases import make_case
 
@@ -15,7 +15,7 @@ MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h"
 
 class RnnTest(OpTest):
     random_count = 40
-    gpu_dtypes = ("float32", "bfloat16", "float16")
+    gpu_dtypes = GPU_DTYPES
     autocasts = ("x",)
     tolerance = staticmethod(rnn_cases.tolerance)
 
@@ -89,6 +89,7 @@ def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
         ("float32", "tf32", 512, 512),
         ("float32", "tf32", 5, 1150),
         ("float32", "fp32", 16, 1728),
+        ("float32", "fp32", 35, 1301),
         ("float32", "fp32", 3, 650),
         ("float32", "bf16", 33, 1500),
         ("bfloat16", "tf32", 72, 1728),

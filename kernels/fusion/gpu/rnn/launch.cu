@@ -34,20 +34,31 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
+// At most one plan is set. With none, the layer runs stepwise.
+struct Choice {
+  std::optional<Plan> plan;
+  std::optional<wide::Plan> wide_plan;
+
+  bool IsPersistent() const { return plan || wide_plan; }
+};
+
 // Honours SEQFUSE_RNN_PATH.
-std::optional<Plan> ChoosePlan(int device, const rnn::Sizes& sizes, Precision precision,
-                               bool projects) {
+Choice Choose(int device, const rnn::Sizes& sizes, Precision precision, bool projects) {
   const char* text = std::getenv("SEQFUSE_RNN_PATH");
   const std::string forced = text ? text : "";
   if (forced == "stepwise") return {};
   if (!forced.empty() && forced != "persistent") {
     throw ValueError("SEQFUSE_RNN_PATH must be 'persistent' or 'stepwise', but is '", forced, "'");
   }
-  std::optional<Plan> plan;
+  Choice choice;
   if (!projects && sizes.Rows() < INT32_MAX / 2) {
-    plan = persistent::MakePlan(device, sizes.cell, precision, sizes.batch_size, sizes.hidden);
+    choice.plan =
+        persistent::MakePlan(device, sizes.cell, precision, sizes.batch_size, sizes.hidden);
+    if (!choice.plan && precision == Precision::kFloat32) {
+      choice.wide_plan = wide::MakePlan(device, sizes.cell, sizes.batch_size, sizes.hidden);
+    }
   }
-  if (plan || forced.empty()) return plan;
+  if (choice.IsPersistent() || forced.empty()) return choice;
   throw ValueError(
       "SEQFUSE_RNN_PATH is 'persistent', but this GPU has no such kernel for batch_size ",
       sizes.batch_size, " and hidden_size ", sizes.hidden, projects ? " with a projection" : "");
@@ -72,9 +83,11 @@ struct Backend {
   bool RunPersistent(const rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
     using namespace persistent;
     if (r.Rows() == 0) return false;
-    const std::optional<Plan> plan =
-        ChoosePlan(context.device.index, r, kPrecision, problem.projects);
-    if (!plan) return false;
+    const auto [plan, wide_plan] = Choose(context.device.index, r, kPrecision, problem.projects);
+    if constexpr (kPrecision == Precision::kFloat32) {
+      if (wide_plan) wide::LaunchKernel(context, r, problem.weight_hh, *wide_plan, backward);
+    }
+    if (!plan) return wide_plan.has_value();
 
     const int gates = rnn::GatesOf(r.cell), units = plan->shape.units;
     const int parts = backward ? gates : 1;
@@ -135,8 +148,8 @@ SEQFUSE_DEFINE_RNN_KERNELS(RunRnn)
 bool RnnRunsPersistently(int device, const RnnShape& shape) {
   RejectFloat64(shape.dtype);
   const rnn::Sizes sizes{shape.cell, false, false, shape.batch_size, 1, shape.hidden, shape.hidden};
-  return ChoosePlan(device, sizes, rnn::PrecisionOf(shape.dtype, shape.precision), shape.projects)
-      .has_value();
+  return Choose(device, sizes, rnn::PrecisionOf(shape.dtype, shape.precision), shape.projects)
+      .IsPersistent();
 }
 
 }  // namespace seqfuse::gpu

@@ -27,3 +27,10 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
                   const Buffers& buffers, bool backward);
 
 }  // namespace seqfuse::gpu::persistent
+
+namespace seqfuse::gpu::wide {
+
+void LaunchKernel(Context& context, const rnn::Recurrence<float, float>& r, const rnn::View& weight,
+                  Plan plan, bool backward);
+
+}  // namespace seqfuse::gpu::wide

@@ -28,18 +28,11 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   plan.chunks = CeilDiv(plan.group_rows, kChunkRows);
   const int64_t states = int64_t{plan.chunks} * kChunkRows * (shape.units + 1) * sizeof(float);
   const int64_t fixed = (1 + kWarps * shape.SumsPerWarp()) * sizeof(float4) + states;
-  if (fixed > shared_limit) return false;
-
   const int tile_bytes = shape.Pieces() * kProductThreads * sizeof(uint2);
-  const int beyond_registers = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
-  plan.shared_tiles = std::min<int>(beyond_registers, (shared_limit - fixed) / tile_bytes);
-  plan.shared_bytes = fixed + plan.shared_tiles * tile_bytes;
-  // Weights in float32 may leave up to half in the L2 cache, but none of the first window's: the
-  // kernel looks for those only in registers and shared memory.
-  const bool may_cache = shape.precision == Precision::kFloat32 &&
-                         shape.RegisterTiles() + plan.shared_tiles >= kWindow;
-  const int cached_limit = may_cache ? plan.warp_tiles / 2 : 0;
-  return beyond_registers - plan.shared_tiles <= cached_limit;
+  plan.shared_tiles = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
+  const int64_t bytes = fixed + int64_t{plan.shared_tiles} * tile_bytes;
+  plan.shared_bytes = bytes;
+  return bytes <= shared_limit;
 }
 
 }  // namespace
@@ -47,7 +40,7 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden) {
   const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
-  const int shared_limit = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  const int shared_limit = SharedLimit(device);
   if (!DeviceAttribute(cudaDevAttrCooperativeLaunch, device)) return {};
   if (batch_size < 1 || batch_size > (1 << 24) || hidden > (1 << 24)) return {};
 
@@ -69,3 +62,22 @@ std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, in
 }
 
 }  // namespace seqfuse::gpu::persistent
+
+namespace seqfuse::gpu::wide {
+
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden) {
+  constexpr int kMostRows = 64;  // with more, cuBLAS's product is worth reading the weights for
+  const int64_t tiles = CeilDiv(hidden, 8 * kWarps);
+  if (batch_size < 1 || batch_size > kMostRows || tiles > kMostTiles) return {};
+  const int shared_tiles = std::max<int>(tiles - kRegisterTiles, 0);
+  const int bytes =
+      kThreads * (kSumPieces * sizeof(float4) + shared_tiles * kPieces * sizeof(float2));
+  const int blocks = rnn::GatesOf(cell) * CeilDiv(hidden, kColumns);
+  const bool fits = DeviceAttribute(cudaDevAttrCooperativeLaunch, device) &&
+                    blocks <= DeviceAttribute(cudaDevAttrMultiProcessorCount, device) &&
+                    bytes <= SharedLimit(device);
+  if (!fits) return {};
+  return Plan{int(tiles), bytes};
+}
+
+}  // namespace seqfuse::gpu::wide

@@ -22,19 +22,19 @@ class ProductWarp {
         shared_(shared),
         slots_(plan, buffers),
         count_((plan.tiles - static_cast<int>(threadIdx.x) / 32 + kWarps - 1) / kWarps),
-        packed_(buffers.weights + blockIdx.x * plan.warp_tiles * kTileWords + threadIdx.x),
         held_(shared.Weights() + threadIdx.x - kRegisterTiles * kTileWords) {
+    const uint2* packed = buffers.weights + blockIdx.x * plan.warp_tiles * kTileWords + threadIdx.x;
 #pragma unroll
     for (int tile = 0; tile < kRegisterTiles; ++tile) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        weights_[tile][piece] = tile < plan.warp_tiles ? packed_[IndexOf(tile, piece)] : uint2{};
+        weights_[tile][piece] = tile < plan.warp_tiles ? packed[IndexOf(tile, piece)] : uint2{};
       }
     }
     for (int tile = kRegisterTiles; tile < kRegisterTiles + plan.shared_tiles; ++tile) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece)
-        held_[IndexOf(tile, piece)] = packed_[IndexOf(tile, piece)];
+        held_[IndexOf(tile, piece)] = packed[IndexOf(tile, piece)];
     }
   }
 
@@ -92,12 +92,6 @@ class ProductWarp {
     return tile * kTileWords + piece * kProductThreads;
   }
 
-  __device__ uint2 WeightsAt(int tile, int piece) const {
-    const bool in_cache =
-        kPrecision == Precision::kFloat32 && tile >= kRegisterTiles + plan_.shared_tiles;
-    return (in_cache ? packed_ : held_)[IndexOf(tile, piece)];
-  }
-
   __device__ void Request(const Source& source) {
 #pragma unroll
     for (int i = 0; i < kWindow; ++i) {
@@ -120,7 +114,7 @@ class ProductWarp {
 #pragma unroll 1
     for (int first = kUnrolled; first < plan_.warp_tiles; first += kWindow) {
       MultiplyWindow(source, first, sums,
-                     [&](int tile, int piece) { return WeightsAt(tile, piece); });
+                     [&](int tile, int piece) { return held_[IndexOf(tile, piece)]; });
     }
   }
 
@@ -178,20 +172,7 @@ class ProductWarp {
       Mma<Tf32>(sums[2 * piece], values, Expand(weights.x));
       Mma<Tf32>(sums[2 * piece + 1], values, Expand(weights.y));
     } else {
-      // Three TF32 products of high and low parts give float32's accuracy. The tensor cores
-      // truncate as they add, so the running sum is kept outside them.
-      uint4 high, low;
-      uint2 weights_high, weights_low;
-      Split(values.x, high.x, low.x), Split(values.y, high.y, low.y);
-      Split(values.z, high.z, low.z), Split(values.w, high.w, low.w);
-      Split(weights.x, weights_high.x, weights_low.x),
-          Split(weights.y, weights_high.y, weights_low.y);
-      float part[4] = {};
-      Mma<Tf32>(part, low, weights_high);
-      Mma<Tf32>(part, high, weights_low);
-      Mma<Tf32>(part, high, weights_high);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[piece][i] += part[i];
+      MmaFloat32(&sums[piece], values, &weights);
     }
   }
 
@@ -201,18 +182,11 @@ class ProductWarp {
     return {__float_as_uint(low), __float_as_uint(high)};
   }
 
-  // NaN and infinity give a low part of NaN.
-  __device__ static void Split(uint32_t bits, uint32_t& high, uint32_t& low) {
-    high = (bits + 0x1000) & 0xffffe000;
-    low = __float_as_uint(__uint_as_float(bits) - __uint_as_float(high));
-  }
-
   const Plan& plan_;
   const Shared<kPrecision, kUnits> shared_;
   Slots slots_;
-  const int count_;  // of this warp's tiles
-  const uint2* const packed_;
-  uint2* const held_;  // in shared memory, indexed like `packed_`
+  const int count_;    // of this warp's tiles
+  uint2* const held_;  // in shared memory, indexed like the packed weights
   uint2 weights_[kRegisterTiles][kPieces];
   uint4 window_[kWindow];
 };
