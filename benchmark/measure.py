@@ -76,6 +76,21 @@ def _difference(ours: list[torch.Tensor], run: Run) -> float:
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
 
 
+def _errors(row: Row, runs: Mapping[str, Run]) -> dict[str, list[float]]:
+    """Each contender's relative L2 error in each result."""
+    if not row.exact:
+        return {}
+    torch.manual_seed(0)
+    exact, part = row.exact[0](), row.exact[1]
+    return {
+        name: [
+            float(f"{(result[part] - wanted).norm() / wanted.norm():.2e}")
+            for result, wanted in zip(run(), exact, strict=False)
+        ]
+        for name, run in runs.items()
+    }
+
+
 def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
     """The row's record for the JSON file. Raises if our result differs from a peer's."""
     runs, missing = {}, {}
@@ -101,5 +116,6 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
         "us": {name: round(times[name], 2) for name in runs},
         "peak_bytes": {name: _peak_bytes(run) for name, run in runs.items()},
         "difference": {name: float(f"{value:.2e}") for name, value in differences.items()},
+        "errors": _errors(row, runs),
         "missing": missing,
     }

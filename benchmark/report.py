@@ -46,6 +46,9 @@ def _cells(row: Record, peers: list[str]) -> dict[str, str]:
         row["peak_bytes"][name.removesuffix(", graph")] / 2**20 for name in (OURS, peer) if name
     ]
     cells["Peak MiB, ours / peer"] = " / ".join(f"{peak:.{int(peak < 10)}f}" for peak in peaks)
+    if errors := row.get("errors"):
+        worst = [f"{max(errors[name]):.1e}" for name in (OURS, peer) if name]
+        cells["Error, ours / peer"] = " / ".join(worst)
     return {**cells, "Path": row["note"]} if row["note"] else cells
 
 

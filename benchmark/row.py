@@ -26,3 +26,5 @@ class Row:
     tolerance: float  # of the relative L2 difference from a peer
     traffic: int = 0  # the bytes that a memory-bound op cannot avoid moving
     note: str = ""  # such as the path that our op takes
+    # Makes a part of each result in float64, from the contenders' seed; and the index of that part.
+    exact: tuple[Run, tuple[slice, ...]] | None = None

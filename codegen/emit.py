@@ -56,9 +56,14 @@ def paddle_adapter(ops: dict[str, Op]) -> dict[str, str]:
 
 
 def _torch_schema(op: Op) -> str:
-    arguments = [f"Tensor{'?' * tensor.optional} {tensor.name}" for tensor in op.inputs]
+    marks = {index: f"(a{index}!)" for index in op.overwritten.values()}
+    arguments = [
+        f"Tensor{marks.get(index, '?' * tensor.optional)} {tensor.name}"
+        for index, tensor in enumerate(op.inputs)
+    ]
     arguments += [f"{'SymInt' if a.dynamic else a.type.schema} {a.name}" for a in op.attrs]
-    returns = ["Tensor?" if output.optional or op.order else "Tensor" for output in op.outputs]
+    fresh = [output for output in op.outputs if output.overwrites < 0]
+    returns = ["Tensor?" if output.optional or op.order else "Tensor" for output in fresh]
     return f"({', '.join(arguments)}) -> ({', '.join(returns)})"
 
 

@@ -20,6 +20,8 @@ FORWARD_FIELDS = (
     "op",
     *_SHARED,
     "intermediate",
+    "inplace",
+    "serves",
     "data_transform.skip_transform",
     "dynamic_attrs",
     "linear_in",
@@ -44,6 +46,7 @@ def read_ops(folder: Path) -> dict[str, Op]:
     ops: list[Op] = []
     for entry in forwards.values():
         forward = _forward(entry)
+        entry.names("serves", forwards)
         names = entry.names("backward", backwards)
         if names and names != (f"{entry.name}_grad",):
             raise entry.error("backward", f"must be {entry.name}_grad")
@@ -72,15 +75,20 @@ def _forward(entry: Entry) -> Op:
         raise entry.error("kernel.data_type", "must name an input that is not optional")
     on_cpu = entry.names("data_transform.skip_transform", tensors)
     intermediate = entry.names("intermediate", outputs)
+    required = [name for name in tensors if name not in optional]
+    inplace = {y: tensors.index(x) for y, x in entry.pairs("inplace", required, outputs).items()}
+    if inplace and "backward" in entry:
+        raise entry.error("inplace", "an op that works in place can have no backward op")
     whole_numbers = [attr.name for attr in attrs if attr.type == ATTR_TYPES["int64_t"]]
     dynamic = entry.names("dynamic_attrs", whole_numbers)
     return Op(
         entry.name,
         tuple(Input(name, name in optional, name in leads, name in on_cpu) for name in tensors),
         tuple(replace(attr, dynamic=attr.name in dynamic) for attr in attrs),
-        tuple(Output(name, name in optional, name in intermediate) for name in outputs),
+        tuple(Output(name, name in optional, name in intermediate, inplace.get(name, -1)) for name in outputs),
         *_functions(entry),
-        doc=entry.text("doc"),
+        doc="" if "serves" in entry else entry.text("doc"),
+        serves=entry.text("serves") if "serves" in entry else "",
     )
 
 

@@ -49,6 +49,7 @@ class Output:
     name: str
     optional: bool = False
     intermediate: bool = False
+    overwrites: int = -1  # the index of the input whose memory it takes, if any
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Op:
     gradient: Gradient | None = None
     order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
     doc: str = ""
+    serves: str = ""  # the op whose wrapper calls this one, which is then not public itself
 
     @property
     def leads(self) -> tuple[int, ...]:
@@ -91,6 +93,16 @@ class Op:
     def results(self) -> tuple[Output, ...]:
         """The outputs that the user sees."""
         return tuple(output for output in self.outputs if not output.intermediate)
+
+    @property
+    def overwritten(self) -> dict[int, int]:
+        """For each output that is made in place, the index of its input."""
+        return {i: x.overwrites for i, x in enumerate(self.outputs) if x.overwrites >= 0}
+
+    @property
+    def public_name(self) -> str:
+        """What errors call the op."""
+        return self.serves or self.name
 
     def input_index(self, name: str) -> int:
         return [tensor.name for tensor in self.inputs].index(name)

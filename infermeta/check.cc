@@ -64,6 +64,20 @@ void ExpectDTypeOf(const Tensor& tensor, const Tensor& model) {
                   tensor.dtype);
 }
 
+void ExpectCompanion(const Tensor& tensor, const Tensor& model) {
+  if (tensor.dtype != DType::kFloat32 || SizeOf(model.dtype) != 2) ExpectDTypeOf(tensor, model);
+}
+
+DType StateDType(const Tensor& input) {
+  return input.dtype == DType::kFloat64 || input.dtype == DType::kUnknown ? input.dtype
+                                                                          : DType::kFloat32;
+}
+
+void ExpectStateDType(const Tensor& state, const Tensor& input) {
+  const DType wanted = StateDType(input);
+  if (wanted != DType::kUnknown) ExpectOneOf(state, {wanted}, NameOf(wanted));
+}
+
 Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size) {
   if (!cu_seqlens) return batch_size;
   Dim bounds{"num_sequences + 1"};

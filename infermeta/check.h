@@ -37,6 +37,13 @@ void ExpectFloating(const Tensor& tensor);
 void ExpectIndices(const Tensor& tensor);
 void ExpectDTypeOf(const Tensor& tensor, const Tensor& model);
 
+// The tensor has the model's dtype, or is float32 beside a half model.
+void ExpectCompanion(const Tensor& tensor, const Tensor& model);
+
+// A scan's states are float32, or float64 beside float64 inputs.
+DType StateDType(const Tensor& input);
+void ExpectStateDType(const Tensor& state, const Tensor& input);
+
 // Checks `cu_seqlens` for a batch, and returns the number of sequences with it or without.
 Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size);
 

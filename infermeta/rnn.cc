@@ -27,11 +27,6 @@ struct LayerDims {
   }
 };
 
-// Weights and states have x's dtype, or float32 beside a half x.
-void ExpectCompanion(const Tensor& tensor, const Tensor& x) {
-  if (tensor.dtype != DType::kFloat32 || SizeOf(x.dtype) != 2) ExpectDTypeOf(tensor, x);
-}
-
 template <typename Args>
 LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
                      const Tensor& initial_c) {

@@ -16,6 +16,12 @@ def wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:
     return TypeError(f"{op}: {name} must be {expected}, but is {came}")
 
 
+def needs_no_grad(op: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op}: an update in place has no gradient, but an input needs one. Call it under no_grad()"
+    )
+
+
 def is_int(value: object) -> bool:
     """True for a compiler's symbolic ints too, and false for bools."""
     if isinstance(value, (int, np.integer)):

@@ -8,6 +8,8 @@ class Op:
 
     @property
     def name(self) -> str: ...
+    @property
+    def public_name(self) -> str: ...
     def run(
         self,
         capsules: Sequence[object],

@@ -66,3 +66,63 @@
   kernel :
     func : fused_rotary_position_embedding_grad
     data_type : out_q_grad, out_k_grad, out_v_grad
+
+- backward_op : fused_rwkv7_key_grad
+  forward : fused_rwkv7_key
+  args : (Tensor k, Tensor rate, Tensor k_k, Tensor k_a, Tensor out_k_grad, Tensor a_grad,
+          Tensor b_grad)
+  output : Tensor(k_grad), Tensor(rate_grad), Tensor(k_k_grad), Tensor(k_a_grad)
+  infer_meta :
+    func : FusedRwkv7KeyGradInferMeta
+  kernel :
+    func : fused_rwkv7_key_grad
+    data_type : k
+
+- backward_op : fused_rwkv7_output_grad
+  forward : fused_rwkv7_output
+  args : (Tensor y, Tensor r, Tensor k, Tensor v, Tensor g, Tensor r_k, Tensor weight, Tensor bias,
+          Tensor out_grad)
+  output : Tensor(y_grad), Tensor(r_grad), Tensor(k_grad), Tensor(v_grad), Tensor(g_grad),
+           Tensor(r_k_grad), Tensor(weight_grad), Tensor(bias_grad)
+  infer_meta :
+    func : FusedRwkv7OutputGradInferMeta
+  kernel :
+    func : fused_rwkv7_output_grad
+    data_type : y
+
+- backward_op : fused_token_shift_grad
+  forward : fused_token_shift
+  args : (Tensor x, Tensor mu0, Tensor mu1, Tensor mu2, Tensor mu3, Tensor mu4, Tensor mu5,
+          Tensor previous, Tensor cu_seqlens, Tensor last_grad, Tensor out0_grad, Tensor out1_grad,
+          Tensor out2_grad, Tensor out3_grad, Tensor out4_grad, Tensor out5_grad)
+  output : Tensor(x_grad), Tensor(mu0_grad), Tensor(mu1_grad), Tensor(mu2_grad), Tensor(mu3_grad),
+           Tensor(mu4_grad), Tensor(mu5_grad), Tensor(previous_grad)
+  infer_meta :
+    func : FusedTokenShiftGradInferMeta
+  kernel :
+    func : fused_token_shift_grad
+    data_type : x
+
+- backward_op : generalized_delta_rule_grad
+  forward : generalized_delta_rule
+  args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor initial_state,
+          Tensor mask, Tensor cu_seqlens, Tensor saved, Tensor y_grad, Tensor final_state_grad)
+  output : Tensor(r_grad), Tensor(w_grad), Tensor(k_grad), Tensor(v_grad), Tensor(a_grad),
+           Tensor(b_grad), Tensor(initial_state_grad)
+  infer_meta :
+    func : GeneralizedDeltaRuleGradInferMeta
+  kernel :
+    func : generalized_delta_rule_grad
+    data_type : r
+
+- backward_op : generalized_delta_rule_step_grad
+  forward : generalized_delta_rule_step
+  args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor state, Tensor y_grad,
+          Tensor new_state_grad)
+  output : Tensor(r_grad), Tensor(w_grad), Tensor(k_grad), Tensor(v_grad), Tensor(a_grad),
+           Tensor(b_grad), Tensor(state_grad)
+  infer_meta :
+    func : GeneralizedDeltaRuleStepGradInferMeta
+  kernel :
+    func : generalized_delta_rule_step_grad
+    data_type : r

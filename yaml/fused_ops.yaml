@@ -200,3 +200,169 @@
         q: Like q.
         k: Like k, or None without k.
         v: Like v, or None without v.
+
+- op : fused_rwkv7_key
+  args : (Tensor k, Tensor rate, Tensor k_k, Tensor k_a)
+  output : Tensor(out_k), Tensor(a), Tensor(b)
+  infer_meta :
+    func : FusedRwkv7KeyInferMeta
+  kernel :
+    func : fused_rwkv7_key
+    data_type : k
+  backward : fused_rwkv7_key_grad
+  doc : |
+    Prepare RWKV-7's k, a and b for `generalized_delta_rule`, in one pass.
+
+    With `kk = k * k_k / max(norm(k * k_k), 1e-12)` for each head, the results are
+    `k * (1 + (rate - 1) * k_a)`, `-kk` and `kk * rate`.
+
+    Args:
+        k: `[batch_size, seq_len, num_heads, head_dim]`.
+        rate: Like k: the in-context learning rate, after its sigmoid.
+        k_k: `[num_heads, head_dim]`, of any floating-point dtype.
+        k_a: Like k_k.
+
+    Returns:
+        k: Like k.
+        a: Like k.
+        b: Like k.
+
+- op : fused_rwkv7_output
+  args : (Tensor y, Tensor r, Tensor k, Tensor v, Tensor g, Tensor r_k, Tensor weight, Tensor bias,
+          double eps = 64e-5)
+  output : Tensor(out)
+  infer_meta :
+    func : FusedRwkv7OutputInferMeta
+  kernel :
+    func : fused_rwkv7_output
+    data_type : y
+  backward : fused_rwkv7_output_grad
+  doc : |
+    Compute RWKV-7's `(GroupNorm(y) + sum(r * k * r_k) * v) * g`, in one pass.
+
+    The norm and the sum are over each head.
+
+    Args:
+        y: `[batch_size, seq_len, num_heads, head_dim]`, from `generalized_delta_rule`.
+        r: Like y.
+        k: Like y, from `fused_rwkv7_key`.
+        v: Like y.
+        g: Like y: the gate.
+        r_k: `[num_heads, head_dim]`, of any floating-point dtype.
+        weight: Like r_k: the norm's scale.
+        bias: Like r_k: the norm's shift.
+        eps: Added to the variance.
+
+    Returns:
+        out: Like y.
+
+- op : fused_token_shift
+  args : (Tensor x, Tensor mu0, Tensor mu1, Tensor mu2, Tensor mu3, Tensor mu4, Tensor mu5,
+          Tensor previous, Tensor cu_seqlens)
+  output : Tensor(last), Tensor(out0), Tensor(out1), Tensor(out2), Tensor(out3), Tensor(out4),
+           Tensor(out5)
+  optional : mu1, mu2, mu3, mu4, mu5, previous, cu_seqlens, out1, out2, out3, out4, out5
+  infer_meta :
+    func : FusedTokenShiftInferMeta
+  kernel :
+    func : fused_token_shift
+    data_type : x
+  backward : fused_token_shift_grad
+  doc : |
+    Mix each token with the one before, as `x + (x_prev - x) * mu`, for up to six mu in one pass.
+
+    Args:
+        x: `[batch_size, seq_len, channels]`.
+        mu: `[channels]` or `[1, 1, channels]`, of any floating-point dtype, or a list of up to six.
+        previous: `[num_sequences, channels]`, of any floating-point dtype: the token before each
+            sequence. By default zeros.
+        cu_seqlens: `[num_sequences + 1]`, as in `generalized_delta_rule`.
+
+    Returns:
+        mixed: Like x, or for a list of mu a tuple of these.
+        last: `[num_sequences, channels]`: each sequence's last token, which is the next call's
+            `previous`.
+
+- op : generalized_delta_rule
+  args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor initial_state,
+          Tensor mask, Tensor cu_seqlens, bool output_final_state = true, bool head_first = false,
+          str decay = "double_exp", double scale = 1.0, bool save = true)
+  output : Tensor(y), Tensor(final_state), Tensor(saved)
+  optional : initial_state, mask, cu_seqlens, final_state, saved
+  intermediate : saved
+  infer_meta :
+    func : GeneralizedDeltaRuleInferMeta
+  kernel :
+    func : generalized_delta_rule
+    data_type : r
+  backward : generalized_delta_rule_grad
+  doc : |
+    Run RWKV-7's recurrence, the generalized delta rule, over whole sequences.
+
+    For each head and token, with a decay d for each key channel,
+    `S = S * d + outer(S @ a, b) + outer(v, k)` and then `y = scale * (S @ r)`. All six inputs and the
+    initial state get gradients. Without `cu_seqlens`, num_sequences is batch_size.
+
+    Args:
+        r: `[batch_size, seq_len, num_heads, key_dim]`.
+        w: Like r. It may also be float32 beside a half r.
+        k: Like r.
+        v: `[batch_size, seq_len, num_heads, value_dim]`.
+        a: Like r.
+        b: Like r.
+        initial_state: `[num_sequences, num_heads, value_dim, key_dim]`, or None for zeros. One row
+            broadcasts. States are float32, or float64 beside a float64 r.
+        output_final_state: Whether to return the state too.
+        head_first: Whether seq_len and num_heads are swapped in the six inputs and in y.
+        chunk_size: Ignored.
+        mask: `[batch_size, seq_len]` or `[batch_size, seq_len, 1, 1]`, of bools or numbers. Where it
+            is 0 the inputs are ignored, the state stays and y is 0.
+        decay: What w is. `"double_exp"`: `d = exp(-exp(w))`. `"log"`: `d = exp(w)`. `"logit"`:
+            `d = exp(-exp(-0.5) * sigmoid(w))`.
+        scale: Multiplies y.
+        cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
+            seq_len. batch_size must be 1.
+        save: Whether to keep checkpoints for a backward pass, which otherwise computes them again.
+            By default, whenever an input needs a gradient and the chunked kernel may run.
+
+    Returns:
+        y: Like v. Without `output_final_state` it is returned alone.
+        state: `[num_sequences, num_heads, value_dim, key_dim]`, after each sequence's last token.
+
+- op : generalized_delta_rule_pool_step
+  args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor state,
+          Tensor state_indices, bool head_first = false, str decay = "double_exp",
+          double scale = 1.0)
+  output : Tensor(y), Tensor(new_state)
+  inplace : (state -> new_state)
+  infer_meta :
+    func : GeneralizedDeltaRulePoolStepInferMeta
+  kernel :
+    func : generalized_delta_rule_pool_step
+    data_type : r
+  serves : generalized_delta_rule_step
+
+- op : generalized_delta_rule_step
+  args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor state,
+          bool head_first = false, str decay = "double_exp", double scale = 1.0)
+  output : Tensor(y), Tensor(new_state)
+  infer_meta :
+    func : GeneralizedDeltaRuleStepInferMeta
+  kernel :
+    func : generalized_delta_rule_step
+    data_type : r
+  backward : generalized_delta_rule_step_grad
+  doc : |
+    Advance `generalized_delta_rule` by one token. The other arguments are that op's.
+
+    Args:
+        r: `[batch_size, num_heads, key_dim]`, or with an axis for a seq_len of 1. So are w, k, v, a
+            and b, with value_dim for v.
+        state: `[batch_size, num_heads, value_dim, key_dim]`. With `state_indices` it is a pool
+            with any number of rows, which is updated in place.
+        state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
+            come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+
+    Returns:
+        y: Like v.
+        state: The new state, or with `state_indices` the pool itself.

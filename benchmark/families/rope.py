@@ -16,6 +16,7 @@ from torch import Tensor
 
 from seqfuse.torch import functional as F
 
+from ..passes import compiled, run_of
 from ..row import OURS, Row, Run
 
 TITLE = "Rotary embedding"
@@ -91,9 +92,7 @@ def _plain_qkv(shape: Shape, style: str) -> _Function:
 
 
 def _compiled(make: _Maker, shape: Shape, style: str) -> _Function:
-    torch.compiler.reset()
-    torch._functorch.config.donated_buffer = False  # so that the backward pass can run again
-    return torch.compile(make(shape, style), fullgraph=True, dynamic=False)
+    return compiled(make(shape, style))
 
 
 def _liger(shape: Shape, style: str) -> _Function:
@@ -144,13 +143,8 @@ def _contender(
     style: str,
     direction: str,
 ) -> Run:
-    inputs, function = make_inputs(shape), make(shape, style)
-    if direction == "forward":
-        return lambda: function(*inputs)
-    outputs = function(*(x.requires_grad_().clone() for x in inputs))
-    torch.manual_seed(1)
-    seeds = [shape.random(*output.shape[2:]) for output in outputs]
-    return lambda: torch.autograd.grad(outputs, inputs, seeds, retain_graph=True)
+    inputs = make_inputs(shape)
+    return run_of(make(shape, style), inputs, direction)
 
 
 def rows() -> Iterator[Row]:

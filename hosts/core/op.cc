@@ -31,6 +31,13 @@ void CheckDevices(const Call& call, const Tensor& leader) {
   }
 }
 
+void CheckWritable(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank && tensor.numel() > 0; ++axis) {
+    if (tensor.dims[axis] == 1 || tensor.strides[axis] != 0) continue;
+    throw ValueError(tensor.name, " is updated in place, so it must not be a broadcast view");
+  }
+}
+
 bool Parse(std::string_view text, bool& value) {
   value = text == "True";
   return value || text == "False";
@@ -62,7 +69,7 @@ bool Parse(std::string_view text, std::vector<Number>& values) {
 
 Call::Call(const OpDef& op) : op(op), inputs(op.inputs.size()), outputs(op.outputs.size()) {
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i].name = op.inputs[i].name;
-  for (size_t i = 0; i < outputs.size(); ++i) outputs[i].name = op.outputs[i];
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i].name = op.outputs[i].name;
   attrs.reserve(op.attrs.size());
   for (const OpDef::Attr& attr : op.attrs) attrs.push_back(attr.fallback);
 }
@@ -116,6 +123,11 @@ void Run(Context& context, Call& call) {
     for (size_t i = 0; i < call.outputs.size(); ++i) {
       Tensor& output = call.outputs[i];
       if (!output) continue;
+      if (const int index = call.op.outputs[i].overwrites; index >= 0) {
+        CheckWritable(call.inputs[index]);
+        output = call.inputs[index];
+        continue;
+      }
       output.device = leader.device;
       context.AllocateOutput(i, output);
       context.Poison(output.data, output.bytes());

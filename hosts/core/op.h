@@ -23,6 +23,10 @@ struct OpDef {
     bool leads;           // named in `kernel.data_type`: the first one given sets the device
     bool skip_transform;  // may stay on the CPU when the op runs on a GPU
   };
+  struct Output {
+    const char* name;
+    int overwrites;  // the index of the input that it updates in place, or -1
+  };
   struct Attr {
     const char* name;
     Attribute fallback;  // the default, which also gives the type
@@ -30,9 +34,10 @@ struct OpDef {
   using Kernel = void (*)(Context&, Call&);
 
   const char* name;
+  const char* public_name;  // for errors
   std::vector<Input> inputs;
   std::vector<Attr> attrs;
-  std::vector<const char*> outputs;
+  std::vector<Output> outputs;
   void (*infer_meta)(Call&);
   Kernel cpu;
   Kernel gpu;  // null in a build without nvcc
@@ -69,7 +74,7 @@ void NamingOp(const OpDef& op, const Action& action) {
   try {
     action();
   } catch (const Error& error) {
-    throw Error(error.kind(), Concat(op.name, ": ", error.what()));
+    throw Error(error.kind(), Concat(op.public_name, ": ", error.what()));
   }
 }
 

@@ -140,6 +140,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(TranslateError);
   py::class_<OpDef>(module, "Op")
       .def_readonly("name", &OpDef::name)
+      .def_readonly("public_name", &OpDef::public_name)
       .def("run", RunOp)
       .def("infer_meta", InferOp);
   module.def("find_op", FindOp, py::return_value_policy::reference);

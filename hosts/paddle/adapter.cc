@@ -7,6 +7,7 @@
 // placeholder of one element instead, and its list starts with "@absent=" and their names. The
 // gradients of placeholders are placeholders too. No op sees any of them.
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -134,6 +135,7 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
   for (const Slot& slot : registration.outputs) {
     paddle::Tensor* result = kernel.MutableOutputAt(kernel.OutputRangeAt(position++).first);
     Tensor& output = call.outputs[slot.index];
+    if (call.op.outputs[slot.index].overwrites >= 0) continue;  // Paddle returns the input
     if (slotted.IsPlaceholder(slot)) {
       output = SlottedCall::Placeholder();
       context.AllocateOutput(slot.index, output);
@@ -159,6 +161,7 @@ auto Infer(const Registration& registration, const Attrs& attrs, const Describe&
   InferMeta(call);
   std::vector<decltype(extract(Tensor{}))> results;
   for (const Slot& slot : registration.outputs) {
+    if (call.op.outputs[slot.index].overwrites >= 0) continue;
     const bool placeholder = slotted.IsPlaceholder(slot);
     results.push_back(extract(placeholder ? SlottedCall::Placeholder() : call.outputs[slot.index]));
   }
@@ -206,12 +209,24 @@ struct Entries {
   }
 };
 
+// Only forward ops work in place, and their slots are in the op's order.
+std::unordered_map<std::string, std::string> InplaceMap(const Registration& registration) {
+  std::unordered_map<std::string, std::string> pairs;
+  if (registration.order > 0) return pairs;
+  for (const Slot& slot : registration.outputs) {
+    const int input = FindOp(registration.op).outputs[slot.index].overwrites;
+    if (input >= 0) pairs[registration.inputs.begin()[input].name] = slot.name;
+  }
+  return pairs;
+}
+
 void Register(const Registration& registration, paddle::KernelFunc kernel,
               paddle::InferShapeFunc shape, paddle::InferDtypeFunc dtype) {
   paddle::OpMetaInfoBuilder(registration.name, registration.order)
       .Inputs(NamesOf(registration.inputs))
       .Outputs(NamesOf(registration.outputs))
       .Attrs({"attributes: std::vector<std::string>"})
+      .SetInplaceMap(InplaceMap(registration))
       .SetKernelFn(kernel)
       .SetInferShapeFn(shape)
       .SetInferDtypeFn(dtype);

@@ -8,11 +8,13 @@
 
 namespace seqfuse {
 
+SEQFUSE_HOST_DEVICE double Exp(double x) { return exp(x); }
 SEQFUSE_HOST_DEVICE double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
 SEQFUSE_HOST_DEVICE double Tanh(double x) { return tanh(x); }
 
 #ifdef __CUDA_ARCH__
 
+__device__ __forceinline__ float Exp(float x) { return __expf(x); }
 __device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ __forceinline__ float Tanh(float x) { return tanhf(x); }
 
@@ -29,6 +31,9 @@ SEQFUSE_HOST_DEVICE void SplitExp(float x, float& power, float& rest) {
   const float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
   rest = r + r * r * (0.5f + r * (1 / 6.f + r * tail));
 }
+
+// It reaches 0 and infinity, and does not vectorise.
+SEQFUSE_HOST_DEVICE float Exp(float x) { return std::exp(x); }
 
 SEQFUSE_HOST_DEVICE float Sigmoid(float x) {
   float power, rest;

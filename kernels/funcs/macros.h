@@ -9,6 +9,14 @@
 #define SEQFUSE_HOST_DEVICE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define SEQFUSE_UNROLL _Pragma("unroll")
+#define SEQFUSE_ROLLED _Pragma("unroll 1")
+#else
+#define SEQFUSE_ROLLED
+#define SEQFUSE_UNROLL
+#endif
+
 // Defines an op's kernel as `Run(context, Describe(context, args, outs))`, for families whose ops
 // reduce to one problem.
 #define SEQFUSE_DEFINE_KERNEL(Op, Run, Describe)                                  \

@@ -57,6 +57,15 @@ struct Tensor {
 
   int64_t bytes() const { return numel() * SizeOf(dtype); }
 
+  // Whether it is row-major with no gaps, and starts at a multiple of this many bytes.
+  bool IsDense(int alignment) const {
+    int64_t step = 1;
+    for (int axis = rank - 1; axis >= 0; step *= dims[axis--]) {
+      if (dims[axis] > 1 && strides[axis] != step) return false;
+    }
+    return reinterpret_cast<uintptr_t>(data) % alignment == 0;
+  }
+
   // Makes this a dense row-major tensor of the given shape.
   void SetShape(const int64_t* sizes, int count) {
     if (count > kMaxRank) {

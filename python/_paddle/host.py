@@ -72,3 +72,12 @@ def indices(values: Sequence[int], like: Tensor) -> Tensor:
     """An int64 tensor on the device of `like`."""
     place = like.place if paddle.in_dynamic_mode() else None
     return paddle.to_tensor(list(values), dtype="int64", place=place)
+
+
+def is_half(tensor: Any) -> bool:
+    return is_tensor(tensor) and dtype_name(tensor) in ("float16", "bfloat16")
+
+
+def widened(tensor: Any) -> Any:
+    """A half tensor in float32, and anything else unchanged."""
+    return tensor.cast("float32") if is_half(tensor) else tensor

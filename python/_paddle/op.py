@@ -15,9 +15,9 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension import extension_utils
 
 from .. import _core
-from .._attributes import wrong_type
+from .._attributes import needs_no_grad, wrong_type
 from . import build, gpu_check
-from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name
+from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backward
 
 extension_utils.load_op_meta_info_and_register_op(str(build.adapter()))
 
@@ -37,15 +37,16 @@ class Op:
         attrs: tuple[str, ...],
         leads: tuple[int, ...],
         differentiable: tuple[int, ...],
+        overwritten: dict[int, int],
         costly: tuple[int, ...],
         input_slots: list[str],
         output_slots: list[str],
     ) -> None:
         """codegen/paddle_registrations.py explains `costly`, and makes the slots' names."""
-        self._name = name
         self._full_op = f"seqfuse_{name}"
         self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
+        self._name = self._core.public_name
         self._inputs = inputs
         self._accepted = [
             (*TENSOR_TYPES, type(None)) if n in optional else TENSOR_TYPES for n in inputs
@@ -53,7 +54,8 @@ class Op:
         self._attrs = attrs
         self._leads = leads
         self._differentiable = differentiable
-        self._constant = [index for index in range(len(inputs)) if index not in differentiable]
+        self._constant = [i for i in range(len(inputs)) if differentiable and i not in differentiable]
+        self._overwritten = overwritten
         self._costly = costly
         self._input_slots = input_slots
         self._output_slots = output_slots
@@ -79,7 +81,13 @@ class Op:
             raise
 
     def _run_eagerly(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
-        # Paddle would wait for these inputs' gradients for ever, and drop those of their other uses.
+        for index in self._overwritten.values():
+            if expects_backward(given):
+                raise needs_no_grad(self._name)
+            if not given[index].is_contiguous():  # Paddle would update a copy
+                problem = "is updated in place, so it must be contiguous"
+                raise ValueError(f"{self._name}: {self._inputs[index]} {problem}")
+        # Paddle would wait for these inputs' gradients, and drop those of their other uses.
         for index in self._constant:
             if given[index] is not None and not given[index].stop_gradient:
                 given[index] = given[index].detach()
@@ -121,6 +129,8 @@ class Op:
         slots = zip(self._input_slots, given, strict=True)
         helper = LayerHelper(name)
         outputs = [helper.create_variable_for_type_inference("float32") for _ in self._output_slots]
+        for index, source in self._overwritten.items():
+            outputs[index] = given[source]
         helper.append_op(
             type=name,
             inputs={slot: tensor for slot, tensor in slots if tensor is not None},

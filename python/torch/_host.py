@@ -48,3 +48,12 @@ def expects_backward(tensors: Sequence[object]) -> bool:
 def indices(values: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """An int64 tensor on the device of `like`."""
     return torch.tensor(values, dtype=torch.int64, device=like.device)
+
+
+def is_half(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
+
+
+def widened(tensor: Any) -> Any:
+    """A half tensor in float32, and anything else unchanged."""
+    return tensor.float() if is_half(tensor) else tensor

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .. import _core
-from .._attributes import wrong_type
+from .._attributes import needs_no_grad, wrong_type
 from . import _kernel
 from ._kernel import Tensors
 
@@ -44,10 +44,13 @@ class Op:
         optional: tuple[str, ...],
         leads: tuple[int, ...],
         dynamic: Sequence[bool],
+        overwritten: dict[int, int],
         gradient: Gradient | None = None,
     ) -> None:
-        self._name = name
+        """The registered op leaves out the outputs in `overwritten`, which are its inputs."""
         self._core = _core.find_op(name)
+        self._name = self._core.public_name
+        self._overwritten = overwritten
         self._inputs = inputs
         self._optional = optional
         self._leads = leads
@@ -60,13 +63,15 @@ class Op:
         self._overload = getattr(torch.ops.seqfuse, name).default
         self._single = len(self._overload._schema.returns) == 1
 
+        def returned(outputs: Tensors) -> Any:
+            fresh = tuple(y for index, y in enumerate(outputs) if index not in overwritten)
+            return fresh[0] if self._single else fresh
+
         def kernel(*arguments: Any) -> Any:
-            outputs = self.run(arguments[:count], arguments[count:])
-            return outputs[0] if self._single else outputs
+            return returned(self.run(arguments[:count], arguments[count:]))
 
         def fake(*arguments: Any) -> Any:
-            outputs = self._infer(arguments[:count], arguments[count:])
-            return outputs[0] if self._single else outputs
+            return returned(self._infer(arguments[:count], arguments[count:]))
 
         def save(ctx: Any, inputs: Any, output: Any) -> None:
             self.save(ctx, inputs[:count], inputs[count:], (output,) if self._single else output)
@@ -76,7 +81,8 @@ class Op:
 
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, fake, lib=_LIBRARY)
-        torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_LIBRARY)
+        if not overwritten:
+            torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_LIBRARY)
 
     def call(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         """Plain eager calls skip the dispatcher, which costs more than a small kernel."""
@@ -88,15 +94,26 @@ class Op:
             elif tensor is not None or name not in self._optional:
                 raise wrong_type(self._name, name, "a PyTorch tensor", tensor)
         inputs = self._promote(inputs)
+        needs_grad = needs_grad and torch.is_grad_enabled()
+        if needs_grad and self._overwritten:
+            raise needs_no_grad(self._name)
         if not plain or _is_intercepted():
-            outputs = self._overload(*inputs, *attrs)
-            return (outputs,) if self._single else outputs
-        if needs_grad and torch.is_grad_enabled():
+            returned = self._overload(*inputs, *attrs)
+            outputs = [returned] if self._single else list(returned)
+            for index, source in self._overwritten.items():
+                outputs.insert(index, inputs[source])
+            return outputs
+        if needs_grad:
             return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
         return self.run(inputs, attrs)
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
-        return _kernel.run(self._core, inputs, attrs, self._device(inputs))
+        outputs = _kernel.run(self._core, inputs, attrs, self._device(inputs))
+        for index, source in self._overwritten.items():
+            if (tensor := inputs[source]) is not None:
+                torch.autograd.graph.increment_version(tensor)
+            outputs = (*outputs[:index], tensor, *outputs[index + 1 :])
+        return outputs
 
     def save(self, ctx: Any, inputs: Tensors, attrs: Sequence[Any], outputs: Tensors) -> None:
         gradient = self._gradient

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 import pytest
+from runners.base import as_tuple
 
 DTYPES = {
     "float32": np.float32,
@@ -24,6 +25,7 @@ DTYPES = {
     "float16": np.float16,
     "float64": np.float64,
 }
+GPU_DTYPES = ("float32", "bfloat16", "float16")  # of all ops but the rotary ones
 # The relative L2 error against the reference on the rounded inputs.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 ROW_SLACK = 4  # how many times the tolerance one row may reach
@@ -43,7 +45,7 @@ def is_floating(array):
 class Case:
     inputs: dict  # the tensors, as NumPy arrays; floating ones are rounded to the tested dtype
     attrs: dict = field(default_factory=dict)  # all other arguments
-    dtypes: dict = field(default_factory=dict)  # inputs that have a dtype of their own
+    dtypes: dict = field(default_factory=dict)  # inputs with a dtype of their own, or "state"
     unused: tuple = ()  # the indices of outputs that get no gradient
     wrt: slice = field(default_factory=lambda: slice(None))  # of the differentiable inputs
     layout: object = None  # a function that moves each input and gradient into a strided view
@@ -60,7 +62,7 @@ def scattered(random):
         starts = random.choice([0, 0, 0, 1, 8], array.ndim)
         steps = random.choice([1, 1, 1, 1, 2], array.ndim)
         room = starts + steps * moved.shape
-        memory = np.full(room, np.nan if is_floating(array) else -(2**30), array.dtype)
+        memory = np.full(room, np.nan if is_floating(array) else -(2**30)).astype(array.dtype)
         view = memory[tuple(map(slice, starts, room, steps))]
         view[...] = moved
         return view.transpose(np.argsort(order))
@@ -97,6 +99,7 @@ class OpTest:
     random_count = 60
     gpu_dtypes = tuple(DTYPES)
     autocasts = ()  # the inputs that autocast turns from float32 into bfloat16
+    states = ()  # the inputs' names and outputs' indices that are float32, or with it float64
 
     def __init_subclass__(cls):
         if not cls.op:  # a base of several ops' tests
@@ -136,29 +139,40 @@ class OpTest:
     def tolerance(self, runner, case, dtype):
         return TOLERANCES[dtype]
 
+    def call(self, F, **arguments):
+        """The op's outputs as a flat tuple."""
+        return as_tuple(getattr(F, self.op)(**arguments))
+
+    def dtype_of(self, key, case, dtype):
+        own = "state" if key in self.states else case.dtypes.get(key, dtype)
+        return own if own != "state" else "float64" if dtype == "float64" else "float32"
+
+    def rounded(self, case, dtype):
+        return {
+            name: x.astype(DTYPES[self.dtype_of(name, case, dtype)]) if is_floating(x) else x
+            for name, x in case.inputs.items()
+        }
+
     def check(self, runner, dtype, case, context=""):
         """Compares the outputs and gradients with the reference's, and returns them."""
         if runner.device == "gpu" and dtype not in self.gpu_dtypes:
             pytest.skip(f"{self.op} has no {dtype} on the GPU")
         layout = case.layout or np.asarray
-        inputs = {
-            name: layout(x.astype(DTYPES[case.dtypes.get(name, dtype)]) if is_floating(x) else x)
-            for name, x in case.inputs.items()
-        }
+        inputs = {name: layout(x) for name, x in self.rounded(case, dtype).items()}
         if runner.mode == "autocast" and dtype == "float32" and self.autocasts:
             if not runner.own_kernels_work:
                 pytest.skip("this Paddle's own GPU kernels cannot cast")
             dtype = "bfloat16"
         expected, backward = self.reference(**widened(inputs), **case.attrs)
         seeds = [
-            None if seed is None else layout(seed.astype(DTYPES[dtype]))
-            for seed in _seeds(expected, case)
+            None if seed is None else layout(seed.astype(DTYPES[self.dtype_of(index, case, dtype)]))
+            for index, seed in enumerate(_seeds(expected, case))
         ]
         expected_grads = backward(*_dense(seeds, expected))
 
-        op, attrs = getattr(runner.F, self.op), case.attrs
+        call, F, attrs = self.call, runner.F, case.attrs
         outputs, grads = runner.run(
-            lambda **tensors: op(**tensors, **attrs), inputs, list(expected_grads)[case.wrt], seeds
+            lambda **tensors: call(F, **tensors, **attrs), inputs, list(expected_grads)[case.wrt], seeds
         )
 
         results = []
@@ -174,7 +188,7 @@ class OpTest:
             if wanted is None:
                 assert actual is None, f"{context}output {index} should be None"
             else:
-                compare(f"output {index}", actual, wanted, dtype)
+                compare(f"output {index}", actual, wanted, self.dtype_of(index, case, dtype))
         for name, actual in (grads or {}).items():
             if actual is not None or expected_grads[name].any():  # None stands for zeros
                 compare(f"{name}'s gradient", actual, expected_grads[name], inputs[name].dtype.name)

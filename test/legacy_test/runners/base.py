@@ -1,6 +1,11 @@
 """What the runners of all hosts share."""
 
 import numpy as np
+import pytest
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
 def storage_of(array):
@@ -20,6 +25,8 @@ class BaseRunner:
     has_empty_tensors = True
     own_kernels_work = True
 
+    updated = ()  # the inputs that the function may change
+
     def __init__(self, mode, device):
         self.mode = mode
         self.device = device
@@ -32,6 +39,16 @@ class BaseRunner:
         """
         return getattr(self, f"run_{self.mode}")(function, inputs, list(wrt), output_grads)
 
+    def run_in_place(self, function, inputs, updated):
+        """The outputs of a function that changes these inputs, and returns them after its first."""
+        if self.mode == "recompute":
+            pytest.skip("an update in place has no backward pass")
+        self.updated = updated
+        try:
+            return self.run(function, {name: x.copy() for name, x in inputs.items()})[0]
+        finally:
+            self.updated = ()
+
     def call(self, op, *arguments, **keywords):
         """The outputs of one call, in which every NumPy array becomes a tensor."""
         inputs = {
@@ -41,10 +58,11 @@ class BaseRunner:
         }
 
         def function(**tensors):
-            return getattr(self.F, op)(
+            outputs = getattr(self.F, op)(
                 *[tensors.get(str(index), value) for index, value in enumerate(arguments)],
                 **{key: tensors.get(key, value) for key, value in keywords.items()},
             )
+            return as_tuple(outputs)
 
         return self.run(function, inputs)[0]
 
@@ -62,6 +80,7 @@ class BaseRunner:
         if wrt:
             sources = [tensors[name] for name in wrt]
             grads = self.gradients([y for y, _ in used], sources, [self.tensor(g) for _, g in used])
-        for name, array in inputs.items():
-            assert self.array(tensors[name]).tobytes() == array.tobytes(), f"{name} was changed"
+        expected = {**inputs, **dict(zip(self.updated, self.arrays(outputs[1:]), strict=False))}
+        for name, array in expected.items():
+            assert self.array(tensors[name]).tobytes() == array.tobytes(), f"{name} is wrong now"
         return self.arrays(outputs), dict(zip(wrt, self.arrays(grads), strict=True))

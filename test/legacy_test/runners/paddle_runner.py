@@ -171,7 +171,7 @@ class Runner(BaseRunner):
         graph.capture_begin()
         outputs = function(**tensors)
         sources = [tensors[name] for name in wrt]
-        grads = self.gradients([outputs[i] for i in seeds], sources, list(seeds.values()))
+        grads = wrt and self.gradients([outputs[i] for i in seeds], sources, list(seeds.values()))
         graph.capture_end()
         graph.replay()
         return self.arrays(outputs), dict(zip(wrt, self.arrays(grads), strict=True))

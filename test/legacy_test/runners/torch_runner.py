@@ -74,7 +74,7 @@ class Runner(BaseRunner):
         def late(**tensors):
             """The inputs are written after a delay, so a kernel on another stream reads junk."""
             torch.cuda._sleep(2_000_000)
-            return function(**{name: tensor.clone() for name, tensor in tensors.items()})
+            return function(**{n: x if n in self.updated else x.clone() for n, x in tensors.items()})
 
         with torch.cuda.stream(torch.cuda.Stream()):
             return self.run_eager(late, *rest)
@@ -92,8 +92,8 @@ class Runner(BaseRunner):
             outputs = function(**tensors)
             sources = [tensors[name] for name in wrt]
             grads = self.gradients([outputs[i] for i in used], sources, seeds) if wrt else []
-        for name, tensor in tensors.items():
-            tensor.detach().copy_(real[name])
-        graph.replay()
-        graph.replay()
+        for _ in range(2):
+            for name, tensor in tensors.items():
+                tensor.detach().copy_(real[name])
+            graph.replay()
         return self.arrays(outputs), dict(zip(wrt, self.arrays(grads), strict=True))

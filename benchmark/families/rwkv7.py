@@ -1,0 +1,154 @@
+"""RWKV-7 in bfloat16: the recurrence against flash-linear-attention, the rest against torch.compile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from seqfuse.torch import functional as F
+
+from ..passes import Function, compiled, run_of, seeds_for
+from ..row import OURS, Row, Run
+
+TITLE = "RWKV-7"
+PACKAGES = ["torch", "triton", "fla-core"]
+FLA = "flash-linear-attention"
+
+_Shape = tuple[int, int, int, int]  # batch_size, seq_len, num_heads, head_dim
+
+SHAPES: list[_Shape] = [(8, 4096, 64, 64), (8, 4096, 32, 128), (1, 16384, 32, 64)]
+STEP_SHAPE: _Shape = (128, 1, 64, 64)
+_SAMPLE = (slice(1), slice(None), slice(2))  # the heads that are also run in float64
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def _tokens(shape: _Shape) -> list[Tensor]:
+    """r, log d, k, v, a and b."""
+    r, logits, k, v, direction, rate = (_random(*shape) for _ in range(6))
+    unit = torch.nn.functional.normalize(direction, dim=-1)
+    return [r, -math.exp(-0.5) * (2 * logits - 2).sigmoid(), k, v, -unit, unit * rate.sigmoid()]
+
+
+def _scan(name: str, shape: _Shape, direction: str) -> Run:
+    if name == OURS:
+        scan = partial(F.generalized_delta_rule, decay="log")
+    else:
+        from fla.ops.rwkv7 import chunk_rwkv7
+
+        scan = partial(
+            chunk_rwkv7,
+            safe_gate=True,
+            lower_bound=-math.exp(-0.5),
+            chunk_size=64,
+            disable_recompute=direction == "training",
+        )
+    return run_of(lambda *x: scan(*x, output_final_state=True)[:1], _tokens(shape), direction)
+
+
+def _exact_scan(shape: _Shape) -> Sequence[Tensor]:
+    """The results of a training row, for the sample."""
+    tokens = _tokens(shape)
+    inputs = [x[_SAMPLE].double().requires_grad_() for x in tokens]
+    state, ys = inputs[0].new_zeros(shape[3], shape[3]), []
+    for r, w, k, v, a, b in zip(*(x[..., None].unbind(1) for x in inputs), strict=True):
+        state = state * w.exp().mT + (state @ a) * b.mT + v * k.mT
+        ys.append(state @ r)
+    y = torch.stack(ys, 1)[..., 0]
+    return [y, *torch.autograd.grad(y, inputs, seeds_for(tokens[:1])[0][_SAMPLE].double())]
+
+
+def _step(name: str, in_place: bool) -> Run:
+    batch_size, _, heads, dim = STEP_SHAPE
+    tokens, state = _tokens(STEP_SHAPE), _random(batch_size, heads, dim, dim).float()
+    if name == OURS:
+        rows = torch.arange(batch_size, device="cuda") if in_place else None
+        step = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)
+        return lambda: step(*tokens, state)
+    from fla.ops.rwkv7 import fused_recurrent_rwkv7
+
+    r, w, k, v, a, b = tokens
+    transposed = state.mT.contiguous()
+
+    def run() -> Sequence[Tensor]:
+        y, after = fused_recurrent_rwkv7(r, w, k, v, a, b, scale=1.0, initial_state=transposed)
+        return y, after.mT
+
+    return run
+
+
+def _plain_shift(x: Tensor, *mus: Tensor) -> list[Tensor]:
+    change = torch.nn.functional.pad(x, (0, 0, 1, -1)) - x
+    return [x + change * mu for mu in mus]
+
+
+def _plain_key(k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor) -> list[Tensor]:
+    unit = torch.nn.functional.normalize(k * k_k, dim=-1)
+    return [k * (1 + (rate - 1) * k_a), -unit, unit * rate]
+
+
+def _plain_output(*inputs: Tensor) -> list[Tensor]:
+    y, r, k, v, g, r_k, weight, bias = inputs
+    normed = torch.nn.functional.layer_norm(y, y.shape[-1:], eps=64e-5) * weight + bias
+    return [(normed + (r * k * r_k).sum(-1, keepdim=True) * v) * g]
+
+
+def _shift(x: Tensor, *mus: Tensor) -> Sequence[Tensor]:
+    return F.fused_token_shift(x, mus)[0]  # type: ignore[no-any-return]
+
+
+def _around(
+    make: Callable[[], Function], shape: Sequence[int], counts: tuple[int, int], direction: str
+) -> Run:
+    tokens = [_random(*shape) for _ in range(counts[0])]
+    return run_of(make(), [*tokens, *(_random(*shape[2:]) for _ in range(counts[1]))], direction)
+
+
+def _rows_around() -> Iterator[Row]:
+    heads = SHAPES[0]
+    flat = (*heads[:2], heads[2] * heads[3])
+    # The counts are of token inputs, parameters and outputs.
+    ops: list[tuple[str, Function, Function, Sequence[int], tuple[int, int, int]]] = [
+        ("token shift, one mu", _shift, _plain_shift, flat, (1, 1, 1)),
+        ("token shift, six mu", _shift, _plain_shift, flat, (1, 6, 6)),
+        ("key", F.fused_rwkv7_key, _plain_key, heads, (2, 2, 3)),
+        ("output", lambda *x: [F.fused_rwkv7_output(*x)], _plain_output, heads, (5, 3, 1)),
+    ]
+    for direction, (name, ours, plain, shape, counts) in itertools.product(["forward", "backward"], ops):
+        makers = {OURS: partial(lambda f: f, ours), "torch.compile": partial(compiled, plain)}
+        yield Row(
+            f"Around the recurrence, {direction}",
+            f"{', '.join(map(str, heads))}, {name}",
+            {key: partial(_around, make, shape, counts[:2], direction) for key, make in makers.items()},
+            tolerance=1e-2,
+            traffic=2 * math.prod(shape) * (counts[0] * (1 + (direction == "backward")) + counts[2]),
+        )
+
+
+def rows() -> Iterator[Row]:
+    for direction, shape in itertools.product(["forward", "training"], SHAPES):
+        training = direction == "training"
+        yield Row(
+            f"`generalized_delta_rule`, {direction}",
+            ", ".join(map(str, shape)),
+            {name: partial(_scan, name, shape, direction) for name in (OURS, FLA)},
+            tolerance=2e-2,  # both sides round
+            traffic=2 * math.prod(shape) * (20 if training else 7),
+            exact=(partial(_exact_scan, shape), _SAMPLE) if training else None,
+        )
+    for in_place in (False, True):
+        yield Row(
+            "`generalized_delta_rule_step`",
+            f"{', '.join(map(str, STEP_SHAPE))}, {'pool' if in_place else 'new state'}",
+            {name: partial(_step, name, in_place) for name in (OURS, FLA)},
+            tolerance=1e-2,
+            traffic=math.prod(STEP_SHAPE) * (8 * STEP_SHAPE[3] + 2 * 7),
+        )
+    yield from _rows_around()

@@ -1,0 +1,40 @@
+"""Turns a function of tensors into the work of a forward, backward or training row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .row import Run
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+def seeds_for(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs' gradients, which are the same for every contender."""
+    torch.manual_seed(1)
+    return [torch.randn(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
+
+
+def run_of(function: Function, inputs: Sequence[Tensor], direction: str) -> Run:
+    """`direction` is "forward", "backward", or "training" for both."""
+    if direction == "forward":
+        return lambda: function(*inputs)
+    outputs = function(*(x.requires_grad_().clone() for x in inputs))
+    seeds = seeds_for(outputs)
+    if direction == "backward":
+        return lambda: torch.autograd.grad(outputs, inputs, seeds, retain_graph=True)
+
+    def train() -> Sequence[Tensor]:
+        results = function(*inputs)
+        return [*results, *torch.autograd.grad(results, inputs, seeds)]
+
+    return train
+
+
+def compiled(function: Function) -> Function:
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # so that the backward pass can run again
+    return torch.compile(function, fullgraph=True, dynamic=False)

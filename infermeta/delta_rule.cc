@@ -1,0 +1,140 @@
+// Shape and dtype rules of the generalized delta rule. A backward op shares its forward op's checks.
+#include "generated/ops.h"
+#include "infermeta/check.h"
+#include "kernels/fusion/common/rwkv7/problem.h"
+
+namespace seqfuse {
+namespace {
+
+class RuleDims {
+ public:
+  // A step's tensors may lack the axis of seq_len.
+  template <typename Args>
+  RuleDims(const Args& args, bool is_step)
+      : r_(args.r), head_first_(args.head_first), is_step_(is_step) {
+    rwkv7::DecayOf(args.decay);
+    if (is_step) seq_len = {"1", 1};
+    ExpectFloating(args.r);
+    ExpectCompanion(args.w, args.r);
+    for (const Tensor* tensor : {&args.k, &args.v, &args.a, &args.b}) ExpectDTypeOf(*tensor, args.r);
+    for (const Tensor* tensor : {&args.r, &args.w, &args.k, &args.a, &args.b}) {
+      ExpectTokens(*tensor, key_dim);
+    }
+    ExpectTokens(args.v, value_dim);
+    for (const Dim& dim : {key_dim, value_dim}) {
+      if (dim.size == 0) throw ValueError(dim.source, " must have ", dim.name, " > 0");
+    }
+  }
+
+  void ExpectOutputGrads(const Tensor& y_grad, const Tensor& state_grad, Dim& rows) {
+    ExpectDTypeOf(y_grad, r_);
+    ExpectTokens(y_grad, value_dim);
+    ExpectState(state_grad, rows);
+  }
+
+  void ExpectState(const Tensor& state, Axis rows) {
+    ExpectStateDType(state, r_);
+    ExpectShape(state, {rows, heads, value_dim, key_dim});
+  }
+
+  void SetState(Tensor& state, const Dim& rows) const {
+    SetMeta(state, {rows.size, heads.size, value_dim.size, key_dim.size}, StateDType(r_));
+  }
+
+  Dim SavedWidth() const {
+    const bool known = key_dim.known() && value_dim.known();
+    return {"checkpoint", known ? rwkv7::SavedWidth(key_dim.size, value_dim.size) : kUnknown};
+  }
+
+  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, heads{"num_heads"};
+  Dim key_dim{"key_dim"}, value_dim{"value_dim"};
+
+ private:
+  void ExpectTokens(const Tensor& tensor, Dim& width) {
+    Dim &second = head_first_ ? heads : seq_len, &third = head_first_ ? seq_len : heads;
+    if (!is_step_) return ExpectShape(tensor, {batch_size, second, third, width});
+    ExpectAnyShape(tensor, {{batch_size, heads, width}, {batch_size, second, third, width}});
+  }
+
+  const Tensor& r_;
+  const bool head_first_, is_step_;
+};
+
+// Returns the number of sequences.
+template <typename Args>
+Dim CheckScan(const Args& args, RuleDims& dims) {
+  Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size), one{"1", 1};
+  dims.ExpectState(args.initial_state, OrOne(sequences));
+  ExpectAnyShape(args.mask,
+                 {{dims.batch_size, dims.seq_len}, {dims.batch_size, dims.seq_len, one, one}});
+  if (args.mask.dtype > DType::kFloat64) {
+    throw TypeError("mask must hold bools or real numbers, but is ", args.mask.dtype);
+  }
+  return sequences;
+}
+
+template <typename Args, typename Outs>
+void SetGrads(const Args& args, Outs& outs) {
+  SetLike(outs.r_grad, args.r);
+  SetLike(outs.w_grad, args.w);
+  SetLike(outs.k_grad, args.k);
+  SetLike(outs.v_grad, args.v);
+  SetLike(outs.a_grad, args.a);
+  SetLike(outs.b_grad, args.b);
+}
+
+}  // namespace
+
+void GeneralizedDeltaRuleInferMeta(const GeneralizedDeltaRuleArgs& args,
+                                   GeneralizedDeltaRuleOuts& outs) {
+  RuleDims dims(args, /*is_step=*/false);
+  const Dim sequences = CheckScan(args, dims);
+  SetLike(outs.y, args.v);
+  if (args.output_final_state) dims.SetState(outs.final_state, sequences);
+  if (args.save) {
+    SetMeta(outs.saved,
+            {dims.batch_size.size, dims.seq_len.size, dims.heads.size, dims.SavedWidth().size},
+            args.r.dtype);
+  }
+}
+
+void GeneralizedDeltaRuleGradInferMeta(const GeneralizedDeltaRuleGradArgs& args,
+                                       GeneralizedDeltaRuleGradOuts& outs) {
+  RuleDims dims(args, /*is_step=*/false);
+  Dim sequences = CheckScan(args, dims), width = dims.SavedWidth();
+  dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
+  ExpectDTypeOf(args.saved, args.r);
+  ExpectShape(args.saved, {dims.batch_size, dims.seq_len, dims.heads, width});
+  SetGrads(args, outs);
+  SetLike(outs.initial_state_grad, args.initial_state);
+}
+
+void GeneralizedDeltaRuleStepInferMeta(const GeneralizedDeltaRuleStepArgs& args,
+                                       GeneralizedDeltaRuleStepOuts& outs) {
+  RuleDims dims(args, /*is_step=*/true);
+  dims.ExpectState(args.state, OrOne(dims.batch_size));
+  SetLike(outs.y, args.v);
+  dims.SetState(outs.new_state, dims.batch_size);
+}
+
+void GeneralizedDeltaRuleStepGradInferMeta(const GeneralizedDeltaRuleStepGradArgs& args,
+                                           GeneralizedDeltaRuleStepGradOuts& outs) {
+  RuleDims dims(args, /*is_step=*/true);
+  dims.ExpectState(args.state, OrOne(dims.batch_size));
+  dims.ExpectOutputGrads(args.y_grad, args.new_state_grad, dims.batch_size);
+  SetGrads(args, outs);
+  SetLike(outs.state_grad, args.state);
+}
+
+void GeneralizedDeltaRulePoolStepInferMeta(const GeneralizedDeltaRulePoolStepArgs& args,
+                                           GeneralizedDeltaRulePoolStepOuts& outs) {
+  RuleDims dims(args, /*is_step=*/true);
+  Dim pool_size{"pool_size"};
+  dims.ExpectState(args.state, pool_size);
+  ExpectIndices(args.state_indices);
+  ExpectShape(args.state_indices, {dims.batch_size});
+  SetLike(outs.y, args.v);
+  SetLike(outs.new_state, args.state);
+}
+
+}  // namespace seqfuse

@@ -1,0 +1,109 @@
+// Shape and dtype rules of the ops around RWKV-7's recurrence.
+#include <array>
+
+#include "generated/ops.h"
+#include "infermeta/check.h"
+
+namespace seqfuse {
+namespace {
+
+using Tensors = std::initializer_list<const Tensor*>;
+
+// Token tensors that are all alike, and parameters for each head and channel.
+void CheckHeads(Tensors tokens, Tensors parameters) {
+  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, heads{"num_heads"}, head_dim{"head_dim"};
+  const Tensor& first = **tokens.begin();
+  ExpectFloating(first);
+  for (const Tensor* tensor : tokens) {
+    ExpectDTypeOf(*tensor, first);
+    ExpectShape(*tensor, {batch_size, seq_len, heads, head_dim});
+  }
+  for (const Tensor* parameter : parameters) {
+    ExpectFloating(*parameter);
+    ExpectShape(*parameter, {heads, head_dim});
+  }
+}
+
+struct ShiftDims {
+  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, channels{"channels"}, sequences{""};
+
+  template <typename Args>
+  explicit ShiftDims(const Args& args) {
+    ExpectFloating(args.x);
+    ExpectShape(args.x, {batch_size, seq_len, channels});
+    sequences = ExpectSequences(args.cu_seqlens, batch_size);
+    Dim one{"1", 1};
+    for (const Tensor* mu : {&args.mu0, &args.mu1, &args.mu2, &args.mu3, &args.mu4, &args.mu5}) {
+      ExpectFloating(*mu);
+      ExpectAnyShape(*mu, {{channels}, {one, one, channels}});
+    }
+    ExpectFloating(args.previous);
+    ExpectShape(args.previous, {sequences, channels});
+  }
+};
+
+}  // namespace
+
+void FusedRwkv7KeyInferMeta(const FusedRwkv7KeyArgs& args, FusedRwkv7KeyOuts& outs) {
+  CheckHeads({&args.k, &args.rate}, {&args.k_k, &args.k_a});
+  for (Tensor* output : {&outs.out_k, &outs.a, &outs.b}) SetLike(*output, args.k);
+}
+
+void FusedRwkv7KeyGradInferMeta(const FusedRwkv7KeyGradArgs& args, FusedRwkv7KeyGradOuts& outs) {
+  CheckHeads({&args.k, &args.rate, &args.out_k_grad, &args.a_grad, &args.b_grad},
+             {&args.k_k, &args.k_a});
+  SetLike(outs.k_grad, args.k);
+  SetLike(outs.rate_grad, args.rate);
+  SetLike(outs.k_k_grad, args.k_k);
+  SetLike(outs.k_a_grad, args.k_a);
+}
+
+void FusedRwkv7OutputInferMeta(const FusedRwkv7OutputArgs& args, FusedRwkv7OutputOuts& outs) {
+  if (!(args.eps >= 0)) throw ValueError("eps must be at least 0, but is ", args.eps);
+  CheckHeads({&args.y, &args.r, &args.k, &args.v, &args.g}, {&args.r_k, &args.weight, &args.bias});
+  SetLike(outs.out, args.y);
+}
+
+void FusedRwkv7OutputGradInferMeta(const FusedRwkv7OutputGradArgs& args,
+                                   FusedRwkv7OutputGradOuts& outs) {
+  CheckHeads({&args.y, &args.r, &args.k, &args.v, &args.g, &args.out_grad},
+             {&args.r_k, &args.weight, &args.bias});
+  for (Tensor* grad : {&outs.y_grad, &outs.r_grad, &outs.k_grad, &outs.v_grad, &outs.g_grad}) {
+    SetLike(*grad, args.y);
+  }
+  SetLike(outs.r_k_grad, args.r_k);
+  SetLike(outs.weight_grad, args.weight);
+  SetLike(outs.bias_grad, args.bias);
+}
+
+void FusedTokenShiftInferMeta(const FusedTokenShiftArgs& args, FusedTokenShiftOuts& outs) {
+  const ShiftDims dims(args);
+  SetMeta(outs.last, {dims.sequences.size, dims.channels.size}, args.x.dtype);
+  const std::array mus{&args.mu0, &args.mu1, &args.mu2, &args.mu3, &args.mu4, &args.mu5};
+  const std::array mixed{&outs.out0, &outs.out1, &outs.out2, &outs.out3, &outs.out4, &outs.out5};
+  for (size_t i = 0; i < mus.size(); ++i) {
+    if (*mus[i]) SetLike(*mixed[i], args.x);
+  }
+}
+
+void FusedTokenShiftGradInferMeta(const FusedTokenShiftGradArgs& args,
+                                  FusedTokenShiftGradOuts& outs) {
+  ShiftDims dims(args);
+  for (const Tensor* grad : {&args.out0_grad, &args.out1_grad, &args.out2_grad, &args.out3_grad,
+                             &args.out4_grad, &args.out5_grad}) {
+    ExpectDTypeOf(*grad, args.x);
+    ExpectShape(*grad, {dims.batch_size, dims.seq_len, dims.channels});
+  }
+  ExpectDTypeOf(args.last_grad, args.x);
+  ExpectShape(args.last_grad, {dims.sequences, dims.channels});
+  SetLike(outs.x_grad, args.x);
+  SetLike(outs.mu0_grad, args.mu0);
+  SetLike(outs.mu1_grad, args.mu1);
+  SetLike(outs.mu2_grad, args.mu2);
+  SetLike(outs.mu3_grad, args.mu3);
+  SetLike(outs.mu4_grad, args.mu4);
+  SetLike(outs.mu5_grad, args.mu5);
+  SetLike(outs.previous_grad, args.previous);
+}
+
+}  // namespace seqfuse

@@ -1,0 +1,26 @@
+// The `state_indices` of a step that updates a pool of states in place.
+#pragma once
+
+#include "kernels/funcs/any_pointer.h"
+#include "kernels/funcs/context.h"
+
+namespace seqfuse {
+
+// Which row of a pool of states each row of a batch uses. Without indices, it is its own.
+struct PoolIndices {
+  static constexpr int64_t kSkipped = -1, kBad = -2;
+
+  IndexPointer indices;
+  int64_t stride = 0, pool_size = 0;
+
+  // Raises on bad or repeated indices wherever the context checks indices.
+  static PoolIndices From(const Context& context, const Tensor& indices, int64_t pool_size);
+
+  SEQFUSE_HOST_DEVICE int64_t operator[](int64_t batch) const {
+    if (!indices) return batch;
+    const int64_t index = indices[batch * stride];
+    return index >= kSkipped && index < pool_size ? index : kBad;
+  }
+};
+
+}  // namespace seqfuse

@@ -1,0 +1,127 @@
+// The one problem that the generalized delta rule's ops reduce to, on both devices.
+//
+// For each head and token, with a state S [value_dim, key_dim] and G its gradient:
+//
+//   forward    u = S a,  S' = S d + u b^T + v k^T,  y = scale S' r
+//   backward   G' += scale dy r^T,  du = G' b,  dv = G' k,  G = G' d + du a^T
+//              dr = scale S'^T dy,  dk = G'^T v,  db = G'^T u,  da = S^T du,  dd = sum of G' S by rows
+//
+// The rows of S never meet. Old states are always computed again from a checkpoint, never by
+// dividing by d. Every element of every output is overwritten, and of a pool only the chosen rows.
+#pragma once
+
+#include <cmath>
+
+#include "generated/ops.h"
+#include "kernels/funcs/activations.h"
+#include "kernels/funcs/packed_sequences.h"
+#include "kernels/funcs/pool_indices.h"
+#include "kernels/funcs/token_view.h"
+
+namespace seqfuse::rwkv7 {
+
+inline constexpr int kChunk = 16;  // tokens between checkpoints
+
+enum class Decay { kDoubleExp, kLog, kLogit };
+
+Decay DecayOf(const std::string& name);
+
+inline constexpr double kLogitReach = 0.6065306597126334;  // exp(-0.5)
+
+// d, and its derivative by w.
+template <typename Acc>
+struct DecayAt {
+  Acc value, slope;
+
+  SEQFUSE_HOST_DEVICE DecayAt(Decay decay, Acc w) {
+    Acc log = w, log_slope = 1;
+    if (decay == Decay::kDoubleExp) log = log_slope = -Exp(w);
+    if (decay == Decay::kLogit) {
+      log = Acc(-kLogitReach) * Sigmoid(w);
+      log_slope = log * Sigmoid(-w);
+    }
+    value = Exp(log);
+    slope = value == 0 ? 0 : value * log_slope;
+  }
+};
+
+// The size that the chunked kernels pad a head to, or 0 if they cannot take it.
+inline int ChunkedDim(int64_t key_dim, int64_t value_dim) {
+  const int64_t larger = std::max(key_dim, value_dim);
+  return (key_dim | value_dim) % 8 != 0 || larger > 128 ? 0 : larger > 64 ? 128 : 64;
+}
+
+// The chunked kernels save a state for each chunk, which makes this many values for a token's head.
+inline int64_t SavedWidth(int64_t key_dim, int64_t value_dim) {
+  const int dim = ChunkedDim(key_dim, value_dim);
+  return dim ? dim * dim / kChunk : 1;
+}
+
+// Values of any type, of which it matters only whether they are 0.
+struct Mask {
+  const char* data = nullptr;
+  int64_t batch_stride = 0, step_stride = 0;  // in bytes
+  int bytes = 0;
+  bool has_sign_bit = false;
+
+  SEQFUSE_HOST_DEVICE bool Keeps(int64_t batch, int64_t step) const {
+    if (!data) return true;
+    const char* value = data + batch * batch_stride + step * step_stride;
+    int bits = value[bytes - 1] & (has_sign_bit ? 0x7f : 0xff);
+    SEQFUSE_ROLLED
+    for (int i = 0; i < bytes - 1; ++i) bits |= value[i];
+    return bits != 0;
+  }
+};
+
+// The inputs' order. All but v are key_dim wide.
+enum Input { kR, kW, kK, kA, kB, kV, kInputs };
+inline constexpr int kKeyInputs = kV;
+
+struct Problem {
+  DType dtype;
+  Decay decay;
+  double scale;
+  bool backward = false;
+  int64_t batch_size, seq_len, heads, key_dim, value_dim;
+
+  TokenView inputs[kInputs];
+  TokenView y;  // or in the backward pass its gradient
+  TokenView grads[kInputs];
+  StateView initial;
+  StateView last;          // the final state, or in the backward pass its gradient
+  StateView initial_grad;  // dense
+  bool broadcasts = false;  // whether one initial state serves a number of sequences other than 1
+  FloatPointer saved;  // dense; null if absent, or if a backward op gets it in another layout
+
+  Mask mask;
+  PackedSequences packed;
+  PoolIndices pool;
+
+  int64_t Sequences() const { return packed ? packed.count : batch_size; }
+  SEQFUSE_HOST_DEVICE int64_t StateSize() const { return value_dim * key_dim; }
+  SEQFUSE_HOST_DEVICE int64_t WidthOf(int input) const { return input == kV ? value_dim : key_dim; }
+
+  // The forward pass leaves no memory unset, also where it has no checkpoints to save.
+  void ClearSaved(const Context& context) const {
+    if (backward || !saved) return;
+    const int64_t count = batch_size * seq_len * heads * SavedWidth(key_dim, value_dim);
+    context.Fill(saved.data, 0, count * SizeOf(dtype));
+  }
+};
+
+Problem Describe(const Context&, const GeneralizedDeltaRuleArgs&, const GeneralizedDeltaRuleOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRuleGradArgs&, const GeneralizedDeltaRuleGradOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRulePoolStepArgs&, const GeneralizedDeltaRulePoolStepOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRuleStepArgs&, const GeneralizedDeltaRuleStepOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs&, const GeneralizedDeltaRuleStepGradOuts&);
+
+}  // namespace seqfuse::rwkv7
+
+// Defines the kernels of all five ops in the current namespace, each as `Run(context, problem)`.
+#define SEQFUSE_DEFINE_DELTA_RULE_KERNELS(Run)                              \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRule, Run, seqfuse::rwkv7::Describe)         \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleGrad, Run, seqfuse::rwkv7::Describe)     \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRulePoolStep, Run, seqfuse::rwkv7::Describe) \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStep, Run, seqfuse::rwkv7::Describe)     \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStepGrad, Run, seqfuse::rwkv7::Describe)

@@ -1,0 +1,77 @@
+// Runs common/rwkv7/token_shift.h on the CPU.
+#include "kernels/fusion/common/rwkv7/token_shift.h"
+
+#include "kernels/funcs/parallel.h"
+
+namespace seqfuse::cpu {
+namespace {
+
+using rwkv7::kMostMixes;
+using rwkv7::ShiftProblem;
+
+constexpr int64_t kSpan = 64;
+constexpr int64_t kMostGroups = 64;  // of spans; it is fixed, and with it the order of the sums
+
+template <typename Value>
+struct Channels {
+  using Acc = Value;
+  static constexpr int kWidth = 128;
+
+  struct Fetched {
+    const TokenView* view = nullptr;
+    Site site{};
+  };
+
+  int64_t first, count;
+
+  Fetched Fetch(const TokenView& view, const Site& site) const { return {&view, site}; }
+  void Widen(const Fetched& fetched, Acc* to) const { Load(*fetched.view, fetched.site, to); }
+  void Put(const TokenView& view, const Site& site, const Acc* from) const { Store(view, site, from); }
+
+  void Load(const TokenView& view, const Site& site, Acc* to) const {
+    view.LoadRow(site, first, count, to);
+    std::fill(to + count, to + kWidth, 0);
+  }
+
+  void Store(const TokenView& view, const Site& site, const Acc* from) const {
+    view.StoreRow(site, first, count, from);
+  }
+};
+
+template <typename Acc, int kMixes>
+void RunIn(Context& context, const ShiftProblem& p) {
+  constexpr int kWidth = Channels<Acc>::kWidth;
+  const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
+  const int64_t slots = spans.Slots(kSpan), groups = std::min(slots, kMostGroups);
+  const int64_t columns = CeilDiv(p.channels, kWidth), pitch = kMixes * p.channels;
+  Acc* partials = p.backward ? context.Workspace<Acc>(groups * pitch) : nullptr;
+  ParallelFor(context, groups * columns, [&](int64_t task) {
+    const int64_t group = task / columns, first = task % columns * kWidth;
+    const Channels<Acc> channels{first, std::min<int64_t>(kWidth, p.channels - first)};
+    const rwkv7::Shifter<Channels<Acc>, kMixes, 1> shifter(p, channels, /*spoiled=*/false);
+    Acc mu_grads[kMixes][kWidth] = {};
+    for (int64_t slot = group; slot < slots; slot += groups) {
+      const Span span = spans.AtSlot(slot, kSpan);
+      if (span.Exists()) p.backward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
+    }
+    for (int mix = 0; partials && mix < kMixes; ++mix) {
+      std::copy_n(mu_grads[mix], channels.count, partials + group * pitch + mix * p.channels + first);
+    }
+  });
+  for (int mix = 0; partials && mix < kMixes; ++mix) {
+    SumRows(partials + mix * p.channels, groups, pitch, p.channels, p.mu_grads[mix]);
+  }
+}
+
+void RunShift(Context& context, const ShiftProblem& problem) {
+  const bool wide = problem.dtype == DType::kFloat64;
+  if (problem.mixes == 1) return (wide ? RunIn<double, 1> : RunIn<float, 1>)(context, problem);
+  (wide ? RunIn<double, kMostMixes> : RunIn<float, kMostMixes>)(context, problem);
+}
+
+}  // namespace
+
+SEQFUSE_DEFINE_KERNEL(FusedTokenShift, RunShift, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNEL(FusedTokenShiftGrad, RunShift, rwkv7::Describe)
+
+}  // namespace seqfuse::cpu

@@ -1,0 +1,272 @@
+// The chunked backward kernel, which takes the chunks from last to first. In chunk.cuh's terms, with
+// X = A S^T + Aak V, and G the state's gradient after the chunk times exp(c):
+//
+//   dU = B G^T + Arb^T dY,  dX = (I - Aab)^-T dU,  dV = K G^T + Ark^T dY + Aak^T dX
+//   dS = G + dY^T R + dX^T A
+//   dAab, dAak, dArb, dArk = dX U^T, dX V^T, dY U^T, dY V^T, each where its pairing is not 0
+//   dA = dX S + dAab B + dAak K      dB = U G + dAab^T A + dArb^T R
+//   dR = dY S + dArb B + dArk K      dK = V G + dAak^T A + dArk^T R
+//
+// For the first two lines a warp has 16 rows of the state, and for the rest 16 key channels.
+//
+// The gradient of log d at a token is the sum over all paths that cross it. That is the sum over the
+// paths from the chunk's start, less that of A dA + R dR - B dB - K dK over the earlier tokens. The
+// operands there are the rounded ones, so paths that do not cross cancel to float32's precision.
+#pragma once
+
+#include "kernels/fusion/gpu/rwkv7/hard.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+
+template <int kDim>
+struct BackwardMemory {
+  static constexpr int kTile = Tile<kDim>::kBytes;
+
+  char inputs[2][kMostTiles * kTile];  // the key inputs give way to their gradients
+  char states[kDim / 16 * kTile], grads[kDim / 16 * kTile];  // S and G
+  char u[kTile], dx[kTile];                                  // or a hard chunk's du
+  char dv[kTile];
+  char pairing_grads[kPairings * Tile<16>::kBytes];
+  ChunkMemory<kDim> chunk;
+};
+
+template <typename T, int kDim>
+class Retreater {
+ public:
+  __device__ Retreater(const ChunkedParams& params, BackwardMemory<kDim>& shared)
+      : block_(params, shared.chunk.cursors),
+        shared_(shared),
+        memory_(shared.chunk),
+        summarising_(params.summarising) {}
+
+  __device__ __forceinline__ void Run() {
+    if (!block_.Start()) return;
+    const int last = block_.Chunks() - 1;
+    if (last >= 0) block_.template Fetch<true>(last, TilesOf(last)), FetchState(last);
+    block_.Enter(grad_, kGauge);
+    for (int chunk = last;; --chunk) {
+      AwaitCopies();
+      __syncthreads();
+      // A thread reads the very pieces that it then loads over, so this needs no barrier.
+      if (!summarising_ && chunk < last) Flush(chunk + 1);
+      if (chunk < 0) break;
+      if (chunk > 0) block_.template Fetch<true>(chunk - 1, TilesOf(chunk - 1)), PrefetchState(chunk - 1);
+      if (block_.StartsSequence(chunk)) FetchInitialState();
+      const Tile<kDim> tiles = TilesOf(chunk);
+      Factors factors;
+      bool hard = ScaleChunk(block_, tiles, memory_, factors);
+
+      __syncthreads();
+      hard |= PairChunk<T>(chunk, memory_);
+      const Square x = ShareState();
+
+      if (__syncthreads_or(hard)) {
+        RunHard(tiles);
+        __syncthreads();
+        FetchState(chunk - 1);
+        continue;
+      }
+      Retreat(tiles, x);
+      if (summarising_) continue;
+
+      __syncthreads();
+      FindPairingGrads(chunk, tiles);
+      ScaledGrads grads = GradsFromStates(tiles);
+
+      __syncthreads();
+      FetchState(chunk - 1);
+      FinishKeyGrads(tiles, factors, grads);
+    }
+    block_.Leave(grad_, 1 / kGauge);
+  }
+
+ private:
+  static constexpr int kWarps = kDim / 16;
+  static constexpr float kGauge = Range<T>::kGauge;
+
+  // Transposed, for the warp's key channels.
+  struct ScaledGrads {
+    Square of[kScaledTiles];
+    Square crossing;  // G^T S, whose diagonal holds the paths through the whole chunk
+  };
+
+  __device__ Tile<kDim> TilesOf(int chunk) const { return {shared_.inputs[chunk & 1]}; }
+  __device__ Tile<kDim> States(int rows) const { return Tile<kDim>{shared_.states} + rows; }
+  __device__ Tile<kDim> Grads(int rows) const { return Tile<kDim>{shared_.grads} + rows; }
+  __device__ Tile<16> PairingGrad(int index) const { return Tile<16>{shared_.pairing_grads} + index; }
+
+  __device__ __forceinline__ void Flush(int chunk) const {
+    block_.template Flush<kR, kWideW>(chunk, [&](int input) {
+      return input == kV ? Tile<kDim>{shared_.dv} : TilesOf(chunk) + input;
+    });
+  }
+
+  // A checkpoint arrives in G's place, between one chunk's use of that and the next one's.
+  __device__ uint4* Arrived(int index) const {
+    return reinterpret_cast<uint4*>(shared_.grads) + index * block_.kThreads + threadIdx.x;
+  }
+
+  // That leaves only time for a load from L2, so it is sent for earlier.
+  __device__ __forceinline__ void PrefetchState(int chunk) const {
+    if (summarising_ || block_.StartsSequence(chunk) || threadIdx.x >= kDim * kDim / 64) return;
+    PrefetchToL2(block_.Checkpoint(chunk) + 7 * threadIdx.x);  // a line for each thread
+  }
+
+  __device__ __forceinline__ void FetchState(int chunk) const {
+    if (summarising_ || chunk < 0 || block_.StartsSequence(chunk)) return;
+    const uint4* checkpoint = block_.Checkpoint(chunk);
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) CopyAsync(Arrived(i), checkpoint + i * block_.kThreads, true);
+  }
+
+  // It stands in for a checkpoint at a sequence's first chunk.
+  __device__ __forceinline__ void FetchInitialState() const {
+    Square initial[kWarps];
+    block_.LoadInitial(initial, 1 / kGauge);
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) *Arrived(i) = initial[i].template Round<T>().words;
+  }
+
+  // Puts the warp's rows of S in their tile, and returns S A^T.
+  __device__ __forceinline__ Square ShareState() const {
+    Square x;
+    if (summarising_) return x;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      const Left state{*Arrived(i)};
+      States(WarpIndex()).Store(state, i);
+      x.AddProduct<T>(state, memory_.Scaled(kScaledA).AsRight(i));
+    }
+    return x;
+  }
+
+  // Takes the state's gradient through the chunk, and leaves G, U, dX and dV in shared memory.
+  __device__ __forceinline__ void Retreat(Tile<kDim> tiles, const Square& x) {
+    const int warp = WarpIndex();
+    const Left dy = (tiles + kY).AsLeftT(warp);
+    Square du, dv, dx;
+    du.AddProduct<T>(dy, memory_.Pairing(kRb).AsRightT());
+    dv.AddProduct<T>(dy, memory_.Pairing(kRk).AsRightT());
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      ApplyDecays(grad_[i], memory_.decays + 16 * i);
+      const Left rounded = grad_[i].template Round<T>();
+      du.AddProduct<T>(rounded, memory_.Scaled(kScaledB).AsRight(i));
+      dv.AddProduct<T>(rounded, memory_.Scaled(kScaledK).AsRight(i));
+      Grads(warp).Store(rounded, i);
+    }
+    dx.AddProduct<T>(du.Round<T>(), memory_.Pairing(kAb).AsRight());
+    const Left u = Solve<T>(x, (tiles + kV).AsLeftT(warp), memory_), rounded_dx = dx.Round<T>();
+    dv.AddProduct<T>(rounded_dx, memory_.Pairing(kAk).AsRightT());
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      grad_[i].template AddProduct<T>(dy, memory_.Scaled(kScaledR).AsRightT(i));
+      grad_[i].template AddProduct<T>(rounded_dx, memory_.Scaled(kScaledA).AsRightT(i));
+    }
+    Tile<kDim>{shared_.u}.StoreT(u, warp);
+    Tile<kDim>{shared_.dx}.StoreT(rounded_dx, warp);
+    Tile<kDim>{shared_.dv}.StoreT(dv.Round<T>(), warp);
+  }
+
+  __device__ __forceinline__ void FindPairingGrads(int chunk, Tile<kDim> tiles) const {
+    const int role = unsigned(WarpIndex() + chunk) % kWarps;
+    if (role >= kPairings) return;
+    const Tile<kDim> left = role < kRb ? Tile<kDim>{shared_.dx} : tiles + kY;
+    const Tile<kDim> right = role % 2 ? tiles + kV : Tile<kDim>{shared_.u};
+    Square grads;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) grads.AddProduct<T>(left.AsLeft(i), right.AsRight(i));
+    PairingGrad(role).Store(grads.Lower(role < kRb).Round<T>());
+  }
+
+  __device__ __forceinline__ ScaledGrads GradsFromStates(Tile<kDim> tiles) const {
+    ScaledGrads grads;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      const Left state = States(i).AsLeftT(WarpIndex()), grad = Grads(i).AsLeftT(WarpIndex());
+      grads.of[kScaledA].template AddProduct<T>(state, Tile<kDim>{shared_.dx}.AsRight(i));
+      grads.of[kScaledR].template AddProduct<T>(state, (tiles + kY).AsRight(i));
+      grads.of[kScaledB].template AddProduct<T>(grad, Tile<kDim>{shared_.u}.AsRight(i));
+      grads.of[kScaledK].template AddProduct<T>(grad, (tiles + kV).AsRight(i));
+      grads.crossing.template AddProduct<T>(grad, Right::Of(state));
+    }
+    return grads;
+  }
+
+  __device__ __forceinline__ void FinishKeyGrads(Tile<kDim> tiles, const Factors& factors,
+                                                 ScaledGrads& grads) const {
+    const int warp = WarpIndex();
+    Left operands[kScaledTiles];
+    Square scaled[kScaledTiles];
+#pragma unroll
+    for (int i = 0; i < kScaledTiles; ++i) {
+      operands[i] = memory_.Scaled(i).AsLeftT(warp);
+      scaled[i] = Square::Widen<T>(operands[i]);
+    }
+    const auto along = [&](int tile, int i) { return scaled[tile][i] * grads.of[tile][i]; };
+    float from_start[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      from_start[i / 2 % 2] += along(kScaledA, i) + along(kScaledR, i);
+      if (Square::Row(i) == Square::Column(i)) from_start[i / 2 % 2] += grads.crossing[i];
+    }
+#pragma unroll
+    for (int pairing = 0; pairing < kPairings; ++pairing) {
+      const int query = kScaledA + pairing / 2, key = kScaledB + pairing % 2;
+      grads.of[query].template AddProduct<T>(operands[key], PairingGrad(pairing).AsRight());
+      grads.of[key].template AddProduct<T>(operands[query], PairingGrad(pairing).AsRightT());
+    }
+
+    const RowScan scan(Square::From([&](int i) {
+      return along(kScaledA, i) + along(kScaledR, i) - along(kScaledB, i) - along(kScaledK, i);
+    }));
+#pragma unroll
+    for (int row = 0; row < 2; ++row) from_start[row] = GroupSum(from_start[row], 4);
+    const Square dw = Square::From([&](int i) {
+      return factors.slopes[i] * (from_start[i / 2 % 2] - scan.before[i] - along(kScaledA, i));
+    });
+    if (block_.HasWideW()) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) WideW(tiles, Square::Column(i), 16 * warp + Square::Row(i)) = dw[i];
+    } else {
+      (tiles + kW).StoreT(dw.Round<T>(), warp);
+    }
+    const auto write = [&](int input, int tile, const Square& by) {
+      const Square grad = Square::From([&](int i) { return grads.of[tile][i] * by[i]; });
+      (tiles + input).StoreT(grad.Round<T>(), warp);
+    };
+    write(kA, kScaledA, factors.of_a), write(kR, kScaledR, factors.of_r);
+    write(kB, kScaledB, factors.of_keys), write(kK, kScaledK, factors.of_keys);
+  }
+
+  __device__ __forceinline__ void RunHard(Tile<kDim> tiles) {
+    const HardChunk<T, kDim> chunk(block_, tiles, memory_);
+    auto* du = reinterpret_cast<float(*)[kDim]>(shared_.u);
+    Square state[kWarps];
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      Grads(WarpIndex()).Store(grad_[i].template Round<T>(), i);
+      if (!summarising_) state[i] = Square::Widen<T>(States(WarpIndex()).AsLeft(i));
+    }
+    HardRows<T, kDim>::Lend(grad_, kGauge, [&](auto& grads) {
+      grads.Lend(state, 1 / kGauge, [&](auto& rows) { AdvanceHard(chunk, rows, {nullptr}); });
+      RetreatHard(chunk, grads, du, {shared_.dv});
+      if (!summarising_) FindHardKeyGrads(chunk, du, States(0), Grads(0));
+    });
+  }
+
+  const Block<T, kDim> block_;
+  BackwardMemory<kDim>& shared_;
+  ChunkMemory<kDim>& memory_;
+  const bool summarising_;
+  Square grad_[kWarps];
+};
+
+// The grid is as in the forward pass.
+template <typename T, int kDim>
+__global__ void __launch_bounds__(2 * kDim, 128 / kDim)
+    BackwardKernel(const __grid_constant__ ChunkedParams params) {
+  Retreater<T, kDim>(params, *reinterpret_cast<BackwardMemory<kDim>*>(DynamicShared())).Run();
+}
+
+}  // namespace seqfuse::gpu::rwkv7

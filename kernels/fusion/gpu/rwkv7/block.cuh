@@ -1,0 +1,218 @@
+// What a block of the chunked kernels moves: its segment's tokens, and the states at its ends.
+//
+// A block runs one head of one segment, padded with zeros to kDim channels. It has a warp for each
+// 16 rows of the state, and a thread for each 16 bytes of a chunk of one tensor.
+#pragma once
+
+#include "kernels/funcs/segments.cuh"
+#include "kernels/funcs/state_rows.cuh"
+#include "kernels/fusion/gpu/rwkv7/launch.h"
+
+namespace seqfuse::gpu::rwkv7 {
+
+struct ChunkedParams {
+  Problem problem;
+  Segments segments;
+
+  // [slots, heads, 2, kDim, kDim]. A segment takes a state S to S P + Q. The pass that summarises
+  // finds Q in its grid's plane 0, and P in plane 1, which starts from the identity and has no v or
+  // dy. Chaining then turns Q into the state after the segment. The backward pass does the same in
+  // reverse.
+  float* summaries;
+  bool summarising;
+};
+
+// A chunk's tiles, after the inputs. A float32 w takes two: its own and kWideW.
+enum { kWideW = kInputs, kY, kMostTiles };
+
+// Token t of the segment starts at `base + t * stride`.
+struct alignas(16) Cursor {
+  char* base;
+  int64_t stride;
+};
+
+struct Cursors {
+  Cursor reads[kMostTiles], writes[kMostTiles];
+};
+
+template <typename T, int kDim>
+class Block {
+ public:
+  static constexpr int kWarps = kDim / 16, kThreads = 32 * kWarps;
+  using State = Square[kWarps];  // a warp's rows
+
+  __device__ Block(const ChunkedParams& params, Cursors& cursors)
+      : p(params.problem),
+        params_(params),
+        cursors_(cursors),
+        head_(blockIdx.x % unsigned(p.heads)),
+        slot_(blockIdx.x / unsigned(p.heads)),
+        span_(params.segments.AtSlot(slot_)),
+        length_(span_.end - span_.begin), pieces_(FindPieces()), reads_(pieces_ & ~FindUnread()) {}
+
+  // Returns false if the block has nothing to do. The whole block calls it.
+  __device__ bool Start() const {
+    if (!span_.Exists() || (params_.summarising && (Leaves() || (FindsMap() && Enters())))) {
+      return false;
+    }
+    if (threadIdx.x < 2 * kMostTiles) {
+      const int tile = threadIdx.x % kMostTiles;
+      const bool writes = threadIdx.x >= kMostTiles;
+      const TokenView& view = tile == kY ? p.y : (writes ? p.grads : p.inputs)[tile == kWideW ? kW : tile];
+      const int size = view.values.dtype == DType::kFloat32 ? 4 : 2;
+      const int64_t first = view.Offset({span_.batch, span_.begin, head_}) + (tile == kWideW ? kDim / 2 : 0);
+      (writes ? cursors_.writes : cursors_.reads)[tile] = {
+          static_cast<char*>(view.values.data) + first * size, view.step_stride * size};
+    }
+    __syncthreads();
+    return true;
+  }
+
+  __device__ int Chunks() const { return (length_ + kChunk - 1) / kChunk; }
+  __device__ bool HasWideW() const { return p.inputs[kW].values.dtype == DType::kFloat32; }
+  __device__ bool StartsSequence(int chunk) const { return chunk == 0 && span_.Starts(); }
+
+  // The thread's token in a chunk.
+  struct Token {
+    uint32_t t;
+    bool exists, kept;
+  };
+
+  __device__ Token TokenIn(int chunk) const {
+    const uint32_t t = chunk * kChunk + Row();
+    return {t, t < length_, t < length_ && p.mask.Keeps(span_.batch, span_.begin + t)};
+  }
+
+  // Starts to load a chunk. Masked tokens and padding become values that change nothing.
+  template <bool kBackward>
+  __device__ void Fetch(int chunk, Tile<kDim> tiles) const {
+    const Token token = TokenIn(chunk);
+    const uint32_t wanted = token.kept ? reads_ : 0;
+    const char* from[kMostTiles];
+#pragma unroll
+    for (int tile = 0; tile < kMostTiles; ++tile) from[tile] = Address(cursors_.reads[tile], token.t);
+    const auto copy = [&](int tile) { CopyAsync(Own(tiles + tile), from[tile], wanted >> tile & 1); };
+    const auto copy_w = [&](int tile) {
+      if (wanted >> tile & 1) return copy(tile);
+      constexpr uint32_t kMinusInfinities = std::is_same_v<T, BFloat16> ? 0xff80ff80 : 0xfc00fc00;
+      const uint32_t word = p.decay == Decay::kLog ? 0 : HasWideW() ? 0xff800000 : kMinusInfinities;
+      *Own(tiles + tile) = {word, word, word, word};
+    };
+    copy(kR), copy(kK), copy(kA), copy(kB), copy(kV);
+    if (kBackward) copy(kY);
+    copy_w(kW);
+    if (HasWideW()) copy_w(kWideW);
+  }
+
+  // Writes out the thread's pieces of the tensors from kFirst to kLast, from `tile_of(tensor)`.
+  template <int kFirst, int kLast, typename TileOf>
+  __device__ void Flush(int chunk, const TileOf& tile_of) const {
+    const Token token = TokenIn(chunk);
+    uint4 pieces[kMostTiles] = {};
+    char* to[kMostTiles];
+#pragma unroll
+    for (int i = kFirst; i <= kLast; ++i) {
+      if (token.kept) pieces[i] = *Own(tile_of(i));
+      to[i] = Address(cursors_.writes[i], token.t);
+    }
+#pragma unroll
+    for (int i = kFirst; i <= kLast; ++i) {
+      if (token.exists & (pieces_ >> i & 1)) StoreGlobal(to[i], pieces[i]);
+    }
+  }
+
+  __device__ static uint4* Own(Tile<kDim> tile) {
+    return reinterpret_cast<uint4*>(tile.Piece(Row(), Piece()));
+  }
+
+  // The state, or its gradient, with which the block starts, times `factor`.
+  __device__ void Enter(State& state, float factor) const {
+    StateMatrix from = Summary(slot_ + (p.backward ? 1 : -1), 0);
+    if (params_.summarising) from.rows = 0;
+    if (Enters()) from = StateOf(p.backward ? p.last : p.initial);
+    from.Load(16 * WarpIndex(), state, factor, Spoil());
+#pragma unroll
+    for (int i = 0; i < 8 * kWarps; ++i) {
+      const bool diagonal = i / 8 == WarpIndex() && Square::Row(i % 8) == Square::Column(i % 8);
+      if (FindsMap() && diagonal) state[i / 8][i % 8] = factor;
+    }
+  }
+
+  __device__ void LoadInitial(State& state, float factor) const {
+    StateOf(p.initial).Load(16 * WarpIndex(), state, factor, Spoil());
+  }
+
+  __device__ void Leave(State& state, float factor) const {
+    StateMatrix to = StateOf(p.backward ? p.initial_grad : p.last);
+    if (!Leaves()) to.rows = 0;
+    if (params_.summarising) to = Summary(slot_, blockIdx.y);
+    to.Store(16 * WarpIndex(), state, factor);
+  }
+
+  // The thread's first vector of the state before a chunk, which lies where the chunk before has
+  // its tokens in `saved`. Its others are kThreads apart.
+  __device__ uint4* Checkpoint(int chunk) const { return Saved(chunk - 1, kChunk); }
+
+  // No checkpoint lies at a sequence's last chunk.
+  __device__ void ClearLastCheckpoint() const {
+    if (!span_.Ends() || length_ == 0) return;
+    const int tokens = length_ - (Chunks() - 1) * kChunk;
+    uint4* first = Saved(Chunks() - 1, tokens) - threadIdx.x;
+    for (int i = threadIdx.x; i < tokens * kSavedVectors; i += kThreads) first[i] = {};
+  }
+
+  const Problem& p;
+
+ private:
+  static constexpr int kSavedVectors = kDim * kDim / kChunk / 8;  // for a token's head
+
+  __device__ static int Row() { return threadIdx.x / (kDim / 8); }
+  __device__ static int Piece() { return threadIdx.x % (kDim / 8); }
+
+  __device__ static char* Address(const Cursor& cursor, uint32_t t) {
+    return cursor.base + t * cursor.stride + 16 * Piece();
+  }
+
+  // A bit for each tile in which the thread's piece is not padding.
+  __device__ uint32_t FindPieces() const {
+    const auto within = [](int channel, int width, uint32_t tiles) { return channel < width ? tiles : 0; };
+    return within(8 * Piece(), p.key_dim, 1 << kR | 1 << kK | 1 << kA | 1 << kB) |
+           within(8 * Piece(), p.value_dim, 1 << kV | 1 << kY) |
+           within((HasWideW() ? 4 : 8) * Piece(), p.key_dim, 1 << kW) |
+           within(kDim / 2 + 4 * Piece(), p.key_dim, HasWideW() << kWideW);
+  }
+
+  // A bit for each tile that this block can do without.
+  __device__ uint32_t FindUnread() const {
+    const uint32_t forward = 1 << kK | 1 << kV, backward = 1 << kR | 1 << kY;
+    if (FindsMap()) return forward | backward;
+    return (p.y ? 0 : 1 << kY) | (!params_.summarising ? 0 : p.backward ? forward : backward);
+  }
+
+  __device__ float Spoil() const { return params_.segments.spans.Spoiled() ? NAN : 0; }
+  __device__ bool Enters() const { return p.backward ? span_.Ends() : span_.Starts(); }
+  __device__ bool Leaves() const { return p.backward ? span_.Starts() : span_.Ends(); }
+  __device__ static bool FindsMap() { return blockIdx.y == 1; }
+
+  __device__ StateMatrix StateOf(const StateView& view) const {
+    return StateMatrix::Of(view, span_.sequence, head_, p.value_dim, p.key_dim);
+  }
+
+  __device__ StateMatrix Summary(int64_t slot, int plane) const {
+    return {params_.summaries + ((slot * p.heads + head_) * 2 + plane) * kDim * kDim, kDim, 1, kDim, kDim};
+  }
+
+  __device__ uint4* Saved(int chunk, int tokens) const {
+    const int64_t token = span_.batch * p.seq_len + span_.begin + chunk * kChunk;
+    return static_cast<uint4*>(p.saved.data) +
+           (token * p.heads + int64_t{head_} * tokens) * kSavedVectors + threadIdx.x;
+  }
+
+  const ChunkedParams& params_;
+  Cursors& cursors_;
+  const uint32_t head_, slot_;
+  const Span span_;
+  const uint32_t length_, pieces_, reads_;
+};
+
+}  // namespace seqfuse::gpu::rwkv7

@@ -1,0 +1,165 @@
+// The part of a chunk's work that does not depend on the state. Both passes do it alike.
+//
+// With c the running sum of log d in the chunk, and one token in each row,
+//
+//   A = a exp(c before the token),  R = r exp(c),  B = b exp(-c),  K = k exp(-c)
+//   Aab, Aak = A B^T, A K^T below the diagonal      Arb, Ark = R B^T, R K^T from the diagonal down
+//   U = (I - Aab)^-1 (A S^T + Aak V),  Y = R S^T + Arb U + Ark V,  S' = (S + U^T B + V^T K) exp(c)
+//
+// A and R are also multiplied by a gauge, and B, K and S divided by it, which centres the factors
+// in the operands' range. A chunk is hard if they still leave it, or if an input is not finite,
+// which the products would spread to earlier tokens. hard.cuh runs those.
+#pragma once
+
+#include "kernels/fusion/gpu/rwkv7/block.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+
+// The reach is the largest -c, in bits. RWKV-7's own decays stay within 14.001.
+template <typename T>
+struct Range {
+  static constexpr bool kWide = std::is_same_v<T, BFloat16>;
+  static constexpr float kGaugeBits = kWide ? 56 : 6, kGauge = kWide ? 0x1p56f : 0x1p6f;
+  static constexpr float kReach = kWide ? 110 : 14.1f;
+};
+
+enum { kScaledA, kScaledR, kScaledB, kScaledK, kScaledTiles };
+enum { kAb, kAk, kRb, kRk, kPairings };  // kAb's tile holds the transpose of (I - Aab)^-1
+
+template <int kDim>
+struct ChunkMemory {
+  char scaled[kScaledTiles * Tile<kDim>::kBytes];
+  char pairings[kPairings * Tile<16>::kBytes];
+  float aab[kChunk][kChunk + 4];
+  float decays[kDim];  // of the whole chunk
+  Cursors cursors;
+
+  __device__ Tile<kDim> Scaled(int index) { return Tile<kDim>{scaled} + index; }
+  __device__ Tile<16> Pairing(int index) { return Tile<16>{pairings} + index; }
+};
+
+template <int kDim>
+__device__ float& WideW(Tile<kDim> tiles, int t, int channel) {
+  return (tiles + (channel < kDim / 2 ? kW : kWideW)).template At<float>(t, channel % (kDim / 2));
+}
+
+// The factors of a warp's 16 channels, which are the rows; the tokens are the columns.
+struct Factors {
+  Square of_a, of_r, of_keys;
+  Square slopes;  // of log d by w
+};
+
+// Sets the scaled tiles' columns of the warp's channels. Returns whether it finds the chunk hard.
+template <typename T, int kDim>
+__device__ __forceinline__ bool ScaleChunk(const Block<T, kDim>& block, Tile<kDim> tiles,
+                                           ChunkMemory<kDim>& memory, Factors& factors) {
+  constexpr float kBits = M_LOG2E;
+  const int warp = WarpIndex();
+  const auto read = [&](int input) { return Square::Widen<T>((tiles + input).AsLeftT(warp)); };
+  Square logs = !block.HasWideW() ? read(kW) : Square::From([&](int i) {
+    return WideW(tiles, Square::Column(i), 16 * warp + Square::Row(i));
+  });
+  bool hard = HasNonFinite<T>(*block.Own(tiles + kV));
+  if (block.p.decay == Decay::kDoubleExp) {
+    logs = factors.slopes = Square::From([&](int i) { return -Exp2(kBits * logs[i]); });
+  } else if (block.p.decay == Decay::kLogit) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float sigmoid = Reciprocal(1 + Exp2(-kBits * logs[i]));
+      logs[i] = float(-kLogitReach) * sigmoid, factors.slopes[i] = logs[i] - logs[i] * sigmoid;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) hard |= logs[i] > 0, factors.slopes[i] = 1;
+  }
+
+  const RowScan scan(logs);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float bits = fmaf(i % 2 ? scan.before[i] + logs[i] : scan.before[i + 1], kBits, Range<T>::kGaugeBits);
+    factors.of_r[i] = Exp2(bits), factors.of_keys[i] = Exp2(-bits);
+    factors.of_a[i] = i % 2 ? factors.of_r[i - 1] : Exp2(fmaf(scan.before[i], kBits, Range<T>::kGaugeBits));
+  }
+  const float total = kBits * (LaneIndex() % 2 ? scan.totals[1] : scan.totals[0]);
+  hard |= !(total >= -Range<T>::kReach);
+  if (LaneIndex() % 4 < 2) memory.decays[16 * warp + LaneIndex() / 4 + LaneIndex() % 2 * 8] = Exp2(total);
+  if (const float scale = block.p.scale; scale != 1) {
+    factors.of_r = Square::From([&](int i) { return scale * factors.of_r[i]; });
+  }
+
+  const Square a = read(kA), r = read(kR), b = read(kB), k = read(kK);
+  const auto write = [&](int tile, const Square& values, const Square& by) {
+    const Square scaled = Square::From([&](int i) { return values[i] * by[i]; });
+    memory.Scaled(tile).StoreT(scaled.Round<T>(), warp);
+  };
+  write(kScaledA, a, factors.of_a), write(kScaledR, r, factors.of_r);
+  write(kScaledB, b, factors.of_keys), write(kScaledK, k, factors.of_keys);
+  return hard;
+}
+
+// A lane finds one column of (I - Aab)^-1 by substitution, in float32.
+template <typename T, int kDim>
+__device__ __forceinline__ void Invert(const Square& aab, ChunkMemory<kDim>& memory) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    *reinterpret_cast<float2*>(&memory.aab[Square::Row(i)][Square::Column(i)]) = {aab[i], aab[i + 1]};
+  }
+  __syncwarp();
+  const int own = LaneIndex() % kChunk, half = LaneIndex() / kChunk;
+  float column[kChunk];
+#pragma unroll
+  for (int t = 0; t < kChunk; ++t) {
+    column[t] = t == own;
+#pragma unroll
+    for (int s = 0; s < t; s += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(&memory.aab[t][s]);
+      const float row[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 4 && s + i < t; ++i) column[t] = fmaf(row[i], column[s + i], column[t]);
+    }
+  }
+  using Vector = AlignedVector<T, 8>;
+  const Vector low = Vector::Round(column), high = Vector::Round(column + 8);
+  (half ? high : low).Store(reinterpret_cast<T*>(memory.Pairing(kAb).Piece(own, half)));
+}
+
+// Four warps each make one pairing. They take turns, since the inverse is the most work. Returns
+// whether it finds the chunk hard.
+template <typename T, int kDim>
+__device__ __forceinline__ bool PairChunk(int chunk, ChunkMemory<kDim>& memory) {
+  const int role = unsigned(WarpIndex() + chunk) % (kDim / 16);
+  if (role >= kPairings) return false;
+  const Tile<kDim> left = memory.Scaled(kScaledA + role / 2), right = memory.Scaled(kScaledB + role % 2);
+  Square pairs;
+#pragma unroll
+  for (int i = 0; i < kDim / 16; ++i) pairs.AddProduct<T>(left.AsLeft(i), right.AsRight(i));
+  float zero = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) zero = fmaf(pairs[i], 0, zero);
+  if (role == kAb) {
+    Invert<T>(pairs, memory);
+  } else {
+    memory.Pairing(role).Store(pairs.Lower(role == kAk).Round<T>());
+  }
+  return zero != 0;
+}
+
+// U^T for the warp's rows, from `x` = S A^T and `values` = V^T.
+template <typename T, int kDim>
+__device__ __forceinline__ Left Solve(Square x, const Left& values, ChunkMemory<kDim>& memory) {
+  x.AddProduct<T>(values, memory.Pairing(kAk).AsRight());
+  Square u;
+  u.AddProduct<T>(x.Round<T>(), memory.Pairing(kAb).AsRightT());
+  return u.Round<T>();
+}
+
+// Multiplies a matrix of the state by its columns' decays.
+__device__ __forceinline__ void ApplyDecays(Square& state, const float* decays) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    const float2 pair = *reinterpret_cast<const float2*>(decays + Square::Column(i));
+    state[i] *= pair.x, state[i + 1] *= pair.y, state[i + 2] *= pair.x, state[i + 3] *= pair.y;
+  }
+}
+
+}  // namespace seqfuse::gpu::rwkv7

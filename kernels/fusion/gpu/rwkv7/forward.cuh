@@ -1,0 +1,81 @@
+// The chunked forward kernel. chunk.cuh has the maths.
+//
+// The warps hold the state as accumulators, and so work with transposes: it is their left operand.
+// A chunk has three phases with a barrier before each, and the next chunk loads meanwhile. Several
+// blocks share a multiprocessor, and fill each other's waits.
+#pragma once
+
+#include "kernels/fusion/gpu/rwkv7/hard.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+
+template <int kDim>
+struct ForwardMemory {
+  char inputs[2][kY * Tile<kDim>::kBytes];
+  char y[Tile<kDim>::kBytes];
+  ChunkMemory<kDim> chunk;
+};
+
+// The grid is [slots * heads], with two planes while summarising.
+template <typename T, int kDim>
+__global__ void __launch_bounds__(2 * kDim, 256 / kDim)
+    ForwardKernel(const __grid_constant__ ChunkedParams params) {
+  constexpr int kWarps = kDim / 16;
+  constexpr float kGauge = Range<T>::kGauge;
+  auto& shared = *reinterpret_cast<ForwardMemory<kDim>*>(DynamicShared());
+  ChunkMemory<kDim>& memory = shared.chunk;
+  const Block<T, kDim> block(params, memory.cursors);
+  if (!block.Start()) return;
+  const int chunks = block.Chunks(), warp = WarpIndex();
+  const bool emits = !params.summarising && block.p.y;
+  const bool saves = !params.summarising && block.p.saved;
+  const Tile<kDim> y_tile{shared.y};
+  const auto tiles_of = [&](int chunk) { return Tile<kDim>{shared.inputs[chunk & 1]}; };
+
+  if (chunks > 0) block.template Fetch<false>(0, tiles_of(0));
+  Square state[kWarps];
+  block.Enter(state, 1 / kGauge);
+  for (int chunk = 0;; ++chunk) {
+    AwaitCopies();
+    __syncthreads();
+    if (chunk + 1 < chunks) block.template Fetch<false>(chunk + 1, tiles_of(chunk + 1));
+    if (emits && chunk > 0) block.template Flush<kY, kY>(chunk - 1, [&](int) { return y_tile; });
+    if (chunk == chunks) break;
+    const Tile<kDim> tiles = tiles_of(chunk);
+    Factors factors;
+    bool hard = ScaleChunk(block, tiles, memory, factors);
+
+    __syncthreads();
+    hard |= PairChunk<T>(chunk, memory);
+    Square x, y;
+    uint4* checkpoint = saves && !block.StartsSequence(chunk) ? block.Checkpoint(chunk) : nullptr;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      const Left rounded = state[i].template Round<T>();
+      if (checkpoint) checkpoint[i * block.kThreads] = rounded.words;
+      x.AddProduct<T>(rounded, memory.Scaled(kScaledA).AsRight(i));
+      y.AddProduct<T>(rounded, memory.Scaled(kScaledR).AsRight(i));
+    }
+
+    if (__syncthreads_or(hard)) {
+      HardRows<T, kDim>::Lend(state, 1 / kGauge, [&](auto& rows) {
+        AdvanceHard(HardChunk<T, kDim>(block, tiles, memory), rows, y_tile);
+      });
+      continue;
+    }
+    const Left values = (tiles + kV).AsLeftT(warp), u = Solve<T>(x, values, memory);
+    y.AddProduct<T>(values, memory.Pairing(kRk).AsRight());
+    y.AddProduct<T>(u, memory.Pairing(kRb).AsRight());
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      state[i].template AddProduct<T>(values, memory.Scaled(kScaledK).AsRightT(i));
+      state[i].template AddProduct<T>(u, memory.Scaled(kScaledB).AsRightT(i));
+      ApplyDecays(state[i], memory.decays + 16 * i);
+    }
+    y_tile.StoreT(y.Round<T>(), warp);
+  }
+  block.Leave(state, kGauge);
+  if (saves) block.ClearLastCheckpoint();
+}
+
+}  // namespace seqfuse::gpu::rwkv7

@@ -1,0 +1,187 @@
+// Runs a hard chunk token by token in float32, from the raw tiles. The whole block calls these.
+//
+// They stay out of line and get the state through local memory, so that they take no registers from
+// the usual branch.
+#pragma once
+
+#include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/gpu/rwkv7/chunk.cuh"
+#include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+
+template <typename T, int kDim>
+struct HardChunk {
+  using Floats = float[kChunk][kDim];
+
+  Tile<kDim> tiles;
+  Floats* scratch;  // d, and u; they take the scaled tiles' place
+  Decay decay;
+  bool wide_w;
+  float scale;
+
+  __device__ HardChunk(const Block<T, kDim>& block, Tile<kDim> tiles, ChunkMemory<kDim>& memory)
+      : tiles(tiles),
+        scratch(reinterpret_cast<Floats*>(memory.scaled)),
+        decay(block.p.decay),
+        wide_w(block.HasWideW()),
+        scale(block.p.scale) {}
+
+  __device__ T& At(int tile, int t, int channel) const {
+    return (tiles + tile).template At<T>(t, channel);
+  }
+
+  __device__ DecayAt<float> DecayOf(int t, int channel) const {
+    return {decay, wide_w ? WideW(tiles, t, channel) : float(At(kW, t, channel))};
+  }
+
+  __device__ void FindDecays() const {
+    for (int at = threadIdx.x; at < kChunk * kDim; at += blockDim.x) {
+      scratch[0][at / kDim][at % kDim] = DecayOf(at / kDim, at % kDim).value;
+    }
+    __syncthreads();
+  }
+};
+
+// A warp's rows of the state, with no gauge. A float2 has a value for each of a lane's two rows.
+template <typename T, int kDim>
+struct HardRows {
+  Square state[kDim / 16];
+
+  __device__ static int Row() { return 16 * WarpIndex() + Square::Row(0); }
+
+  template <typename From>
+  __device__ static float2 Get(const From& from) {
+    return {from(Row()), from(Row() + 8)};
+  }
+
+  template <typename To>
+  __device__ static void Put(float2 values, const To& to) {
+    if (LaneIndex() % 4 == 0) to(Row(), values.x), to(Row() + 8, values.y);
+  }
+
+  // Calls `action(upper value, lower value, column)`.
+  template <typename Action>
+  __device__ void ForColumns(const Action& action) {
+#pragma unroll
+    for (int at = 0; at < kDim / 4; ++at) {
+      const int i = at % 2 + at / 2 % 2 * 4;
+      action(state[at / 4][i], state[at / 4][i + 2], at / 4 * 16 + Square::Column(i));
+    }
+  }
+
+  __device__ float2 Dot(const HardChunk<T, kDim>& chunk, int input, int t) {
+    float2 sums{};
+    ForColumns([&](float upper, float lower, int column) {
+      const float x = chunk.At(input, t, column);
+      sums.x += upper * x, sums.y += lower * x;
+    });
+    return {GroupSum(sums.x, 4), GroupSum(sums.y, 4)};
+  }
+
+  __device__ void Add(float2 factors, const HardChunk<T, kDim>& chunk, int input, int t) {
+    ForColumns([&](float& upper, float& lower, int column) {
+      const float x = chunk.At(input, t, column);
+      upper += factors.x * x, lower += factors.y * x;
+    });
+  }
+
+  __device__ void Decay(const HardChunk<T, kDim>& chunk, int t) {
+    ForColumns([&](float& upper, float& lower, int column) {
+      upper *= chunk.scratch[0][t][column], lower *= chunk.scratch[0][t][column];
+    });
+  }
+
+  // Calls `run(rows)` on a copy of `held`, which is the state times `gauge`.
+  template <typename Run>
+  __device__ __forceinline__ static void Lend(Square (&held)[kDim / 16], float gauge, const Run& run) {
+    HardRows rows;
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / gauge);
+    run(rows);
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) held[i / 8][i % 8] = rows.state[i / 8][i % 8] * gauge;
+  }
+};
+
+// Leaves u in the scratch, and y in its tile if that has memory.
+template <typename T, int kDim>
+__device__ __noinline__ void AdvanceHard(HardChunk<T, kDim> chunk, HardRows<T, kDim>& lent,
+                                         Tile<kDim> y) {
+  chunk.FindDecays();
+  HardRows<T, kDim> rows = lent;
+#pragma unroll 1
+  for (int t = 0; t < kChunk; ++t) {
+    const float2 u = rows.Dot(chunk, kA, t);
+    rows.Put(u, [&](int row, float value) { chunk.scratch[1][t][row] = value; });
+    rows.Decay(chunk, t), rows.Add(u, chunk, kB, t);
+    rows.Add(rows.Get([&](int row) -> float { return chunk.At(kV, t, row); }), chunk, kK, t);
+    if (!y.memory) continue;
+    rows.Put(rows.Dot(chunk, kR, t),
+             [&](int row, float value) { y.template At<T>(t, row) = T(chunk.scale * value); });
+  }
+  lent = rows;
+}
+
+// After AdvanceHard, takes the state's gradient back through the chunk, and leaves du and dv.
+template <typename T, int kDim>
+__device__ __noinline__ void RetreatHard(HardChunk<T, kDim> chunk, HardRows<T, kDim>& lent,
+                                         float (*du)[kDim], Tile<kDim> dv) {
+  HardRows<T, kDim> rows = lent;
+#pragma unroll 1
+  for (int t = kChunk - 1; t >= 0; --t) {
+    rows.Add(rows.Get([&](int row) { return chunk.scale * chunk.At(kY, t, row); }), chunk, kR, t);
+    const float2 grads = rows.Dot(chunk, kB, t);
+    rows.Put(grads, [&](int row, float value) { du[t][row] = value; });
+    rows.Put(rows.Dot(chunk, kK, t), [&](int row, float value) { dv.template At<T>(t, row) = T(value); });
+    rows.Decay(chunk, t), rows.Add(grads, chunk, kA, t);
+  }
+  lent = rows;
+}
+
+// Then replaces r, w, k, a and b by their gradients. `states` has the state before the chunk and
+// `grads` its gradient after it, both with their gauges.
+template <typename T, int kDim>
+__device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kDim> chunk, const float (*du)[kDim],
+                                              Tile<kDim> states, Tile<kDim> grads) {
+  __syncthreads();
+  const int column = threadIdx.x / 2;
+  KeyGrads key;
+#pragma unroll
+  for (int i = 0; i < kKeyInputs * kChunk; ++i) {
+    const int input = i / kChunk, t = i % kChunk;
+    key.inputs[input][t] = input == kW ? chunk.scratch[0][t][column] : float(chunk.At(input, t, column));
+  }
+#pragma unroll 1
+  for (int row = threadIdx.x % 2; row < kDim; row += 2) {
+    const float state = (states + row / 16).template At<T>(row % 16, column);
+    const float grad = (grads + row / 16).template At<T>(row % 16, column);
+    key.AddRow(state * Range<T>::kGauge, grad * (1 / Range<T>::kGauge), [&](int t) {
+      return RowTerms{chunk.scratch[1][t][row], chunk.At(kV, t, row), du[t][row],
+                      chunk.scale * chunk.At(kY, t, row)};
+    });
+  }
+  key.JoinPair();
+  __syncwarp();
+  if (threadIdx.x % 2) return;
+#pragma unroll
+  for (int i = 0; i < kKeyInputs * kChunk; ++i) {
+    const int input = i / kChunk, t = i % kChunk;
+    if (input == kW) {
+      chunk.scratch[0][t][column] = key.grads[kW][t];
+    } else {
+      chunk.At(input, t, column) = T(key.grads[input][t]);
+    }
+  }
+#pragma unroll 1
+  for (int t = 0; t < kChunk; ++t) {
+    const float grad = chunk.scratch[0][t][column] * chunk.DecayOf(t, column).slope;
+    if (chunk.wide_w) {
+      WideW(chunk.tiles, t, column) = grad;
+    } else {
+      chunk.At(kW, t, column) = T(grad);
+    }
+  }
+}
+
+}  // namespace seqfuse::gpu::rwkv7

@@ -1,0 +1,52 @@
+// Picks the generalized delta rule's path on the GPU.
+#include "kernels/fusion/gpu/rwkv7/launch.h"
+
+#include "kernels/funcs/reduce.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+namespace {
+
+template <typename T>
+bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) {
+  const int dim = ChunkedDim(problem.key_dim, problem.value_dim);
+  return dim && (dim == 64 ? RunChunked<T, 64> : RunChunked<T, 128>)(context, problem, spans);
+}
+
+void RunScan(Context& context, const Problem& problem, const Spans& spans) {
+  if (!problem.pool.indices) {
+    if (problem.dtype == DType::kBFloat16 && RunChunkedIn<BFloat16>(context, problem, spans)) return;
+    if (problem.dtype == DType::kFloat16 && RunChunkedIn<Float16>(context, problem, spans)) return;
+  }
+  problem.ClearSaved(context);
+  RunRecurrent(context, problem, spans);
+}
+
+void Run(Context& context, Problem problem) {
+  if (problem.dtype == DType::kFloat64) {
+    throw TypeError("r must be float32, float16 or bfloat16 on the GPU, but is float64");
+  }
+  if (problem.key_dim > kLargestKeyDim) {
+    throw ValueError("r must have key_dim <= ", kLargestKeyDim, " on the GPU, but has ",
+                     problem.key_dim);
+  }
+  const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
+  const int64_t state_size = problem.heads * problem.StateSize();
+  if (state_size == 0) return;
+  const FloatPointer shared_grad{problem.initial_grad.data, DType::kFloat32};
+  if (problem.broadcasts) {
+    problem.initial_grad = StateView::Dense(context.Workspace<float>(spans.count * state_size),
+                                            problem.heads, problem.value_dim, problem.key_dim);
+  }
+  if (spans.count > 0 && !RunStep(context, problem)) RunScan(context, problem, spans);
+  if (problem.broadcasts) {
+    SumPartials(context, static_cast<const float*>(problem.initial_grad.data), spans.count,
+                state_size, SumTargets<1>{{shared_grad}});
+  }
+}
+
+}  // namespace
+}  // namespace seqfuse::gpu::rwkv7
+
+namespace seqfuse::gpu {
+SEQFUSE_DEFINE_DELTA_RULE_KERNELS(rwkv7::Run)
+}  // namespace seqfuse::gpu

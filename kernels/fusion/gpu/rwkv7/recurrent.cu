@@ -1,0 +1,236 @@
+// The generalized delta rule token by token, in float32, for any dtype, layout and head size.
+//
+// A few lanes hold each row of the state in registers, and the block stages the tokens in shared
+// memory. The backward pass runs that kernel forward and then in reverse, which leaves each row's
+// terms and checkpoints of the state and its gradient. key_grads.cuh turns those into the rest.
+#include "kernels/funcs/instructions.cuh"
+#include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
+#include "kernels/fusion/gpu/rwkv7/launch.h"
+
+namespace seqfuse::gpu::rwkv7 {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Params {
+  Problem problem;
+  Spans spans;
+  int lanes;  // of a row
+  int stage;  // the tokens in shared memory, which divide a chunk
+
+  // For the backward pass, by the slots of chunks: [slots, heads, value_dim, key_dim] before and
+  // after each chunk, and [slots, heads, kChunk, value_dim].
+  float *states, *grads;
+  RowTerms* terms;
+};
+
+// A masked token is one that changes nothing.
+__device__ float KeyInput(const Problem& p, int input, const Site& site, int channel, bool live) {
+  if (!live) return input == kW;
+  const float value = p.inputs[input].Load<float>(site, channel);
+  return input == kW ? DecayAt<float>(p.decay, value).value : value;
+}
+
+// A lane's part of a row: groups of four columns, which alternate with the other lanes'.
+template <int kColumns>
+struct RowPart {
+  float values[kColumns];
+  int lane, lanes;
+
+  __device__ int Column(int i) const { return (i / 4 * lanes + lane) * 4 + i % 4; }
+
+  // Calls `action(value, element of the vector)`.
+  template <typename Action>
+  __device__ void With(const float* vector, const Action& action) {
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(vector + Column(i));
+      action(values[i], four.x), action(values[i + 1], four.y);
+      action(values[i + 2], four.z), action(values[i + 3], four.w);
+    }
+  }
+
+  __device__ float Dot(const float* vector) {
+    float sum = 0;
+    With(vector, [&](float value, float x) { sum += value * x; });
+    return GroupSum(sum, lanes);
+  }
+
+  __device__ void Add(float factor, const float* vector) {
+    With(vector, [&](float& value, float x) { value += factor * x; });
+  }
+
+  __device__ void Multiply(const float* vector) {
+    With(vector, [&](float& value, float x) { value *= x; });
+  }
+};
+
+// The grid is [sequences * heads * blocks of rows].
+template <int kColumns, bool kReverse>
+__global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Params params) {
+  const Problem& p = params.problem;
+  const int block_rows = kThreads / params.lanes, pitch = kColumns * params.lanes;
+  const int64_t row_blocks = CeilDiv(p.value_dim, block_rows), task = blockIdx.x / row_blocks;
+  const int64_t head = task % p.heads, first_row = blockIdx.x % row_blocks * block_rows;
+  const Span span = params.spans.Whole(task / p.heads);
+  const int64_t sequence = p.pool[span.sequence];
+  const int local_row = threadIdx.x / params.lanes;
+  const int64_t row = first_row + local_row;
+  RowPart<kColumns> state{{}, int(threadIdx.x % params.lanes), params.lanes};
+  const bool has_row = row < p.value_dim, writes = has_row && state.lane == 0;
+  const auto for_columns = [&](const auto& action) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      if (has_row && state.Column(i) < p.key_dim) action(state.values[i], state.Column(i));
+    }
+  };
+  const float spoil = params.spans.Spoiled() || sequence == PoolIndices::kBad ? NAN : 0;
+  const StateView& source = kReverse ? p.last : p.initial;
+  for_columns([&](float& value, int column) {
+    value = spoil + (sequence >= 0 ? source.Load<float>(sequence, head, row, column) : 0);
+  });
+
+  // [stage][kKeyInputs][pitch], then [stage][block_rows] of v, or in reverse of dy.
+  float* vectors = reinterpret_cast<float*>(DynamicShared());
+  float* scalars = vectors + params.stage * kKeyInputs * pitch;
+  const auto is_live = [&](int64_t step) {
+    return step < span.end && sequence != PoolIndices::kSkipped && p.mask.Keeps(span.batch, step);
+  };
+  const int64_t stages = CeilDiv(span.end - span.begin, kChunk) * (kChunk / params.stage);
+  const int64_t first_slot = params.spans.FirstSlot(span.sequence, kChunk);
+  for (int64_t done = 0; done < stages; ++done) {
+    const int64_t offset = (kReverse ? stages - 1 - done : done) * params.stage;
+    const int64_t first = span.begin + offset;
+    const int64_t chunk = (first_slot + offset / kChunk) * p.heads + head;
+    if (p.backward && done % (kChunk / params.stage) == 0) {
+      float* to = (kReverse ? params.grads : params.states) + (chunk * p.value_dim + row) * p.key_dim;
+      for_columns([&](float value, int column) { to[column] = value; });
+    }
+
+    __syncthreads();
+    for (int at = threadIdx.x; at < params.stage * pitch; at += kThreads) {
+      const int t = at / pitch, column = at % pitch;
+      const bool live = column < p.key_dim && is_live(first + t);
+      float read[kKeyInputs];
+#pragma unroll
+      for (int input = 0; input < kKeyInputs; ++input) {
+        read[input] = KeyInput(p, input, {span.batch, first + t, head}, column, live);
+      }
+#pragma unroll
+      for (int input = 0; input < kKeyInputs; ++input) {
+        vectors[(t * kKeyInputs + input) * pitch + column] = read[input];
+      }
+    }
+    for (int at = threadIdx.x; at < params.stage * block_rows; at += kThreads) {
+      const Site site{span.batch, first + at / block_rows, head};
+      const int64_t channel = first_row + at % block_rows;
+      const bool live = channel < p.value_dim && is_live(site.step);
+      scalars[at] = live ? (kReverse ? p.y : p.inputs[kV]).Load<float>(site, channel) : 0;
+    }
+    __syncthreads();
+
+    const int count = p.backward || span.end - first > params.stage ? params.stage : span.end - first;
+    for (int i = 0; i < count; ++i) {
+      const int t = kReverse ? count - 1 - i : i;
+      const auto vector = [&](int input) { return vectors + (t * kKeyInputs + input) * pitch; };
+      const float scalar = scalars[t * block_rows + local_row];
+      RowTerms* terms = params.terms + (chunk * kChunk + (offset + t) % kChunk) * p.value_dim + row;
+      float result;
+      if constexpr (kReverse) {
+        const float dy = float(p.scale) * scalar;
+        state.Add(dy, vector(kR));
+        const float du = state.Dot(vector(kB));
+        result = state.Dot(vector(kK));
+        state.Multiply(vector(kW)), state.Add(du, vector(kA));
+        if (writes) terms->du = du, terms->dy = dy;
+      } else {
+        const float u = state.Dot(vector(kA));
+        state.Multiply(vector(kW)), state.Add(u, vector(kB)), state.Add(scalar, vector(kK));
+        if (p.backward) {
+          if (writes) terms->u = u, terms->v = scalar;
+          continue;
+        }
+        result = float(p.scale) * state.Dot(vector(kR));
+      }
+      if (!writes || first + t >= span.end) continue;
+      (kReverse ? p.grads[kV] : p.y).Store({span.batch, first + t, head}, row, is_live(first + t) ? result : 0);
+    }
+  }
+
+  const StateView& destination = kReverse ? p.initial_grad : p.last;
+  if (!destination || sequence < 0 || (p.backward && !kReverse)) return;
+  for_columns([&](float value, int column) { destination.At<float>(sequence, head, row, column) = value; });
+}
+
+// The grid is [slots * heads, blocks of columns].
+__global__ void __launch_bounds__(kThreads) FindKeyGrads(const __grid_constant__ Params params) {
+  const Problem& p = params.problem;
+  const int64_t chunk = blockIdx.x, head = chunk % p.heads;
+  const Span span = params.spans.AtSlot(chunk / p.heads, kChunk);
+  if (span.begin >= span.end) return;
+  const int column = (blockIdx.y * kThreads + threadIdx.x) / 2;
+  const auto is_live = [&](int t) {
+    return column < p.key_dim && span.begin + t < span.end && p.mask.Keeps(span.batch, span.begin + t);
+  };
+  __shared__ float passing[kKeyInputs * kChunk][kThreads / 2];  // so that only copies are unrolled
+  const int own = threadIdx.x / 2;
+  for (int i = threadIdx.x % 2; i < kKeyInputs * kChunk; i += 2) {
+    const int t = i % kChunk;
+    passing[i][own] = KeyInput(p, i / kChunk, {span.batch, span.begin + t, head}, column, is_live(t));
+  }
+  __syncwarp();
+  KeyGrads key;
+#pragma unroll
+  for (int i = 0; i < kKeyInputs * kChunk; ++i) key.inputs[i / kChunk][i % kChunk] = passing[i][own];
+  for (int64_t row = threadIdx.x % 2; row < p.value_dim && column < p.key_dim; row += 2) {
+    const int64_t at = (chunk * p.value_dim + row) * p.key_dim + column;
+    const RowTerms* terms = params.terms + chunk * kChunk * p.value_dim + row;
+    key.AddRow(params.states[at], params.grads[at], [&](int t) { return terms[t * p.value_dim]; });
+  }
+  key.JoinPair();
+  __syncwarp();
+  if (threadIdx.x % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kKeyInputs * kChunk; ++i) passing[i][own] = key.grads[i / kChunk][i % kChunk];
+  }
+  __syncwarp();
+  for (int i = threadIdx.x % 2; i < kKeyInputs * kChunk && column < p.key_dim; i += 2) {
+    const int input = i / kChunk, t = i % kChunk;
+    const Site site{span.batch, span.begin + t, head};
+    if (site.step >= span.end) continue;
+    float grad = passing[i][own];
+    if (input == kW) grad *= DecayAt<float>(p.decay, p.inputs[kW].Load<float>(site, column)).slope;
+    p.grads[input].Store(site, column, is_live(t) ? grad : 0);
+  }
+}
+
+template <int kColumns>
+void LaunchAll(Context& context, const Problem& p, const Spans& spans) {
+  Params params{p, spans, NextPowerOfTwo(CeilDiv(p.key_dim, kColumns))};
+  const int pitch = kColumns * params.lanes, block_rows = kThreads / params.lanes;
+  params.stage = std::clamp(1024 / pitch, 1, kChunk);
+  const int64_t chunks = spans.Slots(kChunk) * p.heads;
+  if (p.backward) {
+    params.states = context.Workspace<float>(chunks * p.StateSize());
+    params.grads = context.Workspace<float>(chunks * p.StateSize());
+    params.terms = context.Workspace<RowTerms>(chunks * kChunk * p.value_dim);
+  }
+  const LaunchShape shape{GridOf(spans.count * p.heads * CeilDiv(p.value_dim, block_rows)),
+                          dim3(kThreads),
+                          params.stage * (kKeyInputs * pitch + block_rows) * sizeof(float)};
+  Launch(context, RunRows<kColumns, false>, shape, params);
+  if (!p.backward) return;
+  Launch(context, RunRows<kColumns, true>, shape, params);
+  Launch(context, FindKeyGrads, {GridOf(chunks, CeilDiv(2 * p.key_dim, kThreads)), dim3(kThreads)},
+         params);
+}
+
+}  // namespace
+
+void RunRecurrent(Context& context, const Problem& problem, const Spans& spans) {
+  constexpr int kFew = 16, kMany = kLargestKeyDim / kWarpSize;
+  (problem.key_dim <= kFew * kWarpSize ? LaunchAll<kFew> : LaunchAll<kMany>)(context, problem, spans);
+}
+
+}  // namespace seqfuse::gpu::rwkv7

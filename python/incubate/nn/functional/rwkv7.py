@@ -1,0 +1,109 @@
+"""The public forms of the RWKV-7 ops. Every host shares this source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _ops
+from ._ops import Tensor, attributes, host, wrapper
+
+_MOST_MIXES = 6
+
+
+def _autocast(r: Tensor, w: Tensor, *others: Tensor) -> list[Tensor]:
+    """w keeps its precision."""
+    return [host.autocast(r), w, *[host.autocast(tensor) for tensor in others]]
+
+
+@wrapper
+def generalized_delta_rule(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    head_first: bool = False,
+    chunk_size: int | None = None,
+    mask: Tensor | None = None,
+    *,
+    decay: str = "double_exp",
+    scale: float = 1.0,
+    cu_seqlens: Tensor | None = None,
+    save: bool | None = None,
+) -> Any:
+    r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
+    tensors = r, w, k, v, a, b, host.widened(initial_state)
+    if save is None:
+        save = host.expects_backward(tensors) and host.is_half(r)
+    y, state = _ops.generalized_delta_rule(
+        *tensors, mask, cu_seqlens, output_final_state, head_first, decay, scale, save
+    )
+    return y if state is None else (y, state)
+
+
+@wrapper
+def generalized_delta_rule_step(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    *,
+    state_indices: Tensor | None = None,
+    head_first: bool = False,
+    decay: str = "double_exp",
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
+    options = head_first, decay, scale
+    if state_indices is None:
+        return _ops.generalized_delta_rule_step(r, w, k, v, a, b, host.widened(state), *options)
+    return _ops.generalized_delta_rule_pool_step(r, w, k, v, a, b, state, state_indices, *options)
+
+
+@wrapper
+def fused_rwkv7_key(
+    k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _ops.fused_rwkv7_key(host.autocast(k), host.autocast(rate), k_k, k_a)
+
+
+@wrapper
+def fused_rwkv7_output(
+    y: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    r_k: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float = 64e-5,
+) -> Tensor:
+    y, r, k, v, g = [host.autocast(tensor) for tensor in (y, r, k, v, g)]
+    return _ops.fused_rwkv7_output(y, r, k, v, g, r_k, weight, bias, eps)
+
+
+@wrapper
+def fused_token_shift(
+    x: Tensor,
+    mu: Tensor | Sequence[Tensor],
+    previous: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Any, Tensor]:
+    several = isinstance(mu, (list, tuple))
+    mus: list[Any] = list(mu) if several else [mu]
+    if not 1 <= len(mus) <= _MOST_MIXES:
+        raise ValueError(f"fused_token_shift: mu must list 1 to 6 tensors, but has {len(mus)}")
+    for each in mus:
+        if not host.is_tensor(each):
+            raise attributes.wrong_type("fused_token_shift", "mu", "a tensor or a list of them", each)
+    padded = [*mus, *[None] * (_MOST_MIXES - len(mus))]
+    last, *mixed = _ops.fused_token_shift(x, *padded, previous, cu_seqlens)  # type: ignore[call-arg]
+    return tuple(mixed[: len(mus)]) if several else mixed[0], last
