@@ -112,7 +112,7 @@ class Op:
                 given[index] = paddle.empty([1], "float32")
                 absent.append(self._inputs[index])
         settings = self._settings(attrs)
-        if absent:
+        if absent or not settings:  # Paddle 3's backward op loses the type of an empty list
             settings = [f"@absent={','.join(slot.partition('@')[0] for slot in absent)}", *settings]
         if in_pir_mode():
             outputs = _run_custom_op(name, *given, settings)

@@ -161,7 +161,7 @@ def zeros(*shape, dtype="float32"):
         ({"k": zeros(2, 3, 1, 5)}, ValueError, r"k must be .* key_dim = 4 \(from r\)"),
         ({"v": zeros(2, 3, 6)}, ValueError, r"v must be \[batch_size, seq_len, num_heads, value_d"),
         ({"a": zeros(2, 3, 1, 4, dtype="float16")}, TypeError, "a must be float32 like r"),
-        ({"initial_state": zeros(2, 1, 4, 6)}, ValueError, r"initial_state must be .* value_dim = 6"),
+        ({"initial_state": zeros(2, 1, 4, 4)}, ValueError, r"initial_state must be .* value_dim = 6"),
         ({"initial_state": zeros(2, 1, 6, 4, dtype="float64")}, TypeError, "initial_state must be float32"),
         ({"mask": zeros(2, 3, 1)}, ValueError, r"mask must be \[batch_size, seq_len\] or"),
         ({"cu_seqlens": zeros(3)}, TypeError, "cu_seqlens must be int32 or int64"),
