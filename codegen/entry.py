@@ -124,14 +124,18 @@ class Entry:
             names.append(self._checked_name("output", match[1], [*taken, *names]))
         return names
 
-    def pairs(self, field: str, firsts: Collection[str], seconds: Collection[str]) -> dict[str, str]:
+    def pairs(
+        self, field: str, firsts: Collection[str], seconds: Collection[str]
+    ) -> dict[str, str]:
         """A list of `(first -> second)`, by second."""
         found = {}
         for item in self.text(field).split(",") if field in self else ():
             match = re.fullmatch(r"\((\w+)\s*->\s*(\w+)\)", item.strip())
             if not match:
                 raise self.error(field, f"'{item.strip()}' is not '(input -> output)'")
-            found[self._split(field, match[2], seconds)[0]] = self._split(field, match[1], firsts)[0]
+            found[self._split(field, match[2], seconds)[0]] = self._split(field, match[1], firsts)[
+                0
+            ]
         return found
 
     def _checked_name(self, field: str, name: str, taken: Collection[str] = ()) -> str:

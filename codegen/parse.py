@@ -85,7 +85,10 @@ def _forward(entry: Entry) -> Op:
         entry.name,
         tuple(Input(name, name in optional, name in leads, name in on_cpu) for name in tensors),
         tuple(replace(attr, dynamic=attr.name in dynamic) for attr in attrs),
-        tuple(Output(name, name in optional, name in intermediate, inplace.get(name, -1)) for name in outputs),
+        tuple(
+            Output(name, name in optional, name in intermediate, inplace.get(name, -1))
+            for name in outputs
+        ),
         *_functions(entry),
         doc="" if "serves" in entry else entry.text("doc"),
         serves=entry.text("serves") if "serves" in entry else "",

@@ -42,7 +42,11 @@ def binding_parameters(op: Op) -> list[str]:
 def public_functions(ops: list[Op], folder: Path) -> list[Function]:
     """A wrapper with an op's name takes the binding's place, and the op's docstring."""
     docs = {op.name: op.doc for op in ops}
-    sources = [("_ops", f"def {op.name}({', '.join(binding_parameters(op))}): ...") for op in ops if not op.serves]
+    sources = [
+        ("_ops", f"def {op.name}({', '.join(binding_parameters(op))}): ...")
+        for op in ops
+        if not op.serves
+    ]
     sources += [(path.stem, path.read_text(encoding="utf-8")) for path in wrapper_files(folder)]
     functions = {}
     for module, source in sources:

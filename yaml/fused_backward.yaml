@@ -27,6 +27,40 @@
     func : fused_lstm_grad
     data_type : x
 
+- backward_op : fused_mamba3_scan_grad
+  forward : fused_mamba3_scan
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
+          Tensor v_prev, Tensor cu_seqlens, Tensor saved,
+          Tensor new_theta, Tensor new_s, Tensor new_k_prev, Tensor y_grad, Tensor new_theta_grad,
+          Tensor new_s_grad, Tensor new_k_prev_grad, Tensor new_v_prev_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(adt_grad), Tensor(dt_grad),
+           Tensor(trap_grad), Tensor(q_bias_grad), Tensor(k_bias_grad), Tensor(angles_grad),
+           Tensor(d_grad), Tensor(z_grad), Tensor(theta_grad), Tensor(s_grad), Tensor(k_prev_grad),
+           Tensor(v_prev_grad)
+  infer_meta :
+    func : FusedMamba3ScanGradInferMeta
+  kernel :
+    func : fused_mamba3_scan_grad
+    data_type : v
+
+- backward_op : fused_mamba3_step_grad
+  forward : fused_mamba3_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
+          Tensor v_prev,
+          Tensor new_theta, Tensor new_s, Tensor new_k_prev, Tensor y_grad, Tensor new_theta_grad,
+          Tensor new_s_grad, Tensor new_k_prev_grad, Tensor new_v_prev_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(adt_grad), Tensor(dt_grad),
+           Tensor(trap_grad), Tensor(q_bias_grad), Tensor(k_bias_grad), Tensor(angles_grad),
+           Tensor(d_grad), Tensor(z_grad), Tensor(theta_grad), Tensor(s_grad), Tensor(k_prev_grad),
+           Tensor(v_prev_grad)
+  infer_meta :
+    func : FusedMamba3StepGradInferMeta
+  kernel :
+    func : fused_mamba3_step_grad
+    data_type : v
+
 - backward_op : fused_qkv_rope_grad
   forward : fused_qkv_rope
   args : (Tensor qkv, Tensor inv_freq, Tensor position_ids, Tensor offsets, Tensor cu_seqlens,
@@ -102,6 +136,16 @@
   kernel :
     func : fused_token_shift_grad
     data_type : x
+
+- backward_op : fused_trapezoid_weights_grad
+  forward : fused_trapezoid_weights
+  args : (Tensor trap, Tensor dt, Tensor cu_seqlens, Tensor factor_grad, Tensor gamma_grad)
+  output : Tensor(trap_grad), Tensor(dt_grad)
+  infer_meta :
+    func : FusedTrapezoidWeightsGradInferMeta
+  kernel :
+    func : fused_trapezoid_weights_grad
+    data_type : dt
 
 - backward_op : generalized_delta_rule_grad
   forward : generalized_delta_rule

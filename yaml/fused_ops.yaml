@@ -1,5 +1,32 @@
 # The forward ops, in alphabetical order. docs/adding-an-op.md describes the fields.
 
+- op : bwd_dtrap_ddt
+  args : (Tensor trap, Tensor dt, Tensor dfactor, Tensor dgamma_diag, Tensor cu_seqlens)
+  output : Tensor(ddt), Tensor(dtrap)
+  optional : cu_seqlens
+  infer_meta :
+    func : BwdDtrapDdtInferMeta
+  kernel :
+    func : bwd_dtrap_ddt
+    data_type : dt
+  doc : |
+    Run the backward pass of `fused_trapezoid_weights`, for code that calls it by hand.
+
+    With `lam = sigmoid(trap)`, `g = dfactor + dgamma_diag`, and p the dfactor of the token before or 0 at
+    a sequence's start, `ddt = lam * g + (1 - lam) * p` and `dtrap = dt * lam * (1 - lam) * (g - p)`.
+    It has no gradient itself.
+
+    Args:
+        trap: `[batch_size, num_heads, seq_len]`, before its sigmoid.
+        dt: Like trap. The four tensors may differ in dtype.
+        dfactor: Like trap: the gradient of factor.
+        dgamma_diag: Like trap: the gradient of gamma.
+        cu_seqlens: `[num_sequences + 1]`, as in `fused_mamba3_scan`.
+
+    Returns:
+        ddt: Like dt.
+        dtrap: Like trap.
+
 - op : fused_gru
   args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
           Tensor initial_h, Tensor sequence_length, bool reverse = false, bool time_major = false,
@@ -75,6 +102,104 @@
         h: `[batch_size, output_size]`, after each row's last step.
         c: `[batch_size, hidden_size]`, likewise.
         cells: `[batch_size, seq_len, hidden_size]`, or None without `return_cells`.
+
+- op : fused_mamba3_pool_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
+          Tensor v_prev, Tensor state_indices)
+  output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
+  optional : d, z
+  inplace : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
+  infer_meta :
+    func : FusedMamba3PoolStepInferMeta
+  kernel :
+    func : fused_mamba3_pool_step
+    data_type : v
+  serves : fused_mamba3_step
+
+- op : fused_mamba3_scan
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
+          Tensor v_prev, Tensor cu_seqlens, bool output_final_state = false, bool save = true)
+  output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev),
+           Tensor(saved)
+  optional : d, z, theta, s, k_prev, v_prev, cu_seqlens, new_theta, new_s, new_k_prev, new_v_prev,
+             saved
+  intermediate : saved
+  infer_meta :
+    func : FusedMamba3ScanInferMeta
+  kernel :
+    func : fused_mamba3_scan
+    data_type : v
+  backward : fused_mamba3_scan_grad
+  doc : |
+    Run Mamba-3's single-input single-output scan over whole sequences.
+
+    For each head and token, with `lam = sigmoid(trap)`:
+
+        theta = (theta + pi * tanh(angles) * dt) mod 2 pi
+        q_t, k_t = turn(q + q_bias, theta), turn(k + k_bias, theta)
+        s = exp(adt) * (s + (1 - lam) * dt * outer(v_prev, k_prev)) + lam * dt * outer(v, k_t)
+        y = (s @ q_t + d * v) * silu(z)
+        k_prev, v_prev = k_t, v
+
+    Angle i turns the channels 2i and 2i + 1. All eleven inputs and the initial state get gradients.
+    Without `cu_seqlens`, num_sequences is batch_size.
+
+    Args:
+        q: `[batch_size, seq_len, num_groups, key_dim]`. Head h uses group
+            `h // (num_heads / num_groups)`.
+        k: Like q.
+        v: `[batch_size, seq_len, num_heads, value_dim]`, of q's dtype.
+        adt: `[batch_size, num_heads, seq_len]`: the logarithm of the decay. It is float32, or
+            float64 beside a float64 v; a half tensor is cast.
+        dt: Like adt.
+        trap: Like adt, before its sigmoid, of any floating-point dtype.
+        q_bias: `[num_heads, key_dim]`, of any floating-point dtype.
+        k_bias: Like q_bias.
+        angles: `[batch_size, seq_len, num_heads, num_angles]`, of adt's dtype, with at most
+            key_dim / 2 angles. One head broadcasts.
+        d: `[num_heads]`, of any floating-point dtype, or None for zeros.
+        z: Like v, or None for no gate.
+        initial_state: `(theta, s, k_prev, v_prev)` in adt's dtype, or None for zeros. Each is
+            `[num_sequences, num_heads, ...]`, and they end in `num_angles`, `value_dim, key_dim`,
+            `key_dim` and `value_dim`.
+        output_final_state: Whether to return the state.
+        cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
+            seq_len. batch_size must be 1.
+        save: Whether to keep checkpoints for a backward pass, which otherwise computes them again.
+            By default, whenever an input needs a gradient and the chunked kernel may run.
+
+    Returns:
+        y: Like v.
+        state: Like initial_state, after each sequence's last token, or None.
+
+- op : fused_mamba3_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
+          Tensor v_prev)
+  output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
+  optional : d, z
+  infer_meta :
+    func : FusedMamba3StepInferMeta
+  kernel :
+    func : fused_mamba3_step
+    data_type : v
+  backward : fused_mamba3_step_grad
+  doc : |
+    Advance `fused_mamba3_scan` by one token.
+
+    The eleven inputs are that op's, with a seq_len of 1 or without that axis.
+
+    Args:
+        state: `(theta, s, k_prev, v_prev)`, with batch_size rows. With `state_indices` they are
+            pools with any number of rows, which are updated in place.
+        state_indices: `[batch_size]`, int32 or int64: each token's row in the pools. No row may
+            come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+
+    Returns:
+        y: Like v.
+        state: The new state, or with `state_indices` the pools themselves.
 
 - op : fused_qkv_rope
   args : (Tensor qkv, Tensor inv_freq, Tensor position_ids, Tensor offsets, Tensor cu_seqlens,
@@ -282,6 +407,31 @@
         mixed: Like x, or for a list of mu a tuple of these.
         last: `[num_sequences, channels]`: each sequence's last token, which is the next call's
             `previous`.
+
+- op : fused_trapezoid_weights
+  args : (Tensor trap, Tensor dt, Tensor cu_seqlens)
+  output : Tensor(factor), Tensor(gamma)
+  optional : cu_seqlens
+  infer_meta :
+    func : FusedTrapezoidWeightsInferMeta
+  kernel :
+    func : fused_trapezoid_weights
+    data_type : dt
+  backward : fused_trapezoid_weights_grad
+  doc : |
+    Compute the weights of Mamba-3's trapezoid rule, in one pass.
+
+    With `lam = sigmoid(trap)`, `gamma[t] = lam[t] * dt[t]` and
+    `factor[t] = gamma[t] + (1 - lam[t + 1]) * dt[t + 1]`. A sequence's last token has no second term.
+
+    Args:
+        trap: `[batch_size, num_heads, seq_len]`, before its sigmoid.
+        dt: Like trap. The two may differ in dtype.
+        cu_seqlens: `[num_sequences + 1]`, as in `fused_mamba3_scan`.
+
+    Returns:
+        factor: Like dt.
+        gamma: Like dt.
 
 - op : generalized_delta_rule
   args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor initial_state,

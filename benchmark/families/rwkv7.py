@@ -1,4 +1,4 @@
-"""RWKV-7 in bfloat16: the recurrence against flash-linear-attention, the rest against torch.compile."""
+"""RWKV-7 in bfloat16, against flash-linear-attention and torch.compile."""
 
 from __future__ import annotations
 
@@ -121,14 +121,21 @@ def _rows_around() -> Iterator[Row]:
         ("key", F.fused_rwkv7_key, _plain_key, heads, (2, 2, 3)),
         ("output", lambda *x: [F.fused_rwkv7_output(*x)], _plain_output, heads, (5, 3, 1)),
     ]
-    for direction, (name, ours, plain, shape, counts) in itertools.product(["forward", "backward"], ops):
+    for direction, (name, ours, plain, shape, counts) in itertools.product(
+        ["forward", "backward"], ops
+    ):
         makers = {OURS: partial(lambda f: f, ours), "torch.compile": partial(compiled, plain)}
         yield Row(
             f"Around the recurrence, {direction}",
             f"{', '.join(map(str, heads))}, {name}",
-            {key: partial(_around, make, shape, counts[:2], direction) for key, make in makers.items()},
+            {
+                key: partial(_around, make, shape, counts[:2], direction)
+                for key, make in makers.items()
+            },
             tolerance=1e-2,
-            traffic=2 * math.prod(shape) * (counts[0] * (1 + (direction == "backward")) + counts[2]),
+            traffic=2
+            * math.prod(shape)
+            * (counts[0] * (1 + (direction == "backward")) + counts[2]),
         )
 
 

@@ -1,6 +1,8 @@
 // The sequences of a batch, packed or not, as a scan divides them among threads or blocks.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/funcs/arithmetic.h"
 #include "kernels/funcs/packed_sequences.h"
 
@@ -28,10 +30,23 @@ struct Spans {
   // Whether every result must be NaN.
   SEQFUSE_HOST_DEVICE bool Spoiled() const { return bounds && bounds[count + 1]; }
 
+  // What to add to a result for that.
+  SEQFUSE_HOST_DEVICE float Spoil() const { return Spoiled() ? NAN : 0; }
+
   SEQFUSE_HOST_DEVICE Span Whole(int64_t sequence) const {
     if (!bounds) return {sequence, sequence, 0, seq_len, 0, seq_len};
     const int64_t first = bounds[sequence], last = bounds[sequence + 1];
     return {sequence, 0, first, last, first, last};
+  }
+
+  // The sequence that holds a token.
+  SEQFUSE_HOST_DEVICE Span Around(int64_t batch, int64_t step) const {
+    int64_t low = bounds ? 0 : batch;
+    for (int64_t high = bounds ? count : 0; high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (bounds[middle] <= step ? low : high) = middle;
+    }
+    return Whole(low);
   }
 
   SEQFUSE_HOST_DEVICE int64_t FirstSlot(int64_t sequence, int64_t length) const {

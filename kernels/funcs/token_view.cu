@@ -18,7 +18,8 @@ __global__ void CopyDensely(const TokenView from, int64_t seq_len, int64_t heads
   const Word* source = from.At<Word>({token / seq_len, token % seq_len, row % heads});
   Word words[kWidth];
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) words[i] = source[(at % vectors * kWidth + i) * from.channel_stride];
+  for (int i = 0; i < kWidth; ++i)
+    words[i] = source[(at % vectors * kWidth + i) * from.channel_stride];
   to[at] = BitCast<uint4>(words);
 }
 
@@ -31,8 +32,9 @@ TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_siz
   if (view.HasVectors(sizeof(uint4)) || count == 0) return view;
   uint4* copy = context.Workspace<uint4>(count);
   Launch(context, size == 2 ? CopyDensely<uint16_t> : CopyDensely<uint32_t>,
-         {dim3(CeilDiv(count, kThreads)), dim3(kThreads)}, view, seq_len, heads, vectors, count, copy);
-  return {{copy, view.values.dtype}, seq_len * heads * channels, heads * channels, channels, 1};
+         {dim3(CeilDiv(count, kThreads)), dim3(kThreads)}, view, seq_len, heads, vectors, count,
+         copy);
+  return TokenView::Dense({copy, view.values.dtype}, seq_len, heads, channels);
 }
 
 }  // namespace seqfuse::gpu

@@ -25,6 +25,22 @@ struct TokenView {
             tensor.stride(head_first ? 1 : -2), tensor.stride(-1)};
   }
 
+  // [batch_size, heads, seq_len], perhaps without seq_len. A channel is a step from the site on.
+  static TokenView OfScalars(const Tensor& tensor) {
+    return {FloatPointer::To(tensor), tensor.stride(0), tensor.stride(2), tensor.stride(1),
+            tensor.stride(2)};
+  }
+
+  // [heads, channels] or [heads], the same at every token.
+  static TokenView OfParameters(const Tensor& tensor) {
+    return {FloatPointer::To(tensor), 0, 0, tensor.stride(0), tensor.stride(1)};
+  }
+
+  static TokenView Dense(const FloatPointer& values, int64_t seq_len, int64_t heads,
+                         int64_t channels) {
+    return {values, seq_len * heads * channels, heads * channels, channels, 1};
+  }
+
   SEQFUSE_HOST_DEVICE explicit operator bool() const { return values.data != nullptr; }
 
   SEQFUSE_HOST_DEVICE int64_t Offset(const Site& site) const {
@@ -70,24 +86,29 @@ struct TokenView {
   // Whether each head splits into aligned vectors of this many bytes, if its size does.
   bool HasVectors(int bytes) const {
     const int64_t strides = (batch_stride | step_stride | head_stride) * SizeOf(values.dtype);
-    return !values ||
-           (channel_stride == 1 && (reinterpret_cast<uintptr_t>(values.data) | strides) % bytes == 0);
+    return !values || (channel_stride == 1 &&
+                       (reinterpret_cast<uintptr_t>(values.data) | strides) % bytes == 0);
   }
 };
 
-// [sequences, heads, rows, columns], in the type that the op accumulates in. One sequence broadcasts.
+// [sequences, heads, rows, columns], in the type that the op accumulates in. One sequence
+// broadcasts.
 struct StateView {
   void* data = nullptr;
   int64_t sequence_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;
 
   // A tensor with three axes has no rows.
   static StateView Of(const Tensor& tensor) {
-    return {tensor.data, tensor.stride(0), tensor.stride(1), tensor.rank == 4 ? tensor.stride(2) : 0,
-            tensor.stride(-1)};
+    return {tensor.data, tensor.stride(0), tensor.stride(1),
+            tensor.rank == 4 ? tensor.stride(2) : 0, tensor.stride(-1)};
   }
 
   static StateView Dense(void* data, int64_t heads, int64_t rows, int64_t columns) {
     return {data, heads * rows * columns, rows * columns, columns, 1};
+  }
+
+  StateView Transposed() const {
+    return {data, sequence_stride, head_stride, column_stride, row_stride};
   }
 
   SEQFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }

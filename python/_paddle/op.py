@@ -54,7 +54,9 @@ class Op:
         self._attrs = attrs
         self._leads = leads
         self._differentiable = differentiable
-        self._constant = [i for i in range(len(inputs)) if differentiable and i not in differentiable]
+        self._constant = [
+            i for i in range(len(inputs)) if differentiable and i not in differentiable
+        ]
         self._overwritten = overwritten
         self._costly = costly
         self._input_slots = input_slots

@@ -82,7 +82,9 @@ class Op:
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, fake, lib=_LIBRARY)
         if not overwritten:
-            torch.library.register_autograd(self._overload, backward, setup_context=save, lib=_LIBRARY)
+            torch.library.register_autograd(
+                self._overload, backward, setup_context=save, lib=_LIBRARY
+            )
 
     def call(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         """Plain eager calls skip the dispatcher, which costs more than a small kernel."""

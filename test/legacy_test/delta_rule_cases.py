@@ -1,7 +1,7 @@
 """Inputs for the generalized delta rule, shaped like those of a real RWKV-7."""
 
 import numpy as np
-from op_test import Case, scattered
+from op_test import Case, random_bounds, scattered
 
 FORMS = ("double_exp", "log", "logit")
 
@@ -32,7 +32,7 @@ def tokens(shape, random, decay="double_exp", d=None):
 
 
 def make_case(shape, states=None, random=None, d=None, mask=None, cu_seqlens=None, **attrs):
-    """`shape` is (batch_size, seq_len, heads, key_dim, value_dim), and `states` a number of rows."""
+    """`shape` is (batch_size, seq_len, heads, key_dim, value_dim). `states` counts rows."""
     random = random or np.random.default_rng(shape)
     inputs = tokens(shape, random, attrs.get("decay", "double_exp"), d)
     if mask is not None:
@@ -47,11 +47,6 @@ def make_case(shape, states=None, random=None, d=None, mask=None, cu_seqlens=Non
     if cu_seqlens is not None:
         inputs["cu_seqlens"] = np.asarray(cu_seqlens)
     return Case(inputs, attrs)
-
-
-def random_bounds(random, seq_len):
-    inner = np.sort(random.integers(0, seq_len + 1, random.integers(4)))
-    return np.array([0, *inner, seq_len], random.choice(["int32", "int64"]))
 
 
 def random_dims(random):

@@ -70,6 +70,12 @@ def scattered(random):
     return layout
 
 
+def random_bounds(random, seq_len):
+    """A `cu_seqlens`, perhaps with empty sequences."""
+    inner = np.sort(random.integers(0, seq_len + 1, random.integers(4)))
+    return np.array([0, *inner, seq_len], random.choice(["int32", "int64"]))
+
+
 def assert_close(actual, expected, tolerance, name="result"):
     """Bounds the relative L2 error of the whole array, and of each row along the last axis."""
     assert actual.shape == expected.shape, f"{name} has the wrong shape"
@@ -172,7 +178,10 @@ class OpTest:
 
         call, F, attrs = self.call, runner.F, case.attrs
         outputs, grads = runner.run(
-            lambda **tensors: call(F, **tensors, **attrs), inputs, list(expected_grads)[case.wrt], seeds
+            lambda **tensors: call(F, **tensors, **attrs),
+            inputs,
+            list(expected_grads)[case.wrt],
+            seeds,
         )
 
         results = []

@@ -5,8 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from delta_rule_cases import random_bounds
-from op_test import DTYPES, GPU_DTYPES, TOLERANCES, Case, OpTest, assert_close, normal, scattered, widened
+from op_test import (
+    DTYPES,
+    GPU_DTYPES,
+    TOLERANCES,
+    Case,
+    OpTest,
+    assert_close,
+    normal,
+    random_bounds,
+    scattered,
+    widened,
+)
 from reference import rwkv7
 
 KEY = (["k", "rate"], ["k_k", "k_a"])
@@ -135,8 +145,18 @@ X = np.zeros((1, 2, 3, 4), "float32")
         ("fused_token_shift", (X[0], []), ValueError, "mu must list 1 to 6 tensors, but has 0"),
         ("fused_token_shift", (X[0], 0.5), TypeError, "mu must be a tensor or a list of them"),
         ("fused_rwkv7_key", (X, X, X[0, 0, 0], X[0, 0]), ValueError, r"k_k must be \[num_heads, h"),
-        ("fused_rwkv7_key", (X, X.astype("float16"), *X[0]), TypeError, "rate must be float32 like"),
-        ("fused_rwkv7_output", (*[X] * 5, *[X[0, 0]] * 3, -1), ValueError, "eps must be at least 0"),
+        (
+            "fused_rwkv7_key",
+            (X, X.astype("float16"), *X[0]),
+            TypeError,
+            "rate must be float32 like",
+        ),
+        (
+            "fused_rwkv7_output",
+            (*[X] * 5, *[X[0, 0]] * 3, -1),
+            ValueError,
+            "eps must be at least 0",
+        ),
     ],
 )
 def test_bad_arguments(runner, op, arguments, error, message):

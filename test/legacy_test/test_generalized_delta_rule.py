@@ -1,4 +1,4 @@
-"""generalized_delta_rule. On the GPU, half inputs take the chunked kernels and float32 the others."""
+"""generalized_delta_rule. On the GPU, half inputs take the chunked kernels."""
 
 from dataclasses import replace
 
@@ -75,7 +75,9 @@ def test_rare_hard_chunks_and_segments(eager, chunks, dim, dtype, monkeypatch):
 
 @each_dtype
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize("shape", [(1, 4099, 1, 64, 64), (1, 2000, 2, 128, 128), (2, 20, 1, 600, 9)])
+@pytest.mark.parametrize(
+    "shape", [(1, 4099, 1, 64, 64), (1, 2000, 2, 128, 128), (2, 20, 1, 600, 9)]
+)
 def test_long_sequences_and_large_heads(eager, shape, dtype):
     case = make_case(shape, 1)
     case.inputs["w"] -= 4
@@ -119,7 +121,7 @@ def test_a_packed_batch_equals_its_sequences_alone(eager, dtype):
     (y, state), grads = run(eager, case, dtype, seeds)
     for row in (0, 2, 3):
         steps, rows = np.s_[:, bounds[row] : bounds[row + 1]], np.s_[row : row + 1]
-        part = {name: steps for name in "rwkvab"} | {"initial_state": rows}
+        part = dict.fromkeys("rwkvab", steps) | {"initial_state": rows}
         alone = replace(case, inputs={name: case.inputs[name][at] for name, at in part.items()})
         outputs, own_grads = run(eager, alone, dtype, [seeds[0][steps], seeds[1][rows]])
         np.testing.assert_array_equal(y[steps], outputs[0])
@@ -161,11 +163,23 @@ def zeros(*shape, dtype="float32"):
         ({"k": zeros(2, 3, 1, 5)}, ValueError, r"k must be .* key_dim = 4 \(from r\)"),
         ({"v": zeros(2, 3, 6)}, ValueError, r"v must be \[batch_size, seq_len, num_heads, value_d"),
         ({"a": zeros(2, 3, 1, 4, dtype="float16")}, TypeError, "a must be float32 like r"),
-        ({"initial_state": zeros(2, 1, 4, 4)}, ValueError, r"initial_state must be .* value_dim = 6"),
-        ({"initial_state": zeros(2, 1, 6, 4, dtype="float64")}, TypeError, "initial_state must be float32"),
+        (
+            {"initial_state": zeros(2, 1, 4, 4)},
+            ValueError,
+            r"initial_state must be .* value_dim = 6",
+        ),
+        (
+            {"initial_state": zeros(2, 1, 6, 4, dtype="float64")},
+            TypeError,
+            "initial_state must be float32",
+        ),
         ({"mask": zeros(2, 3, 1)}, ValueError, r"mask must be \[batch_size, seq_len\] or"),
         ({"cu_seqlens": zeros(3)}, TypeError, "cu_seqlens must be int32 or int64"),
-        ({"decay": "exp"}, ValueError, "decay must be 'double_exp', 'log' or 'logit', but is 'exp'"),
+        (
+            {"decay": "exp"},
+            ValueError,
+            "decay must be 'double_exp', 'log' or 'logit', but is 'exp'",
+        ),
         ({"b": None}, TypeError, "b must be a .* tensor, but is None"),
     ],
 )

@@ -51,7 +51,7 @@ class Task {
  private:
   void PrepareTurn(const rope::Token& token) {
     for (int64_t pair = 0; pair < params_.pairs; ++pair) {
-      const rope::Turn<Acc> turn = params_.TurnOf<Acc>(token, pair);
+      const seqfuse::Turn<Acc> turn = params_.TurnOf<Acc>(token, pair);
       const int64_t a = params_.ChannelA(pair), b = params_.ChannelB(pair);
       keep_[a] = turn.keep_a;
       keep_[b] = turn.keep_b;

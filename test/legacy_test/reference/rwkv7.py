@@ -173,7 +173,8 @@ def fused_rwkv7_output(y, r, k, v, g, r_k, weight, bias, eps=64e-5):
         grad = out_grad * g
         normed_grad, bonus_grad = grad * weight, _over_head(grad * v)
         return {
-            "y": (normed_grad - mean(normed_grad) - normed * mean(normed_grad * normed)) / deviation,
+            "y": (normed_grad - mean(normed_grad) - normed * mean(normed_grad * normed))
+            / deviation,
             "r": bonus_grad * k * r_k,
             "k": bonus_grad * r * r_k,
             "v": grad * bonus,

@@ -74,7 +74,9 @@ class Runner(BaseRunner):
         def late(**tensors):
             """The inputs are written after a delay, so a kernel on another stream reads junk."""
             torch.cuda._sleep(2_000_000)
-            return function(**{n: x if n in self.updated else x.clone() for n, x in tensors.items()})
+            return function(
+                **{n: x if n in self.updated else x.clone() for n, x in tensors.items()}
+            )
 
         with torch.cuda.stream(torch.cuda.Stream()):
             return self.run_eager(late, *rest)

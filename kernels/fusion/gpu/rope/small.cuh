@@ -65,14 +65,14 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   if (p.indexed) position = p.positions.OnAxis({batch, step}, 0, p.positions.StartIn(batch, step));
   const auto first = [](int i) { return kInterleaved ? 2 * i : i; };
   const auto second = [](int i) { return kInterleaved ? 2 * i + 1 : i + kCount; };
-  rope::Turn<float> turns[kCount];
+  Turn<float> turns[kCount];
   if constexpr (std::is_void_v<Table>) {
     double angle = position * rope_vectorised::Power(p.ratio, threadIdx.x * kCount);
     const float signed_scale = p.backward ? -p.scale : p.scale;
 #pragma unroll
     for (int i = 0; i < kCount; ++i, angle *= p.ratio) {
       float sine, cosine;
-      rope::SinCos(angle, sine, cosine);
+      SinCos(angle, sine, cosine);
       turns[i] = {p.scale * cosine, p.scale * cosine, -(signed_scale * sine), signed_scale * sine};
     }
   } else {
@@ -92,8 +92,8 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
     rows[1][0].Widen(cosines), rows[1][1].Widen(cosines + kCount);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      turns[i] = rope::Turn<float>::Of(cosines[first(i)], cosines[second(i)], sines[first(i)],
-                                       sines[second(i)], p.backward);
+      turns[i] = Turn<float>::Of(cosines[first(i)], cosines[second(i)], sines[first(i)],
+                                 sines[second(i)], p.backward);
     }
   }
 

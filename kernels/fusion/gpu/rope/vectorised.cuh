@@ -236,9 +236,9 @@ class Lane {
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        turns_[i] =
-            rope::Turn<float>::Of(valid ? cosines[First(i)] : NAN, valid ? cosines[Second(i)] : NAN,
-                                  sines[First(i)], sines[Second(i)], params_.backward);
+        turns_[i] = seqfuse::Turn<float>::Of(valid ? cosines[First(i)] : NAN,
+                                             valid ? cosines[Second(i)] : NAN, sines[First(i)],
+                                             sines[Second(i)], params_.backward);
       }
     } else {
       double angles[kWidth];
@@ -261,7 +261,7 @@ class Lane {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         float sine, cosine;
-        rope::SinCos(angles[i], sine, cosine);
+        SinCos(angles[i], sine, cosine);
         turns_[i] = {scale * cosine, scale * cosine, -(signed_scale * sine), signed_scale * sine};
       }
     }
@@ -347,7 +347,7 @@ class Lane {
   const unsigned channels_[2];
   const unsigned gap_;
   const bool normed_;
-  rope::Turn<float> turns_[kWidth];
+  seqfuse::Turn<float> turns_[kWidth];
   float weight_sums_[kValues] = {};
 };
 

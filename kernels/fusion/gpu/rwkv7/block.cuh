@@ -48,7 +48,9 @@ class Block {
         head_(blockIdx.x % unsigned(p.heads)),
         slot_(blockIdx.x / unsigned(p.heads)),
         span_(params.segments.AtSlot(slot_)),
-        length_(span_.end - span_.begin), pieces_(FindPieces()), reads_(pieces_ & ~FindUnread()) {}
+        length_(span_.end - span_.begin),
+        pieces_(FindPieces()),
+        reads_(pieces_ & ~FindUnread()) {}
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
@@ -58,9 +60,11 @@ class Block {
     if (threadIdx.x < 2 * kMostTiles) {
       const int tile = threadIdx.x % kMostTiles;
       const bool writes = threadIdx.x >= kMostTiles;
-      const TokenView& view = tile == kY ? p.y : (writes ? p.grads : p.inputs)[tile == kWideW ? kW : tile];
+      const TokenView& view =
+          tile == kY ? p.y : (writes ? p.grads : p.inputs)[tile == kWideW ? kW : tile];
       const int size = view.values.dtype == DType::kFloat32 ? 4 : 2;
-      const int64_t first = view.Offset({span_.batch, span_.begin, head_}) + (tile == kWideW ? kDim / 2 : 0);
+      const int64_t first =
+          view.Offset({span_.batch, span_.begin, head_}) + (tile == kWideW ? kDim / 2 : 0);
       (writes ? cursors_.writes : cursors_.reads)[tile] = {
           static_cast<char*>(view.values.data) + first * size, view.step_stride * size};
     }
@@ -90,8 +94,11 @@ class Block {
     const uint32_t wanted = token.kept ? reads_ : 0;
     const char* from[kMostTiles];
 #pragma unroll
-    for (int tile = 0; tile < kMostTiles; ++tile) from[tile] = Address(cursors_.reads[tile], token.t);
-    const auto copy = [&](int tile) { CopyAsync(Own(tiles + tile), from[tile], wanted >> tile & 1); };
+    for (int tile = 0; tile < kMostTiles; ++tile)
+      from[tile] = Address(cursors_.reads[tile], token.t);
+    const auto copy = [&](int tile) {
+      CopyAsync(Own(tiles + tile), from[tile], wanted >> tile & 1);
+    };
     const auto copy_w = [&](int tile) {
       if (wanted >> tile & 1) return copy(tile);
       constexpr uint32_t kMinusInfinities = std::is_same_v<T, BFloat16> ? 0xff80ff80 : 0xfc00fc00;
@@ -175,7 +182,9 @@ class Block {
 
   // A bit for each tile in which the thread's piece is not padding.
   __device__ uint32_t FindPieces() const {
-    const auto within = [](int channel, int width, uint32_t tiles) { return channel < width ? tiles : 0; };
+    const auto within = [](int channel, int width, uint32_t tiles) {
+      return channel < width ? tiles : 0;
+    };
     return within(8 * Piece(), p.key_dim, 1 << kR | 1 << kK | 1 << kA | 1 << kB) |
            within(8 * Piece(), p.value_dim, 1 << kV | 1 << kY) |
            within((HasWideW() ? 4 : 8) * Piece(), p.key_dim, 1 << kW) |
@@ -189,7 +198,7 @@ class Block {
     return (p.y ? 0 : 1 << kY) | (!params_.summarising ? 0 : p.backward ? forward : backward);
   }
 
-  __device__ float Spoil() const { return params_.segments.spans.Spoiled() ? NAN : 0; }
+  __device__ float Spoil() const { return params_.segments.spans.Spoil(); }
   __device__ bool Enters() const { return p.backward ? span_.Ends() : span_.Starts(); }
   __device__ bool Leaves() const { return p.backward ? span_.Starts() : span_.Ends(); }
   __device__ static bool FindsMap() { return blockIdx.y == 1; }
@@ -199,7 +208,8 @@ class Block {
   }
 
   __device__ StateMatrix Summary(int64_t slot, int plane) const {
-    return {params_.summaries + ((slot * p.heads + head_) * 2 + plane) * kDim * kDim, kDim, 1, kDim, kDim};
+    return {params_.summaries + ((slot * p.heads + head_) * 2 + plane) * kDim * kDim, kDim, 1, kDim,
+            kDim};
   }
 
   __device__ uint4* Saved(int chunk, int tokens) const {

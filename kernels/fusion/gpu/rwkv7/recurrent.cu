@@ -4,7 +4,7 @@
 // memory. The backward pass runs that kernel forward and then in reverse, which leaves each row's
 // terms and checkpoints of the state and its gradient. key_grads.cuh turns those into the rest.
 #include "kernels/funcs/instructions.cuh"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/row_part.cuh"
 #include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
@@ -31,40 +31,6 @@ __device__ float KeyInput(const Problem& p, int input, const Site& site, int cha
   const float value = p.inputs[input].Load<float>(site, channel);
   return input == kW ? DecayAt<float>(p.decay, value).value : value;
 }
-
-// A lane's part of a row: groups of four columns, which alternate with the other lanes'.
-template <int kColumns>
-struct RowPart {
-  float values[kColumns];
-  int lane, lanes;
-
-  __device__ int Column(int i) const { return (i / 4 * lanes + lane) * 4 + i % 4; }
-
-  // Calls `action(value, element of the vector)`.
-  template <typename Action>
-  __device__ void With(const float* vector, const Action& action) {
-#pragma unroll
-    for (int i = 0; i < kColumns; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(vector + Column(i));
-      action(values[i], four.x), action(values[i + 1], four.y);
-      action(values[i + 2], four.z), action(values[i + 3], four.w);
-    }
-  }
-
-  __device__ float Dot(const float* vector) {
-    float sum = 0;
-    With(vector, [&](float value, float x) { sum += value * x; });
-    return GroupSum(sum, lanes);
-  }
-
-  __device__ void Add(float factor, const float* vector) {
-    With(vector, [&](float& value, float x) { value += factor * x; });
-  }
-
-  __device__ void Multiply(const float* vector) {
-    With(vector, [&](float& value, float x) { value *= x; });
-  }
-};
 
 // The grid is [sequences * heads * blocks of rows].
 template <int kColumns, bool kReverse>
@@ -104,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
     const int64_t first = span.begin + offset;
     const int64_t chunk = (first_slot + offset / kChunk) * p.heads + head;
     if (p.backward && done % (kChunk / params.stage) == 0) {
-      float* to = (kReverse ? params.grads : params.states) + (chunk * p.value_dim + row) * p.key_dim;
+      float* to =
+          (kReverse ? params.grads : params.states) + (chunk * p.value_dim + row) * p.key_dim;
       for_columns([&](float value, int column) { to[column] = value; });
     }
 
@@ -130,7 +97,8 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
     }
     __syncthreads();
 
-    const int count = p.backward || span.end - first > params.stage ? params.stage : span.end - first;
+    const int count =
+        p.backward || span.end - first > params.stage ? params.stage : span.end - first;
     for (int i = 0; i < count; ++i) {
       const int t = kReverse ? count - 1 - i : i;
       const auto vector = [&](int input) { return vectors + (t * kKeyInputs + input) * pitch; };
@@ -154,13 +122,15 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
         result = float(p.scale) * state.Dot(vector(kR));
       }
       if (!writes || first + t >= span.end) continue;
-      (kReverse ? p.grads[kV] : p.y).Store({span.batch, first + t, head}, row, is_live(first + t) ? result : 0);
+      (kReverse ? p.grads[kV] : p.y)
+          .Store({span.batch, first + t, head}, row, is_live(first + t) ? result : 0);
     }
   }
 
   const StateView& destination = kReverse ? p.initial_grad : p.last;
   if (!destination || sequence < 0 || (p.backward && !kReverse)) return;
-  for_columns([&](float value, int column) { destination.At<float>(sequence, head, row, column) = value; });
+  for_columns(
+      [&](float value, int column) { destination.At<float>(sequence, head, row, column) = value; });
 }
 
 // The grid is [slots * heads, blocks of columns].
@@ -171,18 +141,21 @@ __global__ void __launch_bounds__(kThreads) FindKeyGrads(const __grid_constant__
   if (span.begin >= span.end) return;
   const int column = (blockIdx.y * kThreads + threadIdx.x) / 2;
   const auto is_live = [&](int t) {
-    return column < p.key_dim && span.begin + t < span.end && p.mask.Keeps(span.batch, span.begin + t);
+    return column < p.key_dim && span.begin + t < span.end &&
+           p.mask.Keeps(span.batch, span.begin + t);
   };
   __shared__ float passing[kKeyInputs * kChunk][kThreads / 2];  // so that only copies are unrolled
   const int own = threadIdx.x / 2;
   for (int i = threadIdx.x % 2; i < kKeyInputs * kChunk; i += 2) {
     const int t = i % kChunk;
-    passing[i][own] = KeyInput(p, i / kChunk, {span.batch, span.begin + t, head}, column, is_live(t));
+    passing[i][own] =
+        KeyInput(p, i / kChunk, {span.batch, span.begin + t, head}, column, is_live(t));
   }
   __syncwarp();
   KeyGrads key;
 #pragma unroll
-  for (int i = 0; i < kKeyInputs * kChunk; ++i) key.inputs[i / kChunk][i % kChunk] = passing[i][own];
+  for (int i = 0; i < kKeyInputs * kChunk; ++i)
+    key.inputs[i / kChunk][i % kChunk] = passing[i][own];
   for (int64_t row = threadIdx.x % 2; row < p.value_dim && column < p.key_dim; row += 2) {
     const int64_t at = (chunk * p.value_dim + row) * p.key_dim + column;
     const RowTerms* terms = params.terms + chunk * kChunk * p.value_dim + row;
@@ -192,7 +165,8 @@ __global__ void __launch_bounds__(kThreads) FindKeyGrads(const __grid_constant__
   __syncwarp();
   if (threadIdx.x % 2 == 0) {
 #pragma unroll
-    for (int i = 0; i < kKeyInputs * kChunk; ++i) passing[i][own] = key.grads[i / kChunk][i % kChunk];
+    for (int i = 0; i < kKeyInputs * kChunk; ++i)
+      passing[i][own] = key.grads[i / kChunk][i % kChunk];
   }
   __syncwarp();
   for (int i = threadIdx.x % 2; i < kKeyInputs * kChunk && column < p.key_dim; i += 2) {
@@ -230,7 +204,8 @@ void LaunchAll(Context& context, const Problem& p, const Spans& spans) {
 
 void RunRecurrent(Context& context, const Problem& problem, const Spans& spans) {
   constexpr int kFew = 16, kMany = kLargestKeyDim / kWarpSize;
-  (problem.key_dim <= kFew * kWarpSize ? LaunchAll<kFew> : LaunchAll<kMany>)(context, problem, spans);
+  (problem.key_dim <= kFew * kWarpSize ? LaunchAll<kFew> : LaunchAll<kMany>)(context, problem,
+                                                                             spans);
 }
 
 }  // namespace seqfuse::gpu::rwkv7

@@ -10,14 +10,8 @@
 namespace seqfuse::gpu::rwkv7 {
 namespace {
 
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef ROWS
-#define ROWS 4
-#endif
-constexpr int kThreads = THREADS;
-constexpr int kRows = ROWS;  // of a thread
+constexpr int kThreads = 128;
+constexpr int kRows = 4;  // of a thread
 constexpr int kWidth = 4;
 
 // W is w's type. The grid is [blocks of rows, heads, batch_size].
@@ -46,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
   T values[kRows];
   const auto w = AlignedVector<W, kWidth>::Load(p.inputs[kW].At<W>(site) + column);
 #pragma unroll
-  for (int input : {kR, kK, kA, kB}) read[input] = read[input].Load(p.inputs[input].At<T>(site) + column);
+  for (int input : {kR, kK, kA, kB})
+    read[input] = read[input].Load(p.inputs[input].At<T>(site) + column);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) values[i] = p.inputs[kV].At<T>(site)[row_of(i)];
 
@@ -65,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
 
   float* to = &p.last.At<float>(sequence, site.head, 0, 0) + offset;
   asm volatile("" : "+l"(to));  // or it would be worked out again for each row
-  float y = 0;  // of the lane's row, among the group's
+  float y = 0;                  // of the lane's row, among the group's
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     float state[kWidth];
@@ -81,7 +76,8 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
     if (lane == i) y = float(p.scale) * sum;
   }
   if (sequence < 0) y = sequence == PoolIndices::kBad ? NAN : 0;
-  if (const int row = first_row + lane * kGroups; lane < kRows && row < rows) p.y.At<T>(site)[row] = T(y);
+  if (const int row = first_row + lane * kGroups; lane < kRows && row < rows)
+    p.y.At<T>(site)[row] = T(y);
 }
 
 template <typename T, int kLanes>

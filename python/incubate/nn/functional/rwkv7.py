@@ -103,7 +103,9 @@ def fused_token_shift(
         raise ValueError(f"fused_token_shift: mu must list 1 to 6 tensors, but has {len(mus)}")
     for each in mus:
         if not host.is_tensor(each):
-            raise attributes.wrong_type("fused_token_shift", "mu", "a tensor or a list of them", each)
+            raise attributes.wrong_type(
+                "fused_token_shift", "mu", "a tensor or a list of them", each
+            )
     padded = [*mus, *[None] * (_MOST_MIXES - len(mus))]
     last, *mixed = _ops.fused_token_shift(x, *padded, previous, cu_seqlens)  # type: ignore[call-arg]
     return tuple(mixed[: len(mus)]) if several else mixed[0], last

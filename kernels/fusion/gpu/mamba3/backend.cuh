@@ -1,0 +1,55 @@
+// Runs the stages of common/mamba3/ on the GPU, with a warp as a team.
+#pragma once
+
+#include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/gpu/mamba3/launch.h"
+
+namespace seqfuse::gpu::mamba3 {
+
+inline constexpr int kStageThreads = 128;
+
+struct Warp {
+  static constexpr int kSize = kWarpSize;
+  int lane;
+
+  __device__ float Sum(float value) const { return GroupSum(value); }
+};
+
+template <typename Task>
+__global__ void __launch_bounds__(kStageThreads)
+    RunTeams(int64_t count, const __grid_constant__ Task task) {
+  const int64_t index = (int64_t{blockIdx.x} * kStageThreads + threadIdx.x) / kWarpSize;
+  if (index < count) task(index, Warp{int(threadIdx.x % kWarpSize)});
+}
+
+template <typename Task>
+__global__ void __launch_bounds__(kStageThreads)
+    RunEach(int64_t count, const __grid_constant__ Task task) {
+  const int64_t index = int64_t{blockIdx.x} * kStageThreads + threadIdx.x;
+  if (index < count) task(index);
+}
+
+struct Backend {
+  Context& context;
+
+  template <typename Task>
+  void ForTeams(int64_t count, const Task& task) {
+    if (count > 0) Launch(context, RunTeams<Task>, ShapeFor(count * kWarpSize), count, task);
+  }
+
+  template <typename Task>
+  void ForEach(int64_t count, const Task& task) {
+    if (count > 0) Launch(context, RunEach<Task>, ShapeFor(count), count, task);
+  }
+
+  void SumRows(const float* parts, int64_t rows, int64_t width, const FloatPointer& target) {
+    if (target) SumPartials(context, parts, rows, width, SumTargets<1>{{target}});
+  }
+
+ private:
+  static LaunchShape ShapeFor(int64_t threads) {
+    return {GridOf(CeilDiv(threads, kStageThreads)), dim3(kStageThreads)};
+  }
+};
+
+}  // namespace seqfuse::gpu::mamba3

@@ -1,0 +1,264 @@
+// What a block of the chunked kernels moves: its segment's tokens, the checkpoints, and the states
+// at its ends. A block runs one slice of one head of one segment, padded with zeros to kDim
+// channels.
+#pragma once
+
+#include "kernels/funcs/segments.cuh"
+#include "kernels/fusion/common/mamba3/ends.h"
+#include "kernels/fusion/gpu/mamba3/fragments.cuh"
+
+namespace seqfuse::gpu::mamba3 {
+
+struct ChunkedParams {
+  Work<float> work;
+  Segments segments;
+
+  // [blocks, Carry::kFloats, kThreads]. A segment takes W to `decay W + X`. The pass that
+  // summarises finds these with theta from 0, and in the main pass a block chains those of the
+  // segments before its own. The backward pass does the same in reverse.
+  float* summaries;
+  bool summarising;
+
+  bool pipelined;  // whether shared memory has room to load one chunk during another
+};
+
+// What passes from chunk to chunk: a warp's part of W or of its gradient, and its pairs' theta.
+template <int kDim>
+struct Carry {
+  static constexpr int kCount = Strips<kDim>::kCount, kFloats = 17 * kCount + 1;
+
+  Strips<kDim> state;
+  double theta[kCount] = {};
+  float decay = 1;  // of the chunks so far
+};
+
+template <typename T, int kDim>
+class Block {
+ public:
+  static constexpr int kCount = Strips<kDim>::kCount;
+
+  // The grid is [slots * heads * slices].
+  __device__ explicit Block(const ChunkedParams& params)
+      : w(params.work),
+        slice(blockIdx.x % unsigned(w.slices)),
+        head(blockIdx.x / unsigned(w.slices) % unsigned(w.heads)),
+        slot(blockIdx.x / unsigned(w.slices * w.heads)),
+        span(params.segments.AtSlot(slot)),
+        length(span.end - span.begin),
+        params_(params),
+        group_(w.InGroup({0, 0, head}).head) {}
+
+  __device__ bool IsIdle() const { return !span.Exists() || (params_.summarising && Leaves()); }
+  __device__ int Chunks() const { return (length + kChunk - 1) / kChunk; }
+  __device__ int TokensIn(int chunk) const { return min(length - chunk * kChunk, kChunk); }
+  __device__ bool StartsSequence(int chunk) const { return chunk == 0 && span.Starts(); }
+  __device__ Site SiteOf(int chunk, int t = 0) const {
+    return {span.batch, span.begin + chunk * kChunk + t, head};
+  }
+
+  // These start to load a chunk of q or k, and of a tensor like v.
+  __device__ void FetchKeys(const TokenView& view, int chunk, Tile<kDim> tiles) const {
+    Site site = SiteOf(chunk);
+    site.head = group_;
+    Fetch(view.At<T>(site), view.step_stride, w.key_dim, chunk, tiles);
+  }
+
+  __device__ void FetchValues(const TokenView& view, int chunk, Tile<64> tiles) const {
+    const T* first = view.At<T>(SiteOf(chunk)) + slice * kSlice;
+    Fetch(first, view.step_stride, view ? w.value_dim - slice * kSlice : 0, chunk, tiles);
+  }
+
+  // A thread writes out the very pieces that it fetches, so it needs no barrier between the two.
+  __device__ void FlushParts(const TokenView& view, int chunk, Tile<kDim> tiles) const {
+    Flush(view.At<T>(w.PartAt(slice, SiteOf(chunk))), view.step_stride, w.key_dim, chunk, tiles);
+  }
+
+  __device__ void FlushValues(const TokenView& view, int chunk, Tile<64> tiles) const {
+    Flush(view.At<T>(SiteOf(chunk)) + slice * kSlice, view.step_stride,
+          w.value_dim - slice * kSlice, chunk, tiles);
+  }
+
+  // The checkpoint before a chunk lies where the chunk before has its tokens in `saved`. It is an
+  // image of W's tiles, and then a float for each thread, which holds theta many times over.
+  __device__ void SaveCheckpoint(int chunk, Tile<kDim> state, const float (&theta)[kCount]) const {
+    uint4* to = Saved(chunk - 1, kChunk);
+#pragma unroll
+    for (int i = threadIdx.x; i < kStateVectors; i += kThreads)
+      StoreGlobal(to + i, reinterpret_cast<uint4*>(state.memory)[i]);
+    reinterpret_cast<float*>(to + kStateVectors)[threadIdx.x] =
+        LaneIndex() & 4 ? theta[kCount - 1] : theta[0];
+  }
+
+  __device__ void FetchCheckpoint(int chunk, Tile<kDim> state) const {
+    const uint4* from = Saved(chunk - 1, kChunk);
+#pragma unroll
+    for (int i = threadIdx.x; i < kStateVectors; i += kThreads)
+      CopyAsync(state.memory + 16 * i, from + i, true);
+  }
+
+  __device__ float ThetaBefore(int chunk, int strip) const {
+    if (StartsSequence(chunk)) return InitialTheta(strip);
+    return reinterpret_cast<const float*>(Saved(chunk - 1, kChunk) +
+                                          kStateVectors)[(threadIdx.x & ~4) + 4 * strip];
+  }
+
+  // No checkpoint lies at a sequence's last chunk.
+  __device__ void ClearLastCheckpoint() const {
+    if (!span.Ends() || length == 0) return;
+    const int tokens = TokensIn(Chunks() - 1);
+    uint4* first = Saved(Chunks() - 1, tokens);
+    for (int i = threadIdx.x; i < tokens * kSavedVectors; i += kThreads) first[i] = {};
+  }
+
+  __device__ __forceinline__ Strips<kDim> LoadState(const StateView& view) const {
+    Strips<kDim> state;
+    const float spoil = w.spans.Spoil();
+    if (view) state = Move<false>(view, state);
+    if (spoil != 0) state.Scale([&](int) { return spoil; });
+    return state;
+  }
+
+  // What the block starts with.
+  __device__ __forceinline__ void Enter(Carry<kDim>& carry) const {
+    if (params_.summarising) return;
+    carry.state = LoadState(w.backward ? w.last_grad.s : w.entering);
+#pragma unroll
+    for (int strip = 0; strip < kCount; ++strip)
+      carry.theta[strip] = w.backward ? 0 : InitialTheta(strip);
+    const int64_t first = w.spans.FirstSlot(span.sequence, params_.segments.length);
+    const int step = w.backward ? -1 : 1;
+    for (int other = w.backward ? first + params_.segments.CountIn(span) - 1 : first; other != slot;
+         other += step) {
+      const float* summary = SummaryOf(other);
+      const float decay = summary[0];
+#pragma unroll
+      for (int strip = 0; strip < kCount; ++strip) {
+        const float* own = summary + (1 + 17 * strip) * kThreads;
+        const Turn<float> turn = TurnBy<float>(carry.theta[strip], false);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          Pair<float> added{own[2 * i * kThreads], own[(2 * i + 1) * kThreads]};
+          turn.Apply(added.a, added.b);
+          const Pair<float> old = carry.state.At(strip, i);
+          carry.state.Set(strip, i, {decay * old.a + added.a, decay * old.b + added.b});
+        }
+        carry.theta[strip] = Wrapped(carry.theta[strip] + own[16 * kThreads]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Leave(const Carry<kDim>& carry) const {
+    if (params_.summarising) {
+      float* summary = SummaryOf(slot);
+      summary[0] = carry.decay;
+#pragma unroll
+      for (int strip = 0; strip < kCount; ++strip) {
+        float* own = summary + (1 + 17 * strip) * kThreads;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) own[i * kThreads] = carry.state.values[strip][i / 4][i % 4];
+        own[16 * kThreads] = carry.theta[strip];
+      }
+      return;
+    }
+    const StateView& to = w.backward ? w.initial_grad.s : w.last.s;
+    if (!to || !Leaves()) return;
+    Move<true>(to, carry.state);
+#pragma unroll
+    for (int strip = 0; strip < kCount; ++strip) {
+      const int pair = Strips<kDim>::PairIndex(strip);
+      if (w.backward || slice != 0 || LaneIndex() >= 4 || pair >= w.angles) continue;
+      w.last.theta.At<float>(span.sequence, head, 0, pair) = carry.theta[strip];
+    }
+  }
+
+  const Work<float>& w;
+  const int slice, head, slot;
+  const Span span;
+  const int length;
+
+ private:
+  static constexpr int kStateVectors = kSlice * kDim / 8;
+  static constexpr int kSavedVectors =
+      (kStateVectors + kThreads / 4) / kChunk;  // for a token's slice
+
+  __device__ bool Leaves() const { return w.backward ? span.Starts() : span.Ends(); }
+
+  __device__ float InitialTheta(int strip) const {
+    const int pair = Strips<kDim>::PairIndex(strip);
+    return pair < w.angles
+               ? w.initial.theta.Load<float>(span.sequence, head, 0, pair) + w.spans.Spoil()
+               : 0;
+  }
+
+  // Calls `action(piece in the tiles, offset in the tensor, whether it exists there)`.
+  template <int kColumns, typename Action>
+  __device__ __forceinline__ void ForPieces(int64_t stride, int64_t width, int chunk,
+                                            Tile<kColumns> tiles, const Action& action) const {
+    constexpr int kPieces = kColumns / 8, kRows = kThreads / kPieces;
+    const int piece = threadIdx.x % kPieces, row = threadIdx.x / kPieces;
+    const int tokens = 8 * piece < width ? TokensIn(chunk) : 0;
+    char* own = tiles.Piece(row, piece);
+    int64_t offset = row * stride + 8 * piece;
+#pragma unroll
+    for (int i = 0; i < kChunk; i += kRows, offset += kRows * stride)
+      action(own + 2 * i * kColumns, offset, row + i < tokens);
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void Fetch(const T* first, int64_t stride, int64_t width, int chunk,
+                                        Tile<kColumns> tiles) const {
+    ForPieces(stride, width, chunk, tiles, [&](char* own, int64_t offset, bool exists) {
+      CopyAsync(own, first + offset, exists);
+    });
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void Flush(T* first, int64_t stride, int64_t width, int chunk,
+                                        Tile<kColumns> tiles) const {
+    ForPieces(stride, width, chunk, tiles, [&](char* own, int64_t offset, bool exists) {
+      const uint4 piece = *reinterpret_cast<uint4*>(own);
+      if (exists) StoreGlobal(first + offset, piece);
+    });
+  }
+
+  // It happens once in a kernel, so it stays out of line.
+  template <bool kStores>
+  __device__ __forceinline__ Strips<kDim> Move(const StateView& view,
+                                               const Strips<kDim>& state) const {
+    Strips<kDim> passing = state;
+    MoveRows<kStores>(&view.At<float>(span.sequence, head, slice * kSlice, 0), view.row_stride,
+                      view.column_stride, min(w.value_dim - slice * kSlice, int64_t{kSlice}),
+                      w.key_dim, &passing.values[0][0][0]);
+    return passing;
+  }
+
+  template <bool kStores>
+  __device__ __noinline__ static void MoveRows(float* data, int64_t row_stride,
+                                               int64_t column_stride, int rows, int columns,
+                                               float* values) {
+#pragma unroll 8
+    for (int i = 0; i < 16 * kCount; ++i) {
+      const int row = Strips<kDim>::Row(i / 2 % 8),
+                column = 2 * Strips<kDim>::PairIndex(i / 16) + i % 2;
+      if (row >= rows || column >= columns) continue;
+      float& held = data[row * row_stride + column * column_stride];
+      (kStores ? held : values[i]) = kStores ? values[i] : held;
+    }
+  }
+
+  __device__ float* SummaryOf(int64_t other) const {
+    return params_.summaries + w.PartRow(other, slice, head) * Carry<kDim>::kFloats * kThreads +
+           threadIdx.x;
+  }
+
+  __device__ uint4* Saved(int chunk, int tokens) const {
+    const int64_t token = span.batch * w.seq_len + span.begin + chunk * kChunk;
+    return static_cast<uint4*>(w.saved.data) +
+           (token * w.heads * w.slices + (head * w.slices + slice) * tokens) * kSavedVectors;
+  }
+
+  const ChunkedParams& params_;
+  const int group_;
+};
+
+}  // namespace seqfuse::gpu::mamba3

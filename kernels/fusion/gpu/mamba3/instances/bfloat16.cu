@@ -1,0 +1,5 @@
+#include "kernels/fusion/gpu/mamba3/chunked.cuh"
+
+namespace seqfuse::gpu::mamba3 {
+template bool RunChunked<BFloat16>(Context&, const Problem&, const Spans&);
+}  // namespace seqfuse::gpu::mamba3

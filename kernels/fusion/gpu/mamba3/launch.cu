@@ -1,0 +1,32 @@
+// Picks the path of Mamba-3's scan on the GPU.
+#include "kernels/fusion/gpu/mamba3/launch.h"
+
+namespace seqfuse::gpu::mamba3 {
+namespace {
+
+bool SuitsChunks(const Problem& p) {
+  // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
+  if (p.backward && p.seq_len < 16) return false;
+  return ChunkedDim(p.key_dim, p.value_dim) && !p.pool.indices &&
+         p.in.trap.values.dtype != DType::kFloat64;
+}
+
+void Run(Context& context, const Problem& problem) {
+  if (problem.dtype == DType::kFloat64) {
+    throw TypeError("v must be float32, float16 or bfloat16 on the GPU, but is float64");
+  }
+  const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
+  if (RunStep(context, problem)) return;
+  if (spans.count > 0 && SuitsChunks(problem)) {
+    if (problem.dtype == DType::kBFloat16 && RunChunked<BFloat16>(context, problem, spans)) return;
+    if (problem.dtype == DType::kFloat16 && RunChunked<Float16>(context, problem, spans)) return;
+  }
+  RunRecurrent(context, problem, spans);
+}
+
+}  // namespace
+}  // namespace seqfuse::gpu::mamba3
+
+namespace seqfuse::gpu {
+SEQFUSE_DEFINE_MAMBA3_KERNELS(mamba3::Run)
+}  // namespace seqfuse::gpu

@@ -1,0 +1,160 @@
+// One token of Mamba-3's scan, whose time is that of reading and writing the state.
+//
+// A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
+// holds a row, four columns each. The threads start the loads of their rows first, and work out the
+// token's vectors while those are under way.
+#include "kernels/funcs/aligned_vector.h"
+#include "kernels/funcs/instructions.cuh"
+#include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/common/mamba3/ends.h"
+#include "kernels/fusion/gpu/mamba3/launch.h"
+
+namespace seqfuse::gpu::mamba3 {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWidth = 4;
+constexpr int kRowsAtOnce = 64;
+constexpr int kMostColumns = kWarpSize * kWidth, kMostRows = 512;
+
+struct alignas(16) StepMemory {
+  float q[kMostColumns], k[kMostColumns], k_prev[kMostColumns];
+  float4 rows[kMostRows];  // the weights of k_prev and k, d v, and the gate
+};
+
+// The first two warps take a pair each, and the others the rows.
+template <typename T>
+__device__ __forceinline__ void PrepareToken(const Problem& p, const Site& site, int64_t own,
+                                             float decay, StepMemory& memory) {
+  constexpr int kPairs = kMostColumns / 2;
+  const Inputs& in = p.in;
+  const auto token = [&](const TokenView& view, const Site& at, int i) {
+    return view.At<T>(at)[i * view.channel_stride];
+  };
+  const auto old = [&](const StateView& view, int i) {
+    return view.At<float>(own, site.head, 0, i);
+  };
+  const auto set = [&](const StateView& view, int i, float value) {
+    view.At<float>(own, site.head, 0, i) = value;
+  };
+  const float dt = *in.dt.At<float>(site);
+  if (const int pair = threadIdx.x; pair < kPairs) {
+    if (2 * pair >= p.key_dim) return;
+    const Site group = p.InGroup(site);
+    const bool turns = pair < p.angles;
+    const float angle = turns ? in.angles.At<float>(site)[pair * in.angles.channel_stride] : 0;
+    const float before = turns ? old(p.initial.theta, pair) : 0;
+    float q[2], k[2], k_prev[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      q[i] = token(in.q, group, 2 * pair + i), k[i] = token(in.k, group, 2 * pair + i);
+      k_prev[i] = old(p.initial.k, 2 * pair + i);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      q[i] += in.q_bias.Load<float>(site, 2 * pair + i),
+          k[i] += in.k_bias.Load<float>(site, 2 * pair + i);
+    }
+    if (turns) {
+      const double theta = Wrapped(before + M_PI * tanhf(angle) * dt);
+      const Turn<float> turn = TurnBy<float>(theta, false);
+      turn.Apply(q[0], q[1]), turn.Apply(k[0], k[1]);
+      set(p.last.theta, pair, theta);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int column = 2 * pair + i;
+      memory.q[column] = q[i], memory.k[column] = k[i], memory.k_prev[column] = k_prev[i];
+      set(p.last.k, column, k[i]);
+    }
+    return;
+  }
+  for (int row = threadIdx.x - kPairs; row < p.value_dim; row += kThreads - kPairs) {
+    const T v = token(in.v, site, row), z = in.z ? token(in.z, site, row) : v;
+    const float v_prev = old(p.initial.v, row);
+    const Trapezoid<float> trapezoid(in.trap.Load<float>(site, 0), dt);
+    memory.rows[row] = {decay * trapezoid.ForEarlier() * v_prev, trapezoid.Gamma() * v,
+                        in.d.Load<float>(site, 0) * v, in.z ? Gate<float>(z).value : 1};
+    set(p.last.v, row, v);
+  }
+}
+
+// The grid is [heads, batch_size].
+template <typename T, int kLanes>
+__global__ void __launch_bounds__(kThreads, 4) StepKernel(const __grid_constant__ Problem p) {
+  using Vector = AlignedVector<float, kWidth>;
+  constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
+  __shared__ StepMemory memory;
+  const Site site{blockIdx.y, 0, blockIdx.x};
+  const int64_t own = p.pool[site.batch];
+  const int rows = p.value_dim, columns = p.key_dim, lane = threadIdx.x % kLanes;
+  T* y = p.y.At<T>(site);
+  if (own < 0) {
+    for (int row = threadIdx.x; row < rows; row += kThreads)
+      y[row] = T(own == PoolIndices::kBad ? NAN : 0);
+    return;
+  }
+  const bool active = lane * kWidth < columns;
+  const int column = active ? lane * kWidth : 0;
+  const float* from = &p.initial.s.At<float>(own, site.head, 0, column);
+  float* to = &p.last.s.At<float>(own, site.head, 0, column);
+  Vector states[kRows];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = first + i * kGroups;
+      states[i] = active && row < rows ? Vector::Load(from + row * columns) : Vector::Zero();
+    }
+  };
+  const float decay = __expf(*p.in.adt.At<float>(site));
+  int first = threadIdx.x / kLanes;
+  load(first);
+  PrepareToken<T>(p, site, own, decay, memory);
+  __syncthreads();
+
+  float q[kWidth], k[kWidth], k_prev[kWidth];
+  Vector::Load(memory.q + column).Widen(q);
+  Vector::Load(memory.k + column).Widen(k);
+  Vector::Load(memory.k_prev + column).Widen(k_prev);
+  for (int left = rows; left > 0; left -= kRowsAtOnce, first += kRowsAtOnce) {
+    if (left < rows) load(first);
+    float result = 0;  // of the lane's row, among the group's
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = first + i * kGroups;
+      const float4 by = memory.rows[min(row, rows - 1)];
+      float state[kWidth], sum = 0;
+      states[i].Widen(state);
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) {
+        state[c] = decay * state[c] + by.x * k_prev[c] + by.y * k[c];
+        sum += state[c] * q[c];
+      }
+      if (active && row < rows) StoreGlobal(to + row * columns, BitCast<uint4>(state));
+      sum = GroupSum(active ? sum : 0, kLanes);
+      if (lane == i) result = (sum + by.z) * by.w;
+    }
+    if (const int row = first + lane * kGroups; lane < kRows && row < rows) y[row] = T(result);
+  }
+}
+
+}  // namespace
+
+bool RunStep(const Context& context, const Problem& p) {
+  if (p.seq_len != 1 || p.backward || p.packed || p.saved) return false;
+  for (const StateView& state : {p.initial.s, p.last.s}) {
+    if (!state || !state.HasVectors() || state.row_stride != p.key_dim) return false;
+  }
+  if (p.key_dim % kWidth || p.key_dim > kMostColumns || p.value_dim > kMostRows) return false;
+  if (p.batch_size == 0 || p.batch_size > 65535) return false;
+  DispatchFloating(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (!std::is_same_v<T, double>) {
+      Launch(context, p.key_dim <= 16 * kWidth ? StepKernel<T, 16> : StepKernel<T, 32>,
+             {GridOf(p.heads, p.batch_size), dim3(kThreads)}, p);
+    }
+  });
+  return true;
+}
+
+}  // namespace seqfuse::gpu::mamba3

@@ -1,0 +1,87 @@
+"""The public forms of Mamba-3's scan and step. Every host shares this source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _ops
+from ._ops import Tensor, attributes, host, wrapper
+
+
+def _cast(*inputs: Any) -> list[Any]:
+    """Autocast lowers q, k, v and z. Decays and angles are never half."""
+    q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z = inputs
+    q, k, v, z = [host.autocast(tensor) for tensor in (q, k, v, z)]
+    adt, dt, angles = [host.widened(tensor) for tensor in (adt, dt, angles)]
+    return [q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z]
+
+
+def _parts(op: str, name: str, state: Any) -> list[Any]:
+    if not isinstance(state, (list, tuple)):
+        raise attributes.wrong_type(op, name, "a tuple (theta, s, k_prev, v_prev)", state)
+    if len(state) != 4:
+        raise ValueError(
+            f"{op}: {name} must be (theta, s, k_prev, v_prev), but has {len(state)} items"
+        )
+    for part in state:
+        if not host.is_tensor(part):
+            raise attributes.wrong_type(op, f"each item of {name}", "a tensor", part)
+    return list(state)
+
+
+@wrapper
+def fused_mamba3_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    angles: Tensor,
+    d: Tensor | None = None,
+    z: Tensor | None = None,
+    initial_state: Sequence[Tensor] | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    save: bool | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
+    parts: list[Any] = [None] * 4
+    if initial_state is not None:
+        parts = _parts("fused_mamba3_scan", "initial_state", initial_state)
+    tensors += [host.widened(part) for part in parts]
+    if save is None:
+        save = host.expects_backward(tensors) and host.is_half(tensors[2])
+    arguments = [*tensors, cu_seqlens, output_final_state, save]
+    outputs: Any = _ops.fused_mamba3_scan(*arguments)
+    return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
+
+
+@wrapper
+def fused_mamba3_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    angles: Tensor,
+    d: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    state: Sequence[Tensor],
+    state_indices: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
+    parts = _parts("fused_mamba3_step", "state", state)
+    if state_indices is None:
+        outputs = _ops.fused_mamba3_step(*tensors, *[host.widened(part) for part in parts])
+    else:
+        outputs = _ops.fused_mamba3_pool_step(*[*tensors, *parts, state_indices])
+    return outputs[0], tuple(outputs[1:])
