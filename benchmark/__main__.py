@@ -13,8 +13,7 @@ from pathlib import Path
 
 import torch
 
-from . import families, measure, report
-from .row import OURS
+from . import families, measure, report, triton_tuning
 
 
 def _versions(packages: list[str]) -> dict[str, str]:
@@ -43,18 +42,20 @@ def main() -> None:
     rate, count = measure.copy_rate(), 0
     for name in [arguments.family] if arguments.family else names:
         family = importlib.import_module(f"{families.__name__}.{name}")
-        records = []
-        for row in family.rows():
-            if arguments.row in f"{row.table}: {row.name}":
-                records.append(measure.measure(row, rate))
-                print(f"{row.table}: {row.name}: {records[-1]['us'][OURS]} us", file=sys.stderr)
-        if not records:
+        rows = [row for row in family.rows() if arguments.row in f"{row.table}: {row.name}"]
+        if not rows:
             continue
+        gpu, versions, records = torch.cuda.get_device_name(), _versions(family.PACKAGES), []
+        setting = ", ".join([gpu, *map(" ".join, versions.items())])
+        with triton_tuning.tuned(family.__name__, setting):
+            for row in rows:
+                records.append(measure.measure(row, rate))
+                print(f"{row.table}: {row.name}: {records[-1]['us']}", file=sys.stderr)
         count += len(records)
         result = {
             "title": family.TITLE,
-            "gpu": torch.cuda.get_device_name(),
-            "versions": _versions(family.PACKAGES),
+            "gpu": gpu,
+            "versions": versions,
             "copy_tb_per_s": round(rate / 1e6, 3),
             "rows": records,
         }

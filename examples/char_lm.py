@@ -1,6 +1,6 @@
 """Trains a character-level language model in Paddle, plots its loss and samples text from it.
 
-python examples/char_lm.py --text my_book.txt
+python -m examples.char_lm --text my_book.txt
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import codecs
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -22,6 +23,10 @@ from tqdm import tqdm
 import seqfuse
 from seqfuse.incubate import nn
 
+from .generate import generate
+from .mamba3 import Mamba3Model
+from .rwkv7 import RWKV7Model
+
 
 class CharModel(paddle.nn.Layer):  # type: ignore[misc]
     def __init__(self, recurrent: Any, vocabulary: int, hidden: int, layers: int) -> None:
@@ -34,6 +39,14 @@ class CharModel(paddle.nn.Layer):  # type: ignore[misc]
     def forward(self, tokens: paddle.Tensor, state: Any = None) -> tuple[paddle.Tensor, Any]:
         features, state = self.recurrent(self.embedding(tokens), state)
         return self.head(features), state
+
+
+MODELS: dict[str, Any] = {
+    "lstm": partial(CharModel, nn.LSTM),
+    "gru": partial(CharModel, nn.GRU),
+    "rwkv7": RWKV7Model,
+    "mamba3": Mamba3Model,
+}
 
 
 def read_text(path: Path | None) -> str:
@@ -50,7 +63,7 @@ def read_text(path: Path | None) -> str:
 
 
 def train(
-    model: CharModel, tokens: NDArray[np.int64], steps: int, batch_size: int, seq_len: int
+    model: paddle.nn.Layer, tokens: NDArray[np.int64], steps: int, batch_size: int, seq_len: int
 ) -> Iterator[float]:
     """Yields each step's loss, on random pieces of the text."""
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
@@ -66,17 +79,6 @@ def train(
         yield float(loss)
 
 
-def sample(model: CharModel, prompt: list[int], count: int) -> list[int]:
-    random, tokens, unread, state = np.random.default_rng(0), list(prompt), prompt, None
-    with paddle.no_grad():
-        for _ in range(count):
-            logits, state = model(paddle.to_tensor([unread]), state)
-            scores = logits[0, -1].numpy() / 0.7  # a temperature below 1 favours likely letters
-            unread = [int(np.argmax(scores + random.gumbel(size=len(scores))))]
-            tokens += unread
-    return tokens
-
-
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
@@ -86,7 +88,7 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a character-level language model.")
     parser.add_argument("--text", type=Path, help="a text file; by default Python's reference")
-    parser.add_argument("--cell", choices=["LSTM", "GRU"], default="LSTM", type=str.upper)
+    parser.add_argument("--model", choices=MODELS, default="lstm", type=str.lower)
     sizes = {"steps": 300, "batch-size": 32, "seq-len": 64, "hidden": 256, "layers": 1}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
@@ -101,7 +103,10 @@ def main() -> None:
     codes, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     paddle.set_device("cpu" if seqfuse.paddle_gpu_problem() else "gpu")
     paddle.seed(0)
-    model = CharModel(getattr(nn, arguments.cell), len(codes), arguments.hidden, arguments.layers)
+    try:
+        model = MODELS[arguments.model](len(codes), arguments.hidden, arguments.layers)
+    except ValueError as error:
+        sys.exit(f"error: --hidden does not suit this model: {error}")
 
     losses = []
     steps = train(model, tokens, arguments.steps, arguments.batch_size, arguments.seq_len)
@@ -114,7 +119,8 @@ def main() -> None:
     axes.set(xlabel="step", ylabel="loss, in nats per character")
     figure.savefig(arguments.plot)
     print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}; see {arguments.plot}\n")
-    print("".join(chr(codes[token]) for token in sample(model, tokens[:20].tolist(), 400)))
+    prompt = tokens[:20].tolist()
+    print("".join(chr(codes[token]) for token in [*prompt, *generate(model, prompt, 400, 0.7)]))
 
 
 if __name__ == "__main__":

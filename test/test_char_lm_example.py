@@ -12,7 +12,7 @@ pytest.importorskip("matplotlib")
 from examples import char_lm  # noqa: E402
 from seqfuse.incubate import nn  # noqa: E402
 
-SMALL = ("--steps", 60, "--hidden", 32, "--batch-size", 8, "--seq-len", 16)
+SMALL = ("--steps", 60, "--hidden", 64, "--batch-size", 8, "--seq-len", 16)
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
@@ -28,11 +28,15 @@ def test_the_loss_follows_that_of_paddles_own_layer(cell):
     assert actual[-1] < 0.7 * actual[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_it_learns_a_users_file(tmp_path, encoding):
+@pytest.mark.parametrize(
+    ("model", "encoding"), [("lstm", "utf-8-sig"), ("rwkv7", "utf-16"), ("mamba3", "utf-8")]
+)
+def test_it_learns_a_users_file(tmp_path, model, encoding):
     text, plot = tmp_path / "text.txt", tmp_path / "loss.png"
     text.write_bytes(("é世 ab\r\n" * 100).encode(encoding))
-    output, _ = run("examples/char_lm.py", "--text", text, "--plot", plot, *SMALL)
+    output, _ = run(
+        "-m", "examples.char_lm", "--text", text, "--plot", plot, "--model", model, *SMALL
+    )
     assert output.count("é世 ab\n") > 40
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -42,4 +46,4 @@ def test_it_learns_a_users_file(tmp_path, encoding):
 )
 def test_a_bad_file(tmp_path, content, message):
     (tmp_path / "text.txt").write_bytes(content)
-    assert message in run("examples/char_lm.py", "--text", tmp_path / "text.txt", fails=True)[1]
+    assert message in run("-m", "examples.char_lm", "--text", tmp_path / "text.txt", fails=True)[1]

@@ -139,6 +139,12 @@ def _rows_around() -> Iterator[Row]:
         )
 
 
+def rehearse() -> None:
+    for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
+        _scan(FLA, (shape[0], 256, *shape[2:]), direction)()
+    _step(FLA, False)()
+
+
 def rows() -> Iterator[Row]:
     for direction, shape in itertools.product(["forward", "training"], SHAPES):
         training = direction == "training"

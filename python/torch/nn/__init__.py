@@ -1,5 +1,6 @@
 """SeqFuse's layers for PyTorch."""
 
+from .mixers import Mamba3, RWKV7ChannelMix, RWKV7TimeMix
 from .rnn import GRU, LSTM, LSTM_fullc
 
-__all__ = ["GRU", "LSTM", "LSTM_fullc"]
+__all__ = ["GRU", "LSTM", "LSTM_fullc", "Mamba3", "RWKV7ChannelMix", "RWKV7TimeMix"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._attributes import wrong_type
-from ..._rnn_stack import Framework, Stack
+from ..._layers.rnn_stack import Framework, Stack
 from .. import _host, functional
 
 

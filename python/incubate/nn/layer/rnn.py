@@ -8,9 +8,9 @@ from typing import Any
 import paddle
 from paddle.nn import initializer
 
+from ...._layers.rnn_stack import Framework, Stack
 from ...._paddle import host
 from ...._paddle.host import Tensor
-from ...._rnn_stack import Framework, Stack
 from .. import functional
 
 _PADDLE = Framework(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from . import _attributes as attributes
+from .. import _attributes as attributes
 
 Tensor = Any  # the framework's
 Weights = Mapping[str, Tensor]  # the fused op's keyword arguments for one layer and direction

@@ -1,0 +1,141 @@
+"""Mamba-3 in bfloat16, against the Triton kernels of mamba_ssm."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from seqfuse.torch import functional as F
+
+from .. import mamba_peer
+from ..passes import run_of, seeds_for
+from ..row import OURS, Row, Run
+
+TITLE = "Mamba-3"
+PACKAGES = ["torch", "triton", "mamba-ssm"]
+PEER = "mamba_ssm"
+
+_Shape = tuple[int, int, int, int, int]  # batch_size, seq_len, num_heads, value_dim, key_dim
+
+SHAPES: list[_Shape] = [(4, 4096, 32, 64, 128), (1, 16384, 32, 64, 128)]
+STEP_SHAPE: _Shape = (128, 1, 32, 64, 128)
+TRAPEZOID_SHAPE = (16, 32, 8192)
+ANGLES = 32
+_PEER_CHUNK = 16  # its fastest for bwd_dtrap_ddt
+
+
+def _random(*shape: int, wide: bool = False) -> Tensor:
+    """Wide values are exact in bfloat16 too, to which the peer rounds the angles."""
+    values = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    return values.float() if wide else values
+
+
+def inputs_for(shape: _Shape) -> list[Tensor]:
+    batch_size, seq_len, heads, _, key_dim = shape
+    q, k = (_random(batch_size, seq_len, 1, key_dim) for _ in range(2))
+    rate, dt, trap = (_random(batch_size, heads, seq_len, wide=i < 2) for i in range(3))
+    dt = torch.nn.functional.softplus(dt - 4)
+    adt = -dt * torch.nn.functional.softplus(rate)
+    biases = [_random(heads, key_dim, wide=True) for _ in range(2)]
+    angles, d = _random(*shape[:3], ANGLES, wide=True), _random(heads, wide=True)
+    return [q, k, _random(*shape[:4]), adt, dt, trap, *biases, angles, d, _random(*shape[:4])]
+
+
+def _scan(name: str, shape: _Shape, direction: str) -> Run:
+    if name == OURS:
+        return run_of(lambda *x: F.fused_mamba3_scan(*x)[:1], inputs_for(shape), direction)
+    scan = mamba_peer.kernel("mamba3_siso_combined", "mamba3_siso_combined")
+    return run_of(lambda *x: [scan(*x)], inputs_for(shape), direction)
+
+
+def _exact_scan(shape: _Shape) -> Sequence[Tensor]:
+    """The results of a training row, from the CPU kernel in float64."""
+    tokens = inputs_for(shape)
+    inputs = [x.cpu().double().requires_grad_() for x in tokens]
+    y, _ = F.fused_mamba3_scan(*inputs)
+    grads = torch.autograd.grad(y, inputs, seeds_for(tokens[2:3])[0].cpu().double())
+    return [x.detach().cuda() for x in (y, *grads)]
+
+
+def _step(name: str, in_place: bool) -> Run:
+    batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
+    inputs = [
+        x.squeeze(2 if 3 <= i <= 5 else 1) if x.ndim > 2 else x
+        for i, x in enumerate(inputs_for(STEP_SHAPE))
+    ]
+    widths = [(ANGLES,), (value_dim, key_dim), (key_dim,), (value_dim,)]
+    state = [_random(batch_size, heads, *width, wide=True) for width in widths]
+    rows = torch.arange(batch_size, device="cuda") if in_place else None
+    if name == OURS:
+        step = partial(F.fused_mamba3_step, *inputs, state=state, state_indices=rows)
+    else:
+        step = partial(mamba_peer.kernel("mamba3_siso_step", "mamba3_siso_step"), *inputs, state)
+
+    def run() -> Sequence[Tensor]:
+        y, after = step()
+        return y, after[1], after[2]
+
+    return run
+
+
+def _trapezoid_inputs() -> list[Tensor]:
+    return [_random(*TRAPEZOID_SHAPE, wide=index > 0) for index in range(4)]
+
+
+def _trapezoid(name: str) -> Run:
+    if name == OURS:
+        return partial(F.bwd_dtrap_ddt, *_trapezoid_inputs())
+    backward = mamba_peer.kernel("mamba3_mimo_utils", "bwd_dtrap_ddt_triton")
+    return partial(backward, *_trapezoid_inputs(), _PEER_CHUNK)
+
+
+def _exact_trapezoid() -> Sequence[Tensor]:
+    return [x.cuda() for x in F.bwd_dtrap_ddt(*(x.cpu().double() for x in _trapezoid_inputs()))]
+
+
+def _traffic(shape: _Shape, training: bool) -> int:
+    inputs = 2 * 2 * shape[4] + shape[2] * (2 * 2 * shape[3] + 4 * ANGLES + 10)
+    output = 2 * shape[2] * shape[3]
+    return shape[0] * shape[1] * (3 * inputs + 2 * output if training else inputs + output)
+
+
+def rehearse() -> None:
+    for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
+        _scan(PEER, (shape[0], 1024, *shape[2:]), direction)()
+    _step(PEER, False)()
+
+
+def rows() -> Iterator[Row]:
+    for direction, shape in itertools.product(["forward", "training"], SHAPES):
+        training = direction == "training"
+        yield Row(
+            f"`fused_mamba3_scan`, {direction}",
+            ", ".join(map(str, shape)),
+            {name: partial(_scan, name, shape, direction) for name in (OURS, PEER)},
+            tolerance=5e-2,  # the peer rounds theta to bfloat16
+            traffic=_traffic(shape, training),
+            exact=(partial(_exact_scan, shape), ()) if training else None,
+        )
+    batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
+    state = batch_size * heads * 4 * (value_dim * key_dim + value_dim + key_dim + ANGLES)
+    for in_place in (False, True):
+        yield Row(
+            "`fused_mamba3_step`",
+            f"{', '.join(map(str, STEP_SHAPE))}, {'pool' if in_place else 'new state'}",
+            {name: partial(_step, name, in_place) for name in (OURS, PEER)},
+            tolerance=1e-2,
+            traffic=2 * state + _traffic(STEP_SHAPE, False),
+        )
+    yield Row(
+        "`bwd_dtrap_ddt`",
+        ", ".join(map(str, TRAPEZOID_SHAPE)),
+        {name: partial(_trapezoid, name) for name in (OURS, PEER)},
+        tolerance=1e-2,
+        traffic=20 * math.prod(TRAPEZOID_SHAPE),
+        exact=(_exact_trapezoid, ()),
+    )

@@ -1,0 +1,1 @@
+"""The logic of the layers, written once for Paddle and PyTorch."""

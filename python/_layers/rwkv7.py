@@ -1,0 +1,172 @@
+"""RWKV-7's two mixing layers, with the names and shapes of the official checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .toolkit import Tensor, Toolkit, Uniform, check_divides, check_sizes, check_tokens
+
+# How fast the share of the token before falls from the first channel to the last.
+_SHIFT_POWERS = {"x_r": 0.2, "x_w": 0.9, "x_k": 0.7, "x_v": 0.7, "x_a": 0.9, "x_g": 0.2}
+
+
+def _row(values: NDArray[Any]) -> NDArray[Any]:
+    return values.reshape(1, 1, -1)
+
+
+def _shift(hidden_size: int, power: float) -> NDArray[Any]:
+    return _row(1 - (np.arange(hidden_size) / hidden_size) ** power)
+
+
+def _check_depth(layer: str, layer_id: int, num_layers: int | None) -> int:
+    check_sizes(layer, 0, layer_id=layer_id)
+    check_sizes(layer, layer_id + 1, num_layers=num_layers)
+    return num_layers or layer_id + 1
+
+
+class TimeMix:
+    """RWKV-7's time mixing: the `att` of a block.
+
+    Args:
+        hidden_size: The channels of the input and the output.
+        head_dim: It must divide hidden_size.
+        layer_id: The block's index. Block 0 has no `v0`, `v1` and `v2`, and ignores a checkpoint's.
+        num_layers: The model's depth, which only shapes the first values. By default layer_id + 1.
+        decay_rank: The inner size of `w1` and `w2`. By default it grows with hidden_size.
+        rate_rank: The same for `a1` and `a2`.
+        value_rank: The same for `v1` and `v2`.
+        gate_rank: The same for `g1` and `g2`.
+    """
+
+    _kit: Toolkit
+
+    def __init__(
+        self,
+        hidden_size: int,
+        head_dim: int = 64,
+        layer_id: int = 0,
+        num_layers: int | None = None,
+        *,
+        decay_rank: int | None = None,
+        rate_rank: int | None = None,
+        value_rank: int | None = None,
+        gate_rank: int | None = None,
+    ) -> None:
+        super().__init__()
+        name, kit, size = "RWKV7TimeMix", self._kit, hidden_size
+        check_sizes(name, hidden_size=size, head_dim=head_dim, decay_rank=decay_rank)
+        check_sizes(name, rate_rank=rate_rank, value_rank=value_rank, gate_rank=gate_rank)
+        check_divides(name, "head_dim", head_dim, "hidden_size", size)
+        depth = _check_depth(name, layer_id, num_layers)
+        self.hidden_size, self.head_dim, self.layer_id = size, head_dim, layer_id
+
+        for key, power in _SHIFT_POWERS.items():
+            setattr(self, key, kit.parameter(_shift(size, power * (1 - layer_id / depth))))
+        ramp = np.linspace(0, 1, size)
+        within = np.tile(np.linspace(-1, 1, head_dim), size // head_dim)
+        zigzag = within * np.abs(within)
+        decays = 6 * ramp ** (1 + (layer_id / max(depth - 1, 1)) ** 0.3) - 5.5 + 2.5 * zigzag
+        branches = {
+            "w": (decay_rank, 2.5, decays),
+            "a": (rate_rank, 2.5, 0.01 + 0.3 * zigzag + 0.4 * (ramp - 1)),
+            "v": (value_rank, 1.7, 0.93 - 0.4 * ramp),
+            "g": (gate_rank, 5.0, None),
+        }
+        for key, (given, growth, offset) in branches.items():
+            if key == "v" and layer_id == 0:
+                continue
+            rank = given or 32 * max(round(growth * size**0.5 / 32), 1)
+            if offset is not None:
+                setattr(self, f"{key}0", kit.parameter(_row(offset)))
+            setattr(self, f"{key}1", kit.parameter(np.zeros((size, rank))))
+            setattr(self, f"{key}2", kit.parameter(Uniform((rank, size), 0.1 * (3 / size) ** 0.5)))
+        self.k_k = kit.parameter(_row(0.76 - 0.1 * ramp))
+        self.k_a = kit.parameter(np.full((1, 1, size), 1.02))
+        self.r_k = kit.parameter(np.full((size // head_dim, head_dim), -0.04))
+        self.receptance = kit.linear(Uniform((size, size), 0.5 / size**0.5))
+        self.key = kit.linear(Uniform((size, size), 0.05 / size**0.5))
+        self.value = kit.linear(Uniform((size, size), 0.5 / size**0.5))
+        self.output = kit.linear(np.zeros((size, size)))
+        self.ln_x = kit.holder(weight=np.ones(size), bias=np.zeros(size))
+
+    def forward(
+        self: Any,
+        x: Tensor,
+        v_first: Tensor | None = None,
+        state: tuple[Tensor, Tensor] | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        """Returns the output, `v_first` for the next block, and the state for the next call.
+
+        x is `[batch_size, seq_len, hidden_size]`. The state is each sequence's last token, and the
+        state of `generalized_delta_rule`.
+        """
+        check_tokens(self._kit, "RWKV7TimeMix", "x", x, self.hidden_size)
+        if self.layer_id > 0:
+            check_tokens(self._kit, "RWKV7TimeMix", "v_first", v_first, self.hidden_size)
+        F, ops = self._kit.functional, self._kit.ops
+        heads = [self.hidden_size // self.head_dim, self.head_dim]
+        previous, memory = (None, None) if state is None else state
+        mus = [self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]
+        (x_r, x_w, x_k, x_v, x_a, x_g), last = F.fused_token_shift(x, mus, previous, cu_seqlens)
+        r, k, v = self.receptance(x_r), self.key(x_k), self.value(x_v)
+        w = self.w0 + (x_w @ self.w1).tanh() @ self.w2
+        rate = ops.sigmoid(self.a0 + x_a @ self.a1 @ self.a2)
+        g = ops.sigmoid(x_g @ self.g1) @ self.g2
+        if self.layer_id == 0:
+            v_first = v
+        else:
+            v = v + (v_first - v) * ops.sigmoid(self.v0 + x_v @ self.v1 @ self.v2)
+
+        r, w, k, v, rate, g = [each.unflatten(2, heads) for each in (r, w, k, v, rate, g)]
+        k, a, b = F.fused_rwkv7_key(k, rate, self.k_k.reshape(heads), self.k_a.reshape(heads))
+        y, memory = F.generalized_delta_rule(
+            r, w, k, v, a, b, memory, decay="logit", cu_seqlens=cu_seqlens
+        )
+        weight, bias = self.ln_x.weight.reshape(heads), self.ln_x.bias.reshape(heads)
+        out = F.fused_rwkv7_output(y, r, k, v, g, self.r_k, weight, bias)
+        return self.output(out.flatten(2)), v_first, (last, memory)
+
+
+class ChannelMix:
+    """RWKV-7's channel mixing: the `ffn` of a block.
+
+    Args:
+        hidden_size: The channels of the input and the output.
+        intermediate_size: By default 4 * hidden_size.
+        layer_id: The block's index, which only shapes the first values.
+        num_layers: As in `RWKV7TimeMix`.
+    """
+
+    _kit: Toolkit
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int | None = None,
+        layer_id: int = 0,
+        num_layers: int | None = None,
+    ) -> None:
+        super().__init__()
+        name, kit = "RWKV7ChannelMix", self._kit
+        check_sizes(name, hidden_size=hidden_size, intermediate_size=intermediate_size)
+        depth, inner = (
+            _check_depth(name, layer_id, num_layers),
+            intermediate_size or 4 * hidden_size,
+        )
+        self.hidden_size = hidden_size
+        self.x_k = kit.parameter(_shift(hidden_size, (1 - layer_id / depth) ** 4))
+        self.key = kit.linear(Uniform((inner, hidden_size), 0.5 / hidden_size**0.5))
+        self.value = kit.linear(np.zeros((hidden_size, inner)))
+
+    def forward(
+        self, x: Tensor, state: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output, and the state for the next call: each sequence's last token."""
+        check_tokens(self._kit, "RWKV7ChannelMix", "x", x, self.hidden_size)
+        mixed, last = self._kit.functional.fused_token_shift(x, self.x_k, state, cu_seqlens)
+        hidden = self._kit.ops.relu(self.key(mixed))
+        return self.value(hidden * hidden), last

@@ -1,0 +1,162 @@
+"""RWKV-7 and Mamba-3 against outside implementations, which also checks the references."""
+
+import importlib.util
+import os
+from unittest import mock
+
+import delta_rule_cases
+import mamba3_cases
+import numpy as np
+import pytest
+import runners
+from op_test import DTYPES, TOLERANCES, assert_close, widened
+from reference import mamba3, rwkv7
+from test_fused_mamba3_scan import TEST as SCAN
+from test_generalized_delta_rule import TEST as RULE
+
+from benchmark import mamba_peer
+
+torch = runners.require_host("torch")
+
+from seqfuse.torch import nn  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.runners(hosts=["torch"])]
+on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+
+
+@pytest.fixture
+def untuned():
+    """Any configuration of a Triton kernel will do here."""
+    tuner = pytest.importorskip("triton.runtime.autotuner").Autotuner
+    original = tuner.run
+
+    def run(self, *arguments, **options):
+        self.configs = [min(self.configs, key=lambda config: abs(config.num_warps - 4))]
+        return original(self, *arguments, **options)
+
+    with mock.patch.object(tuner, "run", run):
+        yield
+
+
+@pytest.fixture
+def mamba_ssm(untuned):
+    if not importlib.util.find_spec("mamba_ssm"):
+        pytest.skip("mamba_ssm is not installed")
+    return mamba_peer
+
+
+def compare(runner, ours, theirs, reference, inputs, slack):
+    """The peer is within `slack` of float64, and our error is at most 1.5 times its error."""
+    expected, backward = reference(**widened(inputs))
+    outputs, _ = runner.run(ours, inputs)
+    seeds = [np.random.default_rng(0).standard_normal(y.shape).astype(y.dtype) for y in outputs]
+    grads = backward(*(seed.astype(float) for seed in seeds))
+    results = [runner.run(function, inputs, grads, seeds) for function in (ours, theirs)]
+    exact = dict(enumerate(expected)) | grads
+    for name, wanted in exact.items():
+        mine, peers = ((dict(enumerate(values)) | own)[name] for values, own in results)
+        errors = [
+            np.linalg.norm(x.astype(float) - wanted) / np.linalg.norm(wanted) for x in (mine, peers)
+        ]
+        print(f"{name}: {errors[0]:.1e} against the peer's {errors[1]:.1e}")
+        assert errors[1] <= slack, name
+        assert errors[0] <= max(1.5 * errors[1], 1e-6), name
+
+
+@pytest.mark.parametrize("head_first", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.runners(hosts=["torch"], devices=["cpu"])
+def test_rwkv_ops_native_op_takes_the_same_arguments(eager, masked, head_first):
+    with mock.patch.dict(os.environ, KERAS_BACKEND="torch", KERNEL_TYPE="native"):
+        native = pytest.importorskip("rwkv_ops.rwkv7_kernel.native_keras_op").generalized_delta_rule
+    inputs = RULE.rounded(
+        delta_rule_cases.make_case((2, 21, 3, 16, 16), 1, head_first=head_first), "float32"
+    )
+    kept = np.arange(42).reshape(2, 21) % 4 != 0 if masked else np.ones((2, 21), bool)
+    kept = torch.tensor(kept).float()
+
+    def call(function, **tensors):
+        y, state = function(*tensors.values(), True, head_first, 16, kept if masked else None)
+        if function is native:  # the two differences
+            y = y * kept[:, :, None, None]
+            y = y.transpose(1, 2) if head_first else y
+        return y, state
+
+    seeds = [inputs["v"], np.concatenate([inputs["initial_state"]] * 2)]
+    ours, theirs = (
+        eager.run(lambda f=function, **x: call(f, **x), inputs, inputs, seeds)
+        for function in (eager.F.generalized_delta_rule, native)
+    )
+    for mine, peers in zip(
+        [*ours[0], *ours[1].values()], [*theirs[0], *theirs[1].values()], strict=True
+    ):
+        assert_close(mine, peers, TOLERANCES["float32"])
+
+
+@on_the_gpu
+@pytest.mark.parametrize("dim", [64, 128])
+def test_flash_linear_attention(eager, dim, untuned):
+    chunk_rwkv7 = pytest.importorskip("fla.ops.rwkv7").chunk_rwkv7
+
+    def theirs(initial_state, **tokens):
+        y, state = chunk_rwkv7(**tokens, initial_state=initial_state.mT, output_final_state=True)
+        return y, state.mT
+
+    compare(
+        eager,
+        lambda **x: eager.F.generalized_delta_rule(**x, decay="log"),
+        theirs,
+        lambda **x: rwkv7.generalized_delta_rule(**x, decay="log"),
+        RULE.rounded(delta_rule_cases.make_case((2, 200, 4, dim, dim), 2, decay="log"), "bfloat16"),
+        slack=2e-2,
+    )
+
+
+@on_the_gpu
+def test_mamba_ssms_scan(eager, mamba_ssm):
+    scan = mamba_ssm.kernel("mamba3_siso_combined", "mamba3_siso_combined")
+    case = mamba3_cases.make_case((2, 256, 8, 64, 128), True, 2)
+    case.dtypes = dict.fromkeys(["q_bias", "k_bias", "d"], "float32")
+    inputs = SCAN.rounded(case, "bfloat16")
+    inputs["angles"] = inputs["angles"].astype(inputs["v"].dtype).astype("float32")  # as it does
+
+    def theirs(**x):
+        state = tuple(x.pop(name) for name in mamba3.STATE)
+        return (scan(*x.values(), state),)
+
+    compare(
+        eager, lambda **x: SCAN.call(eager.F, **x), theirs, mamba3.fused_mamba3_scan, inputs, 5e-2
+    )
+
+
+@on_the_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_mamba_ssms_bwd_dtrap_ddt(eager, dtype, mamba_ssm):
+    backward = mamba_ssm.kernel("mamba3_mimo_utils", "bwd_dtrap_ddt_triton")
+    values = np.random.default_rng(0).standard_normal((4, 2, 4, 128), "float32")
+    inputs = dict(zip(["trap", "dt", "dfactor", "dgamma_diag"], values, strict=True))
+    inputs["trap"] = inputs["trap"].astype(DTYPES[dtype])
+    compare(
+        eager,
+        eager.F.bwd_dtrap_ddt,
+        lambda **x: backward(*x.values(), 16),
+        mamba3.bwd_dtrap_ddt,
+        inputs,
+        1e-2,
+    )
+
+
+@on_the_gpu
+@pytest.mark.parametrize("options", [{}, {"is_outproj_norm": True, "ngroups": 2}], ids=str)
+def test_mamba_ssms_module(eager, options, mamba_ssm):
+    torch.manual_seed(0)
+    theirs, ours = (
+        each.Mamba3(256, **options).cuda() for each in (mamba_ssm.load("modules.mamba3"), nn)
+    )
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.mul_(1 + torch.randn_like(parameter) / 3)
+        ours.load_state_dict(theirs.state_dict())
+        u = torch.randn(2, 256, 256, device="cuda")
+        # Its kernels work in bfloat16 whatever they are given.
+        assert_close(*eager.arrays([ours(u)[0], theirs(u)]), 2 * TOLERANCES["bfloat16"])

@@ -1,0 +1,79 @@
+"""RWKV-7's and Mamba-3's kernels on tensors of more than 2^31 elements, and on long grids."""
+
+import pytest
+import runners
+
+torch = runners.require_host("torch")
+pytestmark = [pytest.mark.slow, pytest.mark.runners(hosts=["torch"], devices=["gpu"])]
+
+BATCH_SIZE = 2**31 // (128 * 16 * 64) + 1
+
+
+@pytest.fixture(autouse=True)
+def room():
+    yield
+    torch.cuda.empty_cache()
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device="cuda").mul_(0.1)
+
+
+def check_last_row(function, batched, gradients=True):
+    """The last row's outputs and gradients equal those of a call on it alone."""
+
+    def last_row(tensors):
+        leaves = [x.detach().requires_grad_(gradients) for x in tensors]
+        outputs = function(*leaves)
+        grads = torch.autograd.grad(outputs, leaves, outputs) if gradients else ()
+        return [x[-1].detach().clone() for x in (*outputs, *grads)]
+
+    assert max(x.numel() for x in batched) > 2**31
+    for whole, alone in zip(last_row(batched), last_row([x[-1:] for x in batched]), strict=True):
+        assert torch.equal(whole, alone)
+
+
+def test_the_delta_rule(eager):
+    x = random(BATCH_SIZE, 128, 16, 64)
+    check_last_row(lambda x: eager.F.generalized_delta_rule(*[x] * 6, decay="logit")[:1], [x])
+
+
+def test_the_ops_around_it(eager):
+    x, weight = random(BATCH_SIZE, 128, 16, 64), random(16, 64)
+    check_last_row(lambda x: eager.F.fused_rwkv7_key(x, x, weight, weight), [x])
+    check_last_row(lambda x: [eager.F.fused_rwkv7_output(*[x] * 5, *[weight] * 3)], [x])
+    check_last_row(lambda x: eager.F.fused_token_shift(x, weight.flatten()), [x.flatten(2)])
+
+
+def mamba3_inputs(batch_size, seq_len):
+    dt = random(batch_size, 16, seq_len, dtype=torch.float32).abs()
+    angles = random(batch_size, seq_len, 1, 16, dtype=torch.float32)
+    return [random(batch_size, seq_len, 1, 64), random(batch_size, seq_len, 16, 64), dt, angles]
+
+
+def test_mamba3s_scan(eager):
+    bias = random(16, 64)
+
+    def scan(q, v, dt, angles):
+        return eager.F.fused_mamba3_scan(q, q, v, -dt, dt, dt, bias, bias, angles, z=v)[:1]
+
+    check_last_row(scan, mamba3_inputs(BATCH_SIZE, 128))
+
+
+def test_the_steps(eager):
+    batch_size, bias = 2**31 // (16 * 64 * 64) + 1, random(16, 64)
+    q, v, dt, angles = mamba3_inputs(batch_size, 1)
+    s = random(batch_size, 16, 64, 64, dtype=torch.float32)
+
+    def step(q, v, dt, angles, s):
+        state = s[:, :, 0, :16], s, s[:, :, 1], s[:, :, 2]
+        y, after = eager.F.fused_mamba3_step(q, q, v, -dt, dt, dt, bias, bias, angles, state=state)
+        return y, *after
+
+    check_last_row(step, [q, v, dt, angles, s], gradients=False)
+    check_last_row(lambda v, s: eager.F.generalized_delta_rule_step(*[v] * 6, s), [v, s], False)
+
+
+def test_the_trapezoid_weights(eager):
+    x = random(2**31 // (32 * 1001) + 1, 32, 1001)
+    check_last_row(lambda x: eager.F.fused_trapezoid_weights(x, x), [x])
