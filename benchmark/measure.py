@@ -92,7 +92,7 @@ def _errors(row: Row, runs: Mapping[str, Run]) -> dict[str, list[float]]:
 
 
 def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
-    """The row's record for the JSON file. Raises if our result differs from a peer's."""
+    """The row's record for the JSON file. Raises if our result is wrong."""
     runs, missing = {}, {}
     for name, contender in row.contenders.items():
         torch.manual_seed(0)
@@ -102,7 +102,10 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
             missing[name] = str(error)
     ours = [result.detach().float().clone() for result in runs[OURS]()]
     differences = {name: _difference(ours, run) for name, run in runs.items() if name != OURS}
-    for name, difference in differences.items():
+    errors = _errors(row, runs)
+    # Where the exact result is known, a peer's own error does not count against us.
+    checks = {"float64": max(errors[OURS])} if errors else differences
+    for name, difference in checks.items():
         if not difference <= row.tolerance:
             raise ArithmeticError(f"{row.table}, {row.name}: {difference:.1e} off from {name}")
 
@@ -116,6 +119,6 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
         "us": {name: round(times[name], 2) for name in runs},
         "peak_bytes": {name: _peak_bytes(run) for name, run in runs.items()},
         "difference": {name: float(f"{value:.2e}") for name, value in differences.items()},
-        "errors": _errors(row, runs),
+        "errors": errors,
         "missing": missing,
     }

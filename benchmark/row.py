@@ -23,7 +23,7 @@ class Row:
     table: str  # the heading that it stands under
     name: str
     contenders: Mapping[str, Contender]  # OURS, and the peers
-    tolerance: float  # of the relative L2 difference from a peer
+    tolerance: float  # of the relative L2 difference from `exact`, or else from each peer
     traffic: int = 0  # the bytes that a memory-bound op cannot avoid moving
     note: str = ""  # such as the path that our op takes
     # Makes a part of each result in float64, from the contenders' seed; and the index of that part.

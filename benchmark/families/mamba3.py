@@ -117,7 +117,7 @@ def rows() -> Iterator[Row]:
             f"`fused_mamba3_scan`, {direction}",
             ", ".join(map(str, shape)),
             {name: partial(_scan, name, shape, direction) for name in (OURS, PEER)},
-            tolerance=5e-2,  # the peer rounds theta to bfloat16
+            tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
             traffic=_traffic(shape, training),
             exact=(partial(_exact_scan, shape), ()) if training else None,
         )

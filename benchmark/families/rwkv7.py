@@ -152,7 +152,7 @@ def rows() -> Iterator[Row]:
             f"`generalized_delta_rule`, {direction}",
             ", ".join(map(str, shape)),
             {name: partial(_scan, name, shape, direction) for name in (OURS, FLA)},
-            tolerance=2e-2,  # both sides round
+            tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
             traffic=2 * math.prod(shape) * (20 if training else 7),
             exact=(partial(_exact_scan, shape), _SAMPLE) if training else None,
         )

@@ -6,6 +6,10 @@
 
 #include "kernels/funcs/half.h"
 
+#ifdef __CUDACC__
+#include "kernels/funcs/instructions.cuh"
+#endif
+
 namespace seqfuse {
 
 SEQFUSE_HOST_DEVICE double Exp(double x) { return exp(x); }
@@ -15,7 +19,9 @@ SEQFUSE_HOST_DEVICE double Tanh(double x) { return tanh(x); }
 #ifdef __CUDA_ARCH__
 
 __device__ __forceinline__ float Exp(float x) { return __expf(x); }
-__device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+__device__ __forceinline__ float Sigmoid(float x) {
+  return gpu::Reciprocal(1 + gpu::Exp2(float(-M_LOG2E) * x));
+}
 __device__ __forceinline__ float Tanh(float x) { return tanhf(x); }
 
 #else

@@ -11,18 +11,16 @@ namespace seqfuse::mamba3 {
 struct FinishScalars {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const Place& at, const Team& team) {
-    const auto total = [&](Term term, int64_t step) {
-      Acc sum = 0;
-      for (int64_t slice = 0; slice < w.slices; ++slice) sum += w.TermAt(slice, term, at.At(step));
-      return sum;
-    };
     for (int64_t step = at.begin + team.lane; step < at.end; step += Team::kSize) {
       const Site site = at.At(step);
-      const Acc adt = total(kAdt, step), turn = total(kTurnDt, step);
-      const Acc g = total(kFactor, step) + total(kGamma, step);
-      const Acc p = step > at.first ? total(kFactor, step - 1)
-                    : w.entering    ? w.entering_weight_grads[at.sequence * w.heads + at.head]
-                                    : 0;
+      const bool starts = step == at.first;
+      Acc adt = 0, turn = 0, g = 0, p = 0;
+      for (int64_t slice = 0; slice < w.slices; ++slice) {
+        const Acc* factor = &w.TermAt(slice, kFactor, site);
+        adt += w.TermAt(slice, kAdt, site), turn += w.TermAt(slice, kTurnDt, site);
+        g += *factor + w.TermAt(slice, kGamma, site), p += factor[starts ? 0 : -1];
+      }
+      if (starts) p = w.entering ? w.entering_weight_grads[at.sequence * w.heads + at.head] : 0;
       const Trapezoid<Acc> trapezoid = w.template TrapezoidAt<Acc>(site);
       w.grads.adt.Store(site, 0, adt);
       w.grads.dt.Store(site, 0, trapezoid.DtGrad(g, p) + turn);
@@ -54,6 +52,18 @@ struct SumParts {
       }
       Vector::Round(sum).Store(static_cast<T*>(sums.data) + own);
     }
+  }
+};
+
+// Sums the parts of the gradients of the two biases and of d. A task is one of their elements.
+template <typename Acc>
+struct SumParameterParts {
+  SumParts<Acc, 1> q_bias, k_bias, d;
+
+  SEQFUSE_HOST_DEVICE void operator()(int64_t index) const {
+    const int64_t which = index / q_bias.width;
+    const SumParts<Acc, 1>& sum = which == 0 ? q_bias : which == 1 ? k_bias : d;
+    if (sum.sums) sum(index % q_bias.width);
   }
 };
 
@@ -99,11 +109,12 @@ class Frame {
     Sum<Part>(work.q_parts, work.grads.q, work.groups, work.key_dim);
     Sum<Part>(work.k_parts, work.grads.k, work.groups, work.key_dim);
     Sum<Acc>(work.angle_parts, work.grads.angles, work.angle_heads, work.angles);
-    backend_.SumRows(work.q_bias_parts, Rows(), work.heads * work.key_dim,
-                     work.grads.q_bias.values);
-    backend_.SumRows(work.k_bias_parts, Rows(), work.heads * work.key_dim,
-                     work.grads.k_bias.values);
-    backend_.SumRows(work.d_parts, Rows(), work.heads, work.grads.d.values);
+    const int64_t width = work.heads * work.key_dim;
+    backend_.ForEach(
+        2 * width + work.heads,
+        SumParameterParts<Acc>{{work.q_bias_parts, Rows(), width, work.grads.q_bias.values},
+                               {work.k_bias_parts, Rows(), width, work.grads.k_bias.values},
+                               {work.d_parts, Rows(), work.heads, work.grads.d.values}});
   }
 
   Work<Acc> work;

@@ -76,11 +76,6 @@ struct Backend {
   }
 
   template <typename Acc>
-  void SumRows(const Acc* parts, int64_t rows, int64_t width, const FloatPointer& target) {
-    cpu::SumRows(parts, rows, width, width, target);
-  }
-
-  template <typename Acc>
   void Scan(const LinearScan<Acc>& scan) {
     ParallelForWithScratch<Acc>(context, scan.spans.count * scan.heads, scan.rows * scan.columns,
                                 [&](int64_t task, Acc* state) {

@@ -42,10 +42,6 @@ struct Backend {
     if (count > 0) Launch(context, RunEach<Task>, ShapeFor(count), count, task);
   }
 
-  void SumRows(const float* parts, int64_t rows, int64_t width, const FloatPointer& target) {
-    if (target) SumPartials(context, parts, rows, width, SumTargets<1>{{target}});
-  }
-
  private:
   static LaunchShape ShapeFor(int64_t threads) {
     return {GridOf(CeilDiv(threads, kStageThreads)), dim3(kStageThreads)};

@@ -25,16 +25,19 @@ template <int kDim>
 struct BackwardMemory {
   struct Stage {
     char q[kMatrixBytes<kDim>], k[kMatrixBytes<kDim>];  // they give way to their gradients
-    char state[kMatrixBytes<kDim>], v[kMatrixBytes<64>];
+    char state[kMatrixBytes<kDim>];                     // then the angles' gradient
+    char v[kMatrixBytes<64>];
     char out[kMatrixBytes<64>];  // dy, then dO
     char z[kMatrixBytes<64>];    // then dy silu'(z), then dz
   };
 
   char grad[kMatrixBytes<kDim>], mixed[kMatrixBytes<64>], mixed_grad[kMatrixBytes<64>],
       v_grad[kMatrixBytes<64>];
+  char angles[kMatrixBytes<kDim>];
   Weights weights[2];
+  Cursor cursors[kStreams];
   TermParts terms;
-  Stage stages[2];  // the second only if pipelined
+  alignas(128) Stage stages[2];  // the second only if pipelined
 };
 
 template <typename T, int kDim>
@@ -46,7 +49,7 @@ class Retreater {
         block_(block),
         w_(params.work),
         shared_(shared),
-        turner_(block),
+        turner_(block, shared.angles),
         direct_(w_.in.d.Load<float>(block.SiteOf(0), 0)) {}
 
   __device__ __forceinline__ void Run() {
@@ -75,13 +78,13 @@ class Retreater {
       const Weights& weights = shared_.weights[chunk & 1];
       float steps[kCount];
       turner_.Run(theta_, weights, {stage.q}, {whole ? stage.k : nullptr}, steps);
-      if (chunk > 0) FetchTurns(chunk - 1);
       if (w_.in.z) Ungate(stage);
       if (whole) carry_.state.template Store<T>({shared_.grad});
       if (whole && block_.StartsSequence(chunk))
         block_.LoadState(w_.entering).template Store<T>({stage.state});
 
       __syncthreads();
+      if (chunk > 0) FetchTurns(chunk - 1);
       Patch out, v_grad;
       if (whole) {
         out = Patch::Product<T, kDim>({stage.q}, {stage.state}), out.ScaleRows(weights.from_start);
@@ -98,7 +101,7 @@ class Retreater {
 
       __syncthreads();
       FinishValues(stage, weights, out, v_grad);
-      FinishKeys(chunk, stage, weights);
+      FinishKeys(stage, weights);
     }
     block_.Leave(carry_);
     if (whole) WriteParameterGrads();
@@ -112,10 +115,10 @@ class Retreater {
 
   __device__ __forceinline__ void Fetch(int chunk) const {
     Stage& stage = StageOf(chunk);
-    block_.FetchKeys(w_.in.q, chunk, {stage.q}), block_.FetchValues(w_.y, chunk, {stage.out});
-    if (w_.in.z) block_.FetchValues(w_.in.z, chunk, {stage.z});
+    block_.Fetch(kQ, chunk, Tile<kDim>{stage.q}), block_.Fetch(kY, chunk, Tile<64>{stage.out});
+    if (w_.in.z) block_.Fetch(kZ, chunk, Tile<64>{stage.z});
     if (params_.summarising) return;
-    block_.FetchKeys(w_.in.k, chunk, {stage.k}), block_.FetchValues(w_.in.v, chunk, {stage.v});
+    block_.Fetch(kK, chunk, Tile<kDim>{stage.k}), block_.Fetch(kV, chunk, Tile<64>{stage.v});
     if (!block_.StartsSequence(chunk)) block_.FetchCheckpoint(chunk, {stage.state});
   }
 
@@ -189,8 +192,8 @@ class Retreater {
     out.Store<T>({stage.z});
   }
 
-  // A warp reads only its own strips of q and k here, so it may overwrite them.
-  __device__ __forceinline__ void FinishKeys(int chunk, Stage& stage, const Weights& weights) {
+  // A warp reads only its own strips of q, k and W here, so it may overwrite them.
+  __device__ __forceinline__ void FinishKeys(Stage& stage, const Weights& weights) {
     const Tile<kDim> tiles[] = {{stage.q}, {stage.k}};
     Strips<kDim> grads[2];
     grads[0].template AddProduct<T, false, false>({stage.out}, {stage.state});
@@ -222,7 +225,8 @@ class Retreater {
           grads[which].Set(strip, i, grad);
         }
       }
-      FinishAngles(chunk, strip, weights, final_turns_[strip] - ColumnSum(across), falls, turn_dt);
+      AngleGrads(strip, weights, final_turns_[strip] - ColumnSum(across), falls, turn_dt)
+          .Store(Tile<kDim>{stage.state}, piece);
     }
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
@@ -241,31 +245,29 @@ class Retreater {
   }
 
   // `first` is the gradient of the first token's step of theta.
-  __device__ __forceinline__ void FinishAngles(int chunk, int strip, const Weights& weights,
-                                               float first, const float (&falls)[8],
-                                               float (&turn_dt)[8]) const {
-    const int pair = Strips<kDim>::PairIndex(strip),
-              tokens = pair < w_.angles ? block_.TokensIn(chunk) : 0;
-    const TokenView& view = w_.angle_parts;
-    float* to =
-        view.At<float>(w_.PartAt(block_.slice, block_.SiteOf(chunk, Strips<kDim>::Row(0)))) + pair;
+  __device__ __forceinline__ StripWords AngleGrads(int strip, const Weights& weights, float first,
+                                                   const float (&falls)[8],
+                                                   float (&turn_dt)[8]) const {
     const StripScan scan(falls);
+    StripWords grads;
 #pragma unroll
-    for (int i = 0; i < 8; ++i, to += 8 * view.step_stride) {
+    for (int i = 0; i < 8; ++i) {
       const float grad = float(M_PI) * (first - (scan.through[i] - falls[i])),
                   rate = turner_.rates[strip][i];
       turn_dt[i] += grad * rate;
-      const float angle_grad = grad * weights.dt[Strips<kDim>::Row(i)] * (1 - rate * rate);
-      if (Strips<kDim>::Row(i) < tokens) *to = angle_grad;
+      grads.words[i] =
+          BitCast<uint32_t>(grad * weights.dt[Strips<kDim>::Row(i)] * (1 - rate * rate));
     }
+    return grads;
   }
 
   __device__ __forceinline__ void Flush(int chunk) {
     Stage& stage = StageOf(chunk);
-    block_.FlushParts(w_.q_parts, chunk, {stage.q}),
-        block_.FlushParts(w_.k_parts, chunk, {stage.k});
-    block_.FlushValues(w_.grads.v, chunk, {shared_.v_grad});
-    if (w_.in.z) block_.FlushValues(w_.grads.z, chunk, {stage.z});
+    block_.Flush(kQGrad, chunk, Tile<kDim>{stage.q}),
+        block_.Flush(kKGrad, chunk, Tile<kDim>{stage.k});
+    block_.Flush(kAnglesGrad, chunk, Tile<kDim>{stage.state});
+    block_.Flush(kVGrad, chunk, Tile<64>{shared_.v_grad});
+    if (w_.in.z) block_.Flush(kZGrad, chunk, Tile<64>{stage.z});
     if (WarpIndex() <= kTerms) FlushTerm(chunk, WarpIndex());
   }
 
@@ -329,10 +331,9 @@ class Retreater {
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ ChunkedParams params) {
-  const Block<T, kDim> block(params);
-  if (block.IsIdle()) return;
-  Retreater<T, kDim>(params, block, *reinterpret_cast<BackwardMemory<kDim>*>(DynamicShared()))
-      .Run();
+  auto& shared = *reinterpret_cast<BackwardMemory<kDim>*>(DynamicShared());
+  const Block<T, kDim> block(params, shared.cursors);
+  if (block.Start()) Retreater<T, kDim>(params, block, shared).Run();
 }
 
 }  // namespace seqfuse::gpu::mamba3

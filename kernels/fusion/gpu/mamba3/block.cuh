@@ -32,13 +32,22 @@ struct Carry {
   float decay = 1;  // of the chunks so far
 };
 
+// The tensors that pass through tiles. A piece of angles is four floats.
+enum Stream { kQ, kK, kAngles, kV, kZ, kY, kQGrad, kKGrad, kAnglesGrad, kVGrad, kZGrad, kStreams };
+
+// Token t of the segment starts at `base + t * stride`, and has this many 16-byte pieces.
+struct alignas(16) Cursor {
+  char* base;
+  int stride, pieces;
+};
+
 template <typename T, int kDim>
 class Block {
  public:
   static constexpr int kCount = Strips<kDim>::kCount;
 
   // The grid is [slots * heads * slices].
-  __device__ explicit Block(const ChunkedParams& params)
+  __device__ Block(const ChunkedParams& params, Cursor* cursors)
       : w(params.work),
         slice(blockIdx.x % unsigned(w.slices)),
         head(blockIdx.x / unsigned(w.slices) % unsigned(w.heads)),
@@ -46,9 +55,33 @@ class Block {
         span(params.segments.AtSlot(slot)),
         length(span.end - span.begin),
         params_(params),
-        group_(w.InGroup({0, 0, head}).head) {}
+        cursors_(cursors) {}
 
-  __device__ bool IsIdle() const { return !span.Exists() || (params_.summarising && Leaves()); }
+  // Returns false if the block has nothing to do. The whole block calls it.
+  __device__ bool Start() const {
+    if (!span.Exists() || (params_.summarising && Leaves())) return false;
+    if (const int stream = threadIdx.x; stream < kStreams) {
+      const TokenView* const views[] = {&w.in.q,        &w.in.k,    &w.in.angles, &w.in.v,
+                                        &w.in.z,        &w.y,       &w.q_parts,   &w.k_parts,
+                                        &w.angle_parts, &w.grads.v, &w.grads.z};
+      const TokenView* view = views[0];
+#pragma unroll
+      for (int i = 1; i < kStreams; ++i) view = stream == i ? views[i] : view;
+      const int kind = stream % kQGrad, size = kind == kAngles ? sizeof(float) : sizeof(T);
+      const Site site = kind >= kV         ? SiteOf(0)
+                        : stream >= kQGrad ? w.PartAt(slice, SiteOf(0))
+                        : kind == kAngles  ? SiteOf(0)
+                                           : w.InGroup(SiteOf(0));
+      const int skipped = kind >= kV ? slice * kSlice : 0;
+      const int width = kind >= kV ? w.value_dim - skipped : kind == kAngles ? w.angles : w.key_dim;
+      cursors_[stream] = {
+          static_cast<char*>(view->values.data) + (view->Offset(site) + skipped) * size,
+          int(view->step_stride * size), *view ? width * size / 16 : 0};
+    }
+    __syncthreads();
+    return true;
+  }
+
   __device__ int Chunks() const { return (length + kChunk - 1) / kChunk; }
   __device__ int TokensIn(int chunk) const { return min(length - chunk * kChunk, kChunk); }
   __device__ bool StartsSequence(int chunk) const { return chunk == 0 && span.Starts(); }
@@ -56,26 +89,26 @@ class Block {
     return {span.batch, span.begin + chunk * kChunk + t, head};
   }
 
-  // These start to load a chunk of q or k, and of a tensor like v.
-  __device__ void FetchKeys(const TokenView& view, int chunk, Tile<kDim> tiles) const {
-    Site site = SiteOf(chunk);
-    site.head = group_;
-    Fetch(view.At<T>(site), view.step_stride, w.key_dim, chunk, tiles);
-  }
-
-  __device__ void FetchValues(const TokenView& view, int chunk, Tile<64> tiles) const {
-    const T* first = view.At<T>(SiteOf(chunk)) + slice * kSlice;
-    Fetch(first, view.step_stride, view ? w.value_dim - slice * kSlice : 0, chunk, tiles);
+  // Starts to load a chunk, from piece `first` on. What the tensor lacks becomes zeros.
+  template <int kColumns>
+  __device__ __forceinline__ void Fetch(Stream stream, int chunk, Tile<kColumns> tiles,
+                                        int first = 0) const {
+    ForPieces(stream, chunk, tiles, first, CopyAsync);
   }
 
   // A thread writes out the very pieces that it fetches, so it needs no barrier between the two.
-  __device__ void FlushParts(const TokenView& view, int chunk, Tile<kDim> tiles) const {
-    Flush(view.At<T>(w.PartAt(slice, SiteOf(chunk))), view.step_stride, w.key_dim, chunk, tiles);
-  }
-
-  __device__ void FlushValues(const TokenView& view, int chunk, Tile<64> tiles) const {
-    Flush(view.At<T>(SiteOf(chunk)) + slice * kSlice, view.step_stride,
-          w.value_dim - slice * kSlice, chunk, tiles);
+  template <int kColumns>
+  __device__ __forceinline__ void Flush(Stream stream, int chunk, Tile<kColumns> tiles) const {
+    uint4 pieces[kColumns / 32];
+    int loaded = 0, stored = 0;
+    ForPieces(stream, chunk, tiles, 0, [&](char* own, char*, bool exists) {
+      if (exists) pieces[loaded] = *reinterpret_cast<uint4*>(own);
+      ++loaded;
+    });
+    ForPieces(stream, chunk, tiles, 0, [&](char*, char* to, bool exists) {
+      if (exists) StoreGlobal(to, pieces[stored]);
+      ++stored;
+    });
   }
 
   // The checkpoint before a chunk lies where the chunk before has its tokens in `saved`. It is an
@@ -83,17 +116,18 @@ class Block {
   __device__ void SaveCheckpoint(int chunk, Tile<kDim> state, const float (&theta)[kCount]) const {
     uint4* to = Saved(chunk - 1, kChunk);
 #pragma unroll
-    for (int i = threadIdx.x; i < kStateVectors; i += kThreads)
-      StoreGlobal(to + i, reinterpret_cast<uint4*>(state.memory)[i]);
+    for (int i = 0; i < kStateVectors; i += kThreads) {
+      StoreGlobal(to + threadIdx.x + i, reinterpret_cast<uint4*>(state.memory)[threadIdx.x + i]);
+    }
     reinterpret_cast<float*>(to + kStateVectors)[threadIdx.x] =
         LaneIndex() & 4 ? theta[kCount - 1] : theta[0];
   }
 
   __device__ void FetchCheckpoint(int chunk, Tile<kDim> state) const {
-    const uint4* from = Saved(chunk - 1, kChunk);
+    char* own = OwnPiece(state);
+    const char* from = reinterpret_cast<char*>(Saved(chunk - 1, kChunk)) + (own - state.memory);
 #pragma unroll
-    for (int i = threadIdx.x; i < kStateVectors; i += kThreads)
-      CopyAsync(state.memory + 16 * i, from + i, true);
+    for (int i = 0; i < kStateVectors; i += kThreads) CopyAsync(own + 16 * i, from + 16 * i, true);
   }
 
   __device__ float ThetaBefore(int chunk, int strip) const {
@@ -190,35 +224,25 @@ class Block {
                : 0;
   }
 
-  // Calls `action(piece in the tiles, offset in the tensor, whether it exists there)`.
+  // The thread's first. Its others are kThreads pieces apart.
+  template <int kColumns>
+  __device__ static char* OwnPiece(Tile<kColumns> tiles) {
+    return tiles.Piece(threadIdx.x / (kColumns / 8), threadIdx.x % (kColumns / 8));
+  }
+
+  // Calls `action(piece in the tiles, piece in the tensor, whether it exists there)`.
   template <int kColumns, typename Action>
-  __device__ __forceinline__ void ForPieces(int64_t stride, int64_t width, int chunk,
-                                            Tile<kColumns> tiles, const Action& action) const {
+  __device__ __forceinline__ void ForPieces(Stream stream, int chunk, Tile<kColumns> tiles,
+                                            int first, const Action& action) const {
     constexpr int kPieces = kColumns / 8, kRows = kThreads / kPieces;
-    const int piece = threadIdx.x % kPieces, row = threadIdx.x / kPieces;
-    const int tokens = 8 * piece < width ? TokensIn(chunk) : 0;
-    char* own = tiles.Piece(row, piece);
-    int64_t offset = row * stride + 8 * piece;
+    const auto cursor = BitCast<Cursor>(reinterpret_cast<const uint4*>(cursors_)[stream]);
+    const int piece = first + threadIdx.x % kPieces, t = chunk * kChunk + threadIdx.x / kPieces;
 #pragma unroll
-    for (int i = 0; i < kChunk; i += kRows, offset += kRows * stride)
-      action(own + 2 * i * kColumns, offset, row + i < tokens);
-  }
-
-  template <int kColumns>
-  __device__ __forceinline__ void Fetch(const T* first, int64_t stride, int64_t width, int chunk,
-                                        Tile<kColumns> tiles) const {
-    ForPieces(stride, width, chunk, tiles, [&](char* own, int64_t offset, bool exists) {
-      CopyAsync(own, first + offset, exists);
-    });
-  }
-
-  template <int kColumns>
-  __device__ __forceinline__ void Flush(T* first, int64_t stride, int64_t width, int chunk,
-                                        Tile<kColumns> tiles) const {
-    ForPieces(stride, width, chunk, tiles, [&](char* own, int64_t offset, bool exists) {
-      const uint4 piece = *reinterpret_cast<uint4*>(own);
-      if (exists) StoreGlobal(first + offset, piece);
-    });
+    for (int i = 0; i < kChunk; i += kRows) {
+      action(OwnPiece(tiles) + 2 * i * kColumns,
+             cursor.base + 16 * piece + int64_t{t + i} * cursor.stride,
+             piece < cursor.pieces && t + i < length);
+    }
   }
 
   // It happens once in a kernel, so it stays out of line.
@@ -252,13 +276,13 @@ class Block {
   }
 
   __device__ uint4* Saved(int chunk, int tokens) const {
+    const int parts = w.heads * w.slices, own = blockIdx.x - slot * parts;
     const int64_t token = span.batch * w.seq_len + span.begin + chunk * kChunk;
-    return static_cast<uint4*>(w.saved.data) +
-           (token * w.heads * w.slices + (head * w.slices + slice) * tokens) * kSavedVectors;
+    return static_cast<uint4*>(w.saved.data) + (token * parts + own * tokens) * kSavedVectors;
   }
 
   const ChunkedParams& params_;
-  const int group_;
+  Cursor* const cursors_;
 };
 
 }  // namespace seqfuse::gpu::mamba3

@@ -96,8 +96,8 @@ class Turner {
   static constexpr int kCount = Strips<kDim>::kCount;
   enum Which { kQuery, kKey };
 
-  __device__ __forceinline__ explicit Turner(const Block<T, kDim>& block)
-      : angles_(block.w.angles) {
+  __device__ __forceinline__ Turner(const Block<T, kDim>& block, char* memory)
+      : angles_(block.w.angles), memory_(memory) {
     const Inputs& in = block.w.in;
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
@@ -110,28 +110,23 @@ class Turner {
 
   __device__ bool Turns(int strip) const { return 4 * Strips<kDim>::Piece(strip) < angles_; }
 
-  // Starts to load a chunk's angles.
-  __device__ __forceinline__ void Fetch(const Block<T, kDim>& block, int chunk) {
-    const TokenView& view = block.w.in.angles;
+  // Starts to load a chunk's angles, once no warp needs the last ones.
+  __device__ __forceinline__ void Fetch(const Block<T, kDim>& block, int chunk) const {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      if (!Turns(strip)) continue;
-      const int pair = Strips<kDim>::PairIndex(strip),
-                tokens = pair < angles_ ? block.TokensIn(chunk) : 0;
-      const float* from =
-          view.At<float>(block.SiteOf(chunk, Strips<kDim>::Row(0))) + pair * view.channel_stride;
-#pragma unroll
-      for (int i = 0; i < 8; ++i, from += 8 * view.step_stride)
-        next_[strip][i] = Strips<kDim>::Row(i) < tokens ? *from : 0;
+      if (4 * kWarps * strip < angles_)
+        block.Fetch(kAngles, chunk, AnglesOf(strip), kWarps * strip);
     }
   }
 
   // Finds a strip's turns from the loaded angles, and returns the chunk's step of theta.
   __device__ __forceinline__ float FindTurns(int strip, float theta, const Weights& weights) {
+    const StripWords angles = StripWords::Load<false>(AnglesOf(strip), WarpIndex());
     float steps[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      rates[strip][i] = fmaf(Reciprocal(1 + Exp2(float(2 * M_LOG2E) * next_[strip][i])), -2, 1);
+      rates[strip][i] =
+          fmaf(Reciprocal(1 + Exp2(float(2 * M_LOG2E) * BitCast<float>(angles.words[i]))), -2, 1);
       steps[i] = rates[strip][i] * weights.dt[Strips<kDim>::Row(i)];
     }
     const StripScan scan(steps);
@@ -179,9 +174,12 @@ class Turner {
   float rates[kCount][8] = {};  // tanh of the angles
 
  private:
+  __device__ Tile<64> AnglesOf(int strip) const { return {memory_ + strip * kMatrixBytes<64>}; }
+
   const int angles_;
+  char* const memory_;
   Pair<float> biases_[2][kCount] = {};
-  float next_[kCount][8] = {}, sines_[kCount][8] = {}, cosines_[kCount][8] = {};
+  float sines_[kCount][8] = {}, cosines_[kCount][8] = {};
 };
 
 // The lane's entries of L.
@@ -209,9 +207,5 @@ struct Mixing {
     return mixed;
   }
 };
-
-// The bytes of a matrix of 64 rows.
-template <int kColumns>
-inline constexpr int kMatrixBytes = kBlocks * Tile<kColumns>::kBytes;
 
 }  // namespace seqfuse::gpu::mamba3

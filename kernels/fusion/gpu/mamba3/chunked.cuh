@@ -44,6 +44,8 @@ bool RunPadded(Context& context, Problem p, const Spans& spans) {
   };
   align(p.in.q, p.groups, p.key_dim), align(p.in.k, p.groups, p.key_dim);
   align(p.in.v, p.heads, p.value_dim), align(p.in.z, p.heads, p.value_dim);
+  align(p.in.angles, p.angle_heads, p.angles);
+  if (p.angle_heads == 1) p.in.angles.head_stride = 0;
   if (p.backward) align(p.y, p.heads, p.value_dim);
 
   if (p.backward && !p.saved) {

@@ -15,8 +15,10 @@ struct ForwardMemory {
   };
 
   char state[kMatrixBytes<kDim>], mixed[kMatrixBytes<64>];
+  char angles[kMatrixBytes<kDim>];
   Weights weights[2];
-  Stage stages[2];  // the second only if pipelined
+  Cursor cursors[kStreams];
+  alignas(128) Stage stages[2];  // the second only if pipelined
 };
 
 template <typename T, int kDim>
@@ -24,8 +26,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     ForwardKernel(const __grid_constant__ ChunkedParams params) {
   constexpr int kCount = Strips<kDim>::kCount;
   auto& shared = *reinterpret_cast<ForwardMemory<kDim>*>(DynamicShared());
-  const Block<T, kDim> block(params);
-  if (block.IsIdle()) return;
+  const Block<T, kDim> block(params, shared.cursors);
+  if (!block.Start()) return;
   const Work<float>& w = block.w;
   const int chunks = block.Chunks();
   const bool emits = !params.summarising && w.y, saves = !params.summarising && w.saved;
@@ -35,12 +37,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto stage_of = [&](int chunk) { return &shared.stages[chunk & params.pipelined]; };
   const auto fetch = [&](int chunk) {
     auto* stage = stage_of(chunk);
-    block.FetchKeys(w.in.k, chunk, {stage->k}), block.FetchValues(w.in.v, chunk, {stage->v});
-    if (emits) block.FetchKeys(w.in.q, chunk, {stage->q});
-    if (emits && w.in.z) block.FetchValues(w.in.z, chunk, {stage->z});
+    block.Fetch(kK, chunk, Tile<kDim>{stage->k}), block.Fetch(kV, chunk, Tile<64>{stage->v});
+    if (emits) block.Fetch(kQ, chunk, Tile<kDim>{stage->q});
+    if (emits && w.in.z) block.Fetch(kZ, chunk, Tile<64>{stage->z});
   };
 
-  Turner<T, kDim> turner(block);
+  Turner<T, kDim> turner(block, shared.angles);
   Weigher<T, kDim> weigher;
   if (chunks > 0) fetch(0), turner.Fetch(block, 0);
   if (weigher.IsOwn())
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int chunk = 0;; ++chunk) {
     AwaitCopies();
     __syncthreads();
-    if (emits && chunk > 0) block.FlushValues(w.y, chunk - 1, {stage_of(chunk - 1)->z});
+    if (emits && chunk > 0) block.Flush(kY, chunk - 1, Tile<64>{stage_of(chunk - 1)->z});
     if (chunk == chunks) break;
     if (params.pipelined ? chunk + 1 < chunks : chunk > 0) fetch(chunk + params.pipelined);
     if (!params.pipelined && chunk > 0) AwaitCopies(), __syncthreads();
@@ -64,10 +66,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip)
       carry.theta[strip] = Wrapped(carry.theta[strip] + M_PI * steps[strip]);
-    if (chunk + 1 < chunks) turner.Fetch(block, chunk + 1);
     if (!params.summarising) carry.state.template Store<T>(state);
 
     __syncthreads();
+    if (chunk + 1 < chunks) turner.Fetch(block, chunk + 1);
     if (saves && !block.StartsSequence(chunk)) block.SaveCheckpoint(chunk, state, theta);
     Patch out;
     if (emits) out = Patch::Product<T>(q, state), out.ScaleRows(weights.from_start);

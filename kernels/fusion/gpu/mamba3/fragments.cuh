@@ -15,6 +15,10 @@ inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
 inline constexpr int kBlocks = 4;  // of 16 rows
 static_assert(kChunk == 16 * kBlocks && kSlice == 16 * kBlocks);
 
+// The bytes of a matrix of 64 rows.
+template <int kColumns>
+inline constexpr int kMatrixBytes = kBlocks * Tile<kColumns>::kBytes;
+
 // A strip in 16 bits, or its transpose, which is a right operand with the rows as its inner
 // dimension.
 struct StripWords {

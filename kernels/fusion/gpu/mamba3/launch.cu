@@ -7,7 +7,12 @@ namespace {
 bool SuitsChunks(const Problem& p) {
   // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
   if (p.backward && p.seq_len < 16) return false;
-  return ChunkedDim(p.key_dim, p.value_dim) && !p.pool.indices &&
+  // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
+  for (const TokenView& view : {p.in.q, p.in.k, p.in.v, p.in.z, p.in.angles, p.y}) {
+    if (std::max(std::abs(view.step_stride), p.seq_len) >= 1 << 29) return false;
+  }
+  if (p.heads * SavedWidth(p.key_dim, p.value_dim) >= 1 << 24) return false;
+  return ChunkedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&
          p.in.trap.values.dtype != DType::kFloat64;
 }
 

@@ -1,8 +1,8 @@
 // One token of Mamba-3's scan, whose time is that of reading and writing the state.
 //
 // A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
-// holds a row, four columns each. The threads start the loads of their rows first, and work out the
-// token's vectors while those are under way.
+// holds a row, four columns each. The threads start the loads of their rows into shared memory
+// first, and work out the token's vectors while those are under way.
 #include "kernels/funcs/aligned_vector.h"
 #include "kernels/funcs/instructions.cuh"
 #include "kernels/funcs/reduce.cuh"
@@ -15,7 +15,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWidth = 4;
 constexpr int kRowsAtOnce = 64;
-constexpr int kMostColumns = kWarpSize * kWidth, kMostRows = 512;
+constexpr int kMostColumns = kWarpSize * kWidth, kMostRows = 256;
 
 struct alignas(16) StepMemory {
   float q[kMostColumns], k[kMostColumns], k_prev[kMostColumns];
@@ -81,7 +81,7 @@ __device__ __forceinline__ void PrepareToken(const Problem& p, const Site& site,
 
 // The grid is [heads, batch_size].
 template <typename T, int kLanes>
-__global__ void __launch_bounds__(kThreads, 4) StepKernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant__ Problem p) {
   using Vector = AlignedVector<float, kWidth>;
   constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
   __shared__ StepMemory memory;
@@ -98,17 +98,17 @@ __global__ void __launch_bounds__(kThreads, 4) StepKernel(const __grid_constant_
   const int column = active ? lane * kWidth : 0;
   const float* from = &p.initial.s.At<float>(own, site.head, 0, column);
   float* to = &p.last.s.At<float>(own, site.head, 0, column);
-  Vector states[kRows];
+  Vector* arrived = reinterpret_cast<Vector*>(DynamicShared()) + threadIdx.x;
   const auto load = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = first + i * kGroups;
-      states[i] = active && row < rows ? Vector::Load(from + row * columns) : Vector::Zero();
+      CopyAsync(arrived + i * kThreads, from + row * columns, active && row < rows);
     }
   };
-  const float decay = __expf(*p.in.adt.At<float>(site));
   int first = threadIdx.x / kLanes;
   load(first);
+  const float decay = __expf(*p.in.adt.At<float>(site));
   PrepareToken<T>(p, site, own, decay, memory);
   __syncthreads();
 
@@ -118,13 +118,14 @@ __global__ void __launch_bounds__(kThreads, 4) StepKernel(const __grid_constant_
   Vector::Load(memory.k_prev + column).Widen(k_prev);
   for (int left = rows; left > 0; left -= kRowsAtOnce, first += kRowsAtOnce) {
     if (left < rows) load(first);
+    AwaitCopies();
     float result = 0;  // of the lane's row, among the group's
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = first + i * kGroups;
       const float4 by = memory.rows[min(row, rows - 1)];
       float state[kWidth], sum = 0;
-      states[i].Widen(state);
+      arrived[i * kThreads].Widen(state);
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
         state[c] = decay * state[c] + by.x * k_prev[c] + by.y * k[c];
@@ -150,8 +151,10 @@ bool RunStep(const Context& context, const Problem& p) {
   DispatchFloating(p.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (!std::is_same_v<T, double>) {
-      Launch(context, p.key_dim <= 16 * kWidth ? StepKernel<T, 16> : StepKernel<T, 32>,
-             {GridOf(p.heads, p.batch_size), dim3(kThreads)}, p);
+      const int lanes = p.key_dim <= 16 * kWidth ? 16 : 32;
+      const size_t bytes = kRowsAtOnce * lanes * kWidth * sizeof(float);
+      Launch(context, lanes == 16 ? StepKernel<T, 16> : StepKernel<T, 32>,
+             {GridOf(p.heads, p.batch_size), dim3(kThreads), bytes}, p);
     }
   });
   return true;
