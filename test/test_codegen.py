@@ -86,6 +86,10 @@ def test_a_new_op_appears_everywhere(tmp_path):
             "forward : scale",
             "backward.yaml: .* forward: 'scale' is unknown",
         ),
+        ("  doc :", "  inplace : x, out\n  doc :", r"inplace: 'x' is not '\(input -> output\)'"),
+        ("  doc :", "  inplace : (bias -> out)\n  doc :", "inplace: 'bias' is unknown"),
+        ("  doc :", "  inplace : (x -> out)\n  doc :", "inplace: .* can have no backward op"),
+        ("  doc :", "  serves : scale\n  doc :", "fused_scale: serves: 'scale' is unknown"),
         ("- op :", "op : [", "ops.yaml: while parsing"),
     ],
 )

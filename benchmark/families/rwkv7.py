@@ -72,13 +72,13 @@ def _step(name: str, in_place: bool) -> Run:
         rows = torch.arange(batch_size, device="cuda") if in_place else None
         step = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)
         return lambda: step(*tokens, state)
-    from fla.ops.rwkv7 import fused_recurrent_rwkv7
+    from fla.ops.rwkv7 import fused_mul_recurrent_rwkv7 as step  # its kernel for decoding
 
     r, w, k, v, a, b = tokens
-    transposed = state.mT.contiguous()
+    inputs, transposed = (r, w, k, v, -a, (b / -a).nan_to_num()), state.mT.contiguous()
 
     def run() -> Sequence[Tensor]:
-        y, after = fused_recurrent_rwkv7(r, w, k, v, a, b, scale=1.0, initial_state=transposed)
+        y, after = step(*inputs, initial_state=transposed, output_final_state=True)
         return y, after.mT
 
     return run
