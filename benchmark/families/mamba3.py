@@ -13,7 +13,7 @@ from torch import Tensor
 from seqfuse.torch import functional as F
 
 from .. import mamba_peer
-from ..passes import run_of, seeds_for
+from ..passes import Function, run_of, seeds_for
 from ..row import OURS, Row, Run
 
 TITLE = "Mamba-3"
@@ -48,7 +48,8 @@ def inputs_for(shape: _Shape) -> list[Tensor]:
 
 def _scan(name: str, shape: _Shape, direction: str) -> Run:
     if name == OURS:
-        return run_of(lambda *x: F.fused_mamba3_scan(*x)[:1], inputs_for(shape), direction)
+        ours: Function = F.fused_mamba3_scan  # type: ignore[assignment]
+        return run_of(lambda *x: ours(*x)[:1], inputs_for(shape), direction)
     scan = mamba_peer.kernel("mamba3_siso_combined", "mamba3_siso_combined")
     return run_of(lambda *x: [scan(*x)], inputs_for(shape), direction)
 

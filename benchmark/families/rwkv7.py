@@ -39,18 +39,19 @@ def _tokens(shape: _Shape) -> list[Tensor]:
 
 def _scan(name: str, shape: _Shape, direction: str) -> Run:
     if name == OURS:
-        scan = partial(F.generalized_delta_rule, decay="log")
+        scan: Function = partial(F.generalized_delta_rule, decay="log")
     else:
         from fla.ops.rwkv7 import chunk_rwkv7
 
         scan = partial(
             chunk_rwkv7,
+            output_final_state=True,
             safe_gate=True,
             lower_bound=-math.exp(-0.5),
             chunk_size=64,
             disable_recompute=direction == "training",
         )
-    return run_of(lambda *x: scan(*x, output_final_state=True)[:1], _tokens(shape), direction)
+    return run_of(lambda *x: scan(*x)[:1], _tokens(shape), direction)
 
 
 def _exact_scan(shape: _Shape) -> Sequence[Tensor]:
@@ -72,13 +73,15 @@ def _step(name: str, in_place: bool) -> Run:
         rows = torch.arange(batch_size, device="cuda") if in_place else None
         step = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)
         return lambda: step(*tokens, state)
-    from fla.ops.rwkv7 import fused_mul_recurrent_rwkv7 as step  # its kernel for decoding
+    from fla.ops.rwkv7 import fused_mul_recurrent_rwkv7  # its kernel for decoding
 
     r, w, k, v, a, b = tokens
     inputs, transposed = (r, w, k, v, -a, (b / -a).nan_to_num()), state.mT.contiguous()
 
     def run() -> Sequence[Tensor]:
-        y, after = step(*inputs, initial_state=transposed, output_final_state=True)
+        y, after = fused_mul_recurrent_rwkv7(
+            *inputs, initial_state=transposed, output_final_state=True
+        )
         return y, after.mT
 
     return run

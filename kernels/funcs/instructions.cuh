@@ -6,7 +6,7 @@
 namespace seqfuse::gpu {
 
 __device__ __forceinline__ char* DynamicShared() {
-  extern __shared__ uint4 dynamic_shared[];
+  extern __shared__ __align__(1024) uint4 dynamic_shared[];
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
@@ -49,10 +49,10 @@ __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;
 template <bool kTransposed>
 __device__ __forceinline__ uint4 LoadMatrices(const void* row) {
   uint4 words;
-#define SEQFUSE_LOAD(form)                                                             \
+#define SEQFUSE_LOAD(form)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)            \
-               : "r"(SharedAddress(row))                                               \
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)               \
+               : "r"(SharedAddress(row))                                                  \
                : "memory")
   if constexpr (kTransposed) {
     SEQFUSE_LOAD(".trans");
@@ -67,10 +67,10 @@ __device__ __forceinline__ uint4 LoadMatrices(const void* row) {
 template <bool kTransposed>
 __device__ __forceinline__ void StoreMatrices(void* row, const uint4& words) {
 #if __CUDA_ARCH__ >= 900
-#define SEQFUSE_STORE(form)                                                                \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" :: \
-                   "r"(SharedAddress(row)),                                                \
-               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)                      \
+#define SEQFUSE_STORE(form)                                                     \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                             \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(SharedAddress(row)), \
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)           \
                : "memory")
   if constexpr (kTransposed) {
     SEQFUSE_STORE(".trans");

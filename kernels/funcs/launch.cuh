@@ -40,10 +40,12 @@ inline int SharedLimit(int device) {
   return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
 }
 
-// What a kernel with a choice may use. SEQFUSE_PORTABLE=1 makes it choose as on sm_80.
-inline size_t UsableShared(int device) {
-  const int limit = SharedLimit(device), portable = 163 << 10;
-  return limit > portable && EnvironmentFlag("SEQFUSE_PORTABLE") ? portable : limit;
+// Whether the code that this device would run was compiled for Hopper.
+template <typename Kernel>
+bool RunsHopperCode(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  Check(cudaFuncGetAttributes(&attributes, kernel), "looking up a kernel");
+  return attributes.ptxVersion == 90;
 }
 
 // A kernel that wants more than 48 KB must say so. It asks for all, which no other thread can undo.

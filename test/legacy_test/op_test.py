@@ -169,6 +169,8 @@ class OpTest:
             if not runner.own_kernels_work:
                 pytest.skip("this Paddle's own GPU kernels cannot cast")
             dtype = "bfloat16"
+            for name in set(self.autocasts) & set(inputs):  # Paddle 2.6's cast would truncate
+                inputs[name] = inputs[name].astype(DTYPES[dtype]).astype(np.float32)
         expected, backward = self.reference(**widened(inputs), **case.attrs)
         seeds = [
             None if seed is None else layout(seed.astype(DTYPES[self.dtype_of(index, case, dtype)]))

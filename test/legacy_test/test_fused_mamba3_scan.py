@@ -48,9 +48,9 @@ def run(runner, case, dtype, seeds=()):
 @in_torch
 @each_half
 @pytest.mark.parametrize("dims", [(64, 64), (64, 128), (128, 64), (128, 128)], ids=str)
-@pytest.mark.parametrize("setting", ["SEGMENT_CHUNKS=", "SEGMENT_CHUNKS=1", "PORTABLE=1"])
-def test_segments_and_the_portable_path(eager, setting, dims, dtype, monkeypatch):
-    monkeypatch.setenv(*f"SEQFUSE_{setting}".split("="))
+@pytest.mark.parametrize("chunks", ["", "1", "2"])
+def test_segments(eager, chunks, dims, dtype, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     bounds = [0, 20, 20, 276, 410]
     case = make_case(
         (1, 410, 2, *dims), True, angles=32, cu_seqlens=bounds, output_final_state=True

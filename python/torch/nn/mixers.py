@@ -48,7 +48,8 @@ class RWKV7TimeMix(rwkv7.TimeMix, torch.nn.Module):
     __doc__ = rwkv7.TimeMix.__doc__
     _kit = _KIT
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        state, prefix, *rest = arguments
         unused = [f"{prefix}v{index}" for index in range(3) if self.layer_id == 0]
         used = {key: value for key, value in state.items() if key not in unused}
         super()._load_from_state_dict(used, prefix, *rest, **options)

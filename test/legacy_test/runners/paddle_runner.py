@@ -15,6 +15,7 @@ import paddle.device.cuda.graphs
 import pytest
 from paddle import inference
 from paddle.distributed.fleet.utils import recompute
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 
 from seqfuse import _core
 from seqfuse._paddle.gpu_check import gpu_problem
@@ -181,6 +182,7 @@ class Runner(BaseRunner):
         return self._run_by_position(layer, function, inputs, *rest)
 
     def run_sot(self, function, inputs, *rest):
+        OpcodeExecutorCache().clear()  # or it would reuse what it traced for another case
         layer = paddle.jit.to_static(Present(function, inputs), full_graph=False)
         return self._run_by_position(layer, function, inputs, *rest)
 

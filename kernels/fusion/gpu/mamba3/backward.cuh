@@ -23,21 +23,22 @@ struct alignas(16) TermParts {
 
 template <int kDim>
 struct BackwardMemory {
+  static constexpr int kCount = Strips<kDim>::kCount;
+
   struct Stage {
-    char q[kMatrixBytes<kDim>], k[kMatrixBytes<kDim>];  // they give way to their gradients
-    char state[kMatrixBytes<kDim>];                     // then the angles' gradient
-    char v[kMatrixBytes<64>];
-    char out[kMatrixBytes<64>];  // dy, then dO
-    char z[kMatrixBytes<64>];    // then dy silu'(z), then dz
+    Panel q[kCount], k[kCount];  // they give way to their gradients
+    Panel state[kCount];         // then the angles' gradient
+    Panel v;
+    Panel out;  // dy, then dO
+    Panel z;    // then dy silu'(z), then dz
   };
 
-  char grad[kMatrixBytes<kDim>], mixed[kMatrixBytes<64>], mixed_grad[kMatrixBytes<64>],
-      v_grad[kMatrixBytes<64>];
-  char angles[kMatrixBytes<kDim>];
+  Panel grad[kCount], angles[kCount], mixed, mixed_grad, v_grad;
   Weights weights[2];
+  float theta[2][kThreads];
   Cursor cursors[kStreams];
   TermParts terms;
-  alignas(128) Stage stages[2];  // the second only if pipelined
+  Stage stages[2];  // the second only if pipelined
 };
 
 template <typename T, int kDim>
@@ -55,8 +56,8 @@ class Retreater {
   __device__ __forceinline__ void Run() {
     const int last = block_.Chunks() - 1;
     const bool whole = !params_.summarising;
-    if (last >= 0) Fetch(last), FetchTurns(last);
-    if (weigher_.IsOwn()) weigher_.Fetch(block_, last), Weigh(last);
+    if (last >= 0) FetchValues(last), FetchKeys(last), turner_.Fetch(block_, last);
+    Patch{}.Store<T>(shared_.mixed), Patch{}.Store<T>(shared_.mixed_grad);
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
       const int pair = Strips<kDim>::PairIndex(strip);
@@ -70,35 +71,56 @@ class Retreater {
     for (int chunk = last;; --chunk) {
       AwaitCopies();
       __syncthreads();
-      if (whole && chunk < last) Flush(chunk + 1);
+      // Stores come in two lots, since a burst of them stalls the warps.
+      const bool flushes = whole && chunk < last,
+                 fetches = kPipelined ? chunk > 0 : chunk < last && chunk >= 0;
+      const auto swap_keys = [&] {
+        if (flushes) FlushKeys(chunk + 1);
+        if (fetches) FetchKeys(chunk - kPipelined);
+      };
+      if (flushes) FlushValues(chunk + 1);
+      if (fetches) FetchValues(chunk - kPipelined);
+      if (!kPipelined || chunk < 0) swap_keys();
       if (chunk < 0) break;
-      if (params_.pipelined ? chunk > 0 : chunk < last) Fetch(chunk - params_.pipelined);
-      if (!params_.pipelined && chunk < last) AwaitCopies(), __syncthreads();
+      if (!kPipelined && fetches) AwaitCopies(), __syncthreads();
       Stage& stage = StageOf(chunk);
       const Weights& weights = shared_.weights[chunk & 1];
-      float steps[kCount];
-      turner_.Run(theta_, weights, {stage.q}, {whole ? stage.k : nullptr}, steps);
+      float theta[kCount], steps[kCount];
+#pragma unroll
+      for (int strip = 0; strip < kCount; ++strip)
+        theta[strip] = block_.ThetaBefore(chunk, strip, shared_.theta[chunk & 1]);
+      turner_.Run(theta, weights, stage.q, whole ? stage.k : nullptr, steps);
       if (w_.in.z) Ungate(stage);
-      if (whole) carry_.state.template Store<T>({shared_.grad});
+      if (whole) carry_.state.template Store<T>(shared_.grad);
       if (whole && block_.StartsSequence(chunk))
-        block_.LoadState(w_.entering).template Store<T>({stage.state});
+        block_.LoadState(w_.entering).template Store<T>(stage.state);
+      const auto retreat = [&] {
+        if (kPipelined) swap_keys();
+        if (chunk > 0) turner_.Fetch(block_, chunk - 1);
+        const float decay = weights.Decay();
+        carry_.decay *= decay, carry_.state.Scale([&](int) { return decay; });
+        carry_.state.template AddProduct<T, true, false, true>(stage.out, stage.q,
+                                                               weights.from_start);
+      };
 
+      PublishOperands();
       __syncthreads();
-      if (chunk > 0) FetchTurns(chunk - 1);
-      Patch out, v_grad;
-      if (whole) {
-        out = Patch::Product<T, kDim>({stage.q}, {stage.state}), out.ScaleRows(weights.from_start);
-        v_grad = Patch::Product<T, kDim>({stage.k}, {shared_.grad}),
-        v_grad.ScaleRows(weights.to_end);
-        if (!Patch::IsAboveDiagonal()) Mix(stage, weights);
+      if (!whole) {
+        retreat();
+        continue;
       }
-      if (weigher_.IsOwn()) Weigh(chunk - 1);
-      const float decay = weights.Decay();
-      carry_.decay *= decay, carry_.state.Scale([&](int) { return decay; });
-      carry_.state.template AddProduct<T, true, false, true>({stage.out}, {stage.q},
-                                                             weights.from_start);
-      if (!whole) continue;
+      Patch out, v_grad, scores, score_grads;
+      Patch::Open(out, v_grad, scores, score_grads);
+      scores.SetProduct<T, kCount>(stage.q, stage.k),
+          score_grads.SetProduct<T, 1>(&stage.out, &stage.v);
+      out.SetProduct<T, kCount>(stage.q, stage.state),
+          v_grad.SetProduct<T, kCount>(stage.k, shared_.grad);
+      CloseProducts();
+      retreat();
+      Patch::Await(out, v_grad, scores, score_grads);
+      if (!Patch::IsAboveDiagonal()) Mix(weights, scores, score_grads);
 
+      PublishOperands();
       __syncthreads();
       FinishValues(stage, weights, out, v_grad);
       FinishKeys(stage, weights);
@@ -111,44 +133,38 @@ class Retreater {
   using Stage = typename BackwardMemory<kDim>::Stage;
   static constexpr int kCount = Strips<kDim>::kCount;
 
-  __device__ Stage& StageOf(int chunk) const { return shared_.stages[chunk & params_.pipelined]; }
+  __device__ Stage& StageOf(int chunk) const { return shared_.stages[chunk & kPipelined]; }
 
-  __device__ __forceinline__ void Fetch(int chunk) const {
+  __device__ __forceinline__ void FetchValues(int chunk) const {
     Stage& stage = StageOf(chunk);
-    block_.Fetch(kQ, chunk, Tile<kDim>{stage.q}), block_.Fetch(kY, chunk, Tile<64>{stage.out});
-    if (w_.in.z) block_.Fetch(kZ, chunk, Tile<64>{stage.z});
-    if (params_.summarising) return;
-    block_.Fetch(kK, chunk, Tile<kDim>{stage.k}), block_.Fetch(kV, chunk, Tile<64>{stage.v});
-    if (!block_.StartsSequence(chunk)) block_.FetchCheckpoint(chunk, {stage.state});
+    block_.Fetch(kY, chunk, stage.out), block_.FetchWeights(chunk, shared_.weights[chunk & 1]);
+    if (w_.in.z) block_.Fetch(kZ, chunk, stage.z);
+    if (!params_.summarising) block_.Fetch(kV, chunk, stage.v);
+    block_.FetchCheckpoint(chunk, params_.summarising ? nullptr : stage.state,
+                           shared_.theta[chunk & 1]);
   }
 
-  __device__ __forceinline__ void FetchTurns(int chunk) {
-    turner_.Fetch(block_, chunk);
-#pragma unroll
-    for (int strip = 0; strip < kCount; ++strip) theta_[strip] = block_.ThetaBefore(chunk, strip);
-  }
-
-  __device__ __forceinline__ void Weigh(int chunk) {
-    weigher_.Publish(block_, shared_.weights[chunk & 1]), weigher_.Fetch(block_, chunk - 1);
+  __device__ __forceinline__ void FetchKeys(int chunk) const {
+    block_.Fetch(kQ, chunk, StageOf(chunk).q);
+    if (!params_.summarising) block_.Fetch(kK, chunk, StageOf(chunk).k);
   }
 
   __device__ __forceinline__ static void Ungate(Stage& stage) {
-    Patch grads = Patch::Load<T>({stage.out}), gates = Patch::Load<T>({stage.z});
+    Patch grads = Patch::Load<T>(stage.out), gates = Patch::Load<T>(stage.z);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const Gate<float> gate(gates[i]);
       gates[i] = grads[i] * gate.slope, grads[i] *= gate.value;
     }
-    grads.Store<T>({stage.out}), gates.Store<T>({stage.z});
+    grads.Store<T>(stage.out), gates.Store<T>(stage.z);
   }
 
   // Finds M and dM, and the gradients of L's factor and gamma.
-  __device__ __forceinline__ void Mix(Stage& stage, const Weights& weights) const {
-    const Patch scores = Patch::Product<T, kDim>({stage.q}, {stage.k});
-    const Patch score_grads = Patch::Product<T, 64>({stage.out}, {stage.v});
+  __device__ __forceinline__ void Mix(const Weights& weights, const Patch& scores,
+                                      const Patch& score_grads) const {
     const Mixing mixing(weights);
-    mixing.Of(scores, direct_).template Store<T>({shared_.mixed});
-    mixing.Of(score_grads, 0).template Store<T>({shared_.mixed_grad});
+    mixing.Of(scores, direct_).template Store<T>(shared_.mixed);
+    mixing.Of(score_grads, 0).template Store<T>(shared_.mixed_grad);
     TermParts& terms = shared_.terms;
     float sums[8] = {};  // of the lane's columns
 #pragma unroll
@@ -173,41 +189,45 @@ class Retreater {
     terms.factor[2 + Patch::Block()][Patch::Column(own / 2 * 4 + own % 2)] = sums[0];
   }
 
-  // `out` and `v_grad` come with their parts through the state, the latter without factor.
+  // `out` and `v_grad` come with their parts through the state, not yet weighted.
   __device__ __forceinline__ void FinishValues(Stage& stage, const Weights& weights, Patch& out,
                                                Patch& v_grad) const {
-    const Patch v = Patch::Load<T>({stage.v});
+    const Patch v = Patch::Load<T>(stage.v);
+    out.ScaleRows(weights.from_start), v_grad.ScaleRows(weights.to_end);
     Patch::StoreRows(v_grad.RowDots(v), shared_.terms.factor[Patch::Half()]);
     v_grad.ScaleRows(weights.factor);
-    out.AddProduct<T, false>({shared_.mixed}, {stage.v});
-    v_grad.AddProduct<T, true>({shared_.mixed}, {stage.out});
-    v_grad.Store<T>({shared_.v_grad});
-    const float2 ending = out.RowDots(Patch::Load<T>({stage.out})), starting = v_grad.RowDots(v);
+    Patch::Open(out, v_grad);
+    out.AddProduct<T, false>(shared_.mixed, stage.v);
+    v_grad.AddProduct<T, true>(shared_.mixed, stage.out);
+    CloseProducts();
+    const Patch out_grad = Patch::Load<T>(stage.out), slopes = Patch::Load<T>(stage.z);
+    Patch::Await(out, v_grad);
+    v_grad.Store<T>(shared_.v_grad);
+    const float2 ending = out.RowDots(out_grad), starting = v_grad.RowDots(v);
     Patch::StoreRows({ending.x - starting.x, ending.y - starting.y},
                      shared_.terms.falls[Patch::Half()]);
     if (!w_.in.z) return;
-    const Patch slopes = Patch::Load<T>({stage.z});
+
 #pragma unroll
     for (int i = 0; i < 16; ++i) out[i] *= slopes[i];
-    out.Store<T>({stage.z});
+    out.Store<T>(stage.z);
   }
 
   // A warp reads only its own strips of q, k and W here, so it may overwrite them.
   __device__ __forceinline__ void FinishKeys(Stage& stage, const Weights& weights) {
-    const Tile<kDim> tiles[] = {{stage.q}, {stage.k}};
+    Panel* const panels[] = {stage.q, stage.k};
     Strips<kDim> grads[2];
-    grads[0].template AddProduct<T, false, false>({stage.out}, {stage.state});
-    grads[1].template AddProduct<T, false, false>({stage.v}, {shared_.grad});
+    grads[0].template AddProduct<T, false, false>(stage.out, stage.state);
+    grads[1].template AddProduct<T, false, false>(stage.v, shared_.grad);
     grads[0].Scale([&](int i) { return weights.from_start[Strips<kDim>::Row(i)]; });
     grads[1].Scale([&](int i) { return weights.kept[Strips<kDim>::Row(i)]; });
-    grads[0].template AddProduct<T, false, true>({shared_.mixed_grad}, tiles[1]);
-    grads[1].template AddProduct<T, true, true>({shared_.mixed_grad}, tiles[0]);
+    grads[0].template AddProduct<T, false, true>(shared_.mixed_grad, panels[1]);
+    grads[1].template AddProduct<T, true, true>(shared_.mixed_grad, panels[0]);
 
     float along = 0, turn_dt[8] = {};
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      const int piece = Strips<kDim>::Piece(strip);
-      const StripWords state = StripWords::Load<false>(Tile<kDim>{stage.state}, piece);
+      const StripWords state = StripWords::Load<false>(stage.state[strip]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) along += state.At<T>(i).Dot(carry_.state.At(strip, i));
       if (!turner_.Turns(strip)) continue;
@@ -216,7 +236,7 @@ class Retreater {
       for (int i = 0; i < 8; ++i) across += state.At<T>(i).Cross(carry_.state.At(strip, i));
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const StripWords turned = StripWords::Load<false>(tiles[which], piece);
+        const StripWords turned = StripWords::Load<false>(panels[which][strip]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           Pair<float> grad = grads[which].At(strip, i);
@@ -226,11 +246,11 @@ class Retreater {
         }
       }
       AngleGrads(strip, weights, final_turns_[strip] - ColumnSum(across), falls, turn_dt)
-          .Store(Tile<kDim>{stage.state}, piece);
+          .Store(stage.state[strip]);
     }
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      grads[which].template Store<T>(tiles[which]);
+      grads[which].template Store<T>(panels[which]);
 #pragma unroll
       for (int i = 0; i < 8 * kCount; ++i) {
         const Pair<float> grad = grads[which].At(i / 8, i % 8);
@@ -261,13 +281,19 @@ class Retreater {
     return grads;
   }
 
-  __device__ __forceinline__ void Flush(int chunk) {
+  __device__ __forceinline__ void FlushKeys(int chunk) const {
+    block_.Flush(kQGrad, chunk, StageOf(chunk).q), block_.Flush(kKGrad, chunk, StageOf(chunk).k);
+  }
+
+  __device__ __forceinline__ void FlushValues(int chunk) {
     Stage& stage = StageOf(chunk);
-    block_.Flush(kQGrad, chunk, Tile<kDim>{stage.q}),
-        block_.Flush(kKGrad, chunk, Tile<kDim>{stage.k});
-    block_.Flush(kAnglesGrad, chunk, Tile<kDim>{stage.state});
-    block_.Flush(kVGrad, chunk, Tile<64>{shared_.v_grad});
-    if (w_.in.z) block_.Flush(kZGrad, chunk, Tile<64>{stage.z});
+#pragma unroll
+    for (int strip = 0; strip < kCount; ++strip) {
+      if (4 * kWarps * strip < w_.angles)
+        block_.Flush(kAnglesGrad, chunk, stage.state[strip], strip);
+    }
+    block_.Flush(kVGrad, chunk, shared_.v_grad);
+    if (w_.in.z) block_.Flush(kZGrad, chunk, stage.z);
     if (WarpIndex() <= kTerms) FlushTerm(chunk, WarpIndex());
   }
 
@@ -321,10 +347,10 @@ class Retreater {
   const Work<float>& w_;
   BackwardMemory<kDim>& shared_;
   Turner<T, kDim> turner_;
-  Weigher<T, kDim> weigher_;
+
   Carry<kDim> carry_;
   const float direct_;
-  float theta_[kCount] = {}, final_turns_[kCount] = {}, d_grad_ = 0;
+  float final_turns_[kCount] = {}, d_grad_ = 0;
   Pair<float> bias_grads_[2][kCount] = {};
 };
 

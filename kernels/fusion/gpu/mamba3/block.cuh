@@ -5,22 +5,24 @@
 
 #include "kernels/funcs/segments.cuh"
 #include "kernels/fusion/common/mamba3/ends.h"
-#include "kernels/fusion/gpu/mamba3/fragments.cuh"
+#include "kernels/fusion/gpu/mamba3/weights.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
 struct ChunkedParams {
   Work<float> work;
   Segments segments;
+  const Weights* weights;
 
   // [blocks, Carry::kFloats, kThreads]. A segment takes W to `decay W + X`. The pass that
   // summarises finds these with theta from 0, and in the main pass a block chains those of the
   // segments before its own. The backward pass does the same in reverse.
   float* summaries;
   bool summarising;
-
-  bool pipelined;  // whether shared memory has room to load one chunk during another
 };
+
+// Only Hopper has the shared memory to load one chunk during another.
+inline constexpr bool kPipelined = kHasWarpgroups;
 
 // What passes from chunk to chunk: a warp's part of W or of its gradient, and its pairs' theta.
 template <int kDim>
@@ -32,13 +34,14 @@ struct Carry {
   float decay = 1;  // of the chunks so far
 };
 
-// The tensors that pass through tiles. A piece of angles is four floats.
+// The tensors that pass through panels. A piece of angles is four floats.
 enum Stream { kQ, kK, kAngles, kV, kZ, kY, kQGrad, kKGrad, kAnglesGrad, kVGrad, kZGrad, kStreams };
 
 // Token t of the segment starts at `base + t * stride`, and has this many 16-byte pieces.
 struct alignas(16) Cursor {
   char* base;
-  int stride, pieces;
+  uint32_t stride;
+  int pieces;
 };
 
 template <typename T, int kDim>
@@ -55,7 +58,11 @@ class Block {
         span(params.segments.AtSlot(slot)),
         length(span.end - span.begin),
         params_(params),
-        cursors_(cursors) {}
+        cursors_(cursors),
+        weights_(params.weights +
+                 (w.spans.FirstSlot(span.sequence, kChunk) + (span.begin - span.first) / kChunk) *
+                     w.heads +
+                 head) {}
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
@@ -76,7 +83,7 @@ class Block {
       const int width = kind >= kV ? w.value_dim - skipped : kind == kAngles ? w.angles : w.key_dim;
       cursors_[stream] = {
           static_cast<char*>(view->values.data) + (view->Offset(site) + skipped) * size,
-          int(view->step_stride * size), *view ? width * size / 16 : 0};
+          uint32_t(view->step_stride * size), *view ? width * size / 16 : 0};
     }
     __syncthreads();
     return true;
@@ -89,51 +96,71 @@ class Block {
     return {span.batch, span.begin + chunk * kChunk + t, head};
   }
 
-  // Starts to load a chunk, from piece `first` on. What the tensor lacks becomes zeros.
-  template <int kColumns>
-  __device__ __forceinline__ void Fetch(Stream stream, int chunk, Tile<kColumns> tiles,
-                                        int first = 0) const {
-    ForPieces(stream, chunk, tiles, first, CopyAsync);
+  // Starts to load one panel of a chunk. What the tensor lacks becomes zeros.
+  __device__ __forceinline__ void Fetch(Stream stream, int chunk, Panel& panel,
+                                        int index = 0) const {
+    const Pieces pieces = PiecesOf(stream, chunk, index);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) CopyAsync(Own(panel, i), pieces.at[i], pieces.exist[i]);
   }
 
   // A thread writes out the very pieces that it fetches, so it needs no barrier between the two.
-  template <int kColumns>
-  __device__ __forceinline__ void Flush(Stream stream, int chunk, Tile<kColumns> tiles) const {
-    uint4 pieces[kColumns / 32];
-    int loaded = 0, stored = 0;
-    ForPieces(stream, chunk, tiles, 0, [&](char* own, char*, bool exists) {
-      if (exists) pieces[loaded] = *reinterpret_cast<uint4*>(own);
-      ++loaded;
-    });
-    ForPieces(stream, chunk, tiles, 0, [&](char*, char* to, bool exists) {
-      if (exists) StoreGlobal(to, pieces[stored]);
-      ++stored;
-    });
+  __device__ __forceinline__ void Flush(Stream stream, int chunk, Panel& panel,
+                                        int index = 0) const {
+    const Pieces pieces = PiecesOf(stream, chunk, index);
+    const uint4 values[kOwn] = {*Own(panel, 0), *Own(panel, 1)};
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (pieces.exist[i]) StoreGlobal(pieces.at[i], values[i]);
+    }
+  }
+
+  __device__ __forceinline__ void Fetch(Stream stream, int chunk, Panel (&panels)[kCount]) const {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) Fetch(stream, chunk, panels[index], index);
+  }
+
+  __device__ __forceinline__ void Flush(Stream stream, int chunk, Panel (&panels)[kCount]) const {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) Flush(stream, chunk, panels[index], index);
+  }
+
+  __device__ __forceinline__ void FetchWeights(int chunk, Weights& weights) const {
+    const uint4* from = reinterpret_cast<const uint4*>(weights_ + chunk * w.heads) + threadIdx.x;
+    if (threadIdx.x < sizeof(Weights) / 16)
+      CopyAsync(reinterpret_cast<uint4*>(&weights) + threadIdx.x, from, true);
   }
 
   // The checkpoint before a chunk lies where the chunk before has its tokens in `saved`. It is an
-  // image of W's tiles, and then a float for each thread, which holds theta many times over.
-  __device__ void SaveCheckpoint(int chunk, Tile<kDim> state, const float (&theta)[kCount]) const {
+  // image of W's panels, and then a float for each thread, which holds theta many times over.
+  __device__ __forceinline__ void SaveCheckpoint(int chunk, Panel* state,
+                                                 const float (&theta)[kCount]) const {
     uint4* to = Saved(chunk - 1, kChunk);
+    uint4 pieces[kCount * kOwn];
 #pragma unroll
-    for (int i = 0; i < kStateVectors; i += kThreads) {
-      StoreGlobal(to + threadIdx.x + i, reinterpret_cast<uint4*>(state.memory)[threadIdx.x + i]);
-    }
+    for (int i = 0; i < kCount * kOwn; ++i)
+      pieces[i] = state[i / kOwn].vectors[i % kOwn * kThreads + threadIdx.x];
+#pragma unroll
+    for (int i = 0; i < kCount * kOwn; ++i) StoreGlobal(to + threadIdx.x + i * kThreads, pieces[i]);
     reinterpret_cast<float*>(to + kStateVectors)[threadIdx.x] =
         LaneIndex() & 4 ? theta[kCount - 1] : theta[0];
   }
 
-  __device__ void FetchCheckpoint(int chunk, Tile<kDim> state) const {
-    char* own = OwnPiece(state);
-    const char* from = reinterpret_cast<char*>(Saved(chunk - 1, kChunk)) + (own - state.memory);
+  // Null panels are not wanted.
+  __device__ __forceinline__ void FetchCheckpoint(int chunk, Panel* state, float* theta) const {
+    if (StartsSequence(chunk)) return;
+    const uint4* from = Saved(chunk - 1, kChunk);
+    if (threadIdx.x < kThreads / 4)
+      CopyAsync(theta + 4 * threadIdx.x, from + kStateVectors + threadIdx.x, true);
+    if (!state) return;
+    from += Own(*state, 0) - state->vectors;
 #pragma unroll
-    for (int i = 0; i < kStateVectors; i += kThreads) CopyAsync(own + 16 * i, from + 16 * i, true);
+    for (int i = 0; i < kCount * kOwn; ++i)
+      CopyAsync(Own(state[i / kOwn], i % kOwn), from + i * kThreads, true);
   }
 
-  __device__ float ThetaBefore(int chunk, int strip) const {
-    if (StartsSequence(chunk)) return InitialTheta(strip);
-    return reinterpret_cast<const float*>(Saved(chunk - 1, kChunk) +
-                                          kStateVectors)[(threadIdx.x & ~4) + 4 * strip];
+  __device__ float ThetaBefore(int chunk, int strip, const float* fetched) const {
+    return StartsSequence(chunk) ? InitialTheta(strip) : fetched[(threadIdx.x & ~4) + 4 * strip];
   }
 
   // No checkpoint lies at a sequence's last chunk.
@@ -224,25 +251,30 @@ class Block {
                : 0;
   }
 
-  // The thread's first. Its others are kThreads pieces apart.
-  template <int kColumns>
-  __device__ static char* OwnPiece(Tile<kColumns> tiles) {
-    return tiles.Piece(threadIdx.x / (kColumns / 8), threadIdx.x % (kColumns / 8));
+  static constexpr int kOwn = Panel::kVectors / kThreads;  // a thread's pieces of a panel
+
+  __device__ static uint4* Own(Panel& panel, int i) {
+    return reinterpret_cast<uint4*>(panel.Rows().Piece(threadIdx.x / 8, threadIdx.x % 8)) +
+           i * kThreads;
   }
 
-  // Calls `action(piece in the tiles, piece in the tensor, whether it exists there)`.
-  template <int kColumns, typename Action>
-  __device__ __forceinline__ void ForPieces(Stream stream, int chunk, Tile<kColumns> tiles,
-                                            int first, const Action& action) const {
-    constexpr int kPieces = kColumns / 8, kRows = kThreads / kPieces;
+  // The same pieces in a tensor.
+  struct Pieces {
+    char* at[kOwn];
+    bool exist[kOwn];
+  };
+
+  __device__ __forceinline__ Pieces PiecesOf(Stream stream, int chunk, int panel) const {
     const auto cursor = BitCast<Cursor>(reinterpret_cast<const uint4*>(cursors_)[stream]);
-    const int piece = first + threadIdx.x % kPieces, t = chunk * kChunk + threadIdx.x / kPieces;
+    const int piece = threadIdx.x % 8;
+    Pieces pieces;
 #pragma unroll
-    for (int i = 0; i < kChunk; i += kRows) {
-      action(OwnPiece(tiles) + 2 * i * kColumns,
-             cursor.base + 16 * piece + int64_t{t + i} * cursor.stride,
-             piece < cursor.pieces && t + i < length);
+    for (int i = 0; i < kOwn; ++i) {
+      const uint32_t t = chunk * kChunk + (threadIdx.x + i * kThreads) / 8;
+      pieces.at[i] = cursor.base + 16 * piece + uint64_t{t} * cursor.stride + 128 * panel;
+      pieces.exist[i] = 8 * panel + piece < cursor.pieces && t < length;
     }
+    return pieces;
   }
 
   // It happens once in a kernel, so it stays out of line.
@@ -283,6 +315,7 @@ class Block {
 
   const ChunkedParams& params_;
   Cursor* const cursors_;
+  const Weights* const weights_;
 };
 
 }  // namespace seqfuse::gpu::mamba3

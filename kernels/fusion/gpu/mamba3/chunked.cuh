@@ -17,14 +17,15 @@ template <typename T, int kDim>
 void RunPass(Context& context, const Problem& p, const Spans& spans) {
   const auto kernel = p.backward ? BackwardKernel<T, kDim> : ForwardKernel<T, kDim>;
   const auto bytes = p.backward ? BytesOf<BackwardMemory<kDim>> : BytesOf<ForwardMemory<kDim>>;
-  const bool pipelined = bytes(true) <= UsableShared(context.device.index);
-  LaunchShape shape{dim3(1), dim3(kThreads), bytes(pipelined)};
+  LaunchShape shape{dim3(1), dim3(kThreads), bytes(RunsHopperCode(kernel))};
   const int64_t slices = CeilDiv(p.value_dim, kSlice);
   const Segments segments = Segments::Plan(spans, p.heads * slices, kChunk,
                                            ResidentBlocks(context, kernel, shape), /*least=*/1.7);
   Backend backend{context};
   Frame<float, T, Backend> frame(backend, p, spans, slices, segments.length);
-  ChunkedParams params{frame.work, segments, nullptr, /*summarising=*/true, pipelined};
+  Weights* weights = context.Workspace<Weights>(spans.Slots(kChunk) * p.heads);
+  ForSpans<Weigh>(backend, Weighing{p, spans, weights}, kChunk);
+  ChunkedParams params{frame.work, segments, weights, nullptr, /*summarising=*/true};
   shape.grid = GridOf(segments.Slots() * p.heads * slices);
   if (segments.MayCut()) {
     params.summaries =
@@ -38,7 +39,8 @@ void RunPass(Context& context, const Problem& p, const Spans& spans) {
 
 template <typename T, int kDim>
 bool RunPadded(Context& context, Problem p, const Spans& spans) {
-  if (BytesOf<BackwardMemory<kDim>>(false) > UsableShared(context.device.index)) return false;
+  if (BytesOf<BackwardMemory<kDim>>(false) > size_t(SharedLimit(context.device.index)))
+    return false;
   const auto align = [&](TokenView& view, int64_t heads, int64_t width) {
     view = WithVectors(context, view, p.batch_size, p.seq_len, heads, width);
   };

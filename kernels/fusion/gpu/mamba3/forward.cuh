@@ -9,16 +9,17 @@ namespace seqfuse::gpu::mamba3 {
 
 template <int kDim>
 struct ForwardMemory {
+  static constexpr int kCount = Strips<kDim>::kCount;
+
   struct Stage {
-    char q[kMatrixBytes<kDim>], k[kMatrixBytes<kDim>], v[kMatrixBytes<64>];
-    char z[kMatrixBytes<64>];  // it gives way to y
+    Panel q[kCount], k[kCount], v;
+    Panel z;  // it gives way to y
   };
 
-  char state[kMatrixBytes<kDim>], mixed[kMatrixBytes<64>];
-  char angles[kMatrixBytes<kDim>];
+  Panel state[kCount], angles[kCount], mixed;
   Weights weights[2];
   Cursor cursors[kStreams];
-  alignas(128) Stage stages[2];  // the second only if pipelined
+  Stage stages[2];  // the second only if pipelined
 };
 
 template <typename T, int kDim>
@@ -32,66 +33,74 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int chunks = block.Chunks();
   const bool emits = !params.summarising && w.y, saves = !params.summarising && w.saved;
   const float direct = w.in.d.Load<float>(block.SiteOf(0), 0);
-  const Tile<kDim> state{shared.state};
-  const Tile<64> mixed{shared.mixed};
-  const auto stage_of = [&](int chunk) { return &shared.stages[chunk & params.pipelined]; };
+  const auto stage_of = [&](int chunk) { return &shared.stages[chunk & kPipelined]; };
   const auto fetch = [&](int chunk) {
-    auto* stage = stage_of(chunk);
-    block.Fetch(kK, chunk, Tile<kDim>{stage->k}), block.Fetch(kV, chunk, Tile<64>{stage->v});
-    if (emits) block.Fetch(kQ, chunk, Tile<kDim>{stage->q});
-    if (emits && w.in.z) block.Fetch(kZ, chunk, Tile<64>{stage->z});
+    auto& stage = *stage_of(chunk);
+    block.Fetch(kK, chunk, stage.k), block.Fetch(kV, chunk, stage.v);
+    block.FetchWeights(chunk, shared.weights[chunk & 1]);
+    if (emits) block.Fetch(kQ, chunk, stage.q);
+    if (emits && w.in.z) block.Fetch(kZ, chunk, stage.z);
   };
 
   Turner<T, kDim> turner(block, shared.angles);
-  Weigher<T, kDim> weigher;
   if (chunks > 0) fetch(0), turner.Fetch(block, 0);
-  if (weigher.IsOwn())
-    weigher.Fetch(block, 0), weigher.Publish(block, shared.weights[0]), weigher.Fetch(block, 1);
+  Patch{}.Store<T>(shared.mixed);
   Carry<kDim> carry;
   block.Enter(carry);
   for (int chunk = 0;; ++chunk) {
     AwaitCopies();
     __syncthreads();
-    if (emits && chunk > 0) block.Flush(kY, chunk - 1, Tile<64>{stage_of(chunk - 1)->z});
+    if (emits && chunk > 0) block.Flush(kY, chunk - 1, stage_of(chunk - 1)->z);
     if (chunk == chunks) break;
-    if (params.pipelined ? chunk + 1 < chunks : chunk > 0) fetch(chunk + params.pipelined);
-    if (!params.pipelined && chunk > 0) AwaitCopies(), __syncthreads();
+    if (kPipelined ? chunk + 1 < chunks : chunk > 0) fetch(chunk + kPipelined);
+    if (!kPipelined && chunk > 0) AwaitCopies(), __syncthreads();
     const Weights& weights = shared.weights[chunk & 1];
-    const Tile<kDim> q{stage_of(chunk)->q}, k{stage_of(chunk)->k};
-    const Tile<64> v{stage_of(chunk)->v}, z{stage_of(chunk)->z};
+    auto& stage = *stage_of(chunk);
     float theta[kCount], steps[kCount];
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) theta[strip] = carry.theta[strip];
-    turner.Run(theta, weights, {emits ? q.memory : nullptr}, k, steps);
+    turner.Run(theta, weights, emits ? stage.q : nullptr, stage.k, steps);
+    if (!params.summarising) carry.state.template Store<T>(shared.state);
+    const auto advance = [&] {
+      if (chunk + 1 < chunks) turner.Fetch(block, chunk + 1);
+      if (saves && !block.StartsSequence(chunk)) block.SaveCheckpoint(chunk, shared.state, theta);
 #pragma unroll
-    for (int strip = 0; strip < kCount; ++strip)
-      carry.theta[strip] = Wrapped(carry.theta[strip] + M_PI * steps[strip]);
-    if (!params.summarising) carry.state.template Store<T>(state);
+      for (int strip = 0; strip < kCount; ++strip)
+        carry.theta[strip] = Wrapped(carry.theta[strip] + M_PI * steps[strip]);
+      const float decay = weights.Decay();
+      carry.decay *= decay, carry.state.Scale([&](int) { return decay; });
+      carry.state.template AddProduct<T, true, false, true>(stage.v, stage.k, weights.kept);
+    };
 
+    PublishOperands();
     __syncthreads();
-    if (chunk + 1 < chunks) turner.Fetch(block, chunk + 1);
-    if (saves && !block.StartsSequence(chunk)) block.SaveCheckpoint(chunk, state, theta);
-    Patch out;
-    if (emits) out = Patch::Product<T>(q, state), out.ScaleRows(weights.from_start);
-    if (emits && !Patch::IsAboveDiagonal()) {
-      const Patch scores = Patch::Product<T>(q, k);
-      Mixing(weights).Of(scores, direct).template Store<T>(mixed);
+    if (!emits) {
+      advance();
+      continue;
     }
-    if (weigher.IsOwn())
-      weigher.Publish(block, shared.weights[~chunk & 1]), weigher.Fetch(block, chunk + 2);
-    const float decay = weights.Decay();
-    carry.decay *= decay, carry.state.Scale([&](int) { return decay; });
-    carry.state.template AddProduct<T, true, false, true>(v, k, weights.kept);
-    if (!emits) continue;
+    Patch out, scores;
+    Patch::Open(out, scores);
+    scores.SetProduct<T, kCount>(stage.q, stage.k);
+    out.SetProduct<T, kCount>(stage.q, shared.state);
+    CloseProducts();
+    advance();
+    Patch::Await(out, scores);
+    if (!Patch::IsAboveDiagonal())
+      Mixing(weights).Of(scores, direct).template Store<T>(shared.mixed);
+    out.ScaleRows(weights.from_start);
 
+    PublishOperands();
     __syncthreads();
-    out.AddProduct<T, false>(mixed, v);
-    if (w.in.z) {
-      const Patch gates = Patch::Load<T>(z);
+    Patch::Open(out);
+    out.AddProduct<T, false>(shared.mixed, stage.v);
+    CloseProducts();
+    Patch gates = Patch::Load<T>(stage.z);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) out[i] *= Gate<float>(gates[i]).value;
-    }
-    out.Store<T>(z);
+    for (int i = 0; i < 16; ++i) gates[i] = Gate<float>(gates[i]).value;
+    Patch::Await(out);
+#pragma unroll
+    for (int i = 0; w.in.z && i < 16; ++i) out[i] *= gates[i];
+    out.Store<T>(stage.z);
   }
   block.Leave(carry);
   if (saves) block.ClearLastCheckpoint();

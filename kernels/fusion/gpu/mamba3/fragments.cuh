@@ -1,12 +1,12 @@
 // The two ways in which the eight warps of a chunked kernel share a matrix of 64 rows.
 //
 // Matrices that are key_dim wide lie in strips, so that a lane has a pair of channels at eight
-// tokens. The square ones lie in patches. In shared memory a matrix is four tiles, one below the
-// other.
+// tokens. The square ones lie in patches. In shared memory they all lie in panels of 64 columns.
 #pragma once
 
 #include "kernels/funcs/reduce.cuh"
 #include "kernels/funcs/tiles.cuh"
+#include "kernels/funcs/warpgroup.cuh"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 
 namespace seqfuse::gpu::mamba3 {
@@ -15,27 +15,32 @@ inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
 inline constexpr int kBlocks = 4;  // of 16 rows
 static_assert(kChunk == 16 * kBlocks && kSlice == 16 * kBlocks);
 
-// The bytes of a matrix of 64 rows.
-template <int kColumns>
-inline constexpr int kMatrixBytes = kBlocks * Tile<kColumns>::kBytes;
+struct alignas(1024) Panel {
+  static constexpr int kVectors = 64 * 64 / 8;
+
+  uint4 vectors[kVectors];
+
+  __device__ Tile<64> Rows(int block = 0) {
+    return Tile<64>{reinterpret_cast<char*>(vectors)} + block;
+  }
+};
 
 // A strip in 16 bits, or its transpose, which is a right operand with the rows as its inner
 // dimension.
 struct StripWords {
   uint32_t words[8];
 
-  template <bool kTransposed, int kColumns>
-  __device__ static StripWords Load(Tile<kColumns> tiles, int piece) {
-    const uint4 low = LoadMatrices<kTransposed>(tiles.Piece(LaneIndex(), piece));
-    const uint4 high = LoadMatrices<kTransposed>(tiles.Piece(LaneIndex() + 32, piece));
+  // The warp's strip of the panel.
+  template <bool kTransposed>
+  __device__ static StripWords Load(Panel& panel) {
+    const uint4 low = LoadMatrices<kTransposed>(Own(panel, 0)),
+                high = LoadMatrices<kTransposed>(Own(panel, 2));
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
-  template <int kColumns>
-  __device__ void Store(Tile<kColumns> tiles, int piece) const {
-    StoreMatrices<false>(tiles.Piece(LaneIndex(), piece), {words[0], words[1], words[2], words[3]});
-    StoreMatrices<false>(tiles.Piece(LaneIndex() + 32, piece),
-                         {words[4], words[5], words[6], words[7]});
+  __device__ void Store(Panel& panel) const {
+    StoreMatrices<false>(Own(panel, 0), {words[0], words[1], words[2], words[3]});
+    StoreMatrices<false>(Own(panel, 2), {words[4], words[5], words[6], words[7]});
   }
 
   template <typename T>
@@ -48,6 +53,11 @@ struct StripWords {
   template <typename T>
   __device__ void Set(int i, const Pair<float>& pair) {
     words[i] = PackPair<T>(pair.a, pair.b);
+  }
+
+ private:
+  __device__ static char* Own(Panel& panel, int block) {
+    return panel.Rows(block).Piece(LaneIndex(), WarpIndex());
   }
 };
 
@@ -84,25 +94,25 @@ struct Strips {
   }
 
   template <typename T>
-  __device__ void Store(Tile<kDim> tiles) const {
+  __device__ void Store(Panel* panels) const {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
       StripWords rounded;
 #pragma unroll
       for (int i = 0; i < 8; ++i) rounded.Set<T>(i, At(strip, i));
-      rounded.Store(tiles, Piece(strip));
+      rounded.Store(panels[strip]);
     }
   }
 
   // Adds `left` times `right`, with `left` transposed if kTransposed. If kLower, `left` has only
   // zeros above its diagonal. Any `weights` multiply the rows of `right`.
   template <typename T, bool kTransposed, bool kLower, bool kWeighted = false>
-  __device__ __forceinline__ void AddProduct(Tile<64> left, Tile<kDim> right,
+  __device__ __forceinline__ void AddProduct(Panel& left, Panel* right,
                                              const float* weights = nullptr) {
     StripWords operands[kCount];
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip)
-      operands[strip] = StripWords::Load<true>(right, Piece(strip));
+      operands[strip] = StripWords::Load<true>(right[strip]);
 #pragma unroll
     for (int i = 0; kWeighted && i < 8; ++i) {
       const float2 by = *reinterpret_cast<const float2*>(weights + 8 * i + LaneIndex() % 4 * 2);
@@ -116,7 +126,8 @@ struct Strips {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (kLower && (kTransposed ? inner < block : inner > block)) continue;
-        const Left a = kTransposed ? (left + inner).AsLeftT(block) : (left + block).AsLeft(inner);
+        const Left a =
+            kTransposed ? left.Rows(inner).AsLeftT(block) : left.Rows(block).AsLeft(inner);
 #pragma unroll
         for (int strip = 0; strip < kCount; ++strip) {
           Mma<T>(values[strip][block], a.words,
@@ -155,13 +166,15 @@ __device__ __forceinline__ float ColumnSum(float value) {
   return value;
 }
 
-// A warp's 16 rows and 32 columns in float32. The two warps of a scheduler have a high and a low
-// patch, which evens out their work on a triangle.
+// A warp's 16 rows and 32 columns in float32. Each half of the columns is a warpgroup's.
+//
+// A product may still be under way when its call returns. It comes between `Open` and
+// `CloseProducts`, and its result is there after `Await`.
 struct Patch {
   Square squares[2];
 
   __device__ static int Half() { return WarpIndex() / kBlocks; }
-  __device__ static int Block() { return Half() ? kWarps - 1 - WarpIndex() : WarpIndex(); }
+  __device__ static int Block() { return WarpIndex() % kBlocks; }
   __device__ static int Index(int square) { return 2 * Half() + square; }
   __device__ static bool IsAboveDiagonal() { return Index(0) > Block(); }
 
@@ -173,45 +186,71 @@ struct Patch {
   __device__ float operator[](int i) const { return squares[i / 8][i % 8]; }
 
   template <typename T>
-  __device__ static Patch Load(Tile<64> tiles) {
-    return {{Square::Widen<T>((tiles + Block()).AsLeft(Index(0))),
-             Square::Widen<T>((tiles + Block()).AsLeft(Index(1)))}};
+  __device__ static Patch Load(Panel& panel) {
+    const Tile<64> rows = panel.Rows(Block());
+    return {{Square::Widen<T>(rows.AsLeft(Index(0))), Square::Widen<T>(rows.AsLeft(Index(1)))}};
   }
 
   template <typename T>
-  __device__ void Store(Tile<64> tiles) const {
+  __device__ void Store(Panel& panel) const {
 #pragma unroll
     for (int square = 0; square < 2; ++square)
-      (tiles + Block()).Store(squares[square].Round<T>(), Index(square));
+      panel.Rows(Block()).Store(squares[square].Round<T>(), Index(square));
   }
 
-  // `left` times the transpose of `right`.
-  template <typename T, int kColumns>
-  __device__ __forceinline__ static Patch Product(Tile<kColumns> left, Tile<kColumns> right) {
-    Patch product;
+  template <typename... Patches>
+  __device__ __forceinline__ static void Open(Patches&... patches) {
+    (patches.PinAll(), ...), OpenProducts();
+  }
+
+  template <typename... Patches>
+  __device__ __forceinline__ static void Await(Patches&... patches) {
+    AwaitProducts(), (patches.PinAll(), ...);
+  }
+
+  // Sets it to `left` times the transpose of `right`, which are kPanels wide.
+  template <typename T, int kPanels>
+  __device__ __forceinline__ void SetProduct(Panel* left, Panel* right) {
+    if constexpr (kHasWarpgroups) {
+      const Operand a = Operand::Of(left), b = Operand::Of(right, 32 * Half());
 #pragma unroll
-    for (int inner = 0; inner < kColumns / 16; ++inner) {
-      const Left a = (left + Block()).AsLeft(inner);
+      for (int i = 0; i < kPanels * kBlocks; ++i) {
+        const int row = i / kBlocks * 64, column = i % kBlocks * 16;
+        StartProduct<T, false, false>(*this, a.At(row, column), b.At(row, column), i > 0);
+      }
+    } else {
+      *this = {};
 #pragma unroll
-      for (int square = 0; square < 2; ++square) {
-        product.squares[square].AddProduct<T>(a, (right + Index(square)).AsRight(inner));
+      for (int i = 0; i < kPanels * kBlocks; ++i) {
+        const int panel = i / kBlocks, inner = i % kBlocks;
+        const Left a = left[panel].Rows(Block()).AsLeft(inner);
+#pragma unroll
+        for (int square = 0; square < 2; ++square)
+          squares[square].AddProduct<T>(a, right[panel].Rows(Index(square)).AsRight(inner));
       }
     }
-    return product;
   }
 
   // Adds `lower` times `right`, with `lower` transposed if kTransposed. It has only zeros above its
-  // diagonal, and is not read there.
+  // diagonal.
   template <typename T, bool kTransposed>
-  __device__ __forceinline__ void AddProduct(Tile<64> lower, Tile<64> right) {
+  __device__ __forceinline__ void AddProduct(Panel& lower, Panel& right) {
+    if constexpr (kHasWarpgroups) {
+      const Operand a = Operand::Of(&lower), b = Operand::Of(&right, 0, 32 * Half());
 #pragma unroll
-    for (int inner = 0; inner < kBlocks; ++inner) {
-      if (kTransposed ? inner < Block() : inner > Block()) continue;
-      const Left a =
-          kTransposed ? (lower + inner).AsLeftT(Block()) : (lower + Block()).AsLeft(inner);
+      for (int inner = 0; inner < 64; inner += 16) {
+        StartProduct<T, kTransposed, true>(*this, kTransposed ? a.At(inner, 0) : a.At(0, inner),
+                                           b.At(inner, 0), true);
+      }
+    } else {
 #pragma unroll
-      for (int square = 0; square < 2; ++square) {
-        squares[square].AddProduct<T>(a, (right + inner).AsRightT(Index(square)));
+      for (int inner = 0; inner < kBlocks; ++inner) {
+        if (kTransposed ? inner < Block() : inner > Block()) continue;
+        const Left a =
+            kTransposed ? lower.Rows(inner).AsLeftT(Block()) : lower.Rows(Block()).AsLeft(inner);
+#pragma unroll
+        for (int square = 0; square < 2; ++square)
+          squares[square].AddProduct<T>(a, right.Rows(inner).AsRightT(Index(square)));
       }
     }
   }
@@ -232,6 +271,12 @@ struct Patch {
 
   __device__ static void StoreRows(const float2& values, float* to) {
     if (LaneIndex() % 4 == 0) to[Row(0)] = values.x, to[Row(2)] = values.y;
+  }
+
+ private:
+  __device__ __forceinline__ void PinAll() {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) Pin((*this)[i]);
   }
 };
 

@@ -9,7 +9,7 @@ bool SuitsChunks(const Problem& p) {
   if (p.backward && p.seq_len < 16) return false;
   // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
   for (const TokenView& view : {p.in.q, p.in.k, p.in.v, p.in.z, p.in.angles, p.y}) {
-    if (std::max(std::abs(view.step_stride), p.seq_len) >= 1 << 29) return false;
+    if (std::max(view.step_stride, p.seq_len) >= 1 << 29 || view.step_stride < 0) return false;
   }
   if (p.heads * SavedWidth(p.key_dim, p.value_dim) >= 1 << 24) return false;
   return ChunkedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&

@@ -56,7 +56,7 @@ def fused_mamba3_scan(
     tensors += [host.widened(part) for part in parts]
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(tensors[2])
-    arguments = [*tensors, cu_seqlens, output_final_state, save]
+    arguments: list[Any] = [*tensors, cu_seqlens, output_final_state, save]
     outputs: Any = _ops.fused_mamba3_scan(*arguments)
     return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
 

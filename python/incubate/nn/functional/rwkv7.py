@@ -106,6 +106,6 @@ def fused_token_shift(
             raise attributes.wrong_type(
                 "fused_token_shift", "mu", "a tensor or a list of them", each
             )
-    padded = [*mus, *[None] * (_MOST_MIXES - len(mus))]
-    last, *mixed = _ops.fused_token_shift(x, *padded, previous, cu_seqlens)  # type: ignore[call-arg]
+    arguments: list[Any] = [x, *mus, *[None] * (_MOST_MIXES - len(mus)), previous, cu_seqlens]
+    last, *mixed = _ops.fused_token_shift(*arguments)
     return tuple(mixed[: len(mus)]) if several else mixed[0], last
