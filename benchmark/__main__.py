@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from . import families, measure, report, triton_tuning
+from .row import Figures
 
 
 def _versions(packages: list[str]) -> dict[str, str]:
@@ -47,21 +48,26 @@ def main() -> None:
             continue
         gpu, versions, records = torch.cuda.get_device_name(), _versions(family.PACKAGES), []
         setting = ", ".join([gpu, *map(" ".join, versions.items())])
-        with triton_tuning.tuned(family.__name__, setting):
+        rehearses = hasattr(family, "rehearse")
+        with (
+            triton_tuning.tuned(family.__name__, setting) if rehearses else triton_tuning.borrowed()
+        ):
             for row in rows:
-                records.append(measure.measure(row, rate))
-                print(f"{row.table}: {row.name}: {records[-1]['us']}", file=sys.stderr)
+                records.append(
+                    row.record() if isinstance(row, Figures) else measure.measure(row, rate)
+                )
+                print(f"{row.table}: {row.name}", file=sys.stderr)
         count += len(records)
         result = {
             "title": family.TITLE,
-            "gpu": gpu,
+            "machine": gpu,
             "versions": versions,
             "copy_tb_per_s": round(rate / 1e6, 3),
             "rows": records,
         }
         print(report.markdown(result))
         for peer, reason in {
-            k: v for record in records for k, v in record["missing"].items()
+            k: v for record in records for k, v in record.get("missing", {}).items()
         }.items():
             print(f"{peer} is missing: {reason}")
         if output:

@@ -33,7 +33,9 @@ def _times(work: Callable[[], object], count: int, host_seconds: float) -> list[
     return [1e3 * start.elapsed_time(end) for start, end in events]
 
 
-def median_times(works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def median_times(
+    works: Mapping[str, Callable[[], object]], rounds: int = _ROUNDS
+) -> dict[str, float]:
     """The contenders take turns, so that a drifting clock rate affects them alike."""
     plans = {}
     for name, work in works.items():
@@ -46,7 +48,7 @@ def median_times(works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         count = int(_SECONDS_PER_ROUND / (time.perf_counter() - start))
         plans[name] = min(max(count, 2), 30), host_seconds
     samples: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, work in works.items():
             samples[name] += _times(work, *plans[name])
     return {name: statistics.median(times) for name, times in samples.items()}
@@ -64,16 +66,22 @@ def copy_rate() -> float:
     return traffic / median_times({"copy": copy_of(traffic)})["copy"]
 
 
-def _peak_bytes(run: Run) -> int:
+def peak_bytes(run: Run) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
     return torch.cuda.max_memory_allocated() - before
 
 
+def _relative(result: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """The absolute error where the result is all zeros, as some gradients of a lone token are."""
+    size = wanted.norm()
+    return (result - wanted).norm() / torch.where(size > 0, size, 1)
+
+
 def _difference(ours: list[torch.Tensor], run: Run) -> float:
     pairs = zip(ours, (result.detach().float() for result in run()), strict=True)
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+    return float(torch.stack([_relative(a, b) for a, b in pairs]).max())
 
 
 def _errors(row: Row, runs: Mapping[str, Run]) -> dict[str, list[float]]:
@@ -84,7 +92,7 @@ def _errors(row: Row, runs: Mapping[str, Run]) -> dict[str, list[float]]:
     exact, part = row.exact[0](), row.exact[1]
     return {
         name: [
-            float(f"{(result[part] - wanted).norm() / wanted.norm():.2e}")
+            float(f"{_relative(result[part], wanted):.2e}")
             for result, wanted in zip(run(), exact, strict=False)
         ]
         for name, run in runs.items()
@@ -117,7 +125,7 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
         "limit_us": round(row.traffic / bytes_per_microsecond, 2) if row.traffic else None,
         "copy_us": round(times["copy"], 2) if row.traffic else None,
         "us": {name: round(times[name], 2) for name in runs},
-        "peak_bytes": {name: _peak_bytes(run) for name, run in runs.items()},
+        "peak_bytes": {name: peak_bytes(run) for name, run in runs.items()},
         "difference": {name: float(f"{value:.2e}") for name, value in differences.items()},
         "errors": errors,
         "missing": missing,

@@ -38,3 +38,19 @@ def compiled(function: Function) -> Function:
     torch.compiler.reset()
     torch._functorch.config.donated_buffer = False  # so that the backward pass can run again
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def replayed(run: Run) -> Run:
+    """The same work from a CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        results = run()
+
+    def replay(keep_alive: Run = run) -> Sequence[Tensor]:  # the graph reads its tensors
+        graph.replay()
+        return results
+
+    return replay

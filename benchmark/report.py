@@ -19,7 +19,8 @@ Record = dict[str, Any]
 
 
 def fastest_peer(row: Record) -> str | None:
-    return min((name for name in row["us"] if name != OURS), key=row["us"].get, default=None)
+    times = row.get("us", {})
+    return min((name for name in times if name != OURS), key=times.get, default=None)
 
 
 def speedup(row: Record) -> float | None:
@@ -32,6 +33,8 @@ def _time(microseconds: float) -> str:
 
 
 def _cells(row: Record, peers: list[str]) -> dict[str, str]:
+    if "cells" in row:
+        return {"Row": row["name"], **row["cells"]}
     ours, peer, ratio = row["us"][OURS], fastest_peer(row), speedup(row)
     cells = {"Row": row["name"], OURS: _time(ours)}
     for name in peers:
@@ -60,13 +63,13 @@ def _tables(rows: list[Record]) -> Iterator[tuple[str, list[Record]]]:
 def markdown(result: Record) -> str:
     """One family's tables."""
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
-    lines = [
-        f"## {result['title']}",
-        "",
-        f"{result['gpu']}, with a copy rate of {result['copy_tb_per_s']:.2f} TB/s. {versions}.",
-    ]
+    rate = result.get("copy_tb_per_s")
+    machine = result["machine"] + (f", with a copy rate of {rate:.2f} TB/s" if rate else "")
+    lines = [f"## {result['title']}", "", f"{machine}. {versions}."]
     for title, rows in _tables(result["rows"]):
-        names = itertools.chain.from_iterable([*row["us"], *row["missing"]] for row in rows)
+        names = itertools.chain.from_iterable(
+            [*row.get("us", ()), *row.get("missing", ())] for row in rows
+        )
         peers = [name for name in dict.fromkeys(names) if name != OURS]
         table = [_cells(row, peers) for row in rows]
         header = list(table[0])
@@ -90,7 +93,9 @@ def plot(results: list[Record], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    tables = [table for result in results for table in _tables(result["rows"])]
+    tables = [
+        table for result in results for table in _tables(result["rows"]) if "us" in table[1][0]
+    ]
     figure = Figure(figsize=(8, 1 + 0.32 * len(tables)), layout="constrained")
     axes = figure.subplots()
     for height, (_, rows) in enumerate(tables):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -28,3 +28,15 @@ class Row:
     note: str = ""  # such as the path that our op takes
     # Makes a part of each result in float64, from the contenders' seed; and the index of that part.
     exact: tuple[Run, tuple[slice, ...]] | None = None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A row that is no race on the GPU's clock, and so measures itself."""
+
+    table: str
+    name: str
+    cells: Callable[[], dict[str, str]]  # by column
+
+    def record(self) -> dict[str, Any]:
+        return {"table": self.table, "name": self.name, "cells": self.cells()}

@@ -64,42 +64,73 @@ def _name_of(tuner: Any, values: list[Any]) -> str:
     return f"{tuner.base_fn.__name__} {len(tensors)} {list(largest.shape)}"
 
 
-def _run_tuned(
-    original: Callable[..., Any],
-    winners: dict[str, str],
-    tuner: Any,
-    *arguments: Any,
-    **options: Any,
+def _run_with(
+    configs: list[Any], original: Callable[..., Any], tuner: Any, *arguments: Any, **options: Any
 ) -> Any:
     from triton.testing import do_bench
 
-    name, configs = _name_of(tuner, [*arguments, *options.values()]), tuner.configs
-    known = [config for config in configs if str(config) == winners.get(name)]
-    tuner.configs, tuner.cache, tuner.cache_results = known[:1] or _candidates(tuner), {}, False
+    own, tuner.configs, tuner.cache, tuner.cache_results = tuner.configs, configs, {}, False
     tuner.do_bench = partial(do_bench, warmup=1, rep=5)
     try:
-        result = original(tuner, *arguments, **options)
+        return original(tuner, *arguments, **options)
     finally:
-        tuner.configs = configs
-    winners[name] = str(tuner.best_config)
-    return result
+        tuner.configs = own
+
+
+def _saved() -> dict[str, dict[str, str]]:
+    return json.loads(WINNERS.read_text()) if WINNERS.exists() else {}
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """For many shapes: each kernel takes the first of its saved winners that fits the GPU."""
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.errors import OutOfResources
+
+    original, winners = (
+        Autotuner.run,
+        [each for setting in _saved().values() for each in setting.items()],
+    )
+
+    def run(tuner: Any, *arguments: Any, **options: Any) -> Any:
+        name, by_text = (
+            _name_of(tuner, [*arguments, *options.values()]),
+            {str(c): c for c in tuner.configs},
+        )
+        own = [
+            (key, text)
+            for key, text in winners
+            if key.split()[0] == name.split()[0] and text in by_text
+        ]
+        own.sort(
+            key=lambda item: item[0].split()[-1] != name.split()[-1]
+        )  # the same head size first
+        *choices, last = [*(by_text[text] for _, text in own), *_candidates(tuner)]
+        for config in choices:
+            with contextlib.suppress(OutOfResources):
+                return _run_with([config], original, tuner, *arguments, **options)
+        return _run_with([last], original, tuner, *arguments, **options)
+
+    with mock.patch.object(Autotuner, "run", run):
+        yield
 
 
 @contextlib.contextmanager
 def tuned(family: str, setting: str) -> Iterator[None]:
     """`family` is a module's name, and `setting` names the GPU and the versions."""
-    if not hasattr(importlib.import_module(family), "rehearse"):
-        yield
-        return
     from triton.runtime.autotuner import Autotuner
 
-    saved = json.loads(WINNERS.read_text()) if WINNERS.exists() else {}
+    saved = _saved()
     if setting not in saved:
         _fill_cache(family)
     winners, original = saved.setdefault(setting, {}), Autotuner.run
 
     def run(tuner: Any, *arguments: Any, **options: Any) -> Any:
-        return _run_tuned(original, winners, tuner, *arguments, **options)
+        name = _name_of(tuner, [*arguments, *options.values()])
+        known = [config for config in tuner.configs if str(config) == winners.get(name)]
+        result = _run_with(known[:1] or _candidates(tuner), original, tuner, *arguments, **options)
+        winners[name] = str(tuner.best_config)
+        return result
 
     try:
         with mock.patch.object(Autotuner, "run", run):

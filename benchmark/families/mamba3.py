@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from seqfuse.torch import functional as F
 
 from .. import mamba_peer
-from ..passes import Function, run_of, seeds_for
+from ..passes import run_of, seeds_for
 from ..row import OURS, Row, Run
 
 TITLE = "Mamba-3"
@@ -46,19 +47,20 @@ def inputs_for(shape: _Shape) -> list[Tensor]:
     return [q, k, _random(*shape[:4]), adt, dt, trap, *biases, angles, d, _random(*shape[:4])]
 
 
-def _scan(name: str, shape: _Shape, direction: str) -> Run:
+def scan_of(name: str, shape: _Shape, direction: str, bounds: Tensor | None = None) -> Run:
+    scan: Any = F.fused_mamba3_scan
     if name == OURS:
-        ours: Function = F.fused_mamba3_scan  # type: ignore[assignment]
-        return run_of(lambda *x: ours(*x)[:1], inputs_for(shape), direction)
+        return run_of(lambda *x: scan(*x, cu_seqlens=bounds)[:1], inputs_for(shape), direction)
     scan = mamba_peer.kernel("mamba3_siso_combined", "mamba3_siso_combined")
-    return run_of(lambda *x: [scan(*x)], inputs_for(shape), direction)
+    return run_of(lambda *x: [scan(*x, cu_seqlens=bounds)], inputs_for(shape), direction)
 
 
-def _exact_scan(shape: _Shape) -> Sequence[Tensor]:
+def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
     """The results of a training row, from the CPU kernel in float64."""
     tokens = inputs_for(shape)
     inputs = [x.cpu().double().requires_grad_() for x in tokens]
-    y, _ = F.fused_mamba3_scan(*inputs)
+    scan: Any = F.fused_mamba3_scan
+    y, _ = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())
     grads = torch.autograd.grad(y, inputs, seeds_for(tokens[2:3])[0].cpu().double())
     return [x.detach().cuda() for x in (y, *grads)]
 
@@ -107,7 +109,7 @@ def _traffic(shape: _Shape, training: bool) -> int:
 
 def rehearse() -> None:
     for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
-        _scan(PEER, (shape[0], 1024, *shape[2:]), direction)()
+        scan_of(PEER, (shape[0], 1024, *shape[2:]), direction)()
     _step(PEER, False)()
 
 
@@ -117,10 +119,10 @@ def rows() -> Iterator[Row]:
         yield Row(
             f"`fused_mamba3_scan`, {direction}",
             ", ".join(map(str, shape)),
-            {name: partial(_scan, name, shape, direction) for name in (OURS, PEER)},
+            {name: partial(scan_of, name, shape, direction) for name in (OURS, PEER)},
             tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
             traffic=_traffic(shape, training),
-            exact=(partial(_exact_scan, shape), ()) if training else None,
+            exact=(partial(exact_scan, shape), ()) if training else None,
         )
     batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
     state = batch_size * heads * 4 * (value_dim * key_dim + value_dim + key_dim + ANGLES)

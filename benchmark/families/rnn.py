@@ -11,6 +11,7 @@ import torch
 import seqfuse
 from seqfuse.torch import nn
 
+from ..passes import replayed
 from ..row import OURS, Row, Run
 
 TITLE = "LSTM and GRU"
@@ -40,21 +41,6 @@ _DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16,
 _TOLERANCES = {"tf32": 4e-3, "fp32": 2e-5, "bf16": 2e-2, "fp16": 4e-3}  # both sides round
 
 
-def _replayed(run: Run) -> Run:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()
-    with torch.cuda.graph(graph, stream=stream):
-        results = run()
-
-    def replay(keep_alive: Run = run) -> Sequence[torch.Tensor]:  # the graph reads its tensors
-        graph.replay()
-        return results
-
-    return replay
-
-
 def _contender(name: str, cell: str, mode: str, shape: _Shape, train: bool) -> Run:
     hidden, dtype = shape[2], _DTYPES[mode]
     if name == OURS:
@@ -72,22 +58,27 @@ def _contender(name: str, cell: str, mode: str, shape: _Shape, train: bool) -> R
         grads = torch.autograd.grad(y, [x, *layer.parameters()], seed) if train else ()
         return [y.detach(), *grads]
 
-    return _replayed(run) if name == "cuDNN, graph" else run
+    return replayed(run) if name == "cuDNN, graph" else run
+
+
+def row_for(table: str, name: str, cell: str, mode: str, shape: _Shape, train: bool) -> Row:
+    precision = "fp32" if mode == "fp32" else "tf32"
+    return Row(
+        table,
+        name,
+        {
+            key: partial(_contender, key, cell, mode, shape, train)
+            for key in (OURS, "cuDNN", "cuDNN, graph")
+        },
+        _TOLERANCES[mode],
+        note=seqfuse.rnn_path(
+            cell.lower(), *shape[1:], dtype=str(_DTYPES[mode]), precision=precision
+        ),
+    )
 
 
 def rows() -> Iterator[Row]:
     for (cell, mode, shapes), train in itertools.product(COLUMNS, [False, True]):
+        table = f"{cell}, {mode}, {'training' if train else 'inference'}"
         for shape in shapes:
-            precision = "fp32" if mode == "fp32" else "tf32"
-            yield Row(
-                f"{cell}, {mode}, {'training' if train else 'inference'}",
-                ", ".join(map(str, shape)),
-                {
-                    name: partial(_contender, name, cell, mode, shape, train)
-                    for name in (OURS, "cuDNN", "cuDNN, graph")
-                },
-                _TOLERANCES[mode],
-                note=seqfuse.rnn_path(
-                    cell.lower(), *shape[1:], dtype=str(_DTYPES[mode]), precision=precision
-                ),
-            )
+            yield row_for(table, ", ".join(map(str, shape)), cell, mode, shape, train)

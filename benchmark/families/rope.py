@@ -79,7 +79,7 @@ def _plain(shape: Shape, style: str) -> _Function:
     return lambda q, k: (_turn(q, sin, cos, style), _turn(k, sin, cos, style))
 
 
-def _plain_qkv(shape: Shape, style: str) -> _Function:
+def plain_qkv(shape: Shape, style: str) -> _Function:
     sin, cos = shape.tables(style)
     counts = [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads]
 
@@ -147,32 +147,37 @@ def _contender(
     return run_of(make(shape, style), inputs, direction)
 
 
-def rows() -> Iterator[Row]:
-    directions = ["forward", "backward"]
-    peers: dict[str, _Maker] = {
+def row_for(table: str, shape: Shape, style: str, direction: str, ours: _Maker = _ours) -> Row:
+    makers: dict[str, _Maker] = {
+        OURS: ours,
         "Plain ops": _plain,
         "torch.compile": partial(_compiled, _plain),
         "Liger": _liger,
     }
+    return Row(
+        table,
+        f"{shape}, {style}",
+        {
+            name: partial(_contender, make, _heads, shape, style, direction)
+            for name, make in makers.items()
+        },
+        tolerance=1e-2,
+        traffic=2 * shape.bytes(shape.num_heads + shape.num_kv_heads),
+    )
+
+
+def rows() -> Iterator[Row]:
+    directions = ["forward", "backward"]
     for op, ours in (("fused_rope", _ours), ("fused_rotary_position_embedding", _ours_with_tables)):
         for direction, style, shape in itertools.product(
             directions, ["half", "interleaved"], SHAPES
         ):
-            yield Row(
-                f"`{op}`, {direction}",
-                f"{shape}, {style}",
-                {
-                    name: partial(_contender, make, _heads, shape, style, direction)
-                    for name, make in {OURS: ours, **peers}.items()
-                },
-                tolerance=1e-2,
-                traffic=2 * shape.bytes(shape.num_heads + shape.num_kv_heads),
-            )
+            yield row_for(f"`{op}`, {direction}", shape, style, direction, ours)
 
     makers: dict[str, _Maker] = {
         OURS: _ours_qkv,
-        "Plain ops": _plain_qkv,
-        "torch.compile": partial(_compiled, _plain_qkv),
+        "Plain ops": plain_qkv,
+        "torch.compile": partial(_compiled, plain_qkv),
     }
     for direction, shape in itertools.product(directions, SHAPES):
         normed = shape.num_heads + shape.num_kv_heads  # the backward pass reads these again

@@ -37,21 +37,31 @@ def _tokens(shape: _Shape) -> list[Tensor]:
     return [r, -math.exp(-0.5) * (2 * logits - 2).sigmoid(), k, v, -unit, unit * rate.sigmoid()]
 
 
-def _scan(name: str, shape: _Shape, direction: str) -> Run:
-    if name == OURS:
-        scan: Function = partial(F.generalized_delta_rule, decay="log")
-    else:
-        from fla.ops.rwkv7 import chunk_rwkv7
+def fla_scan(training: bool) -> Function:
+    from fla.ops.rwkv7 import chunk_rwkv7
 
-        scan = partial(
-            chunk_rwkv7,
-            output_final_state=True,
-            safe_gate=True,
-            lower_bound=-math.exp(-0.5),
-            chunk_size=64,
-            disable_recompute=direction == "training",
-        )
-    return run_of(lambda *x: scan(*x)[:1], _tokens(shape), direction)
+    return partial(
+        chunk_rwkv7,
+        output_final_state=True,
+        safe_gate=True,
+        lower_bound=-math.exp(-0.5),
+        chunk_size=64,
+        disable_recompute=training,
+    )
+
+
+def scan_of(
+    name: str,
+    shape: _Shape,
+    direction: str,
+    dtype: torch.dtype = torch.bfloat16,
+    bounds: Tensor | None = None,
+) -> Run:
+    ours: Function = partial(F.generalized_delta_rule, decay="log")
+    scan = ours if name == OURS else fla_scan(direction == "training")
+    return run_of(
+        lambda *x: scan(*x, cu_seqlens=bounds)[:1], [x.to(dtype) for x in _tokens(shape)], direction
+    )
 
 
 def _exact_scan(shape: _Shape) -> Sequence[Tensor]:
@@ -71,7 +81,7 @@ def _step(name: str, in_place: bool) -> Run:
     tokens, state = _tokens(STEP_SHAPE), _random(batch_size, heads, dim, dim).float()
     if name == OURS:
         rows = torch.arange(batch_size, device="cuda") if in_place else None
-        step = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)
+        step: Function = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)
         return lambda: step(*tokens, state)
     from fla.ops.rwkv7 import fused_mul_recurrent_rwkv7  # its kernel for decoding
 
@@ -92,12 +102,12 @@ def _plain_shift(x: Tensor, *mus: Tensor) -> list[Tensor]:
     return [x + change * mu for mu in mus]
 
 
-def _plain_key(k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor) -> list[Tensor]:
+def plain_key(k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor) -> list[Tensor]:
     unit = torch.nn.functional.normalize(k * k_k, dim=-1)
     return [k * (1 + (rate - 1) * k_a), -unit, unit * rate]
 
 
-def _plain_output(*inputs: Tensor) -> list[Tensor]:
+def plain_output(*inputs: Tensor) -> list[Tensor]:
     y, r, k, v, g, r_k, weight, bias = inputs
     normed = torch.nn.functional.layer_norm(y, y.shape[-1:], eps=64e-5) * weight + bias
     return [(normed + (r * k * r_k).sum(-1, keepdim=True) * v) * g]
@@ -121,8 +131,8 @@ def _rows_around() -> Iterator[Row]:
     ops: list[tuple[str, Function, Function, Sequence[int], tuple[int, int, int]]] = [
         ("token shift, one mu", _shift, _plain_shift, flat, (1, 1, 1)),
         ("token shift, six mu", _shift, _plain_shift, flat, (1, 6, 6)),
-        ("key", F.fused_rwkv7_key, _plain_key, heads, (2, 2, 3)),
-        ("output", lambda *x: [F.fused_rwkv7_output(*x)], _plain_output, heads, (5, 3, 1)),
+        ("key", F.fused_rwkv7_key, plain_key, heads, (2, 2, 3)),
+        ("output", lambda *x: [F.fused_rwkv7_output(*x)], plain_output, heads, (5, 3, 1)),
     ]
     for direction, (name, ours, plain, shape, counts) in itertools.product(
         ["forward", "backward"], ops
@@ -144,7 +154,7 @@ def _rows_around() -> Iterator[Row]:
 
 def rehearse() -> None:
     for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
-        _scan(FLA, (shape[0], 256, *shape[2:]), direction)()
+        scan_of(FLA, (shape[0], 256, *shape[2:]), direction)()
     _step(FLA, False)()
 
 
@@ -154,7 +164,7 @@ def rows() -> Iterator[Row]:
         yield Row(
             f"`generalized_delta_rule`, {direction}",
             ", ".join(map(str, shape)),
-            {name: partial(_scan, name, shape, direction) for name in (OURS, FLA)},
+            {name: partial(scan_of, name, shape, direction) for name in (OURS, FLA)},
             tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
             traffic=2 * math.prod(shape) * (20 if training else 7),
             exact=(partial(_exact_scan, shape), _SAMPLE) if training else None,

@@ -25,6 +25,12 @@ __device__ __forceinline__ float Reciprocal(float x) {
   return x;
 }
 
+// Its relative error is below 2^-11.
+__device__ __forceinline__ float RoughTanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Starts to copy 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
 __device__ __forceinline__ void CopyAsync(void* to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),

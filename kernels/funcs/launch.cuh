@@ -50,17 +50,17 @@ bool RunsHopperCode(Kernel kernel) {
 
 // A kernel that wants more than 48 KB must say so. It asks for all, which no other thread can undo.
 template <typename Kernel>
-void AllowSharedMemory(const Context& context, Kernel kernel, const LaunchShape& shape) {
+void AllowSharedMemory(int device, Kernel kernel, const LaunchShape& shape) {
   if (shape.shared_bytes <= 48 << 10) return;
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             SharedLimit(context.device.index)),
+                             SharedLimit(device)),
         "reserving shared memory");
 }
 
 template <typename... Parameters, typename... Arguments>
 void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
             const Arguments&... arguments) {
-  AllowSharedMemory(context, kernel, shape);
+  AllowSharedMemory(context.device.index, kernel, shape);
   const auto stream = static_cast<cudaStream_t>(context.stream);
   kernel<<<shape.grid, shape.block, shape.shared_bytes, stream>>>(arguments...);
   Check(cudaGetLastError(), "launching a kernel");
@@ -70,17 +70,54 @@ void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchS
 template <typename... Parameters>
 void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
                        const LaunchShape& shape, const Parameters&... arguments) {
-  AllowSharedMemory(context, kernel, shape);
+  AllowSharedMemory(context.device.index, kernel, shape);
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
   Check(cudaLaunchCooperativeKernel(kernel, shape.grid, shape.block, pointers, shape.shared_bytes,
                                     static_cast<cudaStream_t>(context.stream)),
         "launching a cooperative kernel");
 }
 
+// A launch in which each row of the grid, along x, is a cluster.
+class ClusterConfig : public cudaLaunchConfig_t {
+ public:
+  template <typename Kernel>
+  ClusterConfig(int device, Kernel kernel, const LaunchShape& shape, void* stream)
+      : cudaLaunchConfig_t{
+            shape.grid, shape.block, shape.shared_bytes, static_cast<cudaStream_t>(stream), &size_,
+            1} {
+    AllowSharedMemory(device, kernel, shape);
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing large clusters");
+    size_.id = cudaLaunchAttributeClusterDimension;
+    size_.val.clusterDim = {shape.grid.x, 1, 1};
+  }
+  ClusterConfig(const ClusterConfig&) = delete;
+
+ private:
+  cudaLaunchAttribute size_;
+};
+
+template <typename... Parameters, typename... Arguments>
+void LaunchClusters(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
+                    const Arguments&... arguments) {
+  const ClusterConfig config(context.device.index, kernel, shape, context.stream);
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching clusters");
+}
+
+// How many such clusters the device runs at once. A part of a GPU may have room for none.
+template <typename Kernel>
+int ResidentClusters(int device, Kernel kernel, const LaunchShape& shape) {
+  const ClusterConfig config(device, kernel, shape, nullptr);
+  int clusters;
+  if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess) return clusters;
+  cudaGetLastError();
+  return 0;
+}
+
 // How many blocks of this shape the whole device runs at once.
 template <typename Kernel>
 int ResidentBlocks(const Context& context, Kernel kernel, const LaunchShape& shape) {
-  AllowSharedMemory(context, kernel, shape);
+  AllowSharedMemory(context.device.index, kernel, shape);
   int blocks;
   Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
             &blocks, kernel, shape.block.x * shape.block.y * shape.block.z, shape.shared_bytes),

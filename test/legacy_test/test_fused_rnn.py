@@ -1,4 +1,4 @@
-"""fused_lstm and fused_gru. On the GPU, each runs on both paths."""
+"""fused_lstm and fused_gru. On the GPU, each runs on every path."""
 
 import functools
 from dataclasses import replace
@@ -21,8 +21,9 @@ class RnnTest(OpTest):
 
     @pytest.mark.runners(devices=["gpu"])
     @pytest.mark.parametrize("dtype", gpu_dtypes)
-    def test_the_stepwise_path(self, eager, dtype, monkeypatch):
-        monkeypatch.setenv("SEQFUSE_RNN_PATH", "stepwise")
+    @pytest.mark.parametrize("path", ["stepwise", "grid"])
+    def test_the_other_paths(self, eager, path, dtype, monkeypatch):
+        monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
         self.test_random_cases(eager, dtype)
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -88,6 +89,9 @@ def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
         ("float32", "tf32", 72, 1728),
         ("float32", "tf32", 512, 512),
         ("float32", "tf32", 5, 1150),
+        ("float32", "tf32", 75, 512),
+        ("bfloat16", "tf32", 230, 481),
+        ("float16", "tf32", 16, 256),
         ("float32", "fp32", 16, 1728),
         ("float32", "fp32", 35, 1301),
         ("float32", "fp32", 3, 650),

@@ -26,28 +26,37 @@ SEQFUSE_HOST_DEVICE constexpr int RecurrentGrad(Cell cell, int gate) {
   return cell == Cell::kGru && gate == 2 ? 3 : gate;
 }
 
+// A GPU kernel whose products round to 11 bits or fewer may ask for a rough one, which is quicker.
+template <bool kRough, typename Acc>
+SEQFUSE_HOST_DEVICE Acc Squash(Acc x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kRough) return gpu::RoughTanh(x);
+#endif
+  return Tanh(x);
+}
+
 // Returns h'.
-template <typename Acc>
+template <bool kRough = false, typename Acc>
 SEQFUSE_HOST_DEVICE Acc CellForward(Cell cell, const Acc* input, const Acc* recurrent, Acc& state,
                                     Acc* saved) {
   saved[0] = Sigmoid(input[0] + recurrent[0]);
   saved[1] = Sigmoid(input[1] + recurrent[1]);
   saved[4] = state;
   if (cell == Cell::kGru) {
-    saved[2] = Tanh(input[2] + saved[0] * recurrent[2]);
+    saved[2] = Squash<kRough>(input[2] + saved[0] * recurrent[2]);
     saved[3] = recurrent[2];
     return state = saved[1] * state + (1 - saved[1]) * saved[2];
   }
-  saved[2] = Tanh(input[2] + recurrent[2]);
+  saved[2] = Squash<kRough>(input[2] + recurrent[2]);
   saved[3] = Sigmoid(input[3] + recurrent[3]);
   state = saved[1] * state + saved[0] * saved[2];
-  return saved[3] * Tanh(state);
+  return saved[3] * Squash<kRough>(state);
 }
 
 // An LSTM's tanh(c').
-template <typename Acc>
+template <bool kRough = false, typename Acc>
 SEQFUSE_HOST_DEVICE Acc SquashedCell(const Acc* saved) {
-  return Tanh(saved[1] * saved[4] + saved[0] * saved[2]);
+  return Squash<kRough>(saved[1] * saved[4] + saved[0] * saved[2]);
 }
 
 // The part of a cell's backward pass that does not depend on the incoming gradients.
@@ -57,13 +66,14 @@ struct CellSlopes {
   Acc gates[kGateGrads];  // from the new state to the gates' sums, but in an LSTM from h' to o's
   Acc kept;               // from the new state to the old one
 
+  template <bool kRough = false>
   SEQFUSE_HOST_DEVICE static CellSlopes Of(Cell cell, const Acc* saved) {
     if (cell == Cell::kGru) {
       const Acc r = saved[0], z = saved[1], n = saved[2], to_n = (1 - z) * (1 - n * n);
       return {1, {to_n * r * saved[3] * (1 - r), (saved[4] - n) * z * (1 - z), to_n, to_n * r}, z};
     }
     const Acc i = saved[0], f = saved[1], g = saved[2], o = saved[3],
-              squashed = SquashedCell(saved);
+              squashed = SquashedCell<kRough>(saved);
     return {o * (1 - squashed * squashed),
             {g * i * (1 - i), saved[4] * f * (1 - f), i * (1 - g * g), squashed * o * (1 - o)},
             f};

@@ -38,8 +38,9 @@ __global__ void __launch_bounds__(kRowThreads)
 struct Choice {
   std::optional<Plan> plan;
   std::optional<wide::Plan> wide_plan;
+  std::optional<cluster::Plan> cluster_plan;
 
-  bool IsPersistent() const { return plan || wide_plan; }
+  bool IsPersistent() const { return plan || wide_plan || cluster_plan; }
 };
 
 // Honours SEQFUSE_RNN_PATH.
@@ -47,18 +48,26 @@ Choice Choose(int device, const rnn::Sizes& sizes, Precision precision, bool pro
   const char* text = std::getenv("SEQFUSE_RNN_PATH");
   const std::string forced = text ? text : "";
   if (forced == "stepwise") return {};
-  if (!forced.empty() && forced != "persistent") {
-    throw ValueError("SEQFUSE_RNN_PATH must be 'persistent' or 'stepwise', but is '", forced, "'");
+  if (!forced.empty() && forced != "persistent" && forced != "grid") {
+    throw ValueError("SEQFUSE_RNN_PATH must be 'persistent', 'grid' or 'stepwise', but is '",
+                     forced, "'");
   }
   Choice choice;
   if (!projects && sizes.Rows() < INT32_MAX / 2) {
+    if (forced != "grid")
+      choice.cluster_plan = cluster::MakePlan(device, precision, sizes.batch_size, sizes.hidden);
+
     choice.plan =
         persistent::MakePlan(device, sizes.cell, precision, sizes.batch_size, sizes.hidden);
+    if (choice.plan && choice.cluster_plan) {
+      choice.cluster_plan->Cost() < Cost(*choice.plan) ? choice.plan.reset()
+                                                       : choice.cluster_plan.reset();
+    }
     if (!choice.plan && precision == Precision::kFloat32) {
       choice.wide_plan = wide::MakePlan(device, sizes.cell, sizes.batch_size, sizes.hidden);
     }
   }
-  if (choice.IsPersistent() || forced.empty()) return choice;
+  if (choice.IsPersistent() || forced != "persistent") return choice;
   throw ValueError(
       "SEQFUSE_RNN_PATH is 'persistent', but this GPU has no such kernel for batch_size ",
       sizes.batch_size, " and hidden_size ", sizes.hidden, projects ? " with a projection" : "");
@@ -83,11 +92,14 @@ struct Backend {
   bool RunPersistent(const rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
     using namespace persistent;
     if (r.Rows() == 0) return false;
-    const auto [plan, wide_plan] = Choose(context.device.index, r, kPrecision, problem.projects);
+    const auto [plan, wide_plan, cluster_plan] =
+        Choose(context.device.index, r, kPrecision, problem.projects);
     if constexpr (kPrecision == Precision::kFloat32) {
       if (wide_plan) wide::LaunchKernel(context, r, problem.weight_hh, *wide_plan, backward);
+    } else if (cluster_plan) {
+      RunClusters(r, problem.weight_hh, *cluster_plan, backward);
     }
-    if (!plan) return wide_plan.has_value();
+    if (!plan) return wide_plan || cluster_plan;
 
     const int gates = rnn::GatesOf(r.cell), units = plan->shape.units;
     const int parts = backward ? gates : 1;
@@ -111,6 +123,24 @@ struct Backend {
     const Buffers buffers{weights, largest, zeros, parts, &zeros[vectors].x};
     LaunchKernel<T, O, kPrecision>(context, r, *plan, buffers, backward);
     return true;
+  }
+
+  template <typename T, typename O>
+  void RunClusters(const rnn::Recurrence<T, O>& r, const rnn::View& weight,
+                   const cluster::Plan& plan, bool backward) {
+    using namespace cluster;
+    const int64_t count = plan.blocks * kWeightVectors * kProductThreads;
+    uint4* weights = context.Workspace<uint4>(count + 1);
+    uint32_t* largest = &weights[count].x;
+    if (kPrecision == Precision::kTf32) {
+      context.Fill(largest, 0, sizeof(*largest));
+      Launch(context, persistent::FindLargest, {dim3(r.GateWidth()), dim3(kRowThreads)}, weight,
+             r.hidden, largest);
+    }
+    Launch(context, PackWeights, {dim3(plan.blocks, kWeightVectors), dim3(kProductThreads)},
+           persistent::WeightSlice{weight, int(r.hidden), rnn::GatesOf(r.cell), kUnits, backward},
+           kPrecision, largest, weights);
+    LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
   }
 };
 

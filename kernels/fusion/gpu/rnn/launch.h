@@ -4,7 +4,7 @@
 #include <vector_types.h>
 
 #include "kernels/fusion/common/rnn/recurrence.h"
-#include "kernels/fusion/gpu/rnn/plan.h"
+#include "kernels/fusion/gpu/rnn/cluster_plan.h"
 
 namespace seqfuse::gpu::persistent {
 
@@ -27,6 +27,14 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
                   const Buffers& buffers, bool backward);
 
 }  // namespace seqfuse::gpu::persistent
+
+namespace seqfuse::gpu::cluster {
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const uint4* weights, const uint32_t* largest, bool backward);
+
+}  // namespace seqfuse::gpu::cluster
 
 namespace seqfuse::gpu::wide {
 

@@ -69,3 +69,33 @@ static __global__ void PackWeights(WeightSlice slice, Shape shape, const uint32_
 }
 
 }  // namespace seqfuse::gpu::persistent
+
+namespace seqfuse::gpu::cluster {
+
+// The same for cluster_product.cuh. The grid is [blocks, kWeightVectors], with kProductThreads
+// threads.
+static __global__ void PackWeights(persistent::WeightSlice slice, Precision precision,
+                                   const uint32_t* largest, uint4* packed) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, input = blockIdx.y / 8,
+            output = blockIdx.y / 2 % 4;
+  const float scale = precision == Precision::kTf32 ? persistent::WeightScale(*largest) : 1;
+  const auto at = [&](int word, int i) -> float {
+    const int outer = lane / 4 * 2 + word % 2,
+              inner = lane % 4 * 8 + blockIdx.y % 2 * 4 + word / 2 * 2 + i;
+    const int gate = slice.backward ? input : output;
+    const int unit = blockIdx.x * kUnits + (slice.backward ? inner : warp % 2 * 16 + outer);
+    const int column = slice.backward ? (warp + output * kWarps) * 16 + outer
+                                      : (warp / 2 + input * kQuarters) * kUnits + inner;
+    if (gate >= slice.gates || unit >= slice.hidden || column >= slice.hidden) return 0;
+    return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
+  };
+  const auto word = [&](int index) {
+    const float low = at(index, 0), high = at(index, 1);
+    return precision == Precision::kBFloat16 ? PackPair<BFloat16>(low, high)
+                                             : PackPair<Float16>(low, high);
+  };
+  packed[(blockIdx.x * kWeightVectors + blockIdx.y) * kProductThreads + threadIdx.x] = {
+      word(0), word(1), word(2), word(3)};
+}
+
+}  // namespace seqfuse::gpu::cluster

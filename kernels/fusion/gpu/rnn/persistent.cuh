@@ -8,6 +8,7 @@
 
 #include "kernels/funcs/launch.cuh"
 #include "kernels/fusion/gpu/rnn/cells.cuh"
+#include "kernels/fusion/gpu/rnn/grid_link.cuh"
 #include "kernels/fusion/gpu/rnn/product.cuh"
 
 namespace seqfuse::gpu::persistent {
@@ -28,8 +29,10 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
     ProductWarp<kPrecision, kUnits> warp(plan, buffers, Shared<kPrecision, kUnits>(plan));
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
   } else {
-    CellWarp<T, O, kPrecision, kUnits> warp(r, plan, buffers, rows);
-    kBackward ? warp.Backward() : warp.Forward();
+    using Link = GridLink<kPrecision, kUnits>;
+    CellWarp<T, O, Link> warp(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
+                              blockIdx.y * plan.group_rows, rows);
+    warp.template Run<kBackward>();
   }
 }
 

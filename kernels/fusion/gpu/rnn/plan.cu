@@ -6,21 +6,6 @@
 namespace seqfuse::gpu::persistent {
 namespace {
 
-// A step's rough duration in microseconds, fitted to measurements of both passes on Hopper.
-double Cost(const Plan& plan) {
-  struct Fit {
-    double latency, per_tile, least_per_chunk;
-  };
-  constexpr Fit kFits[] = {{1.05, 0.005, 0.8}, {0.95, 0.010, 0.88}, {1.2, 0.013, 1.2}};  // by units
-  const Fit& fit = kFits[plan.shape.units / 8];
-  const double filled = std::min(1.0, double(plan.group_rows) / kChunkRows);
-  const double passes = plan.shape.precision == Precision::kFloat32 ? 2.5 : 1;
-  const double product = fit.per_tile * plan.tiles * passes * (0.8 + 0.2 * filled);
-  if (plan.chunks == 1) return fit.latency + product;
-  return std::max(fit.latency + product + 0.3,
-                  plan.chunks * std::max(fit.least_per_chunk, product + 0.2));
-}
-
 // Completes a plan that has its shape and its groups' rows. Returns false if it does not fit.
 bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   const Shape& shape = plan.shape;
@@ -36,6 +21,20 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
 }
 
 }  // namespace
+
+double Cost(const Plan& plan) {
+  struct Fit {
+    double latency, per_tile, least_per_chunk;
+  };
+  constexpr Fit kFits[] = {{1.05, 0.005, 0.8}, {0.95, 0.010, 0.88}, {1.2, 0.013, 1.2}};  // by units
+  const Fit& fit = kFits[plan.shape.units / 8];
+  const double filled = std::min(1.0, double(plan.group_rows) / kChunkRows);
+  const double passes = plan.shape.precision == Precision::kFloat32 ? 2.5 : 1;
+  const double product = fit.per_tile * plan.tiles * passes * (0.8 + 0.2 * filled);
+  if (plan.chunks == 1) return fit.latency + product;
+  return std::max(fit.latency + product + 0.3,
+                  plan.chunks * std::max(fit.least_per_chunk, product + 0.2));
+}
 
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden) {

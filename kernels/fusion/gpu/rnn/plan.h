@@ -65,6 +65,9 @@ struct Plan {
   int shared_bytes;
 };
 
+// A step's rough duration in microseconds, fitted to measurements of both passes on Hopper.
+double Cost(const Plan& plan);
+
 // The fastest plan that fits the current device, if there is one. Both passes use the same.
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden);

@@ -30,8 +30,8 @@ template <int kDim>
 struct ChunkMemory {
   char scaled[kScaledTiles * Tile<kDim>::kBytes];
   char pairings[kPairings * Tile<16>::kBytes];
-  float aab[kChunk][kChunk + 4];
-  float decays[kDim];  // of the whole chunk
+  float aab[kChunk][8 + 4];  // the two blocks on its diagonal
+  float decays[kDim];        // of the whole chunk
   Cursors cursors;
 
   __device__ Tile<kDim> Scaled(int index) { return Tile<kDim>{scaled} + index; }
@@ -76,13 +76,16 @@ __device__ __forceinline__ bool ScaleChunk(const Block<T, kDim>& block, Tile<kDi
   const RowScan scan(logs);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float bits = fmaf(i % 2 ? scan.before[i] + logs[i] : scan.before[i + 1], kBits, Range<T>::kGaugeBits);
+    const float bits =
+        fmaf(i % 2 ? scan.before[i] + logs[i] : scan.before[i + 1], kBits, Range<T>::kGaugeBits);
     factors.of_r[i] = Exp2(bits), factors.of_keys[i] = Exp2(-bits);
-    factors.of_a[i] = i % 2 ? factors.of_r[i - 1] : Exp2(fmaf(scan.before[i], kBits, Range<T>::kGaugeBits));
+    factors.of_a[i] =
+        i % 2 ? factors.of_r[i - 1] : Exp2(fmaf(scan.before[i], kBits, Range<T>::kGaugeBits));
   }
   const float total = kBits * (LaneIndex() % 2 ? scan.totals[1] : scan.totals[0]);
   hard |= !(total >= -Range<T>::kReach);
-  if (LaneIndex() % 4 < 2) memory.decays[16 * warp + LaneIndex() / 4 + LaneIndex() % 2 * 8] = Exp2(total);
+  if (LaneIndex() % 4 < 2)
+    memory.decays[16 * warp + LaneIndex() / 4 + LaneIndex() % 2 * 8] = Exp2(total);
   if (const float scale = block.p.scale; scale != 1) {
     factors.of_r = Square::From([&](int i) { return scale * factors.of_r[i]; });
   }
@@ -97,30 +100,41 @@ __device__ __forceinline__ bool ScaleChunk(const Block<T, kDim>& block, Tile<kDi
   return hard;
 }
 
-// A lane finds one column of (I - Aab)^-1 by substitution, in float32.
+// The other warps wait for this. With D the inverse for the two blocks on the diagonal, of which a
+// lane finds one column in float32, and C the block below them, (I - Aab)^-1 = D + D C D.
 template <typename T, int kDim>
 __device__ __forceinline__ void Invert(const Square& aab, ChunkMemory<kDim>& memory) {
+  int lane = LaneIndex();
+  asm volatile("" : "+r"(lane));  // or the identity's entries would be kept from chunk to chunk
 #pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    *reinterpret_cast<float2*>(&memory.aab[Square::Row(i)][Square::Column(i)]) = {aab[i], aab[i + 1]};
-  }
+  for (int i : {0, 6})
+    *reinterpret_cast<float2*>(&memory.aab[Square::Row(i)][Square::Column(0)]) = {aab[i],
+                                                                                  aab[i + 1]};
   __syncwarp();
-  const int own = LaneIndex() % kChunk, half = LaneIndex() / kChunk;
-  float column[kChunk];
+  const int half = lane / 8 % 2;
+  float column[8];
 #pragma unroll
-  for (int t = 0; t < kChunk; ++t) {
-    column[t] = t == own;
+  for (int t = 0; t < 8; ++t) {
+    column[t] = t == lane % 8 && lane < kChunk;  // the other lanes fill in zeros
 #pragma unroll
     for (int s = 0; s < t; s += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(&memory.aab[t][s]);
+      const float4 four = *reinterpret_cast<const float4*>(&memory.aab[8 * half + t][s]);
       const float row[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < 4 && s + i < t; ++i) column[t] = fmaf(row[i], column[s + i], column[t]);
     }
   }
-  using Vector = AlignedVector<T, 8>;
-  const Vector low = Vector::Round(column), high = Vector::Round(column + 8);
-  (half ? high : low).Store(reinterpret_cast<T*>(memory.Pairing(kAb).Piece(own, half)));
+  const Tile<16> tile = memory.Pairing(kAb);
+  AlignedVector<T, 8>::Round(column).Store(
+      reinterpret_cast<T*>(tile.Piece(lane % kChunk, half ^ lane / kChunk)));
+  __syncwarp();
+  const Right inverse = tile.AsRightT();
+  Square inner, corner;
+  inner.AddProduct<T>(tile.AsLeft(), {{0, 0, PackPair<T>(aab[2], aab[3]), 0}});
+  corner.AddProduct<T>(inner.Round<T>(), inverse);
+  __syncwarp();
+  reinterpret_cast<uint32_t*>(tile.Piece(lane / 4, 1))[lane % 4] =
+      PackPair<T>(corner[4], corner[5]);
 }
 
 // Four warps each make one pairing. They take turns, since the inverse is the most work. Returns
@@ -129,7 +143,8 @@ template <typename T, int kDim>
 __device__ __forceinline__ bool PairChunk(int chunk, ChunkMemory<kDim>& memory) {
   const int role = unsigned(WarpIndex() + chunk) % (kDim / 16);
   if (role >= kPairings) return false;
-  const Tile<kDim> left = memory.Scaled(kScaledA + role / 2), right = memory.Scaled(kScaledB + role % 2);
+  const Tile<kDim> left = memory.Scaled(kScaledA + role / 2),
+                   right = memory.Scaled(kScaledB + role % 2);
   Square pairs;
 #pragma unroll
   for (int i = 0; i < kDim / 16; ++i) pairs.AddProduct<T>(left.AsLeft(i), right.AsRight(i));

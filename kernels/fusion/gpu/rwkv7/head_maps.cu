@@ -2,10 +2,9 @@
 //
 // A group of lanes stays with one head, so that it keeps its parameters and the sums of their
 // gradients, and takes every `rows`-th token.
-#include "kernels/fusion/common/rwkv7/head_maps.h"
-
 #include "kernels/funcs/aligned_vector.h"
 #include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/common/rwkv7/head_maps.h"
 
 namespace seqfuse::gpu {
 namespace {
@@ -107,11 +106,14 @@ __global__ void __launch_bounds__(kThreads)
     const bool live = has_channels && walker.Exists();
     const int64_t at = p.outputs[0].Offset(walker.site) + channel;
     walker.Next(), fetch();
-    FindSums(map, layout.lanes, [&](const auto& action) {
-      if (!has_channels) return;
+    FindSums(
+        map, layout.lanes,
+        [&](const auto& action) {
+          if (!has_channels) return;
 #pragma unroll
-      for (int c = 0; c < kWidth; ++c) action(x[c], parameters[c]);
-    }, sums);
+          for (int c = 0; c < kWidth; ++c) action(x[c], parameters[c]);
+        },
+        sums);
     if (!live) continue;
     float y[kWidth][Map::kOutputs];
 #pragma unroll
@@ -143,10 +145,12 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t turn = 0; turn < walker.turns; ++turn, walker.Next()) {
     int64_t channel;
     const auto for_channels = [&](const auto& action) {
-      for (channel = walker.lane; channel < p.head_dim && walker.Exists(); channel += layout.lanes) {
+      for (channel = walker.lane; channel < p.head_dim && walker.Exists();
+           channel += layout.lanes) {
         float x[Map::kInputs], parameters[Map::kParameters];
 #pragma unroll
-        for (int i = 0; i < Map::kInputs; ++i) x[i] = p.inputs[i].template Load<float>(walker.site, channel);
+        for (int i = 0; i < Map::kInputs; ++i)
+          x[i] = p.inputs[i].template Load<float>(walker.site, channel);
 #pragma unroll
         for (int i = 0; i < Map::kParameters; ++i) {
           parameters[i] = p.parameters[i].template Load<float>(walker.site, channel);
@@ -188,10 +192,13 @@ void RunMap(Context& context, const HeadProblem<MapOf>& p) {
                                           : MapVectors<BFloat16, MapOf>;
   }
 
-  Layout layout{NextPowerOfTwo(std::min<int64_t>(p.head_dim / (vectorised ? vector : 1), kWarpSize))};
+  Layout layout{
+      NextPowerOfTwo(std::min<int64_t>(p.head_dim / (vectorised ? vector : 1), kWarpSize))};
   LaunchShape shape{dim3(1), dim3(kThreads)};
   const int64_t resident = int64_t{ResidentBlocks(context, kernel, shape)} * kThreads;
   layout.rows = std::min(std::max<int64_t>(resident / (p.heads * layout.lanes), 1), tokens);
+  // Writes are faster from short-lived blocks, which stay close together in memory.
+  if (kGrads == 0 && MapOf<float>::kOutputs > 1) layout.rows = std::max(layout.rows, tokens / 4);
   if constexpr (kGrads > 0) {
     layout.partials = context.Workspace<float>(layout.rows * kGrads * width);
     if (!vectorised) context.Fill(layout.partials, 0, layout.rows * kGrads * width * sizeof(float));

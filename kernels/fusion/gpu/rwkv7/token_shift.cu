@@ -1,9 +1,8 @@
 // Runs common/rwkv7/token_shift.h on the GPU. A thread stays with a few channels, so that it keeps
 // their mu and the sums of its gradient, and takes every `rows`-th span.
-#include "kernels/fusion/common/rwkv7/token_shift.h"
-
 #include "kernels/funcs/aligned_vector.h"
 #include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/common/rwkv7/token_shift.h"
 
 namespace seqfuse::gpu {
 namespace {
@@ -61,7 +60,8 @@ template <typename Mover, int kMixes, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
     Shift(const __grid_constant__ ShiftProblem p, const __grid_constant__ Layout layout) {
   constexpr int kWidth = Mover::kWidth, kAhead = kBackward && kMixes > 1 ? 2 : 4;
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, columns = p.channels / kWidth;
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                columns = p.channels / kWidth;
   const int64_t row = thread / columns, slots = layout.spans.Slots(layout.span);
   if (row >= layout.rows) return;
   const Mover mover{thread % columns * kWidth};
@@ -73,10 +73,10 @@ __global__ void __launch_bounds__(kThreads)
   }
   if constexpr (kBackward) {
 #pragma unroll
-  for (int i = 0; i < kMixes * kWidth; ++i) {
-    layout.partials[(row * kMixes + i / kWidth) * p.channels + mover.first + i % kWidth] =
-        mu_grads[i / kWidth][i % kWidth];
-  }
+    for (int i = 0; i < kMixes * kWidth; ++i) {
+      layout.partials[(row * kMixes + i / kWidth) * p.channels + mover.first + i % kWidth] =
+          mu_grads[i / kWidth][i % kWidth];
+    }
   }
 }
 
@@ -85,10 +85,15 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   const auto kernel = p.backward ? Shift<Mover, kMixes, true> : Shift<Mover, kMixes, false>;
   LaunchShape shape{dim3(1), dim3(kThreads)};
   const int64_t columns = p.channels / Mover::kWidth;
-  const int64_t most_rows = std::max<int64_t>(ResidentBlocks(context, kernel, shape) * kThreads / columns, 1);
+  const int64_t most_rows =
+      std::max<int64_t>(ResidentBlocks(context, kernel, shape) * kThreads / columns, 1);
   // Long spans read less twice, and short ones even the threads' work out.
-  Layout layout{spans, std::clamp<int64_t>(p.batch_size * p.seq_len / most_rows / 8 / 4 * 4, 4, 32)};
+  Layout layout{spans,
+                std::clamp<int64_t>(p.batch_size * p.seq_len / most_rows / 8 / 4 * 4, 4, 32)};
   layout.rows = std::min(most_rows, spans.Slots(layout.span));
+  if (!p.backward) {  // writes are faster from short-lived blocks, which stay close together
+    layout.span = std::min<int64_t>(layout.span, 16), layout.rows = spans.Slots(layout.span);
+  }
   if (p.backward) layout.partials = context.Workspace<float>(layout.rows * kMixes * p.channels);
   shape.grid = GridOf(CeilDiv(layout.rows * columns, kThreads));
   if (layout.rows > 0) Launch(context, kernel, shape, p, layout);
@@ -100,7 +105,8 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
 
 template <typename T, int kMixes>
 void LaunchFor(Context& context, const ShiftProblem& p, const Spans& spans) {
-  constexpr int kWidth = kMixes > 1 ? 4 : kWidestAccess / sizeof(T);  // six mixes fill the registers
+  constexpr int kWidth =
+      kMixes > 1 ? 4 : kWidestAccess / sizeof(T);  // six mixes fill the registers
   bool vectorised = p.channels % kWidth == 0 && p.x.HasVectors(kWidth * sizeof(T));
   for (const TokenView& view : p.mixed) vectorised &= view.HasVectors(kWidth * sizeof(T));
   vectorised ? LaunchShift<Channels<T, kWidth>, kMixes>(context, p, spans)

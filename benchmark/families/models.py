@@ -1,0 +1,90 @@
+"""Whole language models, with SeqFuse's ops and with the best peer's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import measure, models
+from ..passes import replayed
+from ..row import Figures, Run
+
+TITLE = "Whole models"
+PACKAGES = ["torch", "triton", "nvidia-cudnn-cu13", "fla-core", "mamba-ssm"]
+
+_Maker = Callable[[bool, int], torch.nn.Module]
+
+# Each has its peer, and the batch size and length of a training step.
+MODELS: dict[str, tuple[_Maker, str, tuple[int, int]]] = {
+    "LSTM, 3 x 1,150, TF32": (models.lstm, "cuDNN", (32, 256)),
+    "RWKV-7 0.4B": (models.rwkv7_model, "flash-linear-attention", (8, 2048)),
+    "Mamba-3 0.4B": (models.mamba3_model, "mamba_ssm", (8, 2048)),
+    "Qwen3 0.6B": (models.qwen3, "torch.compile", (8, 2048)),
+}
+DECODING = (64, 1)
+
+
+def _run_of(make: _Maker, ours: bool, shape: tuple[int, int]) -> Run:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, tokens = make(ours, shape[1]), torch.randint(10000, shape)
+
+    def train() -> Sequence[Tensor]:
+        loss = torch.nn.functional.cross_entropy(model(tokens)[0].flatten(0, 1), tokens.flatten())
+        torch.autograd.grad(loss, list(model.parameters()))
+        return [loss.detach()]
+
+    if shape != DECODING:
+        return train
+    step = torch.no_grad()(model)
+    _, states = step(tokens)
+    return lambda: step(tokens, states)[:1]
+
+
+@contextlib.contextmanager
+def _tf32() -> Iterator[None]:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@_tf32()
+def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
+    rates, peaks, results = [], [], []
+    for ours in (True, False):
+        torch.compiler.reset()
+        before = torch.cuda.memory_allocated()
+        try:
+            run = _run_of(make, ours, shape)
+        except ImportError:
+            return {"Peer": f"{peer} is missing"}
+        results.append(run()[0].float())
+        peaks.append(torch.cuda.memory_allocated() - before + measure.peak_bytes(run))
+        microseconds = measure.median_times(
+            {"run": replayed(run) if shape == DECODING else run}, rounds=1
+        )["run"]
+        rates.append(shape[0] * shape[1] / microseconds * 1e6)
+        del run
+    return {
+        "Peer": peer,
+        "Tokens/s, ours": f"{rates[0]:,.0f}",
+        "Tokens/s, peer": f"{rates[1]:,.0f}",
+        "Speed-up": f"{rates[0] / rates[1]:.2f}"
+        if rates[0] >= rates[1]
+        else f"**{rates[0] / rates[1]:.2f}**",
+        "Peak GiB, ours / peer": " / ".join(f"{peak / 2**30:.1f}" for peak in peaks),
+        "Difference": f"{(results[0] - results[1]).norm() / results[1].norm():.0e}",
+    }
+
+
+def rows() -> Iterator[Figures]:
+    for name, (make, peer, shape) in MODELS.items():
+        yield Figures("Training", name, partial(_cells, make, peer, shape))
+    for name, (make, peer, _) in MODELS.items():
+        yield Figures("Decoding", name, partial(_cells, make, peer, DECODING))

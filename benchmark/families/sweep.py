@@ -1,0 +1,101 @@
+"""Seeded shapes that no kernel was tuned for, to show any cliff."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..row import OURS, Row
+from . import mamba3, rnn, rope, rwkv7
+
+TITLE = "Other shapes"
+PACKAGES = ["torch", "triton", "nvidia-cudnn-cu13", "liger-kernel", "fla-core", "mamba-ssm"]
+
+BATCHES = [1, 3, 100]
+LENGTHS = [1, 17, 1000, 4097]
+HIDDEN_SIZES = [128, 300, 650, 1500]
+HEAD_SIZES = [32, 80, 96, 256]
+HEADS = [2, 3, 8]
+UNEQUAL = [1, 4097, 17, 2, 1000, 64, 3, 9000]  # the lengths in a packed batch
+DIRECTIONS = ["forward", "training"]
+
+
+def _draw(count: int, *choices: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """Random combinations, in which each value comes up before any comes again."""
+    generator = random.Random(count)
+    columns = [
+        [x for _ in range(count) for x in generator.sample(each, len(each))] for each in choices
+    ]
+    return itertools.islice(zip(*columns, strict=False), count)
+
+
+def _name(*parts: object) -> str:
+    return ", ".join(map(str, parts))
+
+
+def _recurrent_rows() -> Iterator[Row]:
+    modes = ["tf32", "bf16", "fp16"]
+    for *sizes, cell, mode, train in _draw(
+        16, LENGTHS, BATCHES, HIDDEN_SIZES, ["LSTM", "GRU"], modes, [False, True]
+    ):
+        name = _name(*sizes, cell, mode, "training" if train else "inference")
+        yield rnn.row_for("Other LSTMs and GRUs", name, cell, mode, tuple(sizes), train)
+
+
+def _rotary_rows() -> Iterator[Row]:
+    for batch_size, seq_len, heads, dim, style in _draw(
+        8, BATCHES, LENGTHS, HEADS, HEAD_SIZES, ["half", "interleaved"]
+    ):
+        shape = rope.Shape(batch_size, seq_len, 2 * heads, heads, dim)
+        yield rope.row_for("Other shapes of `fused_rope`, forward", shape, style, "forward")
+
+
+def _bounds() -> torch.Tensor:
+    return torch.tensor([0, *itertools.accumulate(UNEQUAL)], dtype=torch.int32, device="cuda")
+
+
+def _rwkv7_rows() -> Iterator[Row]:
+    dtypes = [torch.bfloat16, torch.float16]
+    drawn: list[Any] = [
+        (*each, None) for each in _draw(4, BATCHES, LENGTHS, HEADS, HEAD_SIZES, DIRECTIONS, dtypes)
+    ]
+    for *sizes, direction, dtype, bounds in [
+        *drawn,
+        (1, sum(UNEQUAL), 8, 64, "training", dtypes[0], _bounds()),
+    ]:
+        name = _name(
+            *sizes, str(dtype).removeprefix("torch."), direction, *["packed"] * (bounds is not None)
+        )
+        contenders = {
+            key: partial(rwkv7.scan_of, key, tuple(sizes), direction, dtype, bounds)
+            for key in (OURS, rwkv7.FLA)
+        }
+        yield Row("Other shapes of `generalized_delta_rule`", name, contenders, tolerance=2e-2)
+
+
+def _mamba3_rows() -> Iterator[Row]:
+    """The peer takes only powers of two, and its angles' gradients drift along a sequence."""
+    drawn: list[Any] = [
+        (*each, None)
+        for each in _draw(4, BATCHES, LENGTHS, HEADS, [32, 64, 128], [64, 128, 256], DIRECTIONS)
+    ]
+    drawn.append((1, sum(UNEQUAL), 8, 64, 128, "training", _bounds()))
+    for *sizes, direction, bounds in drawn:
+        name = _name(*sizes, direction, *["packed"] * (bounds is not None))
+        contenders = {
+            key: partial(mamba3.scan_of, key, tuple(sizes), direction, bounds)
+            for key in (OURS, mamba3.PEER)
+        }
+        shape: Any = tuple(sizes)
+        exact = partial(mamba3.exact_scan, shape, bounds), ()
+        yield Row("Other shapes of `fused_mamba3_scan`", name, contenders, 1e-2, exact=exact)
+
+
+def rows() -> Iterator[Row]:
+    for family in (_rotary_rows, _recurrent_rows, _rwkv7_rows, _mamba3_rows):
+        yield from family()

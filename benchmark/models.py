@@ -1,0 +1,181 @@
+"""Language models with random weights, built on SeqFuse's ops or on the best peer's."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Embedding, LayerNorm, Linear, Module, ModuleList, RMSNorm
+
+from seqfuse.torch import functional as F
+from seqfuse.torch import nn
+
+from . import mamba_peer
+from .families import rope, rwkv7
+
+WIDTH = 1024
+CONTEXT = 1024  # the tokens that attention sees while decoding
+
+
+class Model(Module):
+    """A block maps x, what the block before passes on, and its state to the same three."""
+
+    def __init__(
+        self, vocabulary: int, width: int, blocks: list[Module], tied: bool = False
+    ) -> None:
+        super().__init__()
+        self.embedding, self.blocks = Embedding(vocabulary, width), ModuleList(blocks)
+        self.norm, self.head = RMSNorm(width), Linear(width, vocabulary, bias=False)
+        if tied:
+            self.embedding.weight = self.head.weight
+
+    def forward(self, tokens: Tensor, states: list[Any] | None = None) -> tuple[Tensor, list[Any]]:
+        x, passed, after = self.embedding(tokens), None, []
+        for index, block in enumerate(self.blocks):
+            x, passed, state = block(x, passed, states and states[index])
+            after.append(state)
+        return self.head(self.norm(x)), after
+
+
+class _Lstm(Module):
+    def __init__(self, ours: bool) -> None:
+        super().__init__()
+        self.layers: Module = (nn.LSTM if ours else torch.nn.LSTM)(1150, 1150, 3, batch_first=True)
+
+    def forward(self, x: Tensor, _: None, state: Any) -> tuple[Tensor, None, Any]:
+        y, state = self.layers(x, state)
+        return y, None, state
+
+
+def _on(layer: Any, functional: Any) -> Any:
+    """The layer with other ops in the place of SeqFuse's."""
+    layer._kit = layer._kit._replace(functional=functional)
+    return layer
+
+
+def _rwkv7_peer() -> Any:
+    """flash-linear-attention's recurrence, and torch.compile around it."""
+    from fla.ops.rwkv7 import fused_recurrent_rwkv7
+
+    def shift(x: Tensor, mu: Any, previous: Tensor | None, _: None) -> tuple[Any, Tensor]:
+        before = (
+            torch.nn.functional.pad(x, (0, 0, 1, -1)) if previous is None else previous[:, None]
+        )
+        several = isinstance(mu, list)
+        mixed = [x + (before - x) * each for each in (mu if several else [mu])]
+        return mixed if several else mixed[0], x[:, -1]
+
+    log_decay = torch.compile(lambda w: -math.exp(-0.5) * w.sigmoid(), dynamic=False)
+
+    def scan(r: Tensor, w: Tensor, *rest: Any, **_: Any) -> Any:
+        *tokens, state = rest
+        run = fused_recurrent_rwkv7 if r.shape[1] == 1 else rwkv7.fla_scan(training=True)
+        return run(r, log_decay(w), *tokens, scale=1.0, initial_state=state)
+
+    return SimpleNamespace(
+        fused_token_shift=torch.compile(shift, dynamic=False),
+        fused_rwkv7_key=torch.compile(rwkv7.plain_key, dynamic=False),
+        fused_rwkv7_output=torch.compile(lambda *x: rwkv7.plain_output(*x)[0], dynamic=False),
+        generalized_delta_rule=scan,
+    )
+
+
+class _Rwkv7(Module):
+    def __init__(self, functional: Any, index: int) -> None:
+        super().__init__()
+        self.ln1, self.ln2 = LayerNorm(WIDTH), LayerNorm(WIDTH)
+        self.att = _on(nn.RWKV7TimeMix(WIDTH, 64, index, 24), functional)
+        self.ffn = _on(nn.RWKV7ChannelMix(WIDTH, None, index, 24), functional)
+        for weight in (self.att.output.weight, self.ffn.value.weight):  # which start as zeros
+            torch.nn.init.normal_(weight, std=0.01)
+
+    def forward(self, x: Tensor, v_first: Any, state: Any) -> tuple[Tensor, Any, Any]:
+        att, ffn = state or (None, None)
+        change, v_first, att = self.att(self.ln1(x), v_first, att)
+        x = x + change
+        change, ffn = self.ffn(self.ln2(x), ffn)
+        return x + change, v_first, (att, ffn)
+
+
+def _mamba3_peer() -> Any:
+    combined = mamba_peer.kernel("mamba3_siso_combined", "mamba3_siso_combined")
+    step = mamba_peer.kernel("mamba3_siso_step", "mamba3_siso_step")
+
+    def scan(*arguments: Any) -> Any:
+        *inputs, state, _, _ = arguments
+        inputs[8] = inputs[8].expand(-1, -1, inputs[2].shape[2], -1)  # the angles
+        if state is None and torch.is_grad_enabled():
+            return combined(*inputs), None
+        if state is None:
+            y, *after = combined(*inputs, return_final_states=True)
+            return y, after
+        y, after = step(
+            *(
+                x.squeeze(2 if 3 <= i <= 5 else 1) if x.ndim > 2 else x
+                for i, x in enumerate(inputs)
+            ),
+            state,
+        )
+        return y[:, None], after
+
+    return SimpleNamespace(fused_mamba3_scan=scan)
+
+
+class _Mamba3(Module):
+    def __init__(self, functional: Any) -> None:
+        super().__init__()
+        self.norm, self.mixer = RMSNorm(WIDTH), _on(nn.Mamba3(WIDTH), functional)
+
+    def forward(self, x: Tensor, _: None, state: Any) -> tuple[Tensor, None, Any]:
+        change, state = self.mixer(self.norm(x), state)
+        return x + change, None, state
+
+
+class _Qwen3(Module):
+    def __init__(self, turn: Any) -> None:
+        super().__init__()
+        self.turn, self.norms = turn, ModuleList([RMSNorm(WIDTH), RMSNorm(WIDTH)])
+        self.q_norm, self.k_norm = (torch.nn.Parameter(torch.ones(128)) for _ in range(2))
+        self.qkv, self.out = Linear(WIDTH, 32 * 128, False), Linear(16 * 128, WIDTH, False)
+        self.up, self.down = Linear(WIDTH, 2 * 3072, False), Linear(3072, WIDTH, False)
+
+    def forward(self, x: Tensor, _: None, cache: Any) -> tuple[Tensor, None, Any]:
+        turned = self.turn(self.qkv(self.norms[0](x)), self.q_norm, self.k_norm)
+        q, k, v = (each.transpose(1, 2) for each in turned)
+        decodes = x.shape[1] == 1
+        if decodes:
+            cache = cache or [each.repeat(1, 1, CONTEXT, 1) for each in (k, v)]
+            cache[0][:, :, -1:], cache[1][:, :, -1:] = k, v
+            k, v = cache
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=not decodes, enable_gqa=True
+        )
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        gate, up = self.up(self.norms[1](x)).chunk(2, -1)
+        return x + self.down(torch.nn.functional.silu(gate) * up), None, cache
+
+
+def lstm(ours: bool, seq_len: int) -> Module:
+    return Model(10000, 1150, [_Lstm(ours)])
+
+
+def rwkv7_model(ours: bool, seq_len: int) -> Module:
+    functional = F if ours else _rwkv7_peer()
+    return Model(65536, WIDTH, [_Rwkv7(functional, index) for index in range(24)]).bfloat16()
+
+
+def mamba3_model(ours: bool, seq_len: int) -> Module:
+    functional = F if ours else _mamba3_peer()
+    return Model(65536, WIDTH, [_Mamba3(functional) for _ in range(48)], tied=True).bfloat16()
+
+
+def qwen3(ours: bool, seq_len: int) -> Module:
+    def fused(qkv: Tensor, q_norm: Tensor, k_norm: Tensor) -> Any:
+        return F.fused_qkv_rope(qkv, 16, 8, style="half", q_norm=q_norm, k_norm=k_norm)
+
+    plain = rope.plain_qkv(rope.Shape(1, seq_len, 16, 8, 128), "half")
+    turn = fused if ours else torch.compile(plain, dynamic=False)
+    return Model(151936, WIDTH, [_Qwen3(turn) for _ in range(28)], tied=True).bfloat16()

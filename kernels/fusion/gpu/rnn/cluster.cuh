@@ -1,0 +1,54 @@
+// The recurrence of a layer that fits one cluster's registers, forward and backward. Each cluster
+// runs some rows of the batch, and a step has one exchange, through shared memory.
+#pragma once
+
+#include "kernels/funcs/launch.cuh"
+#include "kernels/fusion/gpu/rnn/cells.cuh"
+
+#if __CUDA_ARCH__ == 900
+#include "kernels/fusion/gpu/rnn/cluster_link.cuh"
+#include "kernels/fusion/gpu/rnn/cluster_product.cuh"
+#endif
+
+namespace seqfuse::gpu::cluster {
+
+// The grid is [blocks, groups].
+template <typename T, typename O, Precision kPrecision, bool kBackward>
+__global__ void __launch_bounds__(kThreads, 1)
+    Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
+           const uint4* weights, const uint32_t* largest) {
+#if __CUDA_ARCH__ == 900
+  const int first = blockIdx.y * plan.group_rows,
+            rows = min(plan.group_rows, int(r.batch_size - first));
+  Memory<kBackward>::template Initialise<kPrecision>(plan, rows);
+  if (threadIdx.x < kProductThreads) {
+    SetRegisters<184, true>();
+    ProductWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
+  } else {
+    SetRegisters<136, false>();
+    using Link = ClusterLink<kPrecision, kBackward>;
+    const Link link(plan, largest, r.seq_len, rows);
+    if (link.Chunks() > 0)
+      persistent::CellWarp<T, O, Link>(r, link, first, rows).template Run<kBackward>();
+  }
+#endif
+}
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const uint4* weights, const uint32_t* largest, bool backward) {
+  const auto kernel = backward ? Kernel<T, O, kPrecision, true> : Kernel<T, O, kPrecision, false>;
+  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads),
+                          plan.SharedBytes(backward)};
+  LaunchClusters(context, kernel, shape, r, plan, weights, largest);
+}
+
+}  // namespace seqfuse::gpu::cluster
+
+#define SEQFUSE_INSTANTIATE_CLUSTER(T, O, precision)                                   \
+  namespace seqfuse::gpu::cluster {                                                    \
+  template void LaunchKernel<T, O, Precision::precision>(const Context&,               \
+                                                         const rnn::Recurrence<T, O>&, \
+                                                         const Plan&, const uint4*,    \
+                                                         const uint32_t*, bool);       \
+  }
