@@ -76,7 +76,7 @@ def peak_bytes(run: Run) -> int:
 def _relative(result: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     """The absolute error where the result is all zeros, as some gradients of a lone token are."""
     size = wanted.norm()
-    return (result - wanted).norm() / torch.where(size > 0, size, 1)
+    return torch.div((result - wanted).norm(), torch.where(size > 0, size, 1))
 
 
 def _difference(ours: list[torch.Tensor], run: Run) -> float:
@@ -105,8 +105,11 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
     for name, contender in row.contenders.items():
         torch.manual_seed(0)
         try:
-            runs[name] = contender()
-        except ImportError as error:
+            run = contender()
+            if row.peers_may_decline:
+                run()
+            runs[name] = run
+        except (ImportError, NotImplementedError) as error:
             missing[name] = str(error)
     ours = [result.detach().float().clone() for result in runs[OURS]()]
     differences = {name: _difference(ours, run) for name, run in runs.items() if name != OURS}

@@ -26,6 +26,7 @@ class Row:
     tolerance: float  # of the relative L2 difference from `exact`, or else from each peer
     traffic: int = 0  # the bytes that a memory-bound op cannot avoid moving
     note: str = ""  # such as the path that our op takes
+    peers_may_decline: bool = False  # with NotImplementedError, when they first run
     # Makes a part of each result in float64, from the contenders' seed; and the index of that part.
     exact: tuple[Run, tuple[slice, ...]] | None = None
 

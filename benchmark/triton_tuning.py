@@ -83,7 +83,7 @@ def _saved() -> dict[str, dict[str, str]]:
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
-    """For many shapes: each kernel takes the first of its saved winners that fits the GPU."""
+    """For many shapes: a kernel takes a saved winner, or if that does not fit a frugal one."""
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.errors import OutOfResources
 
@@ -105,11 +105,11 @@ def borrowed() -> Iterator[None]:
         own.sort(
             key=lambda item: item[0].split()[-1] != name.split()[-1]
         )  # the same head size first
-        *choices, last = [*(by_text[text] for _, text in own), *_candidates(tuner)]
-        for config in choices:
+        frugal = min(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
+        for config in [*(by_text[text] for _, text in own[:1]), frugal]:
             with contextlib.suppress(OutOfResources):
                 return _run_with([config], original, tuner, *arguments, **options)
-        return _run_with([last], original, tuner, *arguments, **options)
+        raise NotImplementedError(f"{name} needs more shared memory than the GPU has")
 
     with mock.patch.object(Autotuner, "run", run):
         yield

@@ -56,7 +56,7 @@ def _tf32() -> Iterator[None]:
 
 @_tf32()
 def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
-    rates, peaks, results = [], [], []
+    rates, peaks = [], []
     for ours in (True, False):
         torch.compiler.reset()
         before = torch.cuda.memory_allocated()
@@ -64,7 +64,7 @@ def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
             run = _run_of(make, ours, shape)
         except ImportError:
             return {"Peer": f"{peer} is missing"}
-        results.append(run()[0].float())
+        run()
         peaks.append(torch.cuda.memory_allocated() - before + measure.peak_bytes(run))
         microseconds = measure.median_times(
             {"run": replayed(run) if shape == DECODING else run}, rounds=1
@@ -79,7 +79,6 @@ def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
         if rates[0] >= rates[1]
         else f"**{rates[0] / rates[1]:.2f}**",
         "Peak GiB, ours / peer": " / ".join(f"{peak / 2**30:.1f}" for peak in peaks),
-        "Difference": f"{(results[0] - results[1]).norm() / results[1].norm():.0e}",
     }
 
 

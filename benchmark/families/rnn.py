@@ -71,7 +71,9 @@ def row_for(table: str, name: str, cell: str, mode: str, shape: _Shape, train: b
             for key in (OURS, "cuDNN", "cuDNN, graph")
         },
         _TOLERANCES[mode],
-        note=seqfuse.rnn_path(
+        note="stepwise"
+        if shape[0] <= 2
+        else seqfuse.rnn_path(
             cell.lower(), *shape[1:], dtype=str(_DTYPES[mode]), precision=precision
         ),
     )

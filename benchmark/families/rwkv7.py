@@ -23,7 +23,7 @@ _Shape = tuple[int, int, int, int]  # batch_size, seq_len, num_heads, head_dim
 
 SHAPES: list[_Shape] = [(8, 4096, 64, 64), (8, 4096, 32, 128), (1, 16384, 32, 64)]
 STEP_SHAPE: _Shape = (128, 1, 64, 64)
-_SAMPLE = (slice(1), slice(None), slice(2))  # the heads that are also run in float64
+SAMPLE = (slice(1), slice(None), slice(2))  # the heads that are also run in float64
 
 
 def _random(*shape: int) -> Tensor:
@@ -64,16 +64,16 @@ def scan_of(
     )
 
 
-def _exact_scan(shape: _Shape) -> Sequence[Tensor]:
-    """The results of a training row, for the sample."""
-    tokens = _tokens(shape)
-    inputs = [x[_SAMPLE].double().requires_grad_() for x in tokens]
-    state, ys = inputs[0].new_zeros(shape[3], shape[3]), []
-    for r, w, k, v, a, b in zip(*(x[..., None].unbind(1) for x in inputs), strict=True):
-        state = state * w.exp().mT + (state @ a) * b.mT + v * k.mT
-        ys.append(state @ r)
-    y = torch.stack(ys, 1)[..., 0]
-    return [y, *torch.autograd.grad(y, inputs, seeds_for(tokens[:1])[0][_SAMPLE].double())]
+def exact_scan(
+    shape: _Shape, dtype: torch.dtype = torch.bfloat16, bounds: Tensor | None = None
+) -> Sequence[Tensor]:
+    """The results of a training row for the sample, from the CPU kernel in float64."""
+    tokens = [x.to(dtype) for x in _tokens(shape)]
+    inputs = [x[SAMPLE].cpu().double().requires_grad_() for x in tokens]
+    scan: Function = partial(F.generalized_delta_rule, decay="log")
+    y = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())[0]
+    grads = torch.autograd.grad(y, inputs, seeds_for(tokens[:1])[0][SAMPLE].cpu().double())
+    return [x.detach().cuda() for x in (y, *grads)]
 
 
 def _step(name: str, in_place: bool) -> Run:
@@ -167,7 +167,7 @@ def rows() -> Iterator[Row]:
             {name: partial(scan_of, name, shape, direction) for name in (OURS, FLA)},
             tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
             traffic=2 * math.prod(shape) * (20 if training else 7),
-            exact=(partial(_exact_scan, shape), _SAMPLE) if training else None,
+            exact=(partial(exact_scan, shape), SAMPLE) if training else None,
         )
     for in_place in (False, True):
         yield Row(

@@ -64,10 +64,8 @@ def _rwkv7_rows() -> Iterator[Row]:
     drawn: list[Any] = [
         (*each, None) for each in _draw(4, BATCHES, LENGTHS, HEADS, HEAD_SIZES, DIRECTIONS, dtypes)
     ]
-    for *sizes, direction, dtype, bounds in [
-        *drawn,
-        (1, sum(UNEQUAL), 8, 64, "training", dtypes[0], _bounds()),
-    ]:
+    drawn.append((1, sum(UNEQUAL), 8, 64, "training", dtypes[0], _bounds()))
+    for *sizes, direction, dtype, bounds in drawn:
         name = _name(
             *sizes, str(dtype).removeprefix("torch."), direction, *["packed"] * (bounds is not None)
         )
@@ -75,14 +73,23 @@ def _rwkv7_rows() -> Iterator[Row]:
             key: partial(rwkv7.scan_of, key, tuple(sizes), direction, dtype, bounds)
             for key in (OURS, rwkv7.FLA)
         }
-        yield Row("Other shapes of `generalized_delta_rule`", name, contenders, tolerance=2e-2)
+        shape: Any = tuple(sizes)
+        exact = partial(rwkv7.exact_scan, shape, dtype, bounds), rwkv7.SAMPLE
+        yield Row(
+            "Other shapes of `generalized_delta_rule`",
+            name,
+            contenders,
+            1e-2,
+            peers_may_decline=True,
+            exact=exact,
+        )
 
 
 def _mamba3_rows() -> Iterator[Row]:
     """The peer takes only powers of two, and its angles' gradients drift along a sequence."""
     drawn: list[Any] = [
         (*each, None)
-        for each in _draw(4, BATCHES, LENGTHS, HEADS, [32, 64, 128], [64, 128, 256], DIRECTIONS)
+        for each in _draw(4, BATCHES, LENGTHS, HEADS, [32, 256], [64, 128], DIRECTIONS)
     ]
     drawn.append((1, sum(UNEQUAL), 8, 64, 128, "training", _bounds()))
     for *sizes, direction, bounds in drawn:
@@ -93,7 +100,14 @@ def _mamba3_rows() -> Iterator[Row]:
         }
         shape: Any = tuple(sizes)
         exact = partial(mamba3.exact_scan, shape, bounds), ()
-        yield Row("Other shapes of `fused_mamba3_scan`", name, contenders, 1e-2, exact=exact)
+        yield Row(
+            "Other shapes of `fused_mamba3_scan`",
+            name,
+            contenders,
+            1e-2,
+            peers_may_decline=True,
+            exact=exact,
+        )
 
 
 def rows() -> Iterator[Row]:

@@ -63,6 +63,23 @@ struct TokenView {
     values.Store(Offset(site) + channel * channel_stride, value);
   }
 
+  // kCount channels from `first` on. With one branch for all, their loads are under way together.
+  template <int kCount>
+  SEQFUSE_HOST_DEVICE void LoadSome(const Site& site, int64_t first, float* to) const {
+    const auto load = [&](auto type) {
+      const auto* from = At<decltype(type)>(site) + first * channel_stride;
+      SEQFUSE_UNROLL
+      for (int i = 0; i < kCount; ++i) to[i] = from[i * channel_stride];
+    };
+    if (!values) {
+      for (int i = 0; i < kCount; ++i) to[i] = 0;
+    } else if (values.dtype < DType::kFloat32) {
+      values.dtype == DType::kBFloat16 ? load(BFloat16{}) : load(Float16{});
+    } else {
+      values.dtype == DType::kFloat32 ? load(float{}) : load(double{});
+    }
+  }
+
   // The same for `count` channels from `first` on, on the CPU.
   template <typename Acc>
   void LoadRow(const Site& site, int64_t first, int64_t count, Acc* to) const {

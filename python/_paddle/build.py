@@ -18,7 +18,7 @@ from . import cache
 _PACKAGE = Path(__file__).resolve().parent.parent
 _SOURCES = _PACKAGE / "_paddle" / "adapter"
 _PADDLE = Path(paddle.__file__).resolve().parent
-_PADDLE_LIBRARY = _PADDLE / "base" / "libpaddle.so"
+PADDLE_LIBRARY = _PADDLE / "base" / "libpaddle.so"
 
 
 def compile_arguments() -> list[str]:
@@ -39,14 +39,14 @@ def _arguments() -> list[str]:
         *compile_arguments(),
         *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s"),
         *(f"-L{_PACKAGE}", "-lseqfuse", "-Xlinker", f"-rpath={_PACKAGE}"),
-        str(_PADDLE_LIBRARY),
+        str(PADDLE_LIBRARY),
     ]
 
 
 def _file_name() -> str:
     """It differs for each build of Paddle and of SeqFuse."""
     facts = [__version__, paddle.__version__, paddle.version.commit, *_arguments()]
-    digest = hashlib.sha256(repr([*facts, _PADDLE_LIBRARY.stat().st_size]).encode())
+    digest = hashlib.sha256(repr([*facts, PADDLE_LIBRARY.stat().st_size]).encode())
     for path in sorted(_SOURCES.rglob("*")):
         if path.is_file():
             digest.update(path.read_bytes())

@@ -21,7 +21,7 @@ from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backwar
 
 extension_utils.load_op_meta_info_and_register_op(str(build.adapter()))
 
-_run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
+run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
 _ERROR_TYPES = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)}
 _gpu_unchecked = paddle.is_compiled_with_cuda()
@@ -94,7 +94,7 @@ class Op:
             if given[index] is not None and not given[index].stop_gradient:
                 given[index] = given[index].detach()
         try:
-            outputs: list[Any] = _run_custom_op(name, *given, self._settings(attrs))
+            outputs: list[Any] = run_custom_op(name, *given, self._settings(attrs))
         except ValueError as error:
             if ours := _OUR_ERROR.search(str(error)):
                 raise _ERROR_TYPES[ours[1]](ours[2]) from None
@@ -117,7 +117,7 @@ class Op:
         if absent or not settings:  # Paddle 3's backward op loses the type of an empty list
             settings = [f"@absent={','.join(slot.partition('@')[0] for slot in absent)}", *settings]
         if in_pir_mode():
-            outputs = _run_custom_op(name, *given, settings)
+            outputs = run_custom_op(name, *given, settings)
         else:
             outputs = self._append_legacy_op(name, given, settings)
         return [output if meta else None for output, meta in zip(outputs, metas, strict=True)]

@@ -120,7 +120,7 @@ def test_large_layers_run_persistently(
 
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 def test_a_batch_whose_states_crowd_the_weights_out_of_shared_memory(eager):
-    TESTS["lstm"].check(eager, "float32", make_case("lstm", (8200, 2, 8, 512), precision="fp32"))
+    TESTS["lstm"].check(eager, "float32", make_case("lstm", (8200, 3, 8, 512), precision="fp32"))
 
 
 @each_cell

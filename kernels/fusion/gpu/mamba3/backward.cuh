@@ -81,7 +81,6 @@ class Retreater {
       if (flushes) FlushValues(chunk + 1);
       if (fetches) FetchValues(chunk - kPipelined);
       if (!kPipelined || chunk < 0) swap_keys();
-      if (flushes && chunk < 0) FlushLateTerms(0);
       if (chunk < 0) break;
       if (!kPipelined && fetches) AwaitCopies(), __syncthreads();
       Stage& stage = StageOf(chunk);
@@ -91,12 +90,12 @@ class Retreater {
       for (int strip = 0; strip < kCount; ++strip)
         theta[strip] = block_.ThetaBefore(chunk, strip, shared_.theta[chunk & 1]);
       turner_.Run(theta, weights, stage.q, whole ? stage.k : nullptr, steps);
-      if (kPipelined) swap_keys();
       if (w_.in.z) Ungate(stage);
       if (whole) carry_.state.template Store<T>(shared_.grad);
       if (whole && block_.StartsSequence(chunk))
         block_.LoadState(w_.entering).template Store<T>(stage.state);
       const auto retreat = [&] {
+        if (kPipelined) swap_keys();
         if (chunk > 0) turner_.Fetch(block_, chunk - 1);
         const float decay = weights.Decay();
         carry_.decay *= decay, carry_.state.Scale([&](int) { return decay; });
@@ -120,7 +119,6 @@ class Retreater {
       retreat();
       Patch::Await(out, v_grad, scores, score_grads);
       if (!Patch::IsAboveDiagonal()) Mix(weights, scores, score_grads);
-      if (flushes) FlushLateTerms(chunk + 1);
 
       PublishOperands();
       __syncthreads();
@@ -296,13 +294,7 @@ class Retreater {
     }
     block_.Flush(kVGrad, chunk, shared_.v_grad);
     if (w_.in.z) block_.Flush(kZGrad, chunk, stage.z);
-    if (WarpIndex() == kFactor || WarpIndex() == kGamma || WarpIndex() == kTerms)
-      FlushTerm(chunk, WarpIndex());
-  }
-
-  // These are not overwritten until the last phase, so they wait for the two warps that have no M.
-  __device__ __forceinline__ void FlushLateTerms(int chunk) {
-    if (Patch::IsAboveDiagonal()) FlushTerm(chunk, Patch::Block() ? kAdt : kTurnDt);
+    if (WarpIndex() <= kTerms) FlushTerm(chunk, WarpIndex());
   }
 
   // A warp adds up one term, two tokens in each lane. The one after the terms is d's.

@@ -50,7 +50,7 @@ struct Plan {
   int groups, group_rows, chunks;
 
   // As `persistent::Cost`.
-  double Cost() const { return 0.7 * chunks; }
+  double Cost() const { return 0.75 * chunks; }
 
   size_t SharedBytes(bool backward) const {
     const size_t chunk = backward ? sizeof(Chunk<true>) : sizeof(Chunk<false>);

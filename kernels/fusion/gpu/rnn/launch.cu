@@ -47,7 +47,8 @@ struct Choice {
 Choice Choose(int device, const rnn::Sizes& sizes, Precision precision, bool projects) {
   const char* text = std::getenv("SEQFUSE_RNN_PATH");
   const std::string forced = text ? text : "";
-  if (forced == "stepwise") return {};
+  // A step or two do not repay laying the weights out.
+  if (forced == "stepwise" || (forced.empty() && sizes.seq_len <= 2)) return {};
   if (!forced.empty() && forced != "persistent" && forced != "grid") {
     throw ValueError("SEQFUSE_RNN_PATH must be 'persistent', 'grid' or 'stepwise', but is '",
                      forced, "'");
@@ -177,7 +178,8 @@ SEQFUSE_DEFINE_RNN_KERNELS(RunRnn)
 
 bool RnnRunsPersistently(int device, const RnnShape& shape) {
   RejectFloat64(shape.dtype);
-  const rnn::Sizes sizes{shape.cell, false, false, shape.batch_size, 1, shape.hidden, shape.hidden};
+  const rnn::Sizes sizes{shape.cell,    false,        false,       shape.batch_size,
+                         /*seq_len=*/3, shape.hidden, shape.hidden};
   return Choose(device, sizes, rnn::PrecisionOf(shape.dtype, shape.precision), shape.projects)
       .IsPersistent();
 }

@@ -89,10 +89,12 @@ __global__ void __launch_bounds__(kThreads)
   fetch();
   float parameters[kWidth][Map::kParameters], grads[kWidth][Map::kParameters] = {};
 #pragma unroll
-  for (int i = 0; i < kWidth * Map::kParameters; ++i) {
-    const TokenView& view = p.parameters[i / kWidth];
-    parameters[i % kWidth][i / kWidth] =
-        has_channels ? view.Load<float>({0, 0, walker.site.head}, channel + i % kWidth) : 0;
+  for (int i = 0; i < Map::kParameters; ++i) {
+    float loaded[kWidth] = {};
+    if (has_channels)
+      p.parameters[i].template LoadSome<kWidth>({0, 0, walker.site.head}, channel, loaded);
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) parameters[c][i] = loaded[c];
   }
 
   for (int64_t turn = 0; turn < walker.turns; ++turn) {

@@ -40,8 +40,7 @@ struct Channels {
   }
 
   __device__ void Load(const TokenView& view, const Site& site, float* to) const {
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) to[i] = view.Load<float>(site, first + i);
+    view.LoadSome<kWidth>(site, first, to);
   }
 
   __device__ void Store(const TokenView& view, const Site& site, const float* from) const {

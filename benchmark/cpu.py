@@ -1,0 +1,113 @@
+"""python -m benchmark.cpu: the rows that need Paddle and no GPU. It writes results/cpu.json."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.utils.cpp_extension import extension_utils
+
+from examples.demo import mamba3, rope, rwkv7
+from seqfuse._paddle import build, op
+from seqfuse.incubate import nn
+
+from . import report
+from .row import OURS, Figures
+
+# It only allocates its outputs.
+BARE_OP = """
+#include "paddle/extension.h"
+std::vector<paddle::Tensor> Run(const paddle::Tensor& q, const paddle::Tensor& k) {
+  return {paddle::empty_like(q), paddle::empty_like(k)};
+}
+PD_BUILD_OP(bare).Inputs({"q", "k"}).Outputs({"a", "b"}).SetKernelFn(PD_KERNEL(Run));
+"""
+RECURRENT_SHAPES = [(128, 1, 512), (128, 16, 256), (64, 64, 512)]  # length, batch size, hidden size
+
+
+def _race(
+    ours: Callable[[], object], peer: Callable[[], object], repeats: int = 1
+) -> dict[str, str]:
+    times: tuple[list[float], list[float]] = [], []
+    for _ in range(8):
+        for work, own in zip((ours, peer), times, strict=True):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            own.append((time.perf_counter() - start) / repeats * 1e6)
+    mine, theirs = (statistics.median(each[1:]) for each in times)
+    ratio = f"{theirs / mine:.2f}"
+    return {
+        OURS: f"{mine:.1f}",
+        "Paddle": f"{theirs:.1f}",
+        "Speed-up": ratio if theirs >= mine else f"**{ratio}**",
+    }
+
+
+def _work(function: Callable[..., Any], inputs: list[paddle.Tensor], training: bool) -> None:
+    with paddle.set_grad_enabled(training):
+        y = function(*inputs)[0]
+    if training:
+        y.backward(y.detach())
+
+
+def _race_on(ours: Any, peer: Any, shapes: list[list[int]], training: bool) -> dict[str, str]:
+    inputs = [paddle.to_tensor(0.1 * paddle.randn(shape), stop_gradient=False) for shape in shapes]
+    return _race(*(partial(_work, each, inputs, training) for each in (ours, peer)))
+
+
+def _host_time() -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(folder, "bare.cc"), f"{folder}/bare.so"
+        source.write_text(BARE_OP)
+        flags = [*build.compile_arguments()[:-1], "-O2", "-shared", "-fPIC"]
+        subprocess.run(["g++", *flags, source, build.PADDLE_LIBRARY, "-o", library], check=True)
+        extension_utils.load_op_meta_info_and_register_op(library)
+    q, k = paddle.randn([2, 1, 1, 2, 8])
+    ours = partial(nn.functional.fused_rope, q, k, style="half")
+    return _race(ours, partial(op.run_custom_op, "bare", q, k), repeats=1000)
+
+
+def rows() -> Iterator[Figures]:
+    for training in (False, True):
+        table = f"Against plain Paddle ops, {'training' if training else 'forward'}"
+        for show in (*rope.shows(), *rwkv7.shows(), *mamba3.shows()):
+            yield Figures(
+                table,
+                f"`{show.name}`",
+                partial(_race_on, show.fused, show.plain, show.shapes, training),
+            )
+        table = f"Against `paddle.nn`, {'training' if training else 'forward'}"
+        for cell in ("LSTM", "GRU"):
+            for seq_len, batch_size, hidden in RECURRENT_SHAPES:
+                ours, peer = (getattr(each, cell)(hidden, hidden) for each in (nn, paddle.nn))
+                cells = partial(_race_on, ours, peer, [[batch_size, seq_len, hidden]], training)
+                yield Figures(table, f"{cell}, {seq_len}, {batch_size}, {hidden}", cells)
+    yield Figures("A tiny eager call, against a bare custom op", "`fused_rope`", _host_time)
+
+
+def main() -> None:
+    paddle.set_device("cpu")
+    described = Path("/proc/cpuinfo").read_text().partition("model name")[2]
+    processor = described.partition(":")[2].partition("\n")[0].strip() or "A processor"
+    result = {
+        "title": "On the CPU",
+        "machine": f"{processor}, {len(os.sched_getaffinity(0))} threads",
+        "versions": {"Paddle": paddle.__version__},
+        "rows": [row.record() for row in rows()],
+    }
+    print(report.markdown(result))
+    (report.RESULTS / "cpu.json").write_text(json.dumps(result, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
