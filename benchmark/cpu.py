@@ -62,7 +62,7 @@ def _work(function: Callable[..., Any], inputs: list[paddle.Tensor], training: b
 
 def _race_on(ours: Any, peer: Any, shapes: list[list[int]], training: bool) -> dict[str, str]:
     inputs = [paddle.to_tensor(0.1 * paddle.randn(shape), stop_gradient=False) for shape in shapes]
-    return _race(*(partial(_work, each, inputs, training) for each in (ours, peer)))
+    return _race(partial(_work, ours, inputs, training), partial(_work, peer, inputs, training))
 
 
 def _host_time() -> dict[str, str]:
@@ -78,6 +78,8 @@ def _host_time() -> dict[str, str]:
 
 
 def rows() -> Iterator[Figures]:
+    # It comes first, since each op in use adds to the time of all.
+    yield Figures("A tiny eager call, against a bare custom op", "`fused_rope`", _host_time)
     for training in (False, True):
         table = f"Against plain Paddle ops, {'training' if training else 'forward'}"
         for show in (*rope.shows(), *rwkv7.shows(), *mamba3.shows()):
@@ -92,7 +94,6 @@ def rows() -> Iterator[Figures]:
                 ours, peer = (getattr(each, cell)(hidden, hidden) for each in (nn, paddle.nn))
                 cells = partial(_race_on, ours, peer, [[batch_size, seq_len, hidden]], training)
                 yield Figures(table, f"{cell}, {seq_len}, {batch_size}, {hidden}", cells)
-    yield Figures("A tiny eager call, against a bare custom op", "`fused_rope`", _host_time)
 
 
 def main() -> None:

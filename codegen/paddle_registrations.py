@@ -1,6 +1,6 @@
 """The custom ops that stand for one YAML op in Paddle: the op, and its two derivatives.
 
-Every eager call of any custom op copies all registrations in the process, so there must be few.
+There must be few: python/_paddle/registry.py says why.
 Saved programs record the names made here: they never change.
 """
 

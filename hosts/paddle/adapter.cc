@@ -6,6 +6,7 @@
 // A static program cannot leave out an output, or an input that gets a gradient. It has a
 // placeholder of one element instead, and its list starts with "@absent=" and their names. The
 // gradients of placeholders are placeholders too. No op sees any of them.
+#include <array>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -220,28 +221,42 @@ std::unordered_map<std::string, std::string> InplaceMap(const Registration& regi
   return pairs;
 }
 
-void Register(const Registration& registration, paddle::KernelFunc kernel,
-              paddle::InferShapeFunc shape, paddle::InferDtypeFunc dtype) {
-  paddle::OpMetaInfoBuilder(registration.name, registration.order)
-      .Inputs(NamesOf(registration.inputs))
-      .Outputs(NamesOf(registration.outputs))
-      .Attrs({"attributes: std::vector<std::string>"})
-      .SetInplaceMap(InplaceMap(registration))
-      .SetKernelFn(kernel)
-      .SetInferShapeFn(shape)
-      .SetInferDtypeFn(dtype);
-}
+struct Functions {
+  paddle::KernelFunc kernel;
+  paddle::InferShapeFunc shape;
+  paddle::InferDtypeFunc dtype;
+};
 
 template <size_t... kIndices>
-bool RegisterAll(std::index_sequence<kIndices...>) {
-  (Register(kRegistrations[kIndices], Entries<kIndices>::Kernel, Entries<kIndices>::Shape,
-            Entries<kIndices>::DType),
-   ...);
+constexpr std::array<Functions, sizeof...(kIndices)> FunctionsOf(std::index_sequence<kIndices...>) {
+  return {{{Entries<kIndices>::Kernel, Entries<kIndices>::Shape, Entries<kIndices>::DType}...}};
+}
+
+// Declares an op and its derivatives to Paddle under a name, or without one all ops under their
+// own.
+bool Declare(const char* op = nullptr, const char* name = nullptr) {
+  constexpr auto kFunctions = FunctionsOf(std::make_index_sequence<std::size(kRegistrations)>());
+  for (size_t i = 0; i < kFunctions.size(); ++i) {
+    const Registration& registration = kRegistrations[i];
+    if (op && std::string_view(op) != registration.name) continue;
+    paddle::OpMetaInfoBuilder(op ? name : registration.name, registration.order)
+        .Inputs(NamesOf(registration.inputs))
+        .Outputs(NamesOf(registration.outputs))
+        .Attrs({"attributes: std::vector<std::string>"})
+        .SetInplaceMap(InplaceMap(registration))
+        .SetKernelFn(kFunctions[i].kernel)
+        .SetInferShapeFn(kFunctions[i].shape)
+        .SetInferDtypeFn(kFunctions[i].dtype);
+  }
   return true;
 }
 
-[[maybe_unused]] const bool kRegistered =
-    RegisterAll(std::make_index_sequence<std::size(kRegistrations)>());
+[[maybe_unused]] const bool kDeclared = Declare();
 
 }  // namespace
 }  // namespace seqfuse::paddle_host
+
+// python/_paddle/registry.py says why.
+extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name) {
+  seqfuse::paddle_host::Declare(op, name);
+}

@@ -29,8 +29,11 @@ __device__ __forceinline__ float Tanh(float x) { return tanhf(x); }
 // exp(x) = power * (1 + rest), where power is a power of two. NaN gives NaN.
 SEQFUSE_HOST_DEVICE void SplitExp(float x, float& power, float& rest) {
   constexpr float kLimit = 87, kRounder = 0x1.8p23f;  // adding it leaves no bits for a fraction
-  x = x > kLimit ? kLimit : x;
-  x = x < -kLimit ? -kLimit : x;
+  // It is clamped as bits, since the compiler would turn comparisons of floats into branches.
+  const int32_t bits = BitCast<int32_t>(x), size = bits & INT32_MAX,
+                limit = BitCast<int32_t>(float{kLimit});
+  const int32_t nan = (0x7f800000 - size) >> 31;
+  x = BitCast<float>((size < limit ? size : limit) | (bits & INT32_MIN) | nan);
   const float shifted = x * float(M_LOG2E) + kRounder, whole = shifted - kRounder;
   const float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts
   power = BitCast<float>((BitCast<uint32_t>(shifted) + 127) << 23);

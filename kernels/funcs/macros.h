@@ -6,7 +6,8 @@
 #ifdef __CUDACC__
 #define SEQFUSE_HOST_DEVICE __host__ __device__ __forceinline__
 #else
-#define SEQFUSE_HOST_DEVICE inline __attribute__((always_inline))
+// Not `always_inline`, at which the `flatten` of SEQFUSE_VECTORISED would stop.
+#define SEQFUSE_HOST_DEVICE inline
 #endif
 
 #ifdef __CUDA_ARCH__

@@ -12,14 +12,11 @@ import paddle
 from paddle.base import core
 from paddle.base.framework import in_dygraph_mode, in_pir_mode
 from paddle.base.layer_helper import LayerHelper
-from paddle.utils.cpp_extension import extension_utils
 
 from .. import _core
 from .._attributes import needs_no_grad, wrong_type
-from . import build, gpu_check
+from . import gpu_check, registry
 from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backward
-
-extension_utils.load_op_meta_info_and_register_op(str(build.adapter()))
 
 run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
@@ -94,7 +91,9 @@ class Op:
             if given[index] is not None and not given[index].stop_gradient:
                 given[index] = given[index].detach()
         try:
-            outputs: list[Any] = run_custom_op(name, *given, self._settings(attrs))
+            outputs: list[Any] = run_custom_op(
+                registry.eager_name(name), *given, self._settings(attrs)
+            )
         except ValueError as error:
             if ours := _OUR_ERROR.search(str(error)):
                 raise _ERROR_TYPES[ours[1]](ours[2]) from None
