@@ -39,6 +39,8 @@ def registrations(op: Op, ops: dict[str, Op]) -> list[Registration]:
         found.append(_forward(op, ops, suffix))
         while op.gradient and found[-1].order < 2:
             found.append(_derivative(found[-1], ops))
+        if not op.gradient:
+            found.append(_refusal(found[-1], op))
     return found
 
 
@@ -54,6 +56,18 @@ def _forward(op: Op, ops: dict[str, Op], suffix: str) -> Registration:
     }
     outputs = {x.name + OPTIONAL * x.optional: index for index, x in enumerate(op.outputs)}
     return Registration(f"seqfuse_{op.name}{suffix}", 0, op.name, inputs, outputs)
+
+
+def _refusal(of: Registration, op: Op) -> Registration:
+    """Paddle 2.6's `to_static` wants a backward op even where nothing needs a gradient."""
+    overwritten = {output.overwrites for output in op.outputs}
+    inputs = [
+        name
+        for name, index in of.inputs.items()
+        if OPTIONAL not in name and index not in overwritten
+    ]
+    unread = dict.fromkeys([f"{next(iter(of.outputs))}@GRAD", *inputs], -1)
+    return Registration(of.name, 1, "", unread, {f"{name}@GRAD": -1 for name in inputs})
 
 
 def _derivative(of: Registration, ops: dict[str, Op]) -> Registration:

@@ -30,13 +30,13 @@ void Match(const Tensor& tensor, Shape shape) {
   }
 }
 
+}  // namespace
+
 void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names) {
   if (!tensor || tensor.dtype == DType::kUnknown) return;
   if (std::find(dtypes.begin(), dtypes.end(), tensor.dtype) != dtypes.end()) return;
   throw TypeError(tensor.name, " must be ", names, ", but is ", tensor.dtype);
 }
-
-}  // namespace
 
 void ExpectAnyShape(const Tensor& tensor, std::initializer_list<Shape> shapes) {
   if (!tensor || tensor.rank == kUnknown) return;

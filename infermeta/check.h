@@ -33,6 +33,8 @@ using Shape = std::initializer_list<Axis>;
 void ExpectAnyShape(const Tensor& tensor, std::initializer_list<Shape> shapes);
 inline void ExpectShape(const Tensor& tensor, Shape shape) { ExpectAnyShape(tensor, {shape}); }
 
+// `names` spells the dtypes for the error.
+void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names);
 void ExpectFloating(const Tensor& tensor);
 void ExpectIndices(const Tensor& tensor);
 void ExpectDTypeOf(const Tensor& tensor, const Tensor& model);

@@ -128,7 +128,7 @@ void FusedMamba3ScanInferMeta(const FusedMamba3ScanArgs& args, FusedMamba3ScanOu
   if (args.save) {
     SetMeta(outs.saved,
             {dims.batch_size.size, dims.seq_len.size, dims.heads.size, dims.SavedWidth().size},
-            args.v.dtype);
+            DType::kFloat32);
   }
 }
 
@@ -136,7 +136,7 @@ void FusedMamba3ScanGradInferMeta(const FusedMamba3ScanGradArgs& args,
                                   FusedMamba3ScanGradOuts& outs) {
   ScanDims dims(args, /*is_step=*/false);
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size), width = dims.SavedWidth();
-  ExpectDTypeOf(args.saved, args.v);
+  ExpectOneOf(args.saved, {DType::kFloat32}, "float32");
   ExpectShape(args.saved, {dims.batch_size, dims.seq_len, dims.heads, width});
   dims.SetGrads(args, outs, sequences);
 }

@@ -109,7 +109,8 @@ class SlottedCall {
 
  private:
   [[noreturn]] static void Refuse(const Registration& registration) {
-    throw RuntimeError(registration.name, ": this call has no second derivative");
+    throw RuntimeError(registration.name, ": this call has no ",
+                       registration.order == 1 ? "gradient" : "second derivative");
   }
 
   static const OpDef& OpOf(const Registration& registration) {

@@ -130,8 +130,6 @@ class Op:
         slots = zip(self._input_slots, given, strict=True)
         helper = LayerHelper(name)
         outputs = [helper.create_variable_for_type_inference("float32") for _ in self._output_slots]
-        for output in outputs:
-            output.stop_gradient = not self._differentiable and not expects_backward(given)
         for index, source in self._overwritten.items():
             outputs[index] = given[source]
         helper.append_op(

@@ -111,6 +111,12 @@ def test_bad_bounds_raise_or_give_nan(eager, monkeypatch):
         eager.call("bwd_dtrap_ddt", **inputs)
 
 
+def test_bwd_dtrap_ddt_has_no_gradient(eager):
+    inputs = TestBwdDtrapDdt().rounded(make_case(BACKWARD, (1, 1, 4)), "float32")
+    with pytest.raises((RuntimeError, ValueError), match="this call has no gradient"):
+        eager.run(eager.F.bwd_dtrap_ddt, inputs, ["dt"], [inputs["dt"]] * 2)
+
+
 def test_a_bad_shape_is_named(eager):
     x = np.zeros((2, 3, 4), "float32")
     with pytest.raises(ValueError, match=r"dt must be .* seq_len = 4 \(from trap\), but has 3"):

@@ -70,6 +70,8 @@ def stepped(inputs):
 @each_dtype
 @pytest.mark.parametrize("dim", [64, 7])
 def test_a_pool_is_updated_in_place(runner, dim, dtype):
+    if runner.mode == "autocast" and dtype == "float32" and not runner.own_kernels_work:
+        pytest.skip("this Paddle's own GPU kernels cannot cast")
     inputs = pool_inputs(dtype, [3, -1, 0, -1], dim)
     for x in "rwkvab":
         inputs[x][1] = np.nan

@@ -33,10 +33,11 @@ inline int ChunkedDim(int64_t key_dim, int64_t value_dim) {
   return (key_dim | value_dim) % 8 != 0 || key_dim > 128 ? 0 : key_dim > 64 ? 128 : 64;
 }
 
-// For each slice and chunk they save W and theta, which makes this many values for a token's head.
+// For each slice and chunk they save W in 16 bits and theta. That makes this many float32 for a
+// token's head, none of which is NaN unless a result is.
 inline int64_t SavedWidth(int64_t key_dim, int64_t value_dim) {
   const int dim = ChunkedDim(key_dim, value_dim);
-  return dim ? CeilDiv(value_dim, kSlice) * (dim * kSlice / kChunk + 8) : 1;
+  return dim ? CeilDiv(value_dim, kSlice) * (dim * kSlice / kChunk / 2 + 4) : 1;
 }
 
 struct Inputs {
@@ -78,7 +79,7 @@ struct Problem {
   void ClearSaved(const Context& context) const {
     if (backward || !saved) return;
     const int64_t count = batch_size * seq_len * heads * SavedWidth(key_dim, value_dim);
-    context.Fill(saved.data, 0, count * SizeOf(dtype));
+    context.Fill(saved.data, 0, count * sizeof(float));
   }
 };
 

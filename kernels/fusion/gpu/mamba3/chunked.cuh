@@ -51,9 +51,8 @@ bool RunPadded(Context& context, Problem p, const Spans& spans) {
   if (p.backward) align(p.y, p.heads, p.value_dim);
 
   if (p.backward && !p.saved) {
-    p.saved = {context.Workspace<T>(p.batch_size * p.seq_len * p.heads *
-                                    SavedWidth(p.key_dim, p.value_dim)),
-               p.dtype};
+    const int64_t count = p.batch_size * p.seq_len * p.heads * SavedWidth(p.key_dim, p.value_dim);
+    p.saved = {context.Workspace<float>(count), DType::kFloat32};
     Problem again = p;
     again.backward = false, again.y = {}, again.last = {};
     RunPass<T, kDim>(context, again, spans);

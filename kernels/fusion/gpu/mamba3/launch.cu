@@ -11,7 +11,7 @@ bool SuitsChunks(const Problem& p) {
   for (const TokenView& view : {p.in.q, p.in.k, p.in.v, p.in.z, p.in.angles, p.y}) {
     if (std::max(view.step_stride, p.seq_len) >= 1 << 29 || view.step_stride < 0) return false;
   }
-  if (p.heads * SavedWidth(p.key_dim, p.value_dim) >= 1 << 24) return false;
+  if (p.heads * SavedWidth(p.key_dim, p.value_dim) >= 1 << 23) return false;
   return ChunkedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&
          p.in.trap.values.dtype != DType::kFloat64;
 }
