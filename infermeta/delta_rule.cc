@@ -1,4 +1,5 @@
-// Shape and dtype rules of the generalized delta rule. A backward op shares its forward op's checks.
+// Shape and dtype rules of the generalized delta rule. A backward op shares its forward op's
+// checks.
 #include "generated/ops.h"
 #include "infermeta/check.h"
 #include "kernels/fusion/common/rwkv7/problem.h"
@@ -16,7 +17,8 @@ class RuleDims {
     if (is_step) seq_len = {"1", 1};
     ExpectFloating(args.r);
     ExpectCompanion(args.w, args.r);
-    for (const Tensor* tensor : {&args.k, &args.v, &args.a, &args.b}) ExpectDTypeOf(*tensor, args.r);
+    for (const Tensor* tensor : {&args.k, &args.v, &args.a, &args.b})
+      ExpectDTypeOf(*tensor, args.r);
     for (const Tensor* tensor : {&args.r, &args.w, &args.k, &args.a, &args.b}) {
       ExpectTokens(*tensor, key_dim);
     }

@@ -36,7 +36,8 @@ void ParallelFor(const Context& context, int64_t count, const Task& task) {
 template <typename Value, typename Task>
 void ParallelForWithScratch(Context& context, int64_t count, int64_t size, const Task& task) {
   const int64_t threads = std::min<int64_t>(ThreadCount(context), count);
-  const int64_t pitch = size + 64 / sizeof(Value);  // keeps the threads off each other's cache lines
+  const int64_t pitch =
+      size + 64 / sizeof(Value);  // keeps the threads off each other's cache lines
   Value* scratch = context.Workspace<Value>(threads * pitch);
   std::atomic<int64_t> next = 0;
   ParallelFor(context, threads, [&](int64_t thread) {

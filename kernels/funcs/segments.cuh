@@ -2,7 +2,8 @@
 //
 // A scan's state at the end of a segment is a linear function of that at its start. A first pass
 // finds these functions, a small kernel chains them, and the main pass starts from the results.
-// That more than doubles the work, so a sequence is cut only if it would otherwise hold the rest up.
+// That more than doubles the work, so a sequence is cut only if it would otherwise hold the rest
+// up.
 #pragma once
 
 #include <algorithm>

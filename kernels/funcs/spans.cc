@@ -2,7 +2,8 @@
 
 namespace seqfuse::cpu {
 
-Spans SpansOf(Context& context, const PackedSequences& packed, int64_t batch_size, int64_t seq_len) {
+Spans SpansOf(Context& context, const PackedSequences& packed, int64_t batch_size,
+              int64_t seq_len) {
   if (!packed) return {nullptr, batch_size, seq_len};
   int64_t* bounds = context.Workspace<int64_t>(packed.count + 2);
   for (int64_t i = 0; i <= packed.count; ++i) bounds[i] = packed.Start(i);

@@ -19,7 +19,8 @@ __global__ void CheckBounds(const PackedSequences packed, int64_t* bounds) {
 
 }  // namespace
 
-Spans SpansOf(Context& context, const PackedSequences& packed, int64_t batch_size, int64_t seq_len) {
+Spans SpansOf(Context& context, const PackedSequences& packed, int64_t batch_size,
+              int64_t seq_len) {
   if (!packed) return {nullptr, batch_size, seq_len};
   if (packed.count == 0 && seq_len > 0) {
     throw ValueError("cu_seqlens must end at seq_len = ", seq_len, ", but holds no sequence");

@@ -27,7 +27,8 @@ struct StateMatrix {
     Square passing[kCount];
     Move<false>(*this, first_row, passing, kCount);
 #pragma unroll
-    for (int i = 0; i < 8 * kCount; ++i) state[i / 8][i % 8] = passing[i / 8][i % 8] * factor + shift;
+    for (int i = 0; i < 8 * kCount; ++i)
+      state[i / 8][i % 8] = passing[i / 8][i % 8] * factor + shift;
   }
 
   template <int kCount>

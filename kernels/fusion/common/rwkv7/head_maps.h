@@ -138,7 +138,8 @@ struct OutputGradMap {
   }
 };
 
-// One call of a map. Parameters are views with no batch and no steps, and their gradients are dense.
+// One call of a map. Parameters are views with no batch and no steps, and their gradients are
+// dense.
 template <template <typename> class Map>
 struct HeadProblem {
   using Counts = Map<float>;
@@ -161,7 +162,8 @@ struct HeadProblem {
     std::transform(y.begin(), y.end(), outputs, view);
     std::transform(p.begin(), p.end(), parameters, view);
     for (TokenView& parameter : parameters) parameter.batch_stride = 0;
-    std::transform(dp.begin(), dp.end(), grads, [](const Tensor* x) { return FloatPointer::To(*x); });
+    std::transform(dp.begin(), dp.end(), grads,
+                   [](const Tensor* x) { return FloatPointer::To(*x); });
   }
 
   template <typename Acc>

@@ -4,7 +4,8 @@
 //
 //   forward    u = S a,  S' = S d + u b^T + v k^T,  y = scale S' r
 //   backward   G' += scale dy r^T,  du = G' b,  dv = G' k,  G = G' d + du a^T
-//              dr = scale S'^T dy,  dk = G'^T v,  db = G'^T u,  da = S^T du,  dd = sum of G' S by rows
+//              dr = scale S'^T dy,  dk = G'^T v,  db = G'^T u,  da = S^T du,  dd = sum of G' S by
+//              rows
 //
 // The rows of S never meet. Old states are always computed again from a checkpoint, never by
 // dividing by d. Every element of every output is overwritten, and of a pool only the chosen rows.
@@ -89,10 +90,10 @@ struct Problem {
   TokenView y;  // or in the backward pass its gradient
   TokenView grads[kInputs];
   StateView initial;
-  StateView last;          // the final state, or in the backward pass its gradient
-  StateView initial_grad;  // dense
+  StateView last;           // the final state, or in the backward pass its gradient
+  StateView initial_grad;   // dense
   bool broadcasts = false;  // whether one initial state serves a number of sequences other than 1
-  FloatPointer saved;  // dense; null if absent, or if a backward op gets it in another layout
+  FloatPointer saved;       // dense; null if absent, or if a backward op gets it in another layout
 
   Mask mask;
   PackedSequences packed;
@@ -111,15 +112,19 @@ struct Problem {
 };
 
 Problem Describe(const Context&, const GeneralizedDeltaRuleArgs&, const GeneralizedDeltaRuleOuts&);
-Problem Describe(const Context&, const GeneralizedDeltaRuleGradArgs&, const GeneralizedDeltaRuleGradOuts&);
-Problem Describe(const Context&, const GeneralizedDeltaRulePoolStepArgs&, const GeneralizedDeltaRulePoolStepOuts&);
-Problem Describe(const Context&, const GeneralizedDeltaRuleStepArgs&, const GeneralizedDeltaRuleStepOuts&);
-Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs&, const GeneralizedDeltaRuleStepGradOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRuleGradArgs&,
+                 const GeneralizedDeltaRuleGradOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRulePoolStepArgs&,
+                 const GeneralizedDeltaRulePoolStepOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRuleStepArgs&,
+                 const GeneralizedDeltaRuleStepOuts&);
+Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs&,
+                 const GeneralizedDeltaRuleStepGradOuts&);
 
 }  // namespace seqfuse::rwkv7
 
 // Defines the kernels of all five ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_DELTA_RULE_KERNELS(Run)                              \
+#define SEQFUSE_DEFINE_DELTA_RULE_KERNELS(Run)                                       \
   SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRule, Run, seqfuse::rwkv7::Describe)         \
   SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleGrad, Run, seqfuse::rwkv7::Describe)     \
   SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRulePoolStep, Run, seqfuse::rwkv7::Describe) \

@@ -160,12 +160,12 @@ void RunIn(Context& context, Problem problem) {
     problem.initial_grad = StateView::Dense(context.Workspace<Acc>(spans.count * state_size),
                                             problem.heads, problem.value_dim, problem.key_dim);
   }
-  ParallelForWithScratch<Acc>(
-      context, spans.count * problem.heads, Head<Acc>::ScratchSize(problem),
-      [&](int64_t task, Acc* scratch) {
-        Head<Acc> head(problem, spans.Whole(task / problem.heads), task % problem.heads, scratch);
-        problem.backward ? head.Backward() : head.Forward();
-      });
+  ParallelForWithScratch<Acc>(context, spans.count * problem.heads, Head<Acc>::ScratchSize(problem),
+                              [&](int64_t task, Acc* scratch) {
+                                Head<Acc> head(problem, spans.Whole(task / problem.heads),
+                                               task % problem.heads, scratch);
+                                problem.backward ? head.Backward() : head.Forward();
+                              });
   if (problem.broadcasts) {
     SumRows(static_cast<Acc*>(problem.initial_grad.data), spans.count, state_size, state_size,
             {shared_grad, DTypeOf<Acc>()});

@@ -53,10 +53,12 @@ void RunIn(Context& context, const HeadProblem<MapOf>& p) {
       const Site site{token / p.seq_len, token % p.seq_len, head};
       for (int i = 0; i < Map::kInputs; ++i) p.inputs[i].LoadRow(site, 0, dim, rows + i * dim);
       MapHead(p.template MapIn<Acc>(), dim, rows, partials + group * pitch + head * dim, width);
-      for (int i = 0; i < Map::kOutputs; ++i) p.outputs[i].StoreRow(site, 0, dim, outputs + i * dim);
+      for (int i = 0; i < Map::kOutputs; ++i)
+        p.outputs[i].StoreRow(site, 0, dim, outputs + i * dim);
     }
   });
-  for (int i = 0; i < Map::kGrads; ++i) SumRows(partials + i * width, groups, pitch, width, p.grads[i]);
+  for (int i = 0; i < Map::kGrads; ++i)
+    SumRows(partials + i * width, groups, pitch, width, p.grads[i]);
 }
 
 template <template <typename> class Map>

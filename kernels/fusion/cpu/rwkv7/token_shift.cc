@@ -26,7 +26,9 @@ struct Channels {
 
   Fetched Fetch(const TokenView& view, const Site& site) const { return {&view, site}; }
   void Widen(const Fetched& fetched, Acc* to) const { Load(*fetched.view, fetched.site, to); }
-  void Put(const TokenView& view, const Site& site, const Acc* from) const { Store(view, site, from); }
+  void Put(const TokenView& view, const Site& site, const Acc* from) const {
+    Store(view, site, from);
+  }
 
   void Load(const TokenView& view, const Site& site, Acc* to) const {
     view.LoadRow(site, first, count, to);
@@ -55,7 +57,8 @@ void RunIn(Context& context, const ShiftProblem& p) {
       if (span.Exists()) p.backward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
     }
     for (int mix = 0; partials && mix < kMixes; ++mix) {
-      std::copy_n(mu_grads[mix], channels.count, partials + group * pitch + mix * p.channels + first);
+      std::copy_n(mu_grads[mix], channels.count,
+                  partials + group * pitch + mix * p.channels + first);
     }
   });
   for (int mix = 0; partials && mix < kMixes; ++mix) {

@@ -1,5 +1,5 @@
-// The chunked backward kernel, which takes the chunks from last to first. In chunk.cuh's terms, with
-// X = A S^T + Aak V, and G the state's gradient after the chunk times exp(c):
+// The chunked backward kernel, which takes the chunks from last to first. In chunk.cuh's terms,
+// with X = A S^T + Aak V, and G the state's gradient after the chunk times exp(c):
 //
 //   dU = B G^T + Arb^T dY,  dX = (I - Aab)^-T dU,  dV = K G^T + Ark^T dY + Aak^T dX
 //   dS = G + dY^T R + dX^T A
@@ -9,9 +9,10 @@
 //
 // For the first two lines a warp has 16 rows of the state, and for the rest 16 key channels.
 //
-// The gradient of log d at a token is the sum over all paths that cross it. That is the sum over the
-// paths from the chunk's start, less that of A dA + R dR - B dB - K dK over the earlier tokens. The
-// operands there are the rounded ones, so paths that do not cross cancel to float32's precision.
+// The gradient of log d at a token is the sum over all paths that cross it. That is the sum over
+// the paths from the chunk's start, less that of A dA + R dR - B dB - K dK over the earlier tokens.
+// The operands there are the rounded ones, so paths that do not cross cancel to float32's
+// precision.
 #pragma once
 
 #include "kernels/fusion/gpu/rwkv7/hard.cuh"
@@ -50,7 +51,8 @@ class Retreater {
       // A thread reads the very pieces that it then loads over, so this needs no barrier.
       if (!summarising_ && chunk < last) Flush(chunk + 1);
       if (chunk < 0) break;
-      if (chunk > 0) block_.template Fetch<true>(chunk - 1, TilesOf(chunk - 1)), PrefetchState(chunk - 1);
+      if (chunk > 0)
+        block_.template Fetch<true>(chunk - 1, TilesOf(chunk - 1)), PrefetchState(chunk - 1);
       if (block_.StartsSequence(chunk)) FetchInitialState();
       const Tile<kDim> tiles = TilesOf(chunk);
       Factors factors;
@@ -93,7 +95,9 @@ class Retreater {
   __device__ Tile<kDim> TilesOf(int chunk) const { return {shared_.inputs[chunk & 1]}; }
   __device__ Tile<kDim> States(int rows) const { return Tile<kDim>{shared_.states} + rows; }
   __device__ Tile<kDim> Grads(int rows) const { return Tile<kDim>{shared_.grads} + rows; }
-  __device__ Tile<16> PairingGrad(int index) const { return Tile<16>{shared_.pairing_grads} + index; }
+  __device__ Tile<16> PairingGrad(int index) const {
+    return Tile<16>{shared_.pairing_grads} + index;
+  }
 
   __device__ __forceinline__ void Flush(int chunk) const {
     block_.template Flush<kR, kWideW>(chunk, [&](int input) {
@@ -227,7 +231,8 @@ class Retreater {
     });
     if (block_.HasWideW()) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) WideW(tiles, Square::Column(i), 16 * warp + Square::Row(i)) = dw[i];
+      for (int i = 0; i < 8; ++i)
+        WideW(tiles, Square::Column(i), 16 * warp + Square::Row(i)) = dw[i];
     } else {
       (tiles + kW).StoreT(dw.Round<T>(), warp);
     }
@@ -241,7 +246,7 @@ class Retreater {
 
   __device__ __forceinline__ void RunHard(Tile<kDim> tiles) {
     const HardChunk<T, kDim> chunk(block_, tiles, memory_);
-    auto* du = reinterpret_cast<float(*)[kDim]>(shared_.u);
+    auto* du = reinterpret_cast<float (*)[kDim]>(shared_.u);
     Square state[kWarps];
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {

@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kChainThreads)
   const Span span = segments.spans.Whole(blockIdx.x / heads);
   const int64_t count = segments.CountIn(span);
   if (count <= 2) return;
-  const int64_t slot = segments.spans.FirstSlot(span.sequence, segments.length) + (backward ? count - 1 : 0);
+  const int64_t slot =
+      segments.spans.FirstSlot(span.sequence, segments.length) + (backward ? count - 1 : 0);
   const int row = threadIdx.x / kDim, column = threadIdx.x % kDim;
   const int own = blockIdx.y * kChainThreads + threadIdx.x;
   float* summary = summaries + (slot * heads + blockIdx.x % heads) * 2 * kSize;
@@ -68,12 +69,14 @@ bool RunChunked(Context& context, const Problem& given, const Spans& spans) {
   const auto align = [&](TokenView& view, int64_t width) {
     view = WithVectors(context, view, problem.batch_size, problem.seq_len, problem.heads, width);
   };
-  for (int input = 0; input < kInputs; ++input) align(problem.inputs[input], problem.WidthOf(input));
+  for (int input = 0; input < kInputs; ++input)
+    align(problem.inputs[input], problem.WidthOf(input));
   if (problem.backward) align(problem.y, problem.value_dim);
 
   if (problem.backward && !problem.saved) {
     const int64_t tokens = problem.batch_size * problem.seq_len;
-    problem.saved = {context.Workspace<T>(tokens * problem.heads * kDim * kDim / kChunk), problem.dtype};
+    problem.saved = {context.Workspace<T>(tokens * problem.heads * kDim * kDim / kChunk),
+                     problem.dtype};
     Problem again = problem;
     again.backward = false, again.y = {}, again.last = {};
     LaunchPass<T, kDim>(context, again, spans);

@@ -94,7 +94,8 @@ struct HardRows {
 
   // Calls `run(rows)` on a copy of `held`, which is the state times `gauge`.
   template <typename Run>
-  __device__ __forceinline__ static void Lend(Square (&held)[kDim / 16], float gauge, const Run& run) {
+  __device__ __forceinline__ static void Lend(Square (&held)[kDim / 16], float gauge,
+                                              const Run& run) {
     HardRows rows;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / gauge);
@@ -133,7 +134,8 @@ __device__ __noinline__ void RetreatHard(HardChunk<T, kDim> chunk, HardRows<T, k
     rows.Add(rows.Get([&](int row) { return chunk.scale * chunk.At(kY, t, row); }), chunk, kR, t);
     const float2 grads = rows.Dot(chunk, kB, t);
     rows.Put(grads, [&](int row, float value) { du[t][row] = value; });
-    rows.Put(rows.Dot(chunk, kK, t), [&](int row, float value) { dv.template At<T>(t, row) = T(value); });
+    rows.Put(rows.Dot(chunk, kK, t),
+             [&](int row, float value) { dv.template At<T>(t, row) = T(value); });
     rows.Decay(chunk, t), rows.Add(grads, chunk, kA, t);
   }
   lent = rows;
@@ -150,7 +152,8 @@ __device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kDim> chunk, const fl
 #pragma unroll
   for (int i = 0; i < kKeyInputs * kChunk; ++i) {
     const int input = i / kChunk, t = i % kChunk;
-    key.inputs[input][t] = input == kW ? chunk.scratch[0][t][column] : float(chunk.At(input, t, column));
+    key.inputs[input][t] =
+        input == kW ? chunk.scratch[0][t][column] : float(chunk.At(input, t, column));
   }
 #pragma unroll 1
   for (int row = threadIdx.x % 2; row < kDim; row += 2) {

@@ -1,7 +1,6 @@
 // Picks the generalized delta rule's path on the GPU.
-#include "kernels/fusion/gpu/rwkv7/launch.h"
-
 #include "kernels/funcs/reduce.cuh"
+#include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {
 namespace {
@@ -14,7 +13,8 @@ bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) 
 
 void RunScan(Context& context, const Problem& problem, const Spans& spans) {
   if (!problem.pool.indices) {
-    if (problem.dtype == DType::kBFloat16 && RunChunkedIn<BFloat16>(context, problem, spans)) return;
+    if (problem.dtype == DType::kBFloat16 && RunChunkedIn<BFloat16>(context, problem, spans))
+      return;
     if (problem.dtype == DType::kFloat16 && RunChunkedIn<Float16>(context, problem, spans)) return;
   }
   problem.ClearSaved(context);
