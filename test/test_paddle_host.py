@@ -86,6 +86,15 @@ def test_an_input_that_gets_no_gradient_keeps_that_of_its_other_uses():
     np.testing.assert_array_equal(table.grad.numpy(), np.full((3, 8), 2))
 
 
+def test_no_program_records_an_eager_alias(tmp_path):
+    paddle.set_device("cpu")
+    Saved()(paddle.to_tensor(Q))
+    save(tmp_path / "model")
+    program = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert b"seqfuse_fused_rope" in program
+    assert b"__eager" not in program
+
+
 def all_rotary_ops(ops, q, weight, outputs_of=lambda result: result):
     """The program in test/data/. `ops` is SeqFuse or the reference."""
     options = {"style": "half", "inv_freq": [0.9, 0.1], "scale": 1.5, "offset": 2**20}

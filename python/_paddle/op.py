@@ -45,8 +45,9 @@ class Op:
         self._core = _core.find_op(name)
         self._name = self._core.public_name
         self._inputs = inputs
+        # None comes first, since a check for a static variable is slow.
         self._accepted = [
-            (*TENSOR_TYPES, type(None)) if n in optional else TENSOR_TYPES for n in inputs
+            (type(None), *TENSOR_TYPES) if n in optional else TENSOR_TYPES for n in inputs
         ]
         self._attrs = attrs
         self._leads = leads

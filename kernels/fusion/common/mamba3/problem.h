@@ -3,8 +3,9 @@
 // The kernels carry W, which is the state S plus the next token's share of the last outer product.
 // At a sequence's end the two are the same. With q and k turned, and G the gradient of W:
 //
-//   forward    o = exp(adt) W q + (gamma q.k + d) v,  y = o silu(z),  W' = exp(adt) W + factor v
-//   k^T backward   do = dy silu(z),  G = exp(adt) (G' + do q^T)
+//   forward    o = exp(adt) W q + (gamma q.k + d) v,  y = o silu(z)
+//              W' = exp(adt) W + factor v k^T
+//   backward   do = dy silu(z),  G = exp(adt) (G' + do q^T)
 //              dq = exp(adt) W^T do + gamma (do.v) k,  dk = factor G'^T v + gamma (do.v) q
 //              dv = factor G' k + (gamma q.k + d) do,  dfactor = v.G' k,  dgamma = (do.v) (q.k)
 //

@@ -4,8 +4,8 @@
 //
 //   forward    u = S a,  S' = S d + u b^T + v k^T,  y = scale S' r
 //   backward   G' += scale dy r^T,  du = G' b,  dv = G' k,  G = G' d + du a^T
-//              dr = scale S'^T dy,  dk = G'^T v,  db = G'^T u,  da = S^T du,  dd = sum of G' S by
-//              rows
+//              dr = scale S'^T dy,  dk = G'^T v,  db = G'^T u,  da = S^T du
+//              dd = sum of G' S over the rows
 //
 // The rows of S never meet. Old states are always computed again from a checkpoint, never by
 // dividing by d. Every element of every output is overwritten, and of a pool only the chosen rows.

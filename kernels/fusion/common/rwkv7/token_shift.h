@@ -1,15 +1,16 @@
 // Token shift and mix, forward and backward, for a few channels of a span of tokens.
 //
 //   out_i[t] = x[t] + (x[t - 1] - x[t]) mu_i
-//   dx[t] = sum over i of g_i[t] (1 - mu_i) + g_i[t + 1] mu_i,  dmu_i = sum of g_i[t] (x[t - 1] -
-//   x[t])
+//   dx[t] = sum over i of g_i[t] (1 - mu_i) + g_i[t + 1] mu_i
+//   dmu_i = sum of g_i[t] (x[t - 1] - x[t])
 //
 // `previous` is x before a sequence's first token, and `last` its last token, or `previous` if it
 // is empty. A device supplies `Channels`, which moves kWidth values of type Acc:
 //
-//   Fetch(view, site)       starts to load a token of x's dtype, and Widen(fetched, to) completes
-//   it Put(view, site, from)   stores one Load, Store             the same for tensors of any dtype
-//   and layout
+//   Fetch(view, site)       starts to load a token of x's dtype
+//   Widen(fetched, to)      completes that
+//   Put(view, site, from)   stores a token
+//   Load, Store             the same for tensors of any dtype and layout
 #pragma once
 
 #include <cmath>

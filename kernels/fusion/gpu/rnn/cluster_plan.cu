@@ -1,6 +1,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/funcs/gpu_runtime.h"
 #include "kernels/funcs/launch.cuh"
 #include "kernels/fusion/gpu/rnn/cluster_plan.h"
 
@@ -15,6 +16,7 @@ int ClustersAtOnce(int device, int blocks) {
   static std::map<std::pair<int, int>, int> known;
   const std::lock_guard lock(mutex);
   if (const auto found = known.find({device, blocks}); found != known.end()) return found->second;
+  const DeviceGuard guard(device);
   const LaunchShape shape{dim3(blocks), dim3(kThreads), size_t(SharedLimit(device))};
   return known[{device, blocks}] =
              RunsHopperCode(StandIn) ? ResidentClusters(device, StandIn, shape) : 0;

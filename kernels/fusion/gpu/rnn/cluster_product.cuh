@@ -3,8 +3,7 @@
 //
 //   forward    a gate of half the block's units, by every fourth block's h
 //   backward   every eighth 16 units of the whole layer, by a gate's gradients. The results are
-//   shares of
-//              h's gradient, which go straight to the blocks that own those units
+//              shares of h's gradient, which go straight to the blocks that own those units
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/accesses.cuh"

@@ -1,5 +1,5 @@
 // The recurrence in one launch, forward and backward. plan.h divides the work, product.cuh
-// multiplies, cells.cuh does the rest, and exchange.cuh links the blocks.
+// multiplies, cells.cuh does the rest, and grid_link.cuh and exchange.cuh link the blocks.
 //
 // Forward, a step has one exchange: every block needs all of h. Backward, every block would need
 // the gradients of all gates, which are four times as many. So each multiplies only one gate's, and
