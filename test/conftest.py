@@ -6,6 +6,8 @@ import os
 import pytest
 
 os.environ["SEQFUSE_POISON"] = "1"  # outputs and workspaces start as NaN
+# PyTorch's caches of graphs would outlive a change to an op's shapes.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 import runners
 
