@@ -21,7 +21,7 @@ from seqfuse._paddle import build, op
 from seqfuse.incubate import nn
 
 from . import report
-from .row import OURS, Figures
+from .row import OURS, Figures, speedup_cell
 
 # It only allocates its outputs.
 BARE_OP = """
@@ -45,11 +45,10 @@ def _race(
                 work()
             own.append((time.perf_counter() - start) / repeats * 1e6)
     mine, theirs = (statistics.median(each[1:]) for each in times)
-    ratio = f"{theirs / mine:.2f}"
     return {
         OURS: f"{mine:.1f}",
         "Paddle": f"{theirs:.1f}",
-        "Speed-up": ratio if theirs >= mine else f"**{ratio}**",
+        "Speed-up": speedup_cell(theirs / mine),
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -18,3 +19,8 @@ def load(module: str) -> Any:
 
 def kernel(module: str, name: str) -> Any:
     return getattr(load(f"ops.triton.mamba3.{module}"), name)
+
+
+def step_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """A one-token scan's inputs without their length axis, which is last in adt, dt and trap."""
+    return [x.squeeze(2 if 3 <= i <= 5 else 1) if x.ndim > 2 else x for i, x in enumerate(inputs)]

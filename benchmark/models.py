@@ -112,13 +112,7 @@ def _mamba3_peer() -> Any:
         if state is None:
             y, *after = combined(*inputs, return_final_states=True)
             return y, after
-        y, after = step(
-            *(
-                x.squeeze(2 if 3 <= i <= 5 else 1) if x.ndim > 2 else x
-                for i, x in enumerate(inputs)
-            ),
-            state,
-        )
+        y, after = step(*mamba_peer.step_inputs(inputs), state)
         return y[:, None], after
 
     return SimpleNamespace(fused_mamba3_scan=scan)

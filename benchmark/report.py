@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .row import OURS
+from .row import OURS, speedup_cell
 
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
@@ -40,7 +40,7 @@ def _cells(row: Record, peers: list[str]) -> dict[str, str]:
     for name in peers:
         absent = "missing" if name in row["missing"] else ""
         cells[name] = _time(row["us"][name]) if name in row["us"] else absent
-    cells["Speed-up"] = "" if not ratio else f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+    cells["Speed-up"] = speedup_cell(ratio) if ratio else ""
     if row["limit_us"]:
         cells["Of a copy"] = f"{row['copy_us'] / ours:.0%}"
         cells["Of the limit"] = f"{row['limit_us'] / ours:.0%}"

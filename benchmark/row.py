@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 OURS = "SeqFuse"
 
 
+def speedup_cell(ratio: float) -> str:
+    """A row that we lose stands in bold."""
+    return f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+
+
 # Does the work once, and returns the results that are compared between contenders.
 Run = Callable[[], Sequence["torch.Tensor"]]
 # Makes the inputs, from the same seed for all contenders. It raises ImportError if it is missing.

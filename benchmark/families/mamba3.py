@@ -67,10 +67,7 @@ def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
 
 def _step(name: str, in_place: bool) -> Run:
     batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
-    inputs = [
-        x.squeeze(2 if 3 <= i <= 5 else 1) if x.ndim > 2 else x
-        for i, x in enumerate(inputs_for(STEP_SHAPE))
-    ]
+    inputs = mamba_peer.step_inputs(inputs_for(STEP_SHAPE))
     widths = [(ANGLES,), (value_dim, key_dim), (key_dim,), (value_dim,)]
     state = [_random(batch_size, heads, *width, wide=True) for width in widths]
     rows = torch.arange(batch_size, device="cuda") if in_place else None

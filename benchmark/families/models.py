@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import measure, models
 from ..passes import replayed
-from ..row import Figures, Run
+from ..row import Figures, Run, speedup_cell
 
 TITLE = "Whole models"
 PACKAGES = ["torch", "triton", "nvidia-cudnn-cu13", "fla-core", "mamba-ssm"]
@@ -75,9 +75,7 @@ def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
         "Peer": peer,
         "Tokens/s, ours": f"{rates[0]:,.0f}",
         "Tokens/s, peer": f"{rates[1]:,.0f}",
-        "Speed-up": f"{rates[0] / rates[1]:.2f}"
-        if rates[0] >= rates[1]
-        else f"**{rates[0] / rates[1]:.2f}**",
+        "Speed-up": speedup_cell(rates[0] / rates[1]),
         "Peak GiB, ours / peer": " / ".join(f"{peak / 2**30:.1f}" for peak in peaks),
     }
 
