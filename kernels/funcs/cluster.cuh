@@ -1,4 +1,5 @@
-// Hopper's clusters, whose blocks run at once and write to each other's shared memory.
+// Hopper's asynchronous writes to shared memory: from global memory, and from the other blocks of a
+// cluster, which all run at once.
 //
 // Addresses are those of shared memory. Compile this only for sm_90.
 #pragma once
@@ -63,6 +64,16 @@ __device__ __forceinline__ void Send(uint32_t to, uint32_t doorbell, uint32_t wo
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to),
       "r"(doorbell), "r"(word)
+      : "memory");
+}
+
+// Starts to copy a multiple of 16 bytes from global memory to this block.
+__device__ __forceinline__ void Fetch(uint32_t to, const void* from, int bytes, Doorbell doorbell) {
+  doorbell.Announce(bytes);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(doorbell.address)
       : "memory");
 }
 

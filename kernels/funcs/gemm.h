@@ -39,22 +39,47 @@ namespace cpu {
 // out = a b. The operands are both float32 or both float64, and `out` is not transposed.
 void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
 
+// A b for many products with few rows. OpenBLAS would lay it out anew for each of them, but takes
+// narrow, dense panels as they are.
+struct Panels {
+  Matrix whole;
+  void* data = nullptr;  // null if there are too few products, or they have too many rows
+
+  static Panels For(Context& context, const Matrix& b, int64_t rows, int64_t products);
+
+  // `count` columns, from the first one of a panel on.
+  Matrix Columns(int64_t first, int64_t count) const;
+};
+
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Panels& b);
+
 }  // namespace cpu
 
 namespace gpu {
 
 class Gemm {
  public:
-  // With `tf32`, float32 operands are rounded to TF32.
-  Gemm(Context& context, bool tf32);
+  // With `tf32`, float32 operands are rounded to TF32. With `deep`, cuBLAS gets the room to split
+  // long inner dimensions.
+  Gemm(Context& context, bool tf32, bool deep);
 
   // out = a b. The operands share a dtype; `out` has it too or float32, and is not transposed.
-  void operator()(const Matrix& out, const Matrix& a, const Matrix& b) const;
+  void operator()(const Matrix& out, const Matrix& a, const Matrix& b);
 
  private:
-  const Context& context_;
+  void Call(const Matrix& out, const Matrix& a, const Matrix& b) const;
+
+  // A dense matrix like this one but for its size, in scratch memory number `index`.
+  Matrix Resized(const Matrix& matrix, int64_t rows, int64_t columns, int index);
+
+  Context& context_;
   bool tf32_;
+  size_t workspace_bytes_;
   void* workspace_;
+  struct Scratch {
+    char* data;
+    int64_t bytes;
+  } scratch_[3] = {};
 };
 
 }  // namespace gpu

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "kernels/funcs/arithmetic.h"
 #include "kernels/funcs/gemm.h"
 #include "kernels/funcs/launch.cuh"
 #include "kernels/funcs/shared_library.h"
@@ -13,7 +14,12 @@ namespace {
 
 constexpr int kComputeFloat = 68, kComputeTf32 = 77, kDefaultAlgorithm = -1;
 constexpr int kNoReducedPrecisionSums = 16;
-constexpr size_t kWorkspaceBytes = 8 << 20, kWorkspaceAlignment = 256;
+constexpr size_t kWorkspaceAlignment = 256;
+
+// Hopper's quick kernels need rows of whole, aligned 16 bytes. Copies repay that once the product
+// has this many terms, and no side is short. The result passes through a buffer that stays in L2.
+constexpr int64_t kTermsForCopies = int64_t{1} << 30, kShortSide = 128, kPassingBytes = 24 << 20;
+constexpr int kCopyThreads = 256;
 
 void CheckBlas(int status, const char* doing) {
   if (status != 0) throw RuntimeError("cuBLAS failed with status ", status, " while ", doing);
@@ -55,15 +61,55 @@ cudaDataType TypeOf(const Matrix& matrix) {
   return matrix.dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
-}  // namespace
-
-Gemm::Gemm(Context& context, bool tf32) : context_(context), tf32_(tf32) {
-  size_t room = kWorkspaceBytes + kWorkspaceAlignment;
-  workspace_ = context.Workspace<char>(room);
-  std::align(kWorkspaceAlignment, kWorkspaceBytes, workspace_, room);
+bool IsAligned(const Matrix& matrix) {
+  return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.pitch * SizeOf(matrix.dtype)) % 16 == 0;
 }
 
-void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) const {
+// A warp takes a row of `to`, in which what `from` lacks is 0.
+template <typename Word>
+__global__ void CopyRows(Matrix to, Matrix from, int size) {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (row >= to.rows) return;
+  const auto words = [&](int64_t values) -> int64_t { return values * size / sizeof(Word); };
+  Word* __restrict__ target = static_cast<Word*>(to.data) + words(row * to.pitch);
+  const Word* __restrict__ source = static_cast<const Word*>(from.data) + words(row * from.pitch);
+  const int wanted = words(to.columns), present = row < from.rows ? words(from.columns) : 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < wanted; i += 32) target[i] = i < present ? source[i] : Word{};
+}
+
+void Copy(const Context& context, const Matrix& to, const Matrix& from) {
+  if (to.transposed) return Copy(context, to.Transposed(), from.Transposed());
+  const int size = SizeOf(to.dtype);
+  const uintptr_t all = reinterpret_cast<uintptr_t>(to.data) |
+                        reinterpret_cast<uintptr_t>(from.data) |
+                        (to.pitch | from.pitch | to.columns | from.columns) * size;
+  const dim3 block(32, kCopyThreads / 32);
+  Launch(context,
+         all % 8 == 0   ? CopyRows<uint2>
+         : all % 4 == 0 ? CopyRows<uint32_t>
+                        : CopyRows<uint16_t>,
+         {GridOf(CeilDiv(to.rows, block.y)), block}, to, from, size);
+}
+
+}  // namespace
+
+Gemm::Gemm(Context& context, bool tf32, bool deep)
+    : context_(context), tf32_(tf32), workspace_bytes_((deep ? 32 : 8) << 20) {
+  size_t room = workspace_bytes_ + kWorkspaceAlignment;
+  workspace_ = context.Workspace<char>(room);
+  std::align(kWorkspaceAlignment, workspace_bytes_, workspace_, room);
+}
+
+Matrix Gemm::Resized(const Matrix& matrix, int64_t rows, int64_t columns, int index) {
+  if (matrix.transposed) return Resized(matrix.Transposed(), columns, rows, index).Transposed();
+  const int64_t bytes = rows * columns * SizeOf(matrix.dtype);
+  Scratch& scratch = scratch_[index];
+  if (scratch.bytes < bytes) scratch = {context_.Workspace<char>(bytes), bytes};
+  return {scratch.data, matrix.dtype, rows, columns, columns};
+}
+
+void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
   if (out.rows == 0 || out.columns == 0) return;
   if (a.columns == 0) {
     const size_t size = SizeOf(out.dtype);
@@ -71,11 +117,44 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) const
                                    static_cast<cudaStream_t>(context_.stream)),
                  "filling memory");
   }
+  const bool on_tensor_cores = (tf32_ || a.dtype != DType::kFloat32) && !getenv("NOPAD");
+  if (!on_tensor_cores || std::min({out.rows, out.columns, a.columns}) < kShortSide ||
+      double(out.rows) * out.columns * a.columns < kTermsForCopies) {
+    return Call(out, a, b);
+  }
+  // A side is padded with zeros if some matrix has it along its rows in memory.
+  const int64_t whole = 16 / SizeOf(a.dtype);
+  const auto padded = [&](int64_t side, bool inner) {
+    return inner ? CeilDiv(side, whole) * whole : side;
+  };
+  const int64_t rows = padded(out.rows, a.transposed), columns = padded(out.columns, true);
+  const int64_t depth = padded(a.columns, !a.transposed || b.transposed);
+  const auto suits = [](const Matrix& matrix, int64_t rows, int64_t columns) {
+    return IsAligned(matrix) && matrix.rows == rows && matrix.columns == columns;
+  };
+  const auto operand = [&](const Matrix& matrix, int64_t rows, int64_t columns, int index) {
+    if (suits(matrix, rows, columns)) return matrix;
+    const Matrix copy = Resized(matrix, rows, columns, index);
+    Copy(context_, copy, matrix);
+    return copy;
+  };
+  const Matrix left = operand(a, rows, depth, 0), right = operand(b, depth, columns, 1);
+  if (suits(out, rows, columns)) return Call(out, left, right);
+  const int64_t passes = CeilDiv(rows * columns * SizeOf(out.dtype), kPassingBytes);
+  const int64_t step = CeilDiv(rows, passes * kShortSide) * kShortSide;
+  for (int64_t first = 0; first < out.rows; first += step) {
+    const Matrix passing = Resized(out, std::min(step, rows - first), columns, 2);
+    Call(passing, left.Rows(first, passing.rows), right);
+    Copy(context_, out.Rows(first, std::min(step, out.rows - first)), passing);
+  }
+}
+
+void Gemm::Call(const Matrix& out, const Matrix& a, const Matrix& b) const {
   static Cublas cublas;
   const std::lock_guard lock(cublas.mutex);
   void* handle = cublas.HandleFor(context_.device.index);
   CheckBlas(cublas.set_stream(handle, context_.stream), "setting its stream");
-  CheckBlas(cublas.set_workspace(handle, workspace_, kWorkspaceBytes), "setting its workspace");
+  CheckBlas(cublas.set_workspace(handle, workspace_, workspace_bytes_), "setting its workspace");
   const float one = 1, zero = 0;
   const int compute = tf32_ && a.dtype == DType::kFloat32 ? kComputeTf32 : kComputeFloat;
   // cuBLAS is column-major, so it computes the transpose: b^T a^T.

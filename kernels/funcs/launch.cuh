@@ -40,12 +40,17 @@ inline int SharedLimit(int device) {
   return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
 }
 
-// Whether the code that this device would run was compiled for Hopper.
+// Of the code that the current device would run.
 template <typename Kernel>
-bool RunsHopperCode(Kernel kernel) {
+cudaFuncAttributes AttributesOf(Kernel kernel) {
   cudaFuncAttributes attributes;
   Check(cudaFuncGetAttributes(&attributes, kernel), "looking up a kernel");
-  return attributes.ptxVersion == 90;
+  return attributes;
+}
+
+template <typename Kernel>
+bool RunsHopperCode(Kernel kernel) {
+  return AttributesOf(kernel).ptxVersion == 90;
 }
 
 // A kernel that wants more than 48 KB must say so. It asks for all, which no other thread can undo.

@@ -60,29 +60,39 @@ struct Operand {
   }
 };
 
-#define SEQFUSE_WGMMA(types)                                                                    \
+#define SEQFUSE_WGMMA(types, operands, ...)                                                     \
   asm volatile(                                                                                 \
-      "{ .reg .pred adds; setp.ne.b32 adds, %18, 0;"                                            \
+      "{ .reg .pred adds; setp.ne.b32 adds, %16, 0;"                                            \
       "wgmma.mma_async.sync.aligned.m64n32k16.f32" types                                        \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"                \
-      " %16, %17, adds, 1, 1, %19, %20; }"                                                      \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}," operands "; }" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]),     \
         "+f"(c[7]), "+f"(c[8]), "+f"(c[9]), "+f"(c[10]), "+f"(c[11]), "+f"(c[12]), "+f"(c[13]), \
         "+f"(c[14]), "+f"(c[15])                                                                \
-      : "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposeA}),        \
-        "n"(int{kTransposeB}))
+      : "r"(int{adds}), "l"(b.Descriptor()), __VA_ARGS__)
+
+#define SEQFUSE_WGMMA_OF_T(...)                                  \
+  if constexpr (kHasWarpgroups && std::is_same_v<T, BFloat16>) { \
+    SEQFUSE_WGMMA(".bf16.bf16", __VA_ARGS__);                    \
+  } else if constexpr (kHasWarpgroups) {                         \
+    SEQFUSE_WGMMA(".f16.f16", __VA_ARGS__);                      \
+  }
 
 // Starts c = a b^T, or c += a b^T, with 64 rows, 32 columns and an inner dimension of 16. Either
 // operand may be stored transposed. `c[i]` is the lane's value number i.
 template <typename T, bool kTransposeA, bool kTransposeB, typename Accumulator>
 __device__ __forceinline__ void StartProduct(Accumulator& c, Operand a, Operand b, bool adds) {
-  if constexpr (kHasWarpgroups && std::is_same_v<T, BFloat16>) {
-    SEQFUSE_WGMMA(".bf16.bf16");
-  } else if constexpr (kHasWarpgroups) {
-    SEQFUSE_WGMMA(".f16.f16");
-  }
+  SEQFUSE_WGMMA_OF_T("%18, %17, adds, 1, 1, %19, %20", "l"(a.Descriptor()), "n"(int{kTransposeA}),
+                     "n"(int{kTransposeB}))
 }
 
+// The same with each warp's 16 rows of a in registers, as in mma.cuh.
+template <typename T, typename Accumulator>
+__device__ __forceinline__ void StartProduct(Accumulator& c, const uint4& a, Operand b, bool adds) {
+  SEQFUSE_WGMMA_OF_T("{%18, %19, %20, %21}, %17, adds, 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z),
+                     "r"(a.w))
+}
+
+#undef SEQFUSE_WGMMA_OF_T
 #undef SEQFUSE_WGMMA
 
 }  // namespace seqfuse::gpu

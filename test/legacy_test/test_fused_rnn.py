@@ -21,7 +21,7 @@ class RnnTest(OpTest):
 
     @pytest.mark.runners(devices=["gpu"])
     @pytest.mark.parametrize("dtype", gpu_dtypes)
-    @pytest.mark.parametrize("path", ["stepwise", "grid"])
+    @pytest.mark.parametrize("path", ["stepwise", "grid", "bulk"])
     def test_the_other_paths(self, eager, path, dtype, monkeypatch):
         monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
         self.test_random_cases(eager, dtype)
@@ -116,6 +116,58 @@ def test_large_layers_run_persistently(
         cell, (batch_size, 6, 24, hidden), None, lengths, reverse=True, precision=precision
     )
     TESTS[cell].check(eager, dtype, case)
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize("path", ["cluster", "grid", "bulk"])
+@pytest.mark.parametrize(
+    ("dtype", "precision", "batch_size", "hidden"),
+    [("float32", "tf32", 75, 500), ("float32", "bf16", 900, 200), ("float16", "tf32", 130, 1150)],
+)
+def test_each_kernel_with_several_chunks(
+    eager, cell, path, dtype, precision, batch_size, hidden, monkeypatch
+):
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    lengths = 5 - np.arange(batch_size) % 6
+    case = make_case(cell, (batch_size, 5, 8, hidden), None, lengths, precision=precision)
+    TESTS[cell].check(eager, dtype, case)
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize("path", ["cluster", "grid", "bulk"])
+def test_tf32_has_more_range_than_float16(eager, cell, path, monkeypatch):
+    """One row starts from a huge h, which tiny weights bring down. The others lose nothing."""
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    case = make_case(cell, (3, 4, 8, 64))
+    case.inputs["initial_h"][1] *= 1e12
+    case.inputs["weight_hh"] *= 1e-12
+    TESTS[cell].check(eager, "float32", case)
+
+
+@each_cell
+@each_mode
+@pytest.mark.parametrize("optional", [None, ()], ids=["all", "bare"])
+def test_one_token_that_saves_nothing(eager, cell, dtype, precision, optional):
+    cells = {"return_cells": True} if cell == "lstm" else {}
+    case = make_case(cell, (3, 1, 7, 21), optional, precision=precision, save=False, **cells)
+    TESTS[cell].check(eager, dtype, case)
+
+
+@each_cell
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("batch_size", "time_major"), [(1, False), (3, True)])
+def test_y_serves_as_the_previous_h(eager, cell, reverse, batch_size, time_major):
+    options = {"reverse": reverse, "time_major": time_major}
+    TESTS[cell].check(eager, "float32", make_case(cell, (batch_size, 5, 7, 20), (), **options))
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize(("dtype", "hidden"), [("float32", 650), ("float16", 301)])
+def test_large_products_with_unaligned_rows(eager, cell, dtype, hidden):
+    TESTS[cell].check(eager, dtype, make_case(cell, (300, 12, hidden + 2, hidden)))
 
 
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])

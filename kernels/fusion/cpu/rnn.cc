@@ -24,7 +24,14 @@ SEQFUSE_VECTORISED void RunRows(const Task& task, int64_t begin, int64_t end) {
 struct Backend {
   Context& context;
 
-  void Gemm(const Matrix& out, const Matrix& a, const Matrix& b) { cpu::Gemm(context, out, a, b); }
+  template <typename Right>
+  void Gemm(const Matrix& out, const Matrix& a, const Right& b) {
+    cpu::Gemm(context, out, a, b);
+  }
+
+  Panels Hold(const Matrix& b, int64_t rows, int64_t products) {
+    return Panels::For(context, b, rows, products);
+  }
 
   template <typename Task>
   void ForRows(int64_t rows, int64_t columns, const Task& task) {

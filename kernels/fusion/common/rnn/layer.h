@@ -4,10 +4,14 @@
 //   backward   the recurrence, which gives the gates' gradients dg for all steps, and then
 //              dx = dg W_ih,  dW_ih = dg^T x,  dW_hh = dg^T (each step's previous h)
 //
-// A backend has `context`, `Gemm(out, a, b)`, `ForRows(rows, widest_loop, task)`, and
+// A backend has `context`, `Gemm(out, a, b)`, `Hold(b, rows, products)`, which prepares a b that
+// is used again and again, `ForRows(rows, widest_loop, task)`, and
 // `RunPersistent(recurrence, problem, backward)`, which returns false if it declines.
 #pragma once
 
+#include <numeric>
+
+#include "kernels/fusion/common/rnn/lone_step.h"
 #include "kernels/fusion/common/rnn/stepwise.h"
 
 namespace seqfuse::rnn {
@@ -22,8 +26,8 @@ class Layer {
     r_.biases = context_.Workspace<Acc>(2 * r_.GateWidth());
     r_.h = context_.Workspace<Acc>(r_.batch_size * r_.output);
     r_.state = context_.Workspace<Acc>(r_.batch_size * r_.hidden);
-    weight_ih_ = Weight(p_.weight_ih, r_.GateWidth(), p_.input_size);
-    if (p_.projects) weight_ho_ = Weight(p_.weight_ho, r_.output, r_.hidden);
+    weight_ih_ = Operand(p_.weight_ih, r_.GateWidth(), p_.input_size);
+    if (p_.projects) weight_ho_ = Operand(p_.weight_ho, r_.output, r_.hidden);
   }
 
   void Run() { p_.backward ? Backward() : Forward(); }
@@ -32,11 +36,25 @@ class Layer {
   using Acc = AccumulatorOf<T>;
 
   void Forward() {
+    if (r_.seq_len == 1 && !p_.projects && !p_.lengths && !p_.saved) return Decode();
     r_.y = static_cast<T*>(p_.y.values.data);
     r_.cells = static_cast<T*>(p_.cells.data);
     Advance(static_cast<T*>(p_.saved.values.data));
     backend_.ForRows(r_.batch_size, r_.hidden,
                      StoreStates<T, O>{r_, p_.final_h, p_.final_c, false});
+  }
+
+  void Decode() {
+    const int64_t rows = r_.batch_size, width = r_.GateWidth();
+    Acc* input = context_.Workspace<Acc>(rows * width);
+    Acc* recurrent = p_.initial_h ? context_.Workspace<Acc>(rows * width) : nullptr;
+    backend_.Gemm(Dense(input, rows, width), Operand(p_.x, rows, p_.input_size),
+                  weight_ih_.Transposed());
+    if (recurrent) {
+      backend_.Gemm(Dense(recurrent, rows, width), Operand(p_.initial_h, rows, r_.hidden),
+                    RecurrentWeight().Transposed());
+    }
+    backend_.ForRows(rows, r_.hidden, LoneStep<Acc>{p_, input, recurrent});
   }
 
   // `saved` is null if nothing is to be saved.
@@ -47,10 +65,10 @@ class Layer {
     r_.gates = saved ? saved : context_.Workspace<T>(r_.Rows() * r_.gate_pitch);
     // What x holds in the padding stays in rows that nothing reads.
     backend_.Gemm({r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch},
-                  Sequence<O>(p_.x, p_.input_size, /*zero_padding=*/false),
-                  weight_ih_.Transposed());
+                  Sequence<O>(p_.x, p_.input_size, /*copy=*/false), weight_ih_.Transposed());
     if (backend_.RunPersistent(r_, p_, /*backward=*/false)) return;
-    StepForward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr);
+    StepForward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr,
+                bool(p_.initial_h));
   }
 
   void Backward() {
@@ -61,7 +79,7 @@ class Layer {
     }
     Start(p_.final_h_grad, p_.final_c_grad);
     if (p_.saved) {
-      const Matrix saved = Sequence<T>(p_.saved, kSaved * hidden, /*zero_padding=*/false);
+      const Matrix saved = Sequence<T>(p_.saved, kSaved * hidden, /*copy=*/!IsAligned(p_.saved));
       r_.gates = static_cast<T*>(saved.data);
       r_.gate_pitch = saved.pitch;
     }
@@ -73,7 +91,8 @@ class Layer {
       r_.unprojected = context_.Workspace<O>(rows * hidden);
     }
     if (!backend_.RunPersistent(r_, p_, /*backward=*/true)) {
-      StepBackward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr);
+      StepBackward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr,
+                   bool(p_.initial_h));
     }
     backend_.ForRows(
         r_.batch_size, hidden,
@@ -90,26 +109,38 @@ class Layer {
     const Matrix all_grads = Dense(r_.gate_grads, rows, kGateGrads * hidden);
     const Matrix grads = all_grads.Columns(0, width);
     backend_.Gemm(output(p_.weight_ih_grad, width, p_.input_size), grads.Transposed(),
-                  Sequence<O>(p_.x, p_.input_size, /*zero_padding=*/bool(p_.lengths)));
+                  Sequence<O>(p_.x, p_.input_size, /*copy=*/bool(p_.lengths)));
 
-    // x's gradient comes last, so until then its memory can hold the previous h.
-    const bool fits = p_.input_size * sizeof(T) >= r_.output * sizeof(O);
-    O* earlier = fits ? static_cast<O*>(p_.x_grad.data) : context_.Workspace<O>(rows * r_.output);
-    backend_.ForRows(
-        rows, r_.output,
-        StageSequence<O>{r_, r_.lengths, p_.y, earlier, r_.output, true, p_.initial_h});
-    const Matrix previous = Dense(earlier, rows, r_.output);
+    const auto [later_grads, previous] = PairWithPreviousH(all_grads);
     const Matrix weight_hh_grad = output(p_.weight_hh_grad, width, r_.output);
     const int64_t shared = r_.cell == Cell::kGru ? 2 * hidden : width;
-    backend_.Gemm(weight_hh_grad.Rows(0, shared), grads.Columns(0, shared).Transposed(), previous);
+    backend_.Gemm(weight_hh_grad.Rows(0, shared), later_grads.Columns(0, shared).Transposed(),
+                  previous);
     backend_.Gemm(weight_hh_grad.Rows(shared, width - shared),
-                  all_grads.Columns(width, width - shared).Transposed(), previous);
+                  later_grads.Columns(width, width - shared).Transposed(), previous);
     backend_.Gemm(output(p_.x_grad, rows, p_.input_size), grads, weight_ih_);
 
     if (!p_.projects) return;
     backend_.Gemm(output(p_.weight_ho_grad, r_.output, hidden),
                   Dense(r_.output_grads, rows, r_.output).Transposed(),
                   Dense(r_.unprojected, rows, hidden));
+  }
+
+  // The gates' gradients, and the h that each row of them started from.
+  std::pair<Matrix, Matrix> PairWithPreviousH(const Matrix& grads) {
+    const int64_t rows = r_.Rows(), step = r_.batch_size;
+    if ((r_.time_major || step == 1) && !p_.lengths && !p_.initial_h && rows > 0) {
+      const Matrix y = Sequence<O>(p_.y, r_.output, /*copy=*/false);
+      return {grads.Rows(r_.reverse ? 0 : step, rows - step),
+              y.Rows(r_.reverse ? step : 0, rows - step)};
+    }
+    // x's gradient comes last, so until then its memory can hold them.
+    const bool fits = p_.input_size * sizeof(T) >= r_.output * sizeof(O);
+    O* earlier = fits ? static_cast<O*>(p_.x_grad.data) : context_.Workspace<O>(rows * r_.output);
+    backend_.ForRows(
+        rows, r_.output,
+        StageSequence<O>{r_, r_.lengths, p_.y, earlier, r_.output, true, p_.initial_h});
+    return {grads, Dense(earlier, rows, r_.output)};
   }
 
   void SumBiasGrads() {
@@ -133,8 +164,14 @@ class Layer {
     return view.values.dtype == DTypeOf<U>() && (view.column_stride == 1 || columns == 1);
   }
 
+  // The GPU moves two or four units at once where that divides hidden_size.
+  bool IsAligned(const View& view) const {
+    const int64_t first = reinterpret_cast<uintptr_t>(view.values.data) / sizeof(T);
+    return (first | view.row_stride | view.time_stride) % std::gcd(r_.hidden, 4) == 0;
+  }
+
   // The next three use a tensor in place if its type and layout allow, and else copy it.
-  Matrix Weight(const View& view, int64_t rows, int64_t columns) {
+  Matrix Operand(const View& view, int64_t rows, int64_t columns) {
     if (HasDenseRows<O>(view, columns) && view.row_stride >= columns) {
       return {view.values.data, DTypeOf<O>(), rows, columns, view.row_stride};
     }
@@ -143,20 +180,21 @@ class Layer {
     return Dense(copy, rows, columns);
   }
 
+  // A copy has zeros in the padding.
   template <typename U>
-  Matrix Sequence(const View& view, int64_t columns, bool zero_padding) {
+  Matrix Sequence(const View& view, int64_t columns, bool copy) {
     const int64_t next_time = r_.RowOf(0, 1), next_batch = r_.RowOf(1, 0);
     const bool batch_is_inner = r_.batch_size > 1 && next_batch == 1;
     const int64_t pitch = batch_is_inner ? view.row_stride : view.time_stride;
     const bool even = (r_.seq_len <= 1 || view.time_stride == next_time * pitch) &&
                       (r_.batch_size <= 1 || view.row_stride == next_batch * pitch);
-    if (HasDenseRows<U>(view, columns) && even && pitch >= columns && !zero_padding) {
+    if (HasDenseRows<U>(view, columns) && even && pitch >= columns && !copy) {
       return {view.values.data, DTypeOf<U>(), r_.Rows(), columns, pitch};
     }
-    U* copy = context_.Workspace<U>(r_.Rows() * columns);
+    U* dense = context_.Workspace<U>(r_.Rows() * columns);
     backend_.ForRows(r_.Rows(), columns,
-                     StageSequence<U>{r_, r_.lengths, view, copy, columns, false, View{}});
-    return Dense(copy, r_.Rows(), columns);
+                     StageSequence<U>{r_, r_.lengths, view, dense, columns, false, View{}});
+    return Dense(dense, r_.Rows(), columns);
   }
 
   // An absent gradient is one row of zeros, which all tokens share.
@@ -166,14 +204,14 @@ class Layer {
       context_.Fill(zeros, 0, columns * sizeof(T));
       return {zeros, 0, 0};
     }
-    if (HasDenseRows<T>(view, columns)) {
+    if (HasDenseRows<T>(view, columns) && IsAligned(view)) {
       return {static_cast<T*>(view.values.data), view.row_stride, view.time_stride};
     }
-    const Matrix copy = Sequence<T>(view, columns, /*zero_padding=*/false);
+    const Matrix copy = Sequence<T>(view, columns, /*copy=*/true);
     return {static_cast<T*>(copy.data), r_.RowOf(1, 0) * columns, r_.RowOf(0, 1) * columns};
   }
 
-  Matrix RecurrentWeight() { return Weight(p_.weight_hh, r_.GateWidth(), r_.output); }
+  Matrix RecurrentWeight() { return Operand(p_.weight_hh, r_.GateWidth(), r_.output); }
 
   Backend& backend_;
   Context& context_;

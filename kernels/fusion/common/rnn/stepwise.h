@@ -179,7 +179,7 @@ Matrix Dense(Value* data, int64_t rows, int64_t columns) {
 // `projection` is null without one.
 template <typename Backend, typename T, typename O>
 void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
-                 const Matrix* projection) {
+                 const Matrix* projection, bool has_initial_h) {
   using Acc = AccumulatorOf<T>;
   Context& context = backend.context;
   const int64_t rows = r.batch_size;
@@ -191,9 +191,13 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
                projection ? context.Workspace<Acc>(rows * r.output) : nullptr};
   const View h{{r.h, DTypeOf<Acc>()}, r.output, 0, 1};
   backend.ForRows(rows, r.output, StageMatrix<O>{h, s.operand, r.output});
+  const auto weight = backend.Hold(weight_hh.Transposed(), rows, r.seq_len);
   for (; s.step < r.seq_len; ++s.step) {
-    backend.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output),
-                 weight_hh.Transposed());
+    if (s.step > 0 || has_initial_h) {
+      backend.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output), weight);
+    } else {
+      context.Fill(s.product, 0, rows * r.GateWidth() * sizeof(Acc));
+    }
     r.cell == Cell::kLstm ? backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kLstm>{s})
                           : backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kGru>{s});
     if (!projection) continue;
@@ -205,7 +209,7 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
 
 template <typename Backend, typename T, typename O>
 void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
-                  const Matrix* projection) {
+                  const Matrix* projection, bool has_initial_h) {
   using Acc = AccumulatorOf<T>;
   Context& context = backend.context;
   const int64_t rows = r.batch_size;
@@ -215,6 +219,7 @@ void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& wei
                context.Workspace<Acc>(rows * r.output),
                projection ? context.Workspace<O>(rows * r.output) : nullptr,
                projection ? context.Workspace<Acc>(rows * r.hidden) : nullptr};
+  const auto weight = backend.Hold(weight_hh, rows, r.seq_len);
   for (; s.step >= 0; --s.step) {
     if (projection) {
       backend.ForRows(rows, r.output, CollectProjectionGrad<T, O>{s});
@@ -226,8 +231,8 @@ void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& wei
     } else {
       backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kGru, false>{s});
     }
-    backend.Gemm(Dense(s.product, rows, r.output), Dense(s.operand, rows, r.GateWidth()),
-                 weight_hh);
+    if (s.step == 0 && !has_initial_h) return;
+    backend.Gemm(Dense(s.product, rows, r.output), Dense(s.operand, rows, r.GateWidth()), weight);
   }
   backend.ForRows(rows, r.output, KeepInitialGrad<T, O>{s});
 }

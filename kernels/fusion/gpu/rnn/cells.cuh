@@ -5,8 +5,8 @@
 // worked out earlier is, and the results are stored afterwards.
 //
 // A link ties them to the rest. It has kUnits in a block, kRows in a chunk and kCount units in a
-// thread, the warp's `Chunks()`, shared memory for `States()` and `Lengths()`, and for a round of a
-// chunk:
+// thread, kWhole as in `Units`, the warp's `Chunks()`, shared memory for `States()` and `Rows()`,
+// and for a round of a chunk:
 //
 //   Aim                         works out ahead where the round is published
 //   Gather, Publish             forward: the product's sums, and the next h
@@ -16,21 +16,24 @@
 
 #include "kernels/fusion/gpu/rnn/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/launch.h"
+#include "kernels/fusion/gpu/rnn/scales.cuh"
 
 namespace seqfuse::gpu::persistent {
 
 inline constexpr int kPrefetchSteps = 4;  // how far ahead a step's inputs are brought into L2
 
-template <typename T, typename O, typename Link>
+template <typename T, typename O, Precision kPrecision, typename Link>
 class CellWarp {
  public:
   // The block's group has this many rows of the batch, from `first` on.
-  __device__ CellWarp(const rnn::Recurrence<T, O>& r, const Link& link, int first, int rows)
+  __device__ CellWarp(const rnn::Recurrence<T, O>& r, const Link& link, const uint32_t* largest,
+                      int first, int rows)
       : r_(r),
         link_(link),
         thread_(threadIdx.x - kProductThreads),
         row_(thread_ * kCount / kUnits),
         unit_(blockIdx.x * kUnits + thread_ * kCount % kUnits),
+        units_{int(r.hidden) - unit_},
         batch_(first + row_),
         rows_(rows),
         chunks_(link.Chunks()),
@@ -39,11 +42,15 @@ class CellWarp {
         gates_(rnn::GatesOf(r.cell)),
         time_rows_(r.RowOf(0, 1)),
         batch_rows_(r.RowOf(1, 0)),
-        states_(link.States() + thread_ * kCount),
-        lengths_(link.Lengths() + row_) {
+        unscale_(kScaled ? Inverse(WeightScale(largest)) : 1),
+        states_(link.States() + thread_),
+        own_rows_(link.Rows() + row_) {
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (unit_ % kUnits == 0) {
-        lengths_[chunk * kChunkRows] = HasRow(chunk) ? r.lengths[batch_ + chunk * kChunkRows] : 0;
+        const int batch = batch_ + chunk * kChunkRows;
+        own_rows_[chunk * kChunkRows] =
+            HasRow(chunk) ? Row{int(r.lengths[batch]), kScaled ? RowScale(largest, batch) : 1}
+                          : Row{0, 1};
       }
       for (int i = 0; i < kCount; ++i)
         State(chunk, i) = Has(chunk, i) ? r.state[StateIndex(chunk, i)] : 0;
@@ -63,21 +70,25 @@ class CellWarp {
 
  private:
   __device__ void Forward() {
-    float biases[kCount][2][4] = {};
+    // Only a GRU's third recurrent bias cannot join the input's.
+    float biases[kCount][4] = {}, gated_biases[kCount] = {};
 #pragma unroll
     for (int at = 0; at < 4 * kCount; ++at) {
       const int i = at / 4, gate = at % 4;
       if (gate >= gates_ || !HasUnit(i)) continue;
-      biases[i][0][gate] = r_.biases[gate * hidden_ + unit_ + i];
-      biases[i][1][gate] = r_.biases[(gates_ + gate) * hidden_ + unit_ + i];
+      const float recurrent = r_.biases[(gates_ + gate) * hidden_ + unit_ + i];
+      const bool gated = gate == 2 && r_.cell == rnn::Cell::kGru;
+      biases[i][gate] = r_.biases[gate * hidden_ + unit_ + i] + (gated ? 0 : recurrent);
+      if (gated) gated_biases[i] = recurrent;
     }
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       float h[kCount];
-      for (int i = 0; i < kCount; ++i) h[i] = Has(chunk, i) ? r_.h[StateIndex(chunk, i)] + 0.0f : 0;
+      for (int i = 0; i < kCount; ++i)
+        h[i] = Has(chunk, i) ? r_.h[StateIndex(chunk, i)] * ScaleOf(chunk) + 0.0f : 0;
       link_.Aim(0, chunk), link_.Publish(0, chunk, h);
     }
 
-    Pending<T> loaded[kCount][4];
+    Pending<T> loaded[4];
     Site next = FetchInputs(0, 0, loaded);
     while (next.step < steps_) {
       const Site site = next;
@@ -85,28 +96,32 @@ class CellWarp {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         for (int gate = 0; gate < 4; ++gate)
-          Pin(input[i][gate] = loaded[i][gate].Widen() + biases[i][0][gate]);
+          Pin(input[i][gate] = loaded[gate][i] + biases[i][gate]);
         state[i] = State(site.chunk, i);
       }
+      float scale = ScaleOf(site.chunk), unscale = kScaled ? unscale_ * Inverse(scale) : 1;
+      if (kScaled) Pin(scale), Pin(unscale);
       const bool wraps = site.chunk + 1 == chunks_;
       next = FetchInputs(site.step + wraps, wraps ? 0 : site.chunk + 1, loaded);
       link_.Aim(site.step + 1, site.chunk);
 
-      float sums[kCount][4], saved[kCount][rnn::kSaved], h[kCount];
+      float sums[kCount][4], saved[kCount][rnn::kSaved], h[kCount], scaled[kCount];
       link_.Gather(site.step, site.chunk, sums);
 #pragma unroll
-      for (int at = 0; at < 4 * kCount; ++at) {
-        sums[at / 4][at % 4] += biases[at / 4][1][at % 4];
+      for (int i = 0; i < kCount; ++i) {
+        for (float& sum : sums[i]) sum *= unscale;
+        sums[i][2] += gated_biases[i];
       }
       const auto advance = [&](rnn::Cell cell) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
-          h[i] = rnn::CellForward<Link::kRough>(cell, input[i], sums[i], state[i], saved[i]);
+          h[i] = rnn::CellForward<kRough>(cell, input[i], sums[i], state[i], saved[i]);
       };
       r_.cell == rnn::Cell::kLstm ? advance(rnn::Cell::kLstm) : advance(rnn::Cell::kGru);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) h[i] = site.active & HasUnit(i) ? h[i] : 0;
-      link_.Publish(site.step + 1, site.chunk, h);
+      for (int i = 0; i < kCount; ++i)
+        h[i] = site.active & HasUnit(i) ? h[i] : 0, scaled[i] = h[i] * scale;
+      link_.Publish(site.step + 1, site.chunk, scaled);
       StoreOutputs(site, h, state, saved);
     }
   }
@@ -120,7 +135,12 @@ class CellWarp {
   }
 
   static constexpr int kUnits = Link::kUnits, kCount = Link::kCount, kChunkRows = Link::kRows;
-  static constexpr int kCells = kChunkRows * kUnits;
+  static constexpr int kThreads = kChunkRows * kUnits / kCount;
+  static constexpr bool kRough = kPrecision != Precision::kFloat32,
+                        kScaled = kPrecision == Precision::kTf32;
+  using OwnUnits = Units<kCount, Link::kWhole>;
+  template <typename Value>
+  using Pending = typename OwnUnits::template Pending<Value>;
 
   // Where a thread's cells are at one step.
   struct Site {
@@ -133,22 +153,27 @@ class CellWarp {
   // h.
   struct Grads {
     Site site;
-    Pending<T> loaded[kCount][rnn::kSaved + 2];
-    Pending<float> finals[kCount];
+    Pending<T> saved[rnn::kSaved], y, cells;
+    Pending<float> h;
   };
 
   __device__ bool HasRow(int chunk) const { return chunk * kChunkRows + row_ < rows_; }
-  __device__ bool HasUnit(int i) const { return unit_ + i < hidden_; }
+  __device__ bool HasUnit(int i) const { return units_.Has(i); }
   __device__ bool Has(int chunk, int i) const { return HasRow(chunk) & HasUnit(i); }
 
-  __device__ float& State(int chunk, int i) const { return states_[chunk * kCells + i]; }
+  __device__ float& State(int chunk, int i) const {
+    return states_[(chunk * kCount + i) * kThreads];
+  }
+  __device__ float ScaleOf(int chunk) const {
+    return kScaled ? own_rows_[chunk * kChunkRows].scale : 1;
+  }
 
   __device__ int64_t StateIndex(int chunk, int i) const {
     return int64_t{batch_ + chunk * kChunkRows} * hidden_ + unit_ + i;
   }
 
   __device__ Site SiteOf(int step, int chunk) const {
-    const int length = lengths_[chunk * kChunkRows];
+    const int length = own_rows_[chunk * kChunkRows].length;
     const bool active = static_cast<unsigned>(step) < static_cast<unsigned>(length);
     const int time = r_.reverse & active ? length - 1 - step : step;
     return {step,
@@ -170,16 +195,12 @@ class CellWarp {
     return (r_.reverse ? -kPrefetchSteps : kPrefetchSteps) * (time_rows_ * r_.gate_pitch);
   }
 
-  __device__ Site FetchInputs(int step, int chunk, Pending<T> (&loaded)[kCount][4]) const {
+  __device__ Site FetchInputs(int step, int chunk, Pending<T> (&loaded)[4]) const {
     const Site site = SiteOf(step, chunk);
     const T* gates = Place(r_.gates, site, r_.gate_pitch);
 #pragma unroll
-    for (int gate = 0; gate < 4; ++gate) {
-      for (int i = 0; i < kCount; ++i) {
-        loaded[i][gate].LoadIf(site.active & HasUnit(i) & (gate < 3 || gates_ == 4),
-                               gates + gate * hidden_ + i);
-      }
-    }
+    for (int gate = 0; gate < 4; ++gate)
+      loaded[gate] = units_.Load(site.active & (gate < 3 || gates_ == 4), gates + gate * hidden_);
     const int gate = thread_ % 4;
     PrefetchIf((step + kPrefetchSteps < site.length) & (gate < gates_) & HasUnit(0),
                gates + (GatesAhead() + gate * hidden_));
@@ -189,30 +210,28 @@ class CellWarp {
   __device__ void StoreOutputs(const Site& site, const float (&h)[kCount],
                                const float (&state)[kCount],
                                const float (&saved)[kCount][rnn::kSaved]) const {
-    T *y = Place(r_.y, site, hidden_), *cells = Place(r_.cells, site, hidden_);
-#pragma unroll
+    const bool has_row = HasRow(site.chunk);
+    const auto h_of = [&](int i) { return h[i]; };
     for (int i = 0; i < kCount; ++i) {
       if (site.active) State(site.chunk, i) = state[i];
-      StoreIf(Has(site.chunk, i), y + i, h[i]);
-      StoreIf(Has(site.chunk, i) & (r_.cells != nullptr), cells + i, site.active ? state[i] : 0);
     }
+    units_.Store(has_row, Place(r_.y, site, hidden_), h_of);
+    units_.Store(has_row & (r_.cells != nullptr), Place(r_.cells, site, hidden_),
+                 [&](int i) { return site.active ? state[i] : 0; });
     if (r_.save) {
       T* gates = Place(r_.gates, site, r_.gate_pitch);
 #pragma unroll
-      for (int at = 0; at < rnn::kSaved * kCount; ++at) {
-        const int i = at % kCount, value = at / kCount;
-        StoreIf(Has(site.chunk, i), gates + value * hidden_ + i, site.active ? saved[i][value] : 0);
-      }
+      for (int value = 0; value < rnn::kSaved; ++value)
+        units_.Store(has_row, gates + value * hidden_,
+                     [&](int i) { return site.active ? saved[i][value] : 0; });
     }
-    if (site.step != site.length - 1) return;
-    for (int i = 0; i < kCount; ++i) StoreIf(HasUnit(i), r_.h + StateIndex(site.chunk, i), h[i]);
+    if (site.step == site.length - 1) units_.Store(true, r_.h + StateIndex(site.chunk, 0), h_of);
   }
 
   // Round n takes the product of round n - 1, and does step T - 1 - n. Round T only stores it.
   template <bool kFirst>
   __device__ void StepBackward(int round, int chunk, Grads& next) {
     const Site site = next.site;
-    const auto& loaded = next.loaded;
     const bool last = site.active & (site.step == site.length - 1);
     float* const h = r_.h + StateIndex(chunk, 0);
     if (!kFirst) link_.SendShares(round, chunk);
@@ -222,12 +241,12 @@ class CellWarp {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float saved[rnn::kSaved];
-      for (int value = 0; value < rnn::kSaved; ++value) saved[value] = loaded[i][value].Widen();
-      slopes[i] = rnn::CellSlopes<float>::Of<Link::kRough>(r_.cell, saved);
+      for (int value = 0; value < rnn::kSaved; ++value) saved[value] = next.saved[value][i];
+      slopes[i] = rnn::CellSlopes<float>::Of<kRough>(r_.cell, saved);
       for (float& slope : slopes[i].gates) Pin(slope);
       Pin(slopes[i].into_state);
-      Pin(y_grad[i] = loaded[i][rnn::kSaved].Widen() + next.finals[i].Widen());
-      Pin(state_grad[i] = State(chunk, i) + loaded[i][rnn::kSaved + 1].Widen());
+      Pin(y_grad[i] = next.y[i] + next.h[i]);
+      Pin(state_grad[i] = State(chunk, i) + next.cells[i]);
     }
     const bool wraps = chunk + 1 == chunks_;
     next = FetchGrads(round + wraps, wraps ? 0 : chunk + 1);
@@ -238,6 +257,7 @@ class CellWarp {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float own[rnn::kGateGrads];
+      if (kScaled) h_grad[i] *= unscale_;
       slopes[i].Apply(r_.cell, (last ? 0 : h_grad[i]) + y_grad[i], state_grad[i], own);
       for (int gate = 0; gate < rnn::kGateGrads; ++gate)
         grads[gate][i] = site.active & HasUnit(i) ? own[gate] : 0;
@@ -248,32 +268,29 @@ class CellWarp {
 
     O* gate_grads = Place(r_.gate_grads, site, rnn::kGateGrads * hidden_);
 #pragma unroll
+    for (int gate = 0; gate < rnn::kGateGrads; ++gate)
+      units_.Store(HasRow(chunk) & (site.step >= 0), gate_grads + gate * hidden_,
+                   [&](int i) { return grads[gate][i]; });
     for (int i = 0; i < kCount; ++i) {
       if (site.active) State(chunk, i) = state_grad[i];
-      for (int gate = 0; gate < rnn::kGateGrads; ++gate) {
-        StoreIf(Has(chunk, i) & (site.step >= 0), gate_grads + gate * hidden_ + i, grads[gate][i]);
-      }
-      StoreIf((site.step < 0) & (site.length > 0) & HasUnit(i), h + i, h_grad[i]);
     }
+    units_.Store((site.step < 0) & (site.length > 0), h, [&](int i) { return h_grad[i]; });
   }
 
   __device__ Grads FetchGrads(int round, int chunk) const {
     Grads grads{SiteOf(steps_ - 1 - round, chunk)};
     const Site& site = grads.site;
-    auto& loaded = grads.loaded;
     const T* gates = Place(r_.gates, site, r_.gate_pitch);
     const unsigned batch = batch_ + site.chunk * kChunkRows, time = site.time;
     const T *y_grad = r_.y_grad.At(batch, time) + unit_,
             *cells_grad = r_.cells_grad.At(batch, time) + unit_;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const bool wanted = site.active & HasUnit(i);
-      for (int value = 0; value < rnn::kSaved; ++value)
-        loaded[i][value].LoadIf(wanted, gates + value * hidden_ + i);
-      loaded[i][rnn::kSaved].LoadIf(wanted, y_grad + i);
-      loaded[i][rnn::kSaved + 1].LoadIf(wanted, cells_grad + i);
-      grads.finals[i].LoadIf(wanted & (site.step == site.length - 1), r_.h + StateIndex(chunk, i));
-    }
+    for (int value = 0; value < rnn::kSaved; ++value)
+      grads.saved[value] = units_.Load(site.active, gates + value * hidden_);
+    grads.y = units_.Load(site.active, y_grad);
+    grads.cells = units_.Load(site.active, cells_grad);
+    grads.h =
+        units_.Load(site.active & (site.step == site.length - 1), r_.h + StateIndex(chunk, 0));
     const bool wanted = site.active & (site.step >= kPrefetchSteps) & HasUnit(0);
     const int quarter = thread_ % 4, ahead = r_.reverse ? kPrefetchSteps : -kPrefetchSteps;
     PrefetchIf(wanted, gates + (quarter * hidden_ - GatesAhead()));
@@ -285,18 +302,20 @@ class CellWarp {
   }
 
   __device__ void StoreStates() const {
-    for (int chunk = 0; chunk < chunks_; ++chunk) {
-      for (int i = 0; i < kCount; ++i)
-        StoreIf(Has(chunk, i), r_.state + StateIndex(chunk, i), State(chunk, i));
-    }
+    for (int chunk = 0; chunk < chunks_; ++chunk)
+      units_.Store(HasRow(chunk), r_.state + StateIndex(chunk, 0),
+                   [&](int i) { return State(chunk, i); });
   }
 
   const rnn::Recurrence<T, O>& r_;
   Link link_;
-  const int thread_, row_, unit_, batch_;  // in the first chunk
+  const int thread_, row_, unit_;
+  const OwnUnits units_;
+  const int batch_;  // in the first chunk
   const int rows_, chunks_, hidden_, steps_, gates_, time_rows_, batch_rows_;
+  const float unscale_;  // undoes the weights' scale
   float* const states_;
-  int* const lengths_;
+  Row* const own_rows_;
 };
 
 }  // namespace seqfuse::gpu::persistent

@@ -20,16 +20,17 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if __CUDA_ARCH__ == 900
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
-  Memory<kBackward>::template Initialise<kPrecision>(plan, rows);
+  Memory<kBackward>::Initialise(plan, rows);
   if (threadIdx.x < kProductThreads) {
     SetRegisters<184, true>();
     ProductWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
   } else {
     SetRegisters<136, false>();
     using Link = ClusterLink<kPrecision, kBackward>;
-    const Link link(plan, largest, r.seq_len, rows);
+    const Link link(plan, r.seq_len, rows);
     if (link.Chunks() > 0)
-      persistent::CellWarp<T, O, Link>(r, link, first, rows).template Run<kBackward>();
+      persistent::CellWarp<T, O, kPrecision, Link>(r, link, largest, first, rows)
+          .template Run<kBackward>();
   }
 #endif
 }

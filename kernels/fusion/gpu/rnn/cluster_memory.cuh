@@ -2,25 +2,23 @@
 //
 // A block has 32 units. A piece is 8 rows of 32 16-bit values, as the tensor cores want
 // them: forward one block's h, and backward the gradients of one gate. In TF32 mode it is float16,
-// and each row has a scale of its own.
+// and each row of gradients has a scale of its own.
 //
 // What round n writes lies in slot n % 2 of its chunk. Round n + 2 may overwrite it: it depends on
-// round n + 1 of every block, and so on all that read round n.
+// round n + 1 of every block, and so on all that read round n. That chain runs through other
+// blocks, where compute-sanitizer cannot follow it, so within a block a doorbell says the same.
 #pragma once
 
 #include "kernels/funcs/cluster.cuh"
 #include "kernels/funcs/instructions.cuh"
 #include "kernels/fusion/gpu/rnn/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/scales.cuh"
 
 namespace seqfuse::gpu::cluster {
 
 using persistent::CountRetry;
-
-template <Precision kPrecision>
-using OperandOf = std::conditional_t<kPrecision == Precision::kBFloat16, BFloat16, Float16>;
-
-template <Precision kPrecision>
-inline constexpr bool kScaled = kPrecision == Precision::kTf32;
+using persistent::OperandOf;
+using persistent::Row;
 
 template <bool kBackward>
 struct Memory {
@@ -35,8 +33,8 @@ struct Memory {
   __device__ static float* States(const Plan& plan) {
     return reinterpret_cast<float*>(&At(plan.chunks));
   }
-  __device__ static int* Lengths(const Plan& plan) {
-    return reinterpret_cast<int*>(States(plan) + plan.chunks * kRows * kUnits);
+  __device__ static Row* Rows(const Plan& plan) {
+    return reinterpret_cast<Row*>(States(plan) + plan.chunks * kRows * kUnits);
   }
 
   // The other blocks ring this one, and the block's own warps the other.
@@ -47,20 +45,22 @@ struct Memory {
     return {SharedAddress(&At(round, chunk).local)};
   }
 
+  // The warps that `Local` wakes ring this one when they have read what it announced.
+  __device__ static Doorbell Vacant(int round, int chunk) {
+    return {SharedAddress(&At(round, chunk).vacant)};
+  }
+
   __device__ static void Await(Doorbell doorbell, int round) {
     for (int retries = 0; !doorbell.HasRung(round >> 1);) CountRetry(retries);
   }
 
   // What the other blocks send in a round, for a chunk that starts this many rows before the end.
-  template <Precision kPrecision>
   __device__ static int BytesFor(const Plan& plan, int rows_left) {
     const int rows = min(rows_left, kRows);
-    return plan.blocks * (kBackward ? (rows + rows % 2) * kUnits * 4
-                                    : rows * (kUnits * 2 + 4 * kScaled<kPrecision>));
+    return plan.blocks * (kBackward ? (rows + rows % 2) * kUnits * 4 : rows * kUnits * 2);
   }
 
   // The whole cluster calls it.
-  template <Precision kPrecision>
   __device__ static void Initialise(const Plan& plan, int rows) {
     uint4* all = reinterpret_cast<uint4*>(DynamicShared());
     for (int i = threadIdx.x; i < plan.chunks * int(sizeof(Chunk<kBackward>) / 16); i += kThreads)
@@ -68,11 +68,13 @@ struct Memory {
     __syncthreads();
     const int chunk = threadIdx.x / 2, round = threadIdx.x % 2, rows_left = rows - chunk * kRows;
     if (rows_left > 0) {
-      Local(round, chunk)
-          .Initialise(kBackward ? (min(rows_left, kRows) + 1) / 2 * 32 : kProductThreads);
+      const int cell_threads = (min(rows_left, kRows) + 1) / 2 * 32;
+      Local(round, chunk).Initialise(kBackward ? cell_threads : kProductThreads);
+      Vacant(round, chunk).Initialise(kBackward ? min(2 * plan.blocks, kWarps) * 32 : cell_threads);
       Remote(round, chunk).Initialise(1);
-      Remote(round, chunk).Announce(BytesFor<kPrecision>(plan, rows_left));
     }
+    __syncthreads();
+    if (rows_left > 0) Remote(round, chunk).Announce(BytesFor(plan, rows_left));
     MeetCluster();
   }
 };

@@ -25,7 +25,7 @@ int ClustersAtOnce(int device, int blocks) {
 }  // namespace
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden) {
-  if (precision == Precision::kFloat32 || hidden > kMostBlocks * kUnits) return {};
+  if (precision == Precision::kFloat32 || hidden > kMostBlocks * kUnits || hidden % 2) return {};
   Plan plan{int(CeilDiv(hidden, kUnits))};
   const int clusters = ClustersAtOnce(device, plan.blocks);
   if (clusters == 0 || batch_size < 1 || batch_size > (1 << 24)) return {};

@@ -29,19 +29,19 @@ struct Piece {
 
 template <bool kBackward>
 struct Chunk {
-  struct Slot {
+  struct alignas(16) Slot {
     Piece pieces[kMostBlocks];
-    uint64_t remote, local;
+    uint64_t remote, local, vacant;
   } slots[2];
   float4 sums[kQuarters][kRows][kSumPitch];  // of the even units, and then of the odd ones
 };
 
 template <>
 struct Chunk<true> {
-  struct Slot {
+  struct alignas(16) Slot {
     float4 shares[kMostBlocks][2][kRows / 2][8];  // by sender: two rows of two units
     Piece pieces[4];
-    uint64_t remote, local;
+    uint64_t remote, local, vacant;
   } slots[2];
 };
 
@@ -49,12 +49,12 @@ struct Plan {
   int blocks;  // in a cluster
   int groups, group_rows, chunks;
 
-  // As `persistent::Cost`.
-  double Cost() const { return 0.75 * chunks; }
+  // As `persistent::Plan::Cost`.
+  double Cost() const { return 0.1 + 0.64 * chunks; }
 
   size_t SharedBytes(bool backward) const {
     const size_t chunk = backward ? sizeof(Chunk<true>) : sizeof(Chunk<false>);
-    return chunks * (chunk + kRows * (kUnits + 1) * sizeof(float));
+    return chunks * (chunk + kRows * (kUnits * sizeof(float) + sizeof(persistent::Row)));
   }
 };
 

@@ -39,6 +39,7 @@ class ProductWarp {
 
  private:
   using Shared = Memory<kBackward>;
+  static constexpr bool kScaled = kBackward && kPrecision == Precision::kTf32;
 
   template <int kOutputs, int kInputs>
   __device__ __forceinline__ void RunWith(int rounds, int rows) const {
@@ -66,11 +67,13 @@ class ProductWarp {
           Send(to + jumps[i % kOutputs], remote.address + jumps[i % kOutputs],
                BitCast<uint4>(shares));
         });
+        Shared::Vacant(round, chunk).Signal();
       } else {
         // A tile's row g is unit 2 g, and its row g + 8 the next one.
         int to = SharedAddress(
             &Shared::At(chunk).sums[warp_ / 2][lane_ % 4 * 2][warp_ % 2 * 8 + lane_ / 4]);
         Pin(to);
+        if (round > 0) Shared::Await(Shared::Vacant(round - 1, chunk), round - 1);
         Shared::Await(remote, round);
         Multiply<kQuarters, kOutputs, kInputs>(slot.pieces + warp_ / 2, sums);
         float4* into = static_cast<float4*>(__cvta_shared_to_generic(to));
@@ -80,7 +83,7 @@ class ProductWarp {
             into[i % 2 * kSumPitch + i / 2 * 16] = {sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
         }
         local.Signal();
-        if (threadIdx.x == 0) remote.Announce(Shared::template BytesFor<kPrecision>(plan_, left));
+        if (threadIdx.x == 0) remote.Announce(Shared::BytesFor(plan_, left));
       }
       if (left > kRows) {
         ++chunk;
@@ -100,12 +103,12 @@ class ProductWarp {
 #pragma unroll
       for (int output = 0; output < kOutputs; ++output) {
         float part[4] = {};
-        float (&into)[4] = kScaled<kPrecision> ? part : sums[output];
+        float (&into)[4] = kScaled ? part : sums[output];
         Mma<OperandOf<kPrecision>>(into, weights_[8 * input + 2 * output], {values.x, values.y});
         Mma<OperandOf<kPrecision>>(into, weights_[8 * input + 2 * output + 1],
                                    {values.z, values.w});
 #pragma unroll
-        for (int i = 0; kScaled<kPrecision> && i < 4; ++i)
+        for (int i = 0; kScaled && i < 4; ++i)
           sums[output][i] += part[i] * (i % 2 ? scales.y : scales.x);
       }
     }

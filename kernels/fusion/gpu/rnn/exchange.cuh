@@ -39,6 +39,31 @@ __device__ __forceinline__ void LoadWordIf(bool wanted, const void* from, uint32
                : "l"(from), "r"(int{wanted}));
 }
 
+// Two or four aligned words, each with a tag of its own.
+template <int kCount>
+__device__ __forceinline__ void StoreWords(void* to, const uint32_t (&words)[kCount]) {
+  if constexpr (kCount == 2) {
+    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]),
+                 "r"(words[1]));
+  } else {
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
+}
+
+template <int kCount>
+__device__ __forceinline__ void LoadWords(const void* from, uint32_t (&words)[kCount]) {
+  if constexpr (kCount == 2) {
+    asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(from));
+  } else {
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
+  }
+}
+
 // (a ^ tag) | (b ^ tag) as one instruction. The compiler would make a chain of comparisons of it.
 __device__ __forceinline__ uint32_t EitherDiffers(uint32_t a, uint32_t b, uint32_t tag) {
   uint32_t result;

@@ -14,7 +14,7 @@ class GridLink {
 
  public:
   static constexpr int kUnits = kBlockUnits, kCount = kShape.ThreadUnits(), kRows = kChunkRows;
-  static constexpr bool kRough = kPrecision != Precision::kFloat32;
+  static constexpr bool kWhole = false;
 
   __device__ GridLink(const Plan& plan, const Buffers& buffers, int gates, int rows)
       : plan_(plan),
@@ -26,7 +26,6 @@ class GridLink {
         rows_(rows),
         gates_(gates),
         several_(rows > kRows),
-        unscale_(1 / WeightScale(*buffers.largest)),
         sums_(shared_.SumsOfCell(row_, thread_ % (kUnits / kCount))),
         mailboxes_(buffers.mailboxes) {
     slots_.first += Tiles::OffsetOf(row_, unit_);
@@ -39,7 +38,7 @@ class GridLink {
 
   __device__ int Chunks() const { return (rows_ + kRows - 1) / kRows; }
   __device__ float* States() const { return shared_.States(); }
-  __device__ int* Lengths() const { return shared_.Lengths(); }
+  __device__ Row* Rows() const { return shared_.Rows(); }
 
   __device__ void Aim(int round, int chunk) { Pin(to_ = slots_.At(round, chunk)); }
 
@@ -48,9 +47,6 @@ class GridLink {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) shared_.Gather(sums_ + 8 * i, sums[i]);
     if (several_) shared_.Empty().Signal();
-#pragma unroll
-    for (int at = 0; kPrecision == Precision::kTf32 && at < 4 * kCount; ++at)
-      sums[at / 4][at % 4] *= unscale_;
   }
 
   __device__ void Publish(int round, int chunk, const float (&h)[kCount]) const {
@@ -124,7 +120,6 @@ class GridLink {
   const int thread_, row_, unit_, rows_, gates_;
   const bool several_;  // chunks
   int published_rows_;
-  const float unscale_;
   const float4* const sums_;
   uint32_t* const mailboxes_;
   char* to_;

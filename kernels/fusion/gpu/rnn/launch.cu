@@ -1,17 +1,16 @@
 // LSTM and GRU on the GPU: cuBLAS around a persistent recurrence, or a stepwise one where that
 // does not fit.
-#include <cstdlib>
-
+#include "kernels/funcs/gpu_runtime.h"
 #include "kernels/funcs/launch.cuh"
 #include "kernels/fusion/common/rnn/layer.h"
 #include "kernels/fusion/common/rnn/path.h"
+#include "kernels/fusion/gpu/rnn/choice.h"
 #include "kernels/fusion/gpu/rnn/launch.h"
 #include "kernels/fusion/gpu/rnn/pack.cuh"
 
 namespace seqfuse::gpu {
 namespace {
 
-using persistent::Plan;
 using rnn::Precision;
 
 constexpr int kRowThreads = 256;
@@ -34,50 +33,93 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
-// At most one plan is set. With none, the layer runs stepwise.
-struct Choice {
-  std::optional<Plan> plan;
-  std::optional<wide::Plan> wide_plan;
-  std::optional<cluster::Plan> cluster_plan;
+// Lays the weights out for the kernel that a plan is of, and launches it.
+template <typename T, typename O, Precision kPrecision>
+struct Launcher {
+  Context& context;
+  const rnn::Recurrence<T, O>& r;
+  const rnn::Problem& problem;
+  bool backward;
 
-  bool IsPersistent() const { return plan || wide_plan || cluster_plan; }
+  void operator()(Stepwise) const {}
+
+  void operator()(const wide::Plan& plan) const {
+    if constexpr (kPrecision == Precision::kFloat32)
+      wide::LaunchKernel(context, r, problem.weight_hh, plan, backward);
+  }
+
+  void operator()(const persistent::Plan& plan) const {
+    using namespace persistent;
+    const int parts = backward ? rnn::GatesOf(r.cell) : 1;
+    const int64_t chunks = plan.groups * plan.chunks,
+                  vectors = 2 * chunks * parts * plan.tiles * 32;
+    const int64_t mail = backward ? chunks * plan.blocks * kChunkRows * plan.shape.units : 0;
+    uint4* zeros = Zeros(vectors + mail);
+    const uint32_t* largest = Largest();
+    const dim3 pieces(plan.blocks, plan.warp_tiles, plan.shape.Pieces());
+    uint2* weights = context.Workspace<uint2>(pieces.x * pieces.y * pieces.z * kProductThreads);
+    Launch(context, PackWeights, {pieces, dim3(kProductThreads)}, Slice(plan.shape.units),
+           plan.shape, largest, weights);
+    LaunchKernel<T, O, kPrecision>(context, r, plan,
+                                   {weights, largest, zeros, parts, &zeros[vectors].x}, backward);
+  }
+
+  void operator()(const cluster::Plan& plan) const {
+    using namespace cluster;
+    const uint32_t* largest = Largest();
+    uint4* weights = context.Workspace<uint4>(plan.blocks * kWeightVectors * kProductThreads);
+    Launch(context, PackWeights, {dim3(plan.blocks, kWeightVectors), dim3(kProductThreads)},
+           Slice(kUnits), kPrecision, largest, weights);
+    if constexpr (kPrecision != Precision::kFloat32)
+      LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
+  }
+
+  void operator()(const bulk::Plan& plan) const {
+    using namespace bulk;
+    const int64_t chunks = plan.groups * plan.chunks;
+    const int64_t vectors = 2 * chunks * plan.VectorStages() * plan.StageBytes() / sizeof(uint4);
+    const int64_t mail = backward ? chunks * plan.blocks * kTeam * kRows * plan.units / 4 : 0;
+    uint4* zeros = Zeros(vectors + mail + chunks * kCounterWords / 4);
+    const uint32_t* largest = Largest();
+    const dim3 jobs(plan.blocks, plan.stages, kJobs), pieces(kWeightPanelBytes / sizeof(uint4));
+    uint4* weights = context.Workspace<uint4>(jobs.x * jobs.y * jobs.z * pieces.x);
+    Launch(context, PackWeights, {jobs, pieces}, Slice(plan.units), plan, kPrecision, largest,
+           weights);
+    const Buffers buffers{weights, largest, reinterpret_cast<char*>(zeros), &zeros[vectors].x,
+                          &zeros[vectors + mail].x};
+    if constexpr (kPrecision != Precision::kFloat32)
+      LaunchKernel<T, O, kPrecision>(context, r, plan, buffers);
+  }
+
+  persistent::WeightSlice Slice(int units) const {
+    return {problem.weight_hh, int(r.hidden), rnn::GatesOf(r.cell), units, backward};
+  }
+
+  uint4* Zeros(int64_t count) const {
+    uint4* zeros = context.Workspace<uint4>(count);
+    context.Fill(zeros, 0, count * sizeof(uint4));
+    return zeros;
+  }
+
+  // See scales.cuh.
+  const uint32_t* Largest() const {
+    if (kPrecision != Precision::kTf32) return nullptr;
+    uint32_t* largest = context.Workspace<uint32_t>(1 + r.batch_size);
+    context.Fill(largest, 0, sizeof(*largest));
+    const dim3 block(32, kRowThreads / 32);
+    Launch(context, persistent::FindLargest,
+           {GridOf(CeilDiv(r.GateWidth() + r.batch_size, block.y)), block}, problem.sizes,
+           problem.weight_hh, problem.initial_h, largest);
+    return largest;
+  }
 };
-
-// Honours SEQFUSE_RNN_PATH.
-Choice Choose(int device, const rnn::Sizes& sizes, Precision precision, bool projects) {
-  const char* text = std::getenv("SEQFUSE_RNN_PATH");
-  const std::string forced = text ? text : "";
-  // A step or two do not repay laying the weights out.
-  if (forced == "stepwise" || (forced.empty() && sizes.seq_len <= 2)) return {};
-  if (!forced.empty() && forced != "persistent" && forced != "grid") {
-    throw ValueError("SEQFUSE_RNN_PATH must be 'persistent', 'grid' or 'stepwise', but is '",
-                     forced, "'");
-  }
-  Choice choice;
-  if (!projects && sizes.Rows() < INT32_MAX / 2) {
-    if (forced != "grid")
-      choice.cluster_plan = cluster::MakePlan(device, precision, sizes.batch_size, sizes.hidden);
-
-    choice.plan =
-        persistent::MakePlan(device, sizes.cell, precision, sizes.batch_size, sizes.hidden);
-    if (choice.plan && choice.cluster_plan) {
-      choice.cluster_plan->Cost() < Cost(*choice.plan) ? choice.plan.reset()
-                                                       : choice.cluster_plan.reset();
-    }
-    if (!choice.plan && precision == Precision::kFloat32) {
-      choice.wide_plan = wide::MakePlan(device, sizes.cell, sizes.batch_size, sizes.hidden);
-    }
-  }
-  if (choice.IsPersistent() || forced != "persistent") return choice;
-  throw ValueError(
-      "SEQFUSE_RNN_PATH is 'persistent', but this GPU has no such kernel for batch_size ",
-      sizes.batch_size, " and hidden_size ", sizes.hidden, projects ? " with a projection" : "");
-}
 
 template <Precision kPrecision>
 struct Backend {
   Context& context;
-  const gpu::Gemm Gemm{context, kPrecision == Precision::kTf32};
+  gpu::Gemm Gemm;
+
+  Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
 
   // With many rows a thread takes several columns, which spreads the cost of finding its row.
   template <typename Task>
@@ -91,63 +133,20 @@ struct Backend {
 
   template <typename T, typename O>
   bool RunPersistent(const rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
-    using namespace persistent;
     if (r.Rows() == 0) return false;
-    const auto [plan, wide_plan, cluster_plan] =
-        Choose(context.device.index, r, kPrecision, problem.projects);
-    if constexpr (kPrecision == Precision::kFloat32) {
-      if (wide_plan) wide::LaunchKernel(context, r, problem.weight_hh, *wide_plan, backward);
-    } else if (cluster_plan) {
-      RunClusters(r, problem.weight_hh, *cluster_plan, backward);
-    }
-    if (!plan) return wide_plan || cluster_plan;
-
-    const int gates = rnn::GatesOf(r.cell), units = plan->shape.units;
-    const int parts = backward ? gates : 1;
-    const int64_t chunks = plan->groups * plan->chunks;
-    // These count 16-byte words. One more holds the largest weight.
-    const int64_t vectors = 2 * chunks * parts * plan->tiles * 32;
-    const int64_t mail = backward ? chunks * plan->blocks * kChunkRows * units : 0;
-    uint4* zeros = context.Workspace<uint4>(vectors + mail + 1);
-    context.Fill(zeros, 0, (vectors + mail + 1) * sizeof(uint4));
-    uint32_t* largest = &zeros[vectors + mail].x;
-    if (kPrecision == Precision::kTf32) {
-      Launch(context, FindLargest, {dim3(r.GateWidth()), dim3(kRowThreads)}, problem.weight_hh,
-             r.hidden, largest);
-    }
-    const dim3 pieces(plan->blocks, plan->warp_tiles, plan->shape.Pieces());
-    uint2* weights = context.Workspace<uint2>(pieces.x * pieces.y * pieces.z * kProductThreads);
-    Launch(context, PackWeights, {pieces, dim3(kProductThreads)},
-           WeightSlice{problem.weight_hh, int(r.hidden), gates, units, backward}, plan->shape,
-           largest, weights);
-
-    const Buffers buffers{weights, largest, zeros, parts, &zeros[vectors].x};
-    LaunchKernel<T, O, kPrecision>(context, r, *plan, buffers, backward);
-    return true;
-  }
-
-  template <typename T, typename O>
-  void RunClusters(const rnn::Recurrence<T, O>& r, const rnn::View& weight,
-                   const cluster::Plan& plan, bool backward) {
-    using namespace cluster;
-    const int64_t count = plan.blocks * kWeightVectors * kProductThreads;
-    uint4* weights = context.Workspace<uint4>(count + 1);
-    uint32_t* largest = &weights[count].x;
-    if (kPrecision == Precision::kTf32) {
-      context.Fill(largest, 0, sizeof(*largest));
-      Launch(context, persistent::FindLargest, {dim3(r.GateWidth()), dim3(kRowThreads)}, weight,
-             r.hidden, largest);
-    }
-    Launch(context, PackWeights, {dim3(plan.blocks, kWeightVectors), dim3(kProductThreads)},
-           persistent::WeightSlice{weight, int(r.hidden), rnn::GatesOf(r.cell), kUnits, backward},
-           kPrecision, largest, weights);
-    LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
+    const RnnChoice choice =
+        ChooseRnn(context.device.index, r, kPrecision, problem.projects, backward);
+    std::visit(Launcher<T, O, kPrecision>{context, r, problem, backward}, choice);
+    return !std::holds_alternative<Stepwise>(choice);
   }
 };
 
 template <typename T, typename O, Precision kPrecision>
 void RunLayer(Context& context, const rnn::Problem& problem) {
-  Backend<kPrecision> backend{context};
+  const bool tf32 = kPrecision == Precision::kTf32;
+  const bool deep =
+      problem.backward && tf32 && problem.sizes.Rows() * problem.sizes.hidden >= (1 << 23);
+  Backend<kPrecision> backend{context, {context, tf32, deep}};
   rnn::Layer<Backend<kPrecision>, T, O>(backend, problem).Run();
 }
 
@@ -180,8 +179,14 @@ bool RnnRunsPersistently(int device, const RnnShape& shape) {
   RejectFloat64(shape.dtype);
   const rnn::Sizes sizes{shape.cell,    false,        false,       shape.batch_size,
                          /*seq_len=*/3, shape.hidden, shape.hidden};
-  return Choose(device, sizes, rnn::PrecisionOf(shape.dtype, shape.precision), shape.projects)
-      .IsPersistent();
+  const Precision precision = rnn::PrecisionOf(shape.dtype, shape.precision);
+  const DeviceGuard guard(device);
+  for (bool backward : {false, true}) {
+    if (std::holds_alternative<Stepwise>(
+            ChooseRnn(device, sizes, precision, shape.projects, backward)))
+      return false;
+  }
+  return true;
 }
 
 }  // namespace seqfuse::gpu

@@ -4,19 +4,14 @@
 #include <vector_types.h>
 
 #include "kernels/fusion/common/rnn/recurrence.h"
+#include "kernels/fusion/gpu/rnn/bulk_plan.h"
 #include "kernels/fusion/gpu/rnn/cluster_plan.h"
 
 namespace seqfuse::gpu::persistent {
 
-// The power of two that brings the largest weight just below 2^15.
-SEQFUSE_HOST_DEVICE float WeightScale(uint32_t largest) {
-  const uint32_t exponent = largest >> 23 < 30 ? 30 : largest >> 23;  // both with the bias, 127
-  return BitCast<float>((2 * 127 + 14 - exponent) << 23);
-}
-
 struct Buffers {
   const uint2* weights;
-  const uint32_t* largest;  // the bits of the largest weight, for TF32
+  const uint32_t* largest;  // see scales.cuh
   uint4* vectors;
   int parts;            // of each vector
   uint32_t* mailboxes;  // for the backward pass
@@ -35,6 +30,23 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
                   const uint4* weights, const uint32_t* largest, bool backward);
 
 }  // namespace seqfuse::gpu::cluster
+
+namespace seqfuse::gpu::bulk {
+
+// bulk_memory.cuh has the layouts. All but the first two start as zeros.
+struct Buffers {
+  const uint4* weights;
+  const uint32_t* largest;
+  char* vectors;
+  uint32_t* mailboxes;
+  uint32_t* counters;
+};
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const Buffers& buffers);
+
+}  // namespace seqfuse::gpu::bulk
 
 namespace seqfuse::gpu::wide {
 

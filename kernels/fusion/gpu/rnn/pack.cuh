@@ -7,14 +7,19 @@
 //   backward   from the gradients of one gate, shares of h's gradient for the units of each block
 //              in the team. Block b takes gate b % gates
 //
-// A GRU's fourth sum is 0. TF32 has float16's mantissa, so its weights are kept as float16, scaled
-// by a power of two that puts the largest near the top of the range.
+// A GRU's fourth sum is 0. `largest` is null but in TF32 mode, which scales.cuh explains.
 #pragma once
 
 #include "kernels/funcs/aligned_vector.h"
 #include "kernels/fusion/gpu/rnn/launch.h"
+#include "kernels/fusion/gpu/rnn/scales.cuh"
 
 namespace seqfuse::gpu::persistent {
+
+__device__ inline uint32_t PackWeightPair(Precision precision, float low, float high) {
+  return precision == Precision::kBFloat16 ? PackPair<BFloat16>(low, high)
+                                           : PackPair<Float16>(low, high);
+}
 
 struct WeightSlice {
   rnn::View weight;
@@ -34,16 +39,24 @@ struct WeightSlice {
   }
 };
 
-// Raises `largest`, which starts as 0, to the bits of the largest finite weight. The grid is
-// [rows].
-static __global__ void FindLargest(rnn::View weight, int columns, uint32_t* largest) {
-  float found = 0;
-  for (int column = threadIdx.x; column < columns; column += blockDim.x) {
-    const float size = fabsf(weight.At<float>(blockIdx.x, column));
+// Fills `largest`, whose first word must start as 0. A warp takes a row: first those of the
+// weights, then those of h.
+static __global__ void FindLargest(rnn::Sizes sizes, rnn::View weight, rnn::View h,
+                                   uint32_t* largest) {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y,
+                batch = row - sizes.GateWidth();
+  if (batch >= sizes.batch_size) return;
+  const rnn::View view = batch < 0 ? weight : h;
+  float found = batch < 0 ? 0 : 1;
+#pragma unroll 8
+  for (int column = threadIdx.x; column < sizes.hidden; column += blockDim.x) {
+    const float size = fabsf(view.At<float>(batch < 0 ? row : batch, column));
     if (isfinite(size)) found = fmaxf(found, size);
   }
-  const uint32_t in_warp = __reduce_max_sync(~0u, __float_as_uint(found));
-  if (threadIdx.x % 32 == 0 && in_warp > __ldcg(largest)) atomicMax(largest, in_warp);
+  const uint32_t bits = __reduce_max_sync(~0u, __float_as_uint(found));
+  if (threadIdx.x > 0) return;
+  if (batch >= 0) largest[1 + batch] = bits;
+  if (batch < 0) atomicMax(largest, bits);
 }
 
 // The grid is [blocks, warp_tiles, pieces], with kProductThreads threads.
@@ -52,17 +65,16 @@ static __global__ void PackWeights(WeightSlice slice, Shape shape, const uint32_
   const int lane = threadIdx.x % 32, tile = blockIdx.y * kWarps + threadIdx.x / 32,
             piece = blockIdx.z;
   const int inner = (4 * tile + lane % 4) * shape.TileUnits() / 4;
-  const bool scaled = shape.precision == Precision::kTf32;
+  const bool doubled = shape.precision == Precision::kTf32;  // a piece holds two pairs
   float four[4];
   for (int i = 0; i < 4; ++i) {
-    const int step = shape.IsHalf() ? i : i % 2, pair = scaled ? 2 * piece + i / 2 : piece;
-    four[i] = slice.At(inner + step, pair, lane / 4) * (scaled ? WeightScale(*largest) : 1);
+    const int step = shape.IsHalf() ? i : i % 2, pair = doubled ? 2 * piece + i / 2 : piece;
+    four[i] = slice.At(inner + step, pair, lane / 4) * WeightScale(largest);
   }
   uint2 words{__float_as_uint(four[0]), __float_as_uint(four[1])};
-  if (shape.precision == Precision::kBFloat16) {
-    words = {PackPair<BFloat16>(four[0], four[1]), PackPair<BFloat16>(four[2], four[3])};
-  } else if (shape.precision != Precision::kFloat32) {
-    words = {PackPair<Float16>(four[0], four[1]), PackPair<Float16>(four[2], four[3])};
+  if (shape.precision != Precision::kFloat32) {
+    words = {PackWeightPair(shape.precision, four[0], four[1]),
+             PackWeightPair(shape.precision, four[2], four[3])};
   }
   packed[((blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + piece) * kProductThreads +
          threadIdx.x] = words;
@@ -78,7 +90,7 @@ static __global__ void PackWeights(persistent::WeightSlice slice, Precision prec
                                    const uint32_t* largest, uint4* packed) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, input = blockIdx.y / 8,
             output = blockIdx.y / 2 % 4;
-  const float scale = precision == Precision::kTf32 ? persistent::WeightScale(*largest) : 1;
+  const float scale = persistent::WeightScale(largest);
   const auto at = [&](int word, int i) -> float {
     const int outer = lane / 4 * 2 + word % 2,
               inner = lane % 4 * 8 + blockIdx.y % 2 * 4 + word / 2 * 2 + i;
@@ -90,12 +102,42 @@ static __global__ void PackWeights(persistent::WeightSlice slice, Precision prec
     return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
   };
   const auto word = [&](int index) {
-    const float low = at(index, 0), high = at(index, 1);
-    return precision == Precision::kBFloat16 ? PackPair<BFloat16>(low, high)
-                                             : PackPair<Float16>(low, high);
+    return persistent::PackWeightPair(precision, at(index, 0), at(index, 1));
   };
   packed[(blockIdx.x * kWeightVectors + blockIdx.y) * kProductThreads + threadIdx.x] = {
       word(0), word(1), word(2), word(3)};
 }
 
 }  // namespace seqfuse::gpu::cluster
+
+namespace seqfuse::gpu::bulk {
+
+// The same for bulk_product.cuh, which explains the order. The grid is [blocks, stages, kJobs],
+// with a thread for every 16 bytes of a panel.
+static __global__ void PackWeights(persistent::WeightSlice slice, Plan plan, Precision precision,
+                                   const uint32_t* largest, uint4* packed) {
+  const int count = plan.ThreadUnits(), halves = count / 2, block = blockIdx.x;
+  const int row = threadIdx.x / 8, piece = threadIdx.x % 8;
+  const int panel = blockIdx.y * plan.Panels() + blockIdx.z / halves;
+  const int output = (row / 16 * 8 + row % 8) * count + blockIdx.z % halves * 2 + row / 8 % 2;
+  const float scale = persistent::WeightScale(largest);
+  const auto at = [&](int i) -> float {
+    int gate = output % 4, unit = block * plan.units + output / 4 % 8 * count + output / 32;
+    int column = panel * 64 + piece * 8 + i;
+    if (slice.backward) {
+      const int sender = panel / halves, value = panel % halves * 8 + i;
+      if (sender >= plan.blocks / kTeam) return 0;
+      gate = value / count;
+      unit = (block % kTeam * plan.blocks / kTeam + sender) * plan.units + piece * count +
+             value % count;
+      column = (block - block % kTeam) * plan.units + output;
+    }
+    if (gate >= slice.gates || unit >= slice.hidden || column >= slice.hidden) return 0;
+    return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
+  };
+  const auto word = [&](int i) { return persistent::PackWeightPair(precision, at(i), at(i + 1)); };
+  const int job = (block * gridDim.y + blockIdx.y) * kJobs + blockIdx.z;
+  packed[job * blockDim.x + row * 8 + (piece ^ row % 8)] = {word(0), word(2), word(4), word(6)};
+}
+
+}  // namespace seqfuse::gpu::bulk

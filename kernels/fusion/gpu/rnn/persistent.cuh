@@ -24,14 +24,15 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
   if (!publishes && !(kBackward && team * kUnits < r.hidden)) return;
 
   const int rows = min(plan.group_rows, int(r.batch_size - blockIdx.y * plan.group_rows));
-  Shared<kPrecision, kUnits>::InitialiseBarriers();
+  constexpr Precision kExchanged = ExchangedAs(kPrecision, kBackward);
+  Shared<kExchanged, kUnits>::InitialiseBarriers();
   if (threadIdx.x < kProductThreads) {
-    ProductWarp<kPrecision, kUnits> warp(plan, buffers, Shared<kPrecision, kUnits>(plan));
+    ProductWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
   } else {
-    using Link = GridLink<kPrecision, kUnits>;
-    CellWarp<T, O, Link> warp(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
-                              blockIdx.y * plan.group_rows, rows);
+    using Link = GridLink<kExchanged, kUnits>;
+    CellWarp<T, O, kPrecision, Link> warp(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
+                                          buffers.largest, blockIdx.y * plan.group_rows, rows);
     warp.template Run<kBackward>();
   }
 }

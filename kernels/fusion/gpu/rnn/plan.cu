@@ -11,7 +11,8 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   const Shape& shape = plan.shape;
   plan.groups = CeilDiv(batch_size, plan.group_rows);
   plan.chunks = CeilDiv(plan.group_rows, kChunkRows);
-  const int64_t states = int64_t{plan.chunks} * kChunkRows * (shape.units + 1) * sizeof(float);
+  const int64_t states =
+      int64_t{plan.chunks} * kChunkRows * (shape.units * sizeof(float) + sizeof(Row));
   const int64_t fixed = (1 + kWarps * shape.SumsPerWarp()) * sizeof(float4) + states;
   const int tile_bytes = shape.Pieces() * kProductThreads * sizeof(uint2);
   plan.shared_tiles = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
@@ -22,18 +23,18 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
 
 }  // namespace
 
-double Cost(const Plan& plan) {
+double Plan::Cost() const {
   struct Fit {
     double latency, per_tile, least_per_chunk;
   };
-  constexpr Fit kFits[] = {{1.05, 0.005, 0.8}, {0.95, 0.010, 0.88}, {1.2, 0.013, 1.2}};  // by units
-  const Fit& fit = kFits[plan.shape.units / 8];
-  const double filled = std::min(1.0, double(plan.group_rows) / kChunkRows);
-  const double passes = plan.shape.precision == Precision::kFloat32 ? 2.5 : 1;
-  const double product = fit.per_tile * plan.tiles * passes * (0.8 + 0.2 * filled);
-  if (plan.chunks == 1) return fit.latency + product;
+  constexpr Fit kFits[] = {{1.05, 0.005, 0.8}, {0.95, 0.010, 0.88}, {1.2, 0.013, 0.9}};  // by units
+  const Fit& fit = kFits[shape.units / 8];
+  const double filled = std::min(1.0, double(group_rows) / kChunkRows);
+  const double passes = shape.precision == Precision::kFloat32 ? 2.5 : 1;
+  const double product = fit.per_tile * tiles * passes * (0.8 + 0.2 * filled);
+  if (chunks == 1) return fit.latency + product;
   return std::max(fit.latency + product + 0.3,
-                  plan.chunks * std::max(fit.least_per_chunk, product + 0.2));
+                  chunks * std::max(fit.least_per_chunk, product + 0.4));
 }
 
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
@@ -53,7 +54,7 @@ std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, in
     plan.blocks = CeilDiv(plan.tiles * plan.shape.TileUnits(), gates * units) * gates;
     for (int groups = 1; groups <= processors / plan.blocks; ++groups) {
       plan.group_rows = 2 * CeilDiv(batch_size, 2 * groups);
-      if (Complete(plan, batch_size, shared_limit) && (!best || Cost(plan) < Cost(*best)))
+      if (Complete(plan, batch_size, shared_limit) && (!best || plan.Cost() < best->Cost()))
         best = plan;
     }
   }

@@ -19,7 +19,18 @@ inline constexpr int kProductThreads = 32 * kWarps;
 inline constexpr int kChunkRows = 16;
 inline constexpr int kWindow = 8;  // the tiles that a warp loads at once
 
-// What follows from the precision and the number of units.
+// What a block keeps about each row of the batch.
+struct Row {
+  int length;
+  float scale;  // see scales.cuh
+};
+
+// What h is exchanged in, or backward the gradients. Only h is sure to fit scaled float16.
+SEQFUSE_HOST_DEVICE constexpr Precision ExchangedAs(Precision precision, bool backward) {
+  return precision == Precision::kTf32 && !backward ? Precision::kFloat16 : precision;
+}
+
+// What follows from the exchange's precision and the number of units.
 struct Shape {
   Precision precision;
   int units;
@@ -63,12 +74,12 @@ struct Plan {
   int warp_tiles;    // the most that a warp takes, rounded up to an even number
   int shared_tiles;  // of those, how many have their weights in shared memory
   int shared_bytes;
+
+  // A step's rough duration in microseconds, fitted to measurements of both passes on Hopper.
+  double Cost() const;
 };
 
-// A step's rough duration in microseconds, fitted to measurements of both passes on Hopper.
-double Cost(const Plan& plan);
-
-// The fastest plan that fits the current device, if there is one. Both passes use the same.
+// The fastest plan that fits the current device, if there is one. `precision` is the exchange's.
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden);
 

@@ -3,8 +3,8 @@
 //   barriers  16 bytes
 //   sums      float4 [kWarps][16 rows][SumPitch]    each warp's share of a unit's four sums
 //   weights   uint2  [shared_tiles][pieces][kProductThreads]
-//   states    float  [chunks][16 rows][units]
-//   lengths   int    [chunks][16 rows]
+//   states    float  [chunks][16 * units]
+//   rows      Row    [chunks][16]
 #pragma once
 
 #include "kernels/funcs/barrier.cuh"
@@ -25,8 +25,8 @@ class Shared {
     return reinterpret_cast<float*>(Weights() + plan_.shared_tiles * kTileWords);
   }
 
-  __device__ int* Lengths() const {
-    return reinterpret_cast<int*>(States() + plan_.chunks * kChunkRows * kUnits);
+  __device__ Row* Rows() const {
+    return reinterpret_cast<Row*>(States() + plan_.chunks * kChunkRows * kUnits);
   }
 
   // Where a product thread's first sums go, as an address in shared memory.

@@ -1,0 +1,19 @@
+// Which kernel runs a layer's recurrence on the GPU. Each pass chooses for itself.
+#pragma once
+
+#include <variant>
+
+#include "kernels/fusion/gpu/rnn/bulk_plan.h"
+#include "kernels/fusion/gpu/rnn/cluster_plan.h"
+
+namespace seqfuse::gpu {
+
+struct Stepwise {};
+
+using RnnChoice = std::variant<Stepwise, cluster::Plan, persistent::Plan, bulk::Plan, wide::Plan>;
+
+// The quickest that fits the current device, unless SEQFUSE_RNN_PATH names another.
+RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision, bool projects,
+                    bool backward);
+
+}  // namespace seqfuse::gpu
