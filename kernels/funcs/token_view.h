@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/funcs/aligned_vector.h"
 #include "kernels/funcs/any_pointer.h"
 #include "kernels/funcs/context.h"
 
@@ -68,6 +69,11 @@ struct TokenView {
   SEQFUSE_HOST_DEVICE void LoadSome(const Site& site, int64_t first, float* to) const {
     const auto load = [&](auto type) {
       const auto* from = At<decltype(type)>(site) + first * channel_stride;
+      if constexpr (sizeof(type) == 2 && kCount % 4 == 0) {
+        using Vector = AlignedVector<decltype(type), kCount>;
+        if (channel_stride == 1 && reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0)
+          return Vector::Load(from).Widen(to);
+      }
       SEQFUSE_UNROLL
       for (int i = 0; i < kCount; ++i) to[i] = from[i * channel_stride];
     };

@@ -51,7 +51,9 @@ def make_case(shape, states=None, random=None, d=None, mask=None, cu_seqlens=Non
 
 def random_dims(random):
     key_dim = random.choice([2, 5, 8, 24, 64, 64, 72, 128, 136])
-    return int(key_dim), int(key_dim if random.random() < 0.6 else random.choice([3, 16, 64, 128]))
+    return int(key_dim), int(
+        key_dim if random.random() < 0.6 else random.choice([3, 16, 64, 128, 200])
+    )
 
 
 def random_case(random):

@@ -12,7 +12,7 @@ from reference import rwkv7
 OP = "generalized_delta_rule"
 HALVES = ["bfloat16", "float16"]
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
-each_dim = pytest.mark.parametrize("dim", [64, 128])
+each_dim = pytest.mark.parametrize("dim", [64, 128, 256])
 MIX = [0, 1e-6, 0.3, 0.9999, 1]
 
 
@@ -76,7 +76,14 @@ def test_rare_hard_chunks_and_segments(eager, chunks, dim, dtype, monkeypatch):
 @each_dtype
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 @pytest.mark.parametrize(
-    "shape", [(1, 4099, 1, 64, 64), (1, 2000, 2, 128, 128), (2, 20, 1, 600, 9)]
+    "shape",
+    [
+        (1, 4099, 1, 64, 64),
+        (1, 2000, 2, 128, 128),
+        (1, 2000, 1, 200, 256),
+        (1, 1500, 2, 64, 264),
+        (2, 20, 1, 600, 9),
+    ],
 )
 def test_long_sequences_and_large_heads(eager, shape, dtype):
     case = make_case(shape, 1)

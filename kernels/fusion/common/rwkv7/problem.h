@@ -15,6 +15,7 @@
 
 #include "generated/ops.h"
 #include "kernels/funcs/activations.h"
+#include "kernels/funcs/arithmetic.h"
 #include "kernels/funcs/packed_sequences.h"
 #include "kernels/funcs/pool_indices.h"
 #include "kernels/funcs/token_view.h"
@@ -46,16 +47,21 @@ struct DecayAt {
   }
 };
 
-// The size that the chunked kernels pad a head to, or 0 if they cannot take it.
-inline int ChunkedDim(int64_t key_dim, int64_t value_dim) {
-  const int64_t larger = std::max(key_dim, value_dim);
-  return (key_dim | value_dim) % 8 != 0 || larger > 128 ? 0 : larger > 64 ? 128 : 64;
+// The size that the chunked kernels pad the keys to, or 0 if they cannot take them.
+inline int ChunkedKeys(int64_t key_dim, int64_t value_dim) {
+  if ((key_dim | value_dim) % 8 != 0 || key_dim > 256 || value_dim > (1 << 16)) return 0;
+  return key_dim > 128 ? 256 : std::max(key_dim, value_dim) > 64 ? 128 : 64;
 }
 
-// The chunked kernels save a state for each chunk, which makes this many values for a token's head.
+// The rows of the state that one of their blocks takes: a slice.
+SEQFUSE_HOST_DEVICE constexpr int SliceRows(int keys) { return keys == 256 ? 64 : keys; }
+
+// They save a state for each chunk, which makes this many values for a token's head.
 inline int64_t SavedWidth(int64_t key_dim, int64_t value_dim) {
-  const int dim = ChunkedDim(key_dim, value_dim);
-  return dim ? dim * dim / kChunk : 1;
+  const int keys = ChunkedKeys(key_dim, value_dim);
+  if (!keys) return 1;
+  const int rows = SliceRows(keys);
+  return std::max<int64_t>(CeilDiv(value_dim, rows), 1) * rows * keys / kChunk;
 }
 
 // Values of any type, of which it matters only whether they are 0.

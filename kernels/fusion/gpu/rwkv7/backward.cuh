@@ -19,22 +19,23 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <int kDim>
+template <int kKeys>
 struct BackwardMemory {
-  static constexpr int kTile = Tile<kDim>::kBytes;
+  static constexpr int kTile = ValueTile<kKeys>::kBytes, kState = kKeys / 16 * kTile;
 
-  char inputs[2][kMostTiles * kTile];  // the key inputs give way to their gradients
-  char states[kDim / 16 * kTile], grads[kDim / 16 * kTile];  // S and G
-  char u[kTile], dx[kTile];                                  // or a hard chunk's du
+  char inputs[2]
+             [Tiles<kKeys>::BytesBefore(kMostTiles)];  // the key inputs give way to their gradients
+  char states[kState], grads[kState];                  // S and G
+  char u[kTile], dx[kTile];                            // or a hard chunk's du
   char dv[kTile];
   char pairing_grads[kPairings * Tile<16>::kBytes];
-  ChunkMemory<kDim> chunk;
+  ChunkMemory<kKeys> chunk;
 };
 
-template <typename T, int kDim>
+template <typename T, int kKeys>
 class Retreater {
  public:
-  __device__ Retreater(const ChunkedParams& params, BackwardMemory<kDim>& shared)
+  __device__ Retreater(const ChunkedParams& params, BackwardMemory<kKeys>& shared)
       : block_(params, shared.chunk.cursors),
         shared_(shared),
         memory_(shared.chunk),
@@ -54,7 +55,7 @@ class Retreater {
       if (chunk > 0)
         block_.template Fetch<true>(chunk - 1, TilesOf(chunk - 1)), PrefetchState(chunk - 1);
       if (block_.StartsSequence(chunk)) FetchInitialState();
-      const Tile<kDim> tiles = TilesOf(chunk);
+      const Tiles<kKeys> tiles = TilesOf(chunk);
       Factors factors;
       bool hard = ScaleChunk(block_, tiles, memory_, factors);
 
@@ -73,36 +74,47 @@ class Retreater {
 
       __syncthreads();
       FindPairingGrads(chunk, tiles);
-      ScaledGrads grads = GradsFromStates(tiles);
+      if constexpr (kKeys == Geometry<kKeys>::kRows) {
+        ScaledGrads grads = GradsFromStates(tiles, WarpIndex());
 
-      __syncthreads();
-      FetchState(chunk - 1);
-      FinishKeyGrads(tiles, factors, grads);
+        __syncthreads();
+        FetchState(chunk - 1);
+        FinishKeyGrads(tiles, WarpIndex(), factors, grads);
+      } else {  // the registers hold only one part's factors and gradients
+        __syncthreads();
+#pragma unroll 1
+        for (int square = WarpIndex(); square < kSquares; square += kWarps) {
+          ScaledGrads grads = GradsFromStates(tiles, square);
+          FindFactors(block_, tiles, square, memory_, factors);
+          __syncwarp();
+          FinishKeyGrads(tiles, square, factors, grads);
+        }
+        __syncthreads();
+        FetchState(chunk - 1);
+      }
     }
     block_.Leave(grad_, 1 / kGauge);
   }
 
  private:
-  static constexpr int kWarps = kDim / 16;
+  static constexpr int kWarps = Geometry<kKeys>::kWarps, kSquares = Geometry<kKeys>::kSquares;
   static constexpr float kGauge = Range<T>::kGauge;
 
-  // Transposed, for the warp's key channels.
+  // Transposed, for a square's key channels.
   struct ScaledGrads {
     Square of[kScaledTiles];
     Square crossing;  // G^T S, whose diagonal holds the paths through the whole chunk
   };
 
-  __device__ Tile<kDim> TilesOf(int chunk) const { return {shared_.inputs[chunk & 1]}; }
-  __device__ Tile<kDim> States(int rows) const { return Tile<kDim>{shared_.states} + rows; }
-  __device__ Tile<kDim> Grads(int rows) const { return Tile<kDim>{shared_.grads} + rows; }
+  __device__ Tiles<kKeys> TilesOf(int chunk) const { return {shared_.inputs[chunk & 1]}; }
+  __device__ Tile<kKeys> States(int rows) const { return Tile<kKeys>{shared_.states} + rows; }
+  __device__ Tile<kKeys> Grads(int rows) const { return Tile<kKeys>{shared_.grads} + rows; }
   __device__ Tile<16> PairingGrad(int index) const {
     return Tile<16>{shared_.pairing_grads} + index;
   }
 
   __device__ __forceinline__ void Flush(int chunk) const {
-    block_.template Flush<kR, kWideW>(chunk, [&](int input) {
-      return input == kV ? Tile<kDim>{shared_.dv} : TilesOf(chunk) + input;
-    });
+    block_.template Flush<kR, kWideW>(chunk, TilesOf(chunk), {shared_.dv});
   }
 
   // A checkpoint arrives in G's place, between one chunk's use of that and the next one's.
@@ -112,23 +124,30 @@ class Retreater {
 
   // That leaves only time for a load from L2, so it is sent for earlier.
   __device__ __forceinline__ void PrefetchState(int chunk) const {
-    if (summarising_ || block_.StartsSequence(chunk) || threadIdx.x >= kDim * kDim / 64) return;
-    PrefetchToL2(block_.Checkpoint(chunk) + 7 * threadIdx.x);  // a line for each thread
+    constexpr int kLines = BackwardMemory<kKeys>::kState / 128;
+    if (summarising_ || block_.StartsSequence(chunk)) return;
+#pragma unroll
+    for (int first = 0; first < kLines; first += 32 * kWarps) {
+      if (threadIdx.x < kLines)
+        PrefetchToL2(block_.Checkpoint(chunk) + 8 * first +
+                     7 * threadIdx.x);  // a line for each thread
+    }
   }
 
   __device__ __forceinline__ void FetchState(int chunk) const {
     if (summarising_ || chunk < 0 || block_.StartsSequence(chunk)) return;
     const uint4* checkpoint = block_.Checkpoint(chunk);
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) CopyAsync(Arrived(i), checkpoint + i * block_.kThreads, true);
+    for (int i = 0; i < kSquares; ++i)
+      CopyAsync(Arrived(i), checkpoint + i * block_.kThreads, true);
   }
 
   // It stands in for a checkpoint at a sequence's first chunk.
   __device__ __forceinline__ void FetchInitialState() const {
-    Square initial[kWarps];
+    Square initial[kSquares];
     block_.LoadInitial(initial, 1 / kGauge);
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) *Arrived(i) = initial[i].template Round<T>().words;
+    for (int i = 0; i < kSquares; ++i) *Arrived(i) = initial[i].template Round<T>().words;
   }
 
   // Puts the warp's rows of S in their tile, and returns S A^T.
@@ -136,7 +155,7 @@ class Retreater {
     Square x;
     if (summarising_) return x;
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kSquares; ++i) {
       const Left state{*Arrived(i)};
       States(WarpIndex()).Store(state, i);
       x.AddProduct<T>(state, memory_.Scaled(kScaledA).AsRight(i));
@@ -145,14 +164,14 @@ class Retreater {
   }
 
   // Takes the state's gradient through the chunk, and leaves G, U, dX and dV in shared memory.
-  __device__ __forceinline__ void Retreat(Tile<kDim> tiles, const Square& x) {
+  __device__ __forceinline__ void Retreat(Tiles<kKeys> tiles, const Square& x) {
     const int warp = WarpIndex();
-    const Left dy = (tiles + kY).AsLeftT(warp);
+    const Left dy = tiles.Value(kY).AsLeftT(warp);
     Square du, dv, dx;
     du.AddProduct<T>(dy, memory_.Pairing(kRb).AsRightT());
     dv.AddProduct<T>(dy, memory_.Pairing(kRk).AsRightT());
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kSquares; ++i) {
       ApplyDecays(grad_[i], memory_.decays + 16 * i);
       const Left rounded = grad_[i].template Round<T>();
       du.AddProduct<T>(rounded, memory_.Scaled(kScaledB).AsRight(i));
@@ -160,51 +179,50 @@ class Retreater {
       Grads(warp).Store(rounded, i);
     }
     dx.AddProduct<T>(du.Round<T>(), memory_.Pairing(kAb).AsRight());
-    const Left u = Solve<T>(x, (tiles + kV).AsLeftT(warp), memory_), rounded_dx = dx.Round<T>();
+    const Left u = Solve<T>(x, tiles.Value(kV).AsLeftT(warp), memory_), rounded_dx = dx.Round<T>();
     dv.AddProduct<T>(rounded_dx, memory_.Pairing(kAk).AsRightT());
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kSquares; ++i) {
       grad_[i].template AddProduct<T>(dy, memory_.Scaled(kScaledR).AsRightT(i));
       grad_[i].template AddProduct<T>(rounded_dx, memory_.Scaled(kScaledA).AsRightT(i));
     }
-    Tile<kDim>{shared_.u}.StoreT(u, warp);
-    Tile<kDim>{shared_.dx}.StoreT(rounded_dx, warp);
-    Tile<kDim>{shared_.dv}.StoreT(dv.Round<T>(), warp);
+    ValueTile<kKeys>{shared_.u}.StoreT(u, warp);
+    ValueTile<kKeys>{shared_.dx}.StoreT(rounded_dx, warp);
+    ValueTile<kKeys>{shared_.dv}.StoreT(dv.Round<T>(), warp);
   }
 
-  __device__ __forceinline__ void FindPairingGrads(int chunk, Tile<kDim> tiles) const {
+  __device__ __forceinline__ void FindPairingGrads(int chunk, Tiles<kKeys> tiles) const {
     const int role = unsigned(WarpIndex() + chunk) % kWarps;
     if (role >= kPairings) return;
-    const Tile<kDim> left = role < kRb ? Tile<kDim>{shared_.dx} : tiles + kY;
-    const Tile<kDim> right = role % 2 ? tiles + kV : Tile<kDim>{shared_.u};
+    const ValueTile<kKeys> left = role < kRb ? ValueTile<kKeys>{shared_.dx} : tiles.Value(kY);
+    const ValueTile<kKeys> right = role % 2 ? tiles.Value(kV) : ValueTile<kKeys>{shared_.u};
     Square grads;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) grads.AddProduct<T>(left.AsLeft(i), right.AsRight(i));
     PairingGrad(role).Store(grads.Lower(role < kRb).Round<T>());
   }
 
-  __device__ __forceinline__ ScaledGrads GradsFromStates(Tile<kDim> tiles) const {
+  __device__ __forceinline__ ScaledGrads GradsFromStates(Tiles<kKeys> tiles, int square) const {
     ScaledGrads grads;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      const Left state = States(i).AsLeftT(WarpIndex()), grad = Grads(i).AsLeftT(WarpIndex());
-      grads.of[kScaledA].template AddProduct<T>(state, Tile<kDim>{shared_.dx}.AsRight(i));
-      grads.of[kScaledR].template AddProduct<T>(state, (tiles + kY).AsRight(i));
-      grads.of[kScaledB].template AddProduct<T>(grad, Tile<kDim>{shared_.u}.AsRight(i));
-      grads.of[kScaledK].template AddProduct<T>(grad, (tiles + kV).AsRight(i));
+      const Left state = States(i).AsLeftT(square), grad = Grads(i).AsLeftT(square);
+      grads.of[kScaledA].template AddProduct<T>(state, ValueTile<kKeys>{shared_.dx}.AsRight(i));
+      grads.of[kScaledR].template AddProduct<T>(state, tiles.Value(kY).AsRight(i));
+      grads.of[kScaledB].template AddProduct<T>(grad, ValueTile<kKeys>{shared_.u}.AsRight(i));
+      grads.of[kScaledK].template AddProduct<T>(grad, tiles.Value(kV).AsRight(i));
       grads.crossing.template AddProduct<T>(grad, Right::Of(state));
     }
     return grads;
   }
 
-  __device__ __forceinline__ void FinishKeyGrads(Tile<kDim> tiles, const Factors& factors,
-                                                 ScaledGrads& grads) const {
-    const int warp = WarpIndex();
+  __device__ __forceinline__ void FinishKeyGrads(Tiles<kKeys> tiles, int square,
+                                                 const Factors& factors, ScaledGrads& grads) const {
     Left operands[kScaledTiles];
     Square scaled[kScaledTiles];
 #pragma unroll
     for (int i = 0; i < kScaledTiles; ++i) {
-      operands[i] = memory_.Scaled(i).AsLeftT(warp);
+      operands[i] = memory_.Scaled(i).AsLeftT(square);
       scaled[i] = Square::Widen<T>(operands[i]);
     }
     const auto along = [&](int tile, int i) { return scaled[tile][i] * grads.of[tile][i]; };
@@ -232,46 +250,46 @@ class Retreater {
     if (block_.HasWideW()) {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        WideW(tiles, Square::Column(i), 16 * warp + Square::Row(i)) = dw[i];
+        tiles.WideW(Square::Column(i), 16 * square + Square::Row(i)) = dw[i];
     } else {
-      (tiles + kW).StoreT(dw.Round<T>(), warp);
+      tiles.Key(kW).StoreT(dw.Round<T>(), square);
     }
     const auto write = [&](int input, int tile, const Square& by) {
       const Square grad = Square::From([&](int i) { return grads.of[tile][i] * by[i]; });
-      (tiles + input).StoreT(grad.Round<T>(), warp);
+      tiles.Key(input).StoreT(grad.Round<T>(), square);
     };
     write(kA, kScaledA, factors.of_a), write(kR, kScaledR, factors.of_r);
     write(kB, kScaledB, factors.of_keys), write(kK, kScaledK, factors.of_keys);
   }
 
-  __device__ __forceinline__ void RunHard(Tile<kDim> tiles) {
-    const HardChunk<T, kDim> chunk(block_, tiles, memory_);
-    auto* du = reinterpret_cast<float (*)[kDim]>(shared_.u);
-    Square state[kWarps];
+  __device__ __forceinline__ void RunHard(Tiles<kKeys> tiles) {
+    const HardChunk<T, kKeys> chunk(block_, tiles, memory_);
+    auto* du = reinterpret_cast<RowFloats<kKeys>*>(shared_.u);
+    Square state[kSquares];
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kSquares; ++i) {
       Grads(WarpIndex()).Store(grad_[i].template Round<T>(), i);
       if (!summarising_) state[i] = Square::Widen<T>(States(WarpIndex()).AsLeft(i));
     }
-    HardRows<T, kDim>::Lend(grad_, kGauge, [&](auto& grads) {
+    HardRows<T, kKeys>::Lend(grad_, kGauge, [&](auto& grads) {
       grads.Lend(state, 1 / kGauge, [&](auto& rows) { AdvanceHard(chunk, rows, {nullptr}); });
       RetreatHard(chunk, grads, du, {shared_.dv});
       if (!summarising_) FindHardKeyGrads(chunk, du, States(0), Grads(0));
     });
   }
 
-  const Block<T, kDim> block_;
-  BackwardMemory<kDim>& shared_;
-  ChunkMemory<kDim>& memory_;
+  const Block<T, kKeys> block_;
+  BackwardMemory<kKeys>& shared_;
+  ChunkMemory<kKeys>& memory_;
   const bool summarising_;
-  Square grad_[kWarps];
+  Square grad_[kSquares];
 };
 
 // The grid is as in the forward pass.
-template <typename T, int kDim>
-__global__ void __launch_bounds__(2 * kDim, 128 / kDim)
+template <typename T, int kKeys>
+__global__ void __launch_bounds__(Geometry<kKeys>::kThreads, kKeys == 64 ? 2 : 1)
     BackwardKernel(const __grid_constant__ ChunkedParams params) {
-  Retreater<T, kDim>(params, *reinterpret_cast<BackwardMemory<kDim>*>(DynamicShared())).Run();
+  Retreater<T, kKeys>(params, *reinterpret_cast<BackwardMemory<kKeys>*>(DynamicShared())).Run();
 }
 
 }  // namespace seqfuse::gpu::rwkv7

@@ -1,7 +1,8 @@
 // What a block of the chunked kernels moves: its segment's tokens, and the states at its ends.
 //
-// A block runs one head of one segment, padded with zeros to kDim channels. It has a warp for each
-// 16 rows of the state, and a thread for each 16 bytes of a chunk of one tensor.
+// A block runs one slice of one head of one segment, padded with zeros to kKeys channels. It has a
+// warp for each 16 rows of the slice, and a thread for each 16 bytes of a chunk of v. Keys that are
+// wider than that come in parts.
 #pragma once
 
 #include "kernels/funcs/segments.cuh"
@@ -14,16 +15,46 @@ struct ChunkedParams {
   Problem problem;
   Segments segments;
 
-  // [slots, heads, 2, kDim, kDim]. A segment takes a state S to S P + Q. The pass that summarises
-  // finds Q in its grid's plane 0, and P in plane 1, which starts from the identity and has no v or
-  // dy. Chaining then turns Q into the state after the segment. The backward pass does the same in
-  // reverse.
+  int slices;  // of a head. The key inputs' gradients have a head for each
+
+  // [slots, heads, slices + parts, rows of a slice, kKeys]. A segment takes a state S to S P + Q.
+  // The pass that summarises finds Q, and in further slices P, which starts from the identity and
+  // has no v or dy. Chaining then turns Q into the state after the segment. The backward pass does
+  // the same in reverse.
   float* summaries;
   bool summarising;
 };
 
 // A chunk's tiles, after the inputs. A float32 w takes two: its own and kWideW.
 enum { kWideW = kInputs, kY, kMostTiles };
+
+template <int kKeys>
+struct Geometry {
+  static constexpr int kRows = SliceRows(kKeys), kParts = kKeys / kRows;
+  static constexpr int kWarps = kRows / 16, kThreads = 32 * kWarps;
+  static constexpr int kSquares = kKeys / 16;  // across the state
+};
+
+template <int kKeys>
+using ValueTile = Tile<SliceRows(kKeys)>;
+
+// A chunk's tiles in shared memory.
+template <int kKeys>
+struct Tiles {
+  char* memory;
+
+  SEQFUSE_HOST_DEVICE static constexpr int BytesBefore(int tile) {
+    const int narrow = (tile > kV) + (tile > kY);
+    return (tile - narrow) * Tile<kKeys>::kBytes + narrow * ValueTile<kKeys>::kBytes;
+  }
+
+  __device__ Tile<kKeys> Key(int tile) const { return {memory + BytesBefore(tile)}; }
+  __device__ ValueTile<kKeys> Value(int tile) const { return {memory + BytesBefore(tile)}; }
+
+  __device__ float& WideW(int t, int channel) const {
+    return Key(channel < kKeys / 2 ? kW : kWideW).template At<float>(t, channel % (kKeys / 2));
+  }
+};
 
 // Token t of the segment starts at `base + t * stride`.
 struct alignas(16) Cursor {
@@ -35,11 +66,12 @@ struct Cursors {
   Cursor reads[kMostTiles], writes[kMostTiles];
 };
 
-template <typename T, int kDim>
-class Block {
+template <typename T, int kKeys>
+class Block : public Geometry<kKeys> {
  public:
-  static constexpr int kWarps = kDim / 16, kThreads = 32 * kWarps;
-  using State = Square[kWarps];  // a warp's rows
+  using Geometry<kKeys>::kRows, Geometry<kKeys>::kParts, Geometry<kKeys>::kThreads,
+      Geometry<kKeys>::kSquares;
+  using State = Square[kSquares];  // a warp's rows
 
   __device__ Block(const ChunkedParams& params, Cursors& cursors)
       : p(params.problem),
@@ -50,7 +82,7 @@ class Block {
         span_(params.segments.AtSlot(slot_)),
         length_(span_.end - span_.begin),
         pieces_(FindPieces()),
-        reads_(pieces_ & ~FindUnread()) {}
+        reads_(pieces_ & ~(FindUnread() * 0x01010101)) {}
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
@@ -63,8 +95,10 @@ class Block {
       const TokenView& view =
           tile == kY ? p.y : (writes ? p.grads : p.inputs)[tile == kWideW ? kW : tile];
       const int size = view.values.dtype == DType::kFloat32 ? 4 : 2;
-      const int64_t first =
-          view.Offset({span_.batch, span_.begin, head_}) + (tile == kWideW ? kDim / 2 : 0);
+      const int64_t head =
+          writes && !IsValue(tile) ? int64_t{head_} * params_.slices + Slice() : head_;
+      const int channel = IsValue(tile) ? Slice() * kRows : tile == kWideW ? kKeys / 2 : 0;
+      const int64_t first = view.Offset({span_.batch, span_.begin, head}) + channel;
       (writes ? cursors_.writes : cursors_.reads)[tile] = {
           static_cast<char*>(view.values.data) + first * size, view.step_stride * size};
     }
@@ -89,58 +123,71 @@ class Block {
 
   // Starts to load a chunk. Masked tokens and padding become values that change nothing.
   template <bool kBackward>
-  __device__ void Fetch(int chunk, Tile<kDim> tiles) const {
+  __device__ void Fetch(int chunk, Tiles<kKeys> tiles) const {
     const Token token = TokenIn(chunk);
-    const uint32_t wanted = token.kept ? reads_ : 0;
     const char* from[kMostTiles];
 #pragma unroll
     for (int tile = 0; tile < kMostTiles; ++tile)
       from[tile] = Address(cursors_.reads[tile], token.t);
-    const auto copy = [&](int tile) {
-      CopyAsync(Own(tiles + tile), from[tile], wanted >> tile & 1);
-    };
-    const auto copy_w = [&](int tile) {
-      if (wanted >> tile & 1) return copy(tile);
-      constexpr uint32_t kMinusInfinities = std::is_same_v<T, BFloat16> ? 0xff80ff80 : 0xfc00fc00;
-      const uint32_t word = p.decay == Decay::kLog ? 0 : HasWideW() ? 0xff800000 : kMinusInfinities;
-      *Own(tiles + tile) = {word, word, word, word};
-    };
-    copy(kR), copy(kK), copy(kA), copy(kB), copy(kV);
-    if (kBackward) copy(kY);
-    copy_w(kW);
-    if (HasWideW()) copy_w(kWideW);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const uint32_t wanted = token.kept ? reads_ >> 8 * part : 0;
+      const auto copy = [&](int tile) {
+        CopyAsync(Own(tiles, tile, part), from[tile] + 2 * kRows * part, wanted >> tile & 1);
+      };
+      const auto copy_w = [&](int tile) {
+        if (wanted >> tile & 1) return copy(tile);
+        constexpr uint32_t kMinusInfinities = std::is_same_v<T, BFloat16> ? 0xff80ff80 : 0xfc00fc00;
+        const uint32_t word = p.decay == Decay::kLog ? 0
+                              : HasWideW()           ? 0xff800000
+                                                     : kMinusInfinities;
+        *Own(tiles, tile, part) = {word, word, word, word};
+      };
+      copy(kR), copy(kK), copy(kA), copy(kB);
+      if (part == 0) copy(kV);
+      if (part == 0 && kBackward) copy(kY);
+      copy_w(kW);
+      if (HasWideW()) copy_w(kWideW);
+    }
   }
 
-  // Writes out the thread's pieces of the tensors from kFirst to kLast, from `tile_of(tensor)`.
-  template <int kFirst, int kLast, typename TileOf>
-  __device__ void Flush(int chunk, const TileOf& tile_of) const {
+  // Writes out the thread's pieces of the tensors from kFirst to kLast. `values` stands in for the
+  // tile of v or y.
+  template <int kFirst, int kLast>
+  __device__ void Flush(int chunk, Tiles<kKeys> tiles, ValueTile<kKeys> values) const {
     const Token token = TokenIn(chunk);
-    uint4 pieces[kMostTiles] = {};
-    char* to[kMostTiles];
 #pragma unroll
-    for (int i = kFirst; i <= kLast; ++i) {
-      if (token.kept) pieces[i] = *Own(tile_of(i));
-      to[i] = Address(cursors_.writes[i], token.t);
-    }
+    for (int part = 0; part < kParts; ++part) {
+      uint4 pieces[kMostTiles] = {};
+      char* to[kMostTiles];
 #pragma unroll
-    for (int i = kFirst; i <= kLast; ++i) {
-      if (token.exists & (pieces_ >> i & 1)) StoreGlobal(to[i], pieces[i]);
+      for (int i = kFirst; i <= kLast; ++i) {
+        if (token.kept) pieces[i] = *(IsValue(i) ? Own(values) : Own(tiles, i, part));
+        to[i] = Address(cursors_.writes[i], token.t) + 2 * kRows * part;
+      }
+#pragma unroll
+      for (int i = kFirst; i <= kLast; ++i) {
+        if (part > 0 && IsValue(i)) continue;
+        if (token.exists & (pieces_ >> (8 * part + i) & 1)) StoreGlobal(to[i], pieces[i]);
+      }
     }
   }
 
-  __device__ static uint4* Own(Tile<kDim> tile) {
-    return reinterpret_cast<uint4*>(tile.Piece(Row(), Piece()));
+  template <int kColumns>
+  __device__ static uint4* Own(Tile<kColumns> tile, int part = 0) {
+    return reinterpret_cast<uint4*>(tile.Piece(Row(), Piece() + part * kRows / 8));
   }
 
   // The state, or its gradient, with which the block starts, times `factor`.
   __device__ void Enter(State& state, float factor) const {
-    StateMatrix from = Summary(slot_ + (p.backward ? 1 : -1), 0);
+    StateMatrix from = Summary(slot_ + (p.backward ? 1 : -1));
     if (params_.summarising) from.rows = 0;
     if (Enters()) from = StateOf(p.backward ? p.last : p.initial);
     from.Load(16 * WarpIndex(), state, factor, Spoil());
 #pragma unroll
-    for (int i = 0; i < 8 * kWarps; ++i) {
-      const bool diagonal = i / 8 == WarpIndex() && Square::Row(i % 8) == Square::Column(i % 8);
+    for (int i = 0; i < 8 * kSquares; ++i) {
+      const int square = (Slice() - params_.slices) * kRows / 16 + WarpIndex();
+      const bool diagonal = i / 8 == square && Square::Row(i % 8) == Square::Column(i % 8);
       if (FindsMap() && diagonal) state[i / 8][i % 8] = factor;
     }
   }
@@ -152,7 +199,7 @@ class Block {
   __device__ void Leave(State& state, float factor) const {
     StateMatrix to = StateOf(p.backward ? p.initial_grad : p.last);
     if (!Leaves()) to.rows = 0;
-    if (params_.summarising) to = Summary(slot_, blockIdx.y);
+    if (params_.summarising) to = Summary(slot_);
     to.Store(16 * WarpIndex(), state, factor);
   }
 
@@ -171,24 +218,35 @@ class Block {
   const Problem& p;
 
  private:
-  static constexpr int kSavedVectors = kDim * kDim / kChunk / 8;  // for a token's head
+  static constexpr int kSavedVectors = kRows * kKeys / kChunk / 8;  // for a token's slice
 
-  __device__ static int Row() { return threadIdx.x / (kDim / 8); }
-  __device__ static int Piece() { return threadIdx.x % (kDim / 8); }
+  __device__ static int Row() { return threadIdx.x / (kRows / 8); }
+  __device__ static int Piece() { return threadIdx.x % (kRows / 8); }
+  __device__ static int Slice() { return blockIdx.y; }
+  __device__ static constexpr bool IsValue(int tile) { return tile == kV || tile == kY; }
+
+  __device__ static uint4* Own(Tiles<kKeys> tiles, int tile, int part) {
+    return IsValue(tile) ? Own(tiles.Value(tile)) : Own(tiles.Key(tile), part);
+  }
 
   __device__ static char* Address(const Cursor& cursor, uint32_t t) {
     return cursor.base + t * cursor.stride + 16 * Piece();
   }
 
-  // A bit for each tile in which the thread's piece is not padding.
+  // For each part, a byte with a bit for each tile in which the thread's piece is not padding.
   __device__ uint32_t FindPieces() const {
     const auto within = [](int channel, int width, uint32_t tiles) {
       return channel < width ? tiles : 0;
     };
-    return within(8 * Piece(), p.key_dim, 1 << kR | 1 << kK | 1 << kA | 1 << kB) |
-           within(8 * Piece(), p.value_dim, 1 << kV | 1 << kY) |
-           within((HasWideW() ? 4 : 8) * Piece(), p.key_dim, 1 << kW) |
-           within(kDim / 2 + 4 * Piece(), p.key_dim, HasWideW() << kWideW);
+    uint32_t found = within(Slice() * kRows + 8 * Piece(), p.value_dim, 1 << kV | 1 << kY);
+    for (int part = 0; part < kParts; ++part) {
+      const int piece = Piece() + part * kRows / 8;
+      found |= (within(8 * piece, p.key_dim, 1 << kR | 1 << kK | 1 << kA | 1 << kB) |
+                within((HasWideW() ? 4 : 8) * piece, p.key_dim, 1 << kW) |
+                within(kKeys / 2 + 4 * piece, p.key_dim, HasWideW() << kWideW))
+               << 8 * part;
+    }
+    return found;
   }
 
   // A bit for each tile that this block can do without.
@@ -201,21 +259,25 @@ class Block {
   __device__ float Spoil() const { return params_.segments.spans.Spoil(); }
   __device__ bool Enters() const { return p.backward ? span_.Ends() : span_.Starts(); }
   __device__ bool Leaves() const { return p.backward ? span_.Starts() : span_.Ends(); }
-  __device__ static bool FindsMap() { return blockIdx.y == 1; }
+  __device__ bool FindsMap() const { return Slice() >= params_.slices; }
 
   __device__ StateMatrix StateOf(const StateView& view) const {
-    return StateMatrix::Of(view, span_.sequence, head_, p.value_dim, p.key_dim);
+    StateMatrix matrix = StateMatrix::Of(view, span_.sequence, head_, p.value_dim, p.key_dim);
+    matrix.data += Slice() * kRows * matrix.row_stride, matrix.rows -= Slice() * kRows;
+    return matrix;
   }
 
-  __device__ StateMatrix Summary(int64_t slot, int plane) const {
-    return {params_.summaries + ((slot * p.heads + head_) * 2 + plane) * kDim * kDim, kDim, 1, kDim,
-            kDim};
+  __device__ StateMatrix Summary(int64_t slot) const {
+    const int64_t index = (slot * p.heads + head_) * (params_.slices + kParts) + Slice();
+    return {params_.summaries + index * kRows * kKeys, kKeys, 1, kRows, kKeys};
   }
 
   __device__ uint4* Saved(int chunk, int tokens) const {
     const int64_t token = span_.batch * p.seq_len + span_.begin + chunk * kChunk;
     return static_cast<uint4*>(p.saved.data) +
-           (token * p.heads + int64_t{head_} * tokens) * kSavedVectors + threadIdx.x;
+           ((token * p.heads + int64_t{head_} * tokens) * params_.slices + Slice() * tokens) *
+               kSavedVectors +
+           threadIdx.x;
   }
 
   const ChunkedParams& params_;

@@ -26,40 +26,36 @@ struct Range {
 enum { kScaledA, kScaledR, kScaledB, kScaledK, kScaledTiles };
 enum { kAb, kAk, kRb, kRk, kPairings };  // kAb's tile holds the transpose of (I - Aab)^-1
 
-template <int kDim>
+template <int kKeys>
 struct ChunkMemory {
-  char scaled[kScaledTiles * Tile<kDim>::kBytes];
+  char scaled[kScaledTiles * Tile<kKeys>::kBytes];
   char pairings[kPairings * Tile<16>::kBytes];
   float aab[kChunk][8 + 4];  // the two blocks on its diagonal
-  float decays[kDim];        // of the whole chunk
+  float decays[kKeys];       // of the whole chunk
   Cursors cursors;
 
-  __device__ Tile<kDim> Scaled(int index) { return Tile<kDim>{scaled} + index; }
+  __device__ Tile<kKeys> Scaled(int index) { return Tile<kKeys>{scaled} + index; }
   __device__ Tile<16> Pairing(int index) { return Tile<16>{pairings} + index; }
 };
 
-template <int kDim>
-__device__ float& WideW(Tile<kDim> tiles, int t, int channel) {
-  return (tiles + (channel < kDim / 2 ? kW : kWideW)).template At<float>(t, channel % (kDim / 2));
-}
-
-// The factors of a warp's 16 channels, which are the rows; the tokens are the columns.
+// The factors of a square's 16 channels, which are the rows; the tokens are the columns.
 struct Factors {
   Square of_a, of_r, of_keys;
   Square slopes;  // of log d by w
 };
 
-// Sets the scaled tiles' columns of the warp's channels. Returns whether it finds the chunk hard.
-template <typename T, int kDim>
-__device__ __forceinline__ bool ScaleChunk(const Block<T, kDim>& block, Tile<kDim> tiles,
-                                           ChunkMemory<kDim>& memory, Factors& factors) {
+// It also sets the channels' decays. Returns whether it finds the chunk hard.
+template <typename T, int kKeys>
+__device__ __forceinline__ bool FindFactors(const Block<T, kKeys>& block, Tiles<kKeys> tiles,
+                                            int square, ChunkMemory<kKeys>& memory,
+                                            Factors& factors) {
   constexpr float kBits = M_LOG2E;
-  const int warp = WarpIndex();
-  const auto read = [&](int input) { return Square::Widen<T>((tiles + input).AsLeftT(warp)); };
-  Square logs = !block.HasWideW() ? read(kW) : Square::From([&](int i) {
-    return WideW(tiles, Square::Column(i), 16 * warp + Square::Row(i));
-  });
-  bool hard = HasNonFinite<T>(*block.Own(tiles + kV));
+  Square logs = !block.HasWideW()
+                    ? Square::Widen<T>(tiles.Key(kW).AsLeftT(square))
+                    : Square::From([&](int i) {
+                        return tiles.WideW(Square::Column(i), 16 * square + Square::Row(i));
+                      });
+  bool hard = false;
   if (block.p.decay == Decay::kDoubleExp) {
     logs = factors.slopes = Square::From([&](int i) { return -Exp2(kBits * logs[i]); });
   } else if (block.p.decay == Decay::kLogit) {
@@ -85,25 +81,40 @@ __device__ __forceinline__ bool ScaleChunk(const Block<T, kDim>& block, Tile<kDi
   const float total = kBits * (LaneIndex() % 2 ? scan.totals[1] : scan.totals[0]);
   hard |= !(total >= -Range<T>::kReach);
   if (LaneIndex() % 4 < 2)
-    memory.decays[16 * warp + LaneIndex() / 4 + LaneIndex() % 2 * 8] = Exp2(total);
+    memory.decays[16 * square + LaneIndex() / 4 + LaneIndex() % 2 * 8] = Exp2(total);
   if (const float scale = block.p.scale; scale != 1) {
     factors.of_r = Square::From([&](int i) { return scale * factors.of_r[i]; });
   }
 
-  const Square a = read(kA), r = read(kR), b = read(kB), k = read(kK);
-  const auto write = [&](int tile, const Square& values, const Square& by) {
-    const Square scaled = Square::From([&](int i) { return values[i] * by[i]; });
-    memory.Scaled(tile).StoreT(scaled.Round<T>(), warp);
-  };
-  write(kScaledA, a, factors.of_a), write(kScaledR, r, factors.of_r);
-  write(kScaledB, b, factors.of_keys), write(kScaledK, k, factors.of_keys);
+  return hard;
+}
+
+// Sets the scaled tiles' columns of the warp's channels, and keeps the factors of the last part.
+// Returns whether it finds the chunk hard.
+template <typename T, int kKeys>
+__device__ __forceinline__ bool ScaleChunk(const Block<T, kKeys>& block, Tiles<kKeys> tiles,
+                                           ChunkMemory<kKeys>& memory, Factors& factors) {
+  bool hard = HasNonFinite<T>(*block.Own(tiles.Value(kV)));
+#pragma unroll 2
+  for (int part = 0; part < block.kParts; ++part) {
+    const int square = part * block.kWarps + WarpIndex();
+    hard |= FindFactors(block, tiles, square, memory, factors);
+    const auto read = [&](int input) { return Square::Widen<T>(tiles.Key(input).AsLeftT(square)); };
+    const Square a = read(kA), r = read(kR), b = read(kB), k = read(kK);
+    const auto write = [&](int tile, const Square& values, const Square& by) {
+      const Square scaled = Square::From([&](int i) { return values[i] * by[i]; });
+      memory.Scaled(tile).StoreT(scaled.Round<T>(), square);
+    };
+    write(kScaledA, a, factors.of_a), write(kScaledR, r, factors.of_r);
+    write(kScaledB, b, factors.of_keys), write(kScaledK, k, factors.of_keys);
+  }
   return hard;
 }
 
 // The other warps wait for this. With D the inverse for the two blocks on the diagonal, of which a
 // lane finds one column in float32, and C the block below them, (I - Aab)^-1 = D + D C D.
-template <typename T, int kDim>
-__device__ __forceinline__ void Invert(const Square& aab, ChunkMemory<kDim>& memory) {
+template <typename T, int kKeys>
+__device__ __forceinline__ void Invert(const Square& aab, ChunkMemory<kKeys>& memory) {
   int lane = LaneIndex();
   asm volatile("" : "+r"(lane));  // or the identity's entries would be kept from chunk to chunk
 #pragma unroll
@@ -139,15 +150,15 @@ __device__ __forceinline__ void Invert(const Square& aab, ChunkMemory<kDim>& mem
 
 // Four warps each make one pairing. They take turns, since the inverse is the most work. Returns
 // whether it finds the chunk hard.
-template <typename T, int kDim>
-__device__ __forceinline__ bool PairChunk(int chunk, ChunkMemory<kDim>& memory) {
-  const int role = unsigned(WarpIndex() + chunk) % (kDim / 16);
+template <typename T, int kKeys>
+__device__ __forceinline__ bool PairChunk(int chunk, ChunkMemory<kKeys>& memory) {
+  const int role = unsigned(WarpIndex() + chunk) % Geometry<kKeys>::kWarps;
   if (role >= kPairings) return false;
-  const Tile<kDim> left = memory.Scaled(kScaledA + role / 2),
-                   right = memory.Scaled(kScaledB + role % 2);
+  const Tile<kKeys> left = memory.Scaled(kScaledA + role / 2),
+                    right = memory.Scaled(kScaledB + role % 2);
   Square pairs;
 #pragma unroll
-  for (int i = 0; i < kDim / 16; ++i) pairs.AddProduct<T>(left.AsLeft(i), right.AsRight(i));
+  for (int i = 0; i < kKeys / 16; ++i) pairs.AddProduct<T>(left.AsLeft(i), right.AsRight(i));
   float zero = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) zero = fmaf(pairs[i], 0, zero);
@@ -160,8 +171,8 @@ __device__ __forceinline__ bool PairChunk(int chunk, ChunkMemory<kDim>& memory) 
 }
 
 // U^T for the warp's rows, from `x` = S A^T and `values` = V^T.
-template <typename T, int kDim>
-__device__ __forceinline__ Left Solve(Square x, const Left& values, ChunkMemory<kDim>& memory) {
+template <typename T, int kKeys>
+__device__ __forceinline__ Left Solve(Square x, const Left& values, ChunkMemory<kKeys>& memory) {
   x.AddProduct<T>(values, memory.Pairing(kAk).AsRight());
   Square u;
   u.AddProduct<T>(x.Round<T>(), memory.Pairing(kAb).AsRightT());

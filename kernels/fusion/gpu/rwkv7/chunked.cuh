@@ -9,62 +9,80 @@ namespace seqfuse::gpu::rwkv7 {
 
 inline constexpr int kChainThreads = 256;
 
+// The rows of Q that a thread of ChainSegments has a value of. Its block reads all of P.
+template <int kKeys>
+inline constexpr int kChainRows = kKeys == 256 ? 4 : 1;
+
 // Turns each segment's Q into the state after it. The grid is [sequences * heads, blocks of rows].
-template <int kDim>
+template <int kKeys>
 __global__ void __launch_bounds__(kChainThreads)
-    ChainSegments(const Segments segments, int64_t heads, bool backward, float* summaries) {
-  constexpr int kRows = kChainThreads / kDim, kSize = kDim * kDim;
-  __shared__ float rows[kRows][kDim];
+    ChainSegments(const Segments segments, int64_t heads, int64_t q_rows, bool backward,
+                  float* summaries) {
+  constexpr int kOwn = kChainRows<kKeys>, kAtOnce = kKeys < 128 ? kKeys : 128;
+  __shared__ float rows[kChainThreads / kKeys][kKeys][kOwn];
   const Span span = segments.spans.Whole(blockIdx.x / heads);
-  const int64_t count = segments.CountIn(span);
+  const int64_t count = segments.CountIn(span), size = (q_rows + kKeys) * kKeys;
   if (count <= 2) return;
   const int64_t slot =
       segments.spans.FirstSlot(span.sequence, segments.length) + (backward ? count - 1 : 0);
-  const int row = threadIdx.x / kDim, column = threadIdx.x % kDim;
-  const int own = blockIdx.y * kChainThreads + threadIdx.x;
-  float* summary = summaries + (slot * heads + blockIdx.x % heads) * 2 * kSize;
-  float value = summary[own];
+  const int row = threadIdx.x / kKeys, column = threadIdx.x % kKeys;
+  const int own = blockIdx.y * kChainThreads * kOwn + threadIdx.x;
+  float* summary = summaries + (slot * heads + blockIdx.x % heads) * size;
+  float values[kOwn];
+  for (int j = 0; j < kOwn; ++j) values[j] = summary[own + j * kChainThreads];
   for (int64_t done = 2; done < count; ++done) {
-    summary += (backward ? -heads : heads) * 2 * kSize;
-    float map[kDim];
+    summary += (backward ? -heads : heads) * size;
 #pragma unroll
-    for (int i = 0; i < kDim; ++i) map[i] = summary[kSize + i * kDim + column];
-    __syncthreads();
-    rows[row][column] = value;
-    value = summary[own];
-    __syncthreads();
+    for (int first = 0; first < kKeys; first += kAtOnce) {
+      float map[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kDim; ++i) value = fmaf(rows[row][i], map[i], value);
-    summary[own] = value;
+      for (int i = 0; i < kAtOnce; ++i) map[i] = summary[(q_rows + first + i) * kKeys + column];
+      if (first == 0) {
+        __syncthreads();
+        for (int j = 0; j < kOwn; ++j)
+          rows[row][column][j] = values[j], values[j] = summary[own + j * kChainThreads];
+        __syncthreads();
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kOwn; ++i)
+        values[i % kOwn] =
+            fmaf(rows[row][first + i / kOwn][i % kOwn], map[i / kOwn], values[i % kOwn]);
+    }
+    for (int j = 0; j < kOwn; ++j) summary[own + j * kChainThreads] = values[j];
   }
 }
 
-template <typename T, int kDim>
-void LaunchPass(Context& context, const Problem& problem, const Spans& spans) {
-  const auto kernel = problem.backward ? BackwardKernel<T, kDim> : ForwardKernel<T, kDim>;
-  LaunchShape shape{dim3(1), dim3(2 * kDim),
-                    problem.backward ? sizeof(BackwardMemory<kDim>) : sizeof(ForwardMemory<kDim>)};
+template <typename T, int kKeys>
+void LaunchPass(Context& context, const Problem& problem, const Spans& spans, int slices) {
+  using Sizes = Geometry<kKeys>;
+  const auto kernel = problem.backward ? BackwardKernel<T, kKeys> : ForwardKernel<T, kKeys>;
+  LaunchShape shape{
+      dim3(1), dim3(Sizes::kThreads),
+      problem.backward ? sizeof(BackwardMemory<kKeys>) : sizeof(ForwardMemory<kKeys>)};
   const int resident = ResidentBlocks(context, kernel, shape);
   const double least = problem.backward ? 3 : 6;
-  ChunkedParams params{problem, Segments::Plan(spans, problem.heads, kChunk, resident, least)};
+  ChunkedParams params{
+      problem, Segments::Plan(spans, problem.heads * slices, kChunk, resident, least), slices};
   const int64_t blocks = params.segments.Slots() * problem.heads;
   if (params.segments.MayCut()) {
-    params.summaries = context.Workspace<float>(blocks * 2 * kDim * kDim);
+    const int64_t q_rows = slices * Sizes::kRows;
+    params.summaries = context.Workspace<float>(blocks * (q_rows + kKeys) * kKeys);
     params.summarising = true;
-    shape.grid = GridOf(blocks, 2);
+    shape.grid = GridOf(blocks, slices + Sizes::kParts);
     Launch(context, kernel, shape, params);
-    Launch(context, ChainSegments<kDim>,
-           {GridOf(spans.count * problem.heads, kDim * kDim / kChainThreads), dim3(kChainThreads)},
-           params.segments, problem.heads, problem.backward, params.summaries);
+    Launch(context, ChainSegments<kKeys>,
+           {GridOf(spans.count * problem.heads, q_rows * kKeys / kChainThreads / kChainRows<kKeys>),
+            dim3(kChainThreads)},
+           params.segments, problem.heads, q_rows, problem.backward, params.summaries);
     params.summarising = false;
   }
-  shape.grid = GridOf(blocks);
+  shape.grid = GridOf(blocks, slices);
   Launch(context, kernel, shape, params);
 }
 
-template <typename T, int kDim>
+template <typename T, int kKeys>
 bool RunChunked(Context& context, const Problem& given, const Spans& spans) {
-  if (sizeof(BackwardMemory<kDim>) > size_t(SharedLimit(context.device.index))) return false;
+  if (sizeof(BackwardMemory<kKeys>) > size_t(SharedLimit(context.device.index))) return false;
   Problem problem = given;
   const auto align = [&](TokenView& view, int64_t width) {
     view = WithVectors(context, view, problem.batch_size, problem.seq_len, problem.heads, width);
@@ -73,15 +91,20 @@ bool RunChunked(Context& context, const Problem& given, const Spans& spans) {
     align(problem.inputs[input], problem.WidthOf(input));
   if (problem.backward) align(problem.y, problem.value_dim);
 
+  const int slices = CeilDiv(problem.value_dim, SliceRows(kKeys));
   if (problem.backward && !problem.saved) {
     const int64_t tokens = problem.batch_size * problem.seq_len;
-    problem.saved = {context.Workspace<T>(tokens * problem.heads * kDim * kDim / kChunk),
+    problem.saved = {context.Workspace<T>(tokens * problem.heads *
+                                          SavedWidth(problem.key_dim, problem.value_dim)),
                      problem.dtype};
     Problem again = problem;
     again.backward = false, again.y = {}, again.last = {};
-    LaunchPass<T, kDim>(context, again, spans);
+    LaunchPass<T, kKeys>(context, again, spans, slices);
   }
-  LaunchPass<T, kDim>(context, problem, spans);
+  const bool sums = problem.backward && slices > 1;
+  if (sums) SplitKeyGrads(context, problem, slices);
+  LaunchPass<T, kKeys>(context, problem, spans, slices);
+  if (sums) SumKeyGrads(context, problem, given, slices);
   return true;
 }
 

@@ -9,39 +9,39 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <int kDim>
+template <int kKeys>
 struct ForwardMemory {
-  char inputs[2][kY * Tile<kDim>::kBytes];
-  char y[Tile<kDim>::kBytes];
-  ChunkMemory<kDim> chunk;
+  char inputs[2][Tiles<kKeys>::BytesBefore(kY)];
+  char y[ValueTile<kKeys>::kBytes];
+  ChunkMemory<kKeys> chunk;
 };
 
-// The grid is [slots * heads], with two planes while summarising.
-template <typename T, int kDim>
-__global__ void __launch_bounds__(2 * kDim, 256 / kDim)
+// The grid is [slots * heads, slices], with further slices while summarising.
+template <typename T, int kKeys>
+__global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
     ForwardKernel(const __grid_constant__ ChunkedParams params) {
-  constexpr int kWarps = kDim / 16;
+  constexpr int kSquares = kKeys / 16;
   constexpr float kGauge = Range<T>::kGauge;
-  auto& shared = *reinterpret_cast<ForwardMemory<kDim>*>(DynamicShared());
-  ChunkMemory<kDim>& memory = shared.chunk;
-  const Block<T, kDim> block(params, memory.cursors);
+  auto& shared = *reinterpret_cast<ForwardMemory<kKeys>*>(DynamicShared());
+  ChunkMemory<kKeys>& memory = shared.chunk;
+  const Block<T, kKeys> block(params, memory.cursors);
   if (!block.Start()) return;
   const int chunks = block.Chunks(), warp = WarpIndex();
   const bool emits = !params.summarising && block.p.y;
   const bool saves = !params.summarising && block.p.saved;
-  const Tile<kDim> y_tile{shared.y};
-  const auto tiles_of = [&](int chunk) { return Tile<kDim>{shared.inputs[chunk & 1]}; };
+  const ValueTile<kKeys> y_tile{shared.y};
+  const auto tiles_of = [&](int chunk) { return Tiles<kKeys>{shared.inputs[chunk & 1]}; };
 
   if (chunks > 0) block.template Fetch<false>(0, tiles_of(0));
-  Square state[kWarps];
+  Square state[kSquares];
   block.Enter(state, 1 / kGauge);
   for (int chunk = 0;; ++chunk) {
     AwaitCopies();
     __syncthreads();
     if (chunk + 1 < chunks) block.template Fetch<false>(chunk + 1, tiles_of(chunk + 1));
-    if (emits && chunk > 0) block.template Flush<kY, kY>(chunk - 1, [&](int) { return y_tile; });
+    if (emits && chunk > 0) block.template Flush<kY, kY>(chunk - 1, {}, y_tile);
     if (chunk == chunks) break;
-    const Tile<kDim> tiles = tiles_of(chunk);
+    const Tiles<kKeys> tiles = tiles_of(chunk);
     Factors factors;
     bool hard = ScaleChunk(block, tiles, memory, factors);
 
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(2 * kDim, 256 / kDim)
     Square x, y;
     uint4* checkpoint = saves && !block.StartsSequence(chunk) ? block.Checkpoint(chunk) : nullptr;
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kSquares; ++i) {
       const Left rounded = state[i].template Round<T>();
       if (checkpoint) checkpoint[i * block.kThreads] = rounded.words;
       x.AddProduct<T>(rounded, memory.Scaled(kScaledA).AsRight(i));
@@ -58,16 +58,16 @@ __global__ void __launch_bounds__(2 * kDim, 256 / kDim)
     }
 
     if (__syncthreads_or(hard)) {
-      HardRows<T, kDim>::Lend(state, 1 / kGauge, [&](auto& rows) {
-        AdvanceHard(HardChunk<T, kDim>(block, tiles, memory), rows, y_tile);
+      HardRows<T, kKeys>::Lend(state, 1 / kGauge, [&](auto& rows) {
+        AdvanceHard(HardChunk<T, kKeys>(block, tiles, memory), rows, y_tile);
       });
       continue;
     }
-    const Left values = (tiles + kV).AsLeftT(warp), u = Solve<T>(x, values, memory);
+    const Left values = tiles.Value(kV).AsLeftT(warp), u = Solve<T>(x, values, memory);
     y.AddProduct<T>(values, memory.Pairing(kRk).AsRight());
     y.AddProduct<T>(u, memory.Pairing(kRb).AsRight());
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kSquares; ++i) {
       state[i].template AddProduct<T>(values, memory.Scaled(kScaledK).AsRightT(i));
       state[i].template AddProduct<T>(u, memory.Scaled(kScaledB).AsRightT(i));
       ApplyDecays(state[i], memory.decays + 16 * i);

@@ -10,17 +10,20 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <typename T, int kDim>
-struct HardChunk {
-  using Floats = float[kChunk][kDim];
+template <int kKeys>
+using RowFloats = float[SliceRows(kKeys)];
 
-  Tile<kDim> tiles;
+template <typename T, int kKeys>
+struct HardChunk {
+  using Floats = float[kChunk][kKeys];
+
+  Tiles<kKeys> tiles;
   Floats* scratch;  // d, and u; they take the scaled tiles' place
   Decay decay;
   bool wide_w;
   float scale;
 
-  __device__ HardChunk(const Block<T, kDim>& block, Tile<kDim> tiles, ChunkMemory<kDim>& memory)
+  __device__ HardChunk(const Block<T, kKeys>& block, Tiles<kKeys> tiles, ChunkMemory<kKeys>& memory)
       : tiles(tiles),
         scratch(reinterpret_cast<Floats*>(memory.scaled)),
         decay(block.p.decay),
@@ -28,25 +31,26 @@ struct HardChunk {
         scale(block.p.scale) {}
 
   __device__ T& At(int tile, int t, int channel) const {
-    return (tiles + tile).template At<T>(t, channel);
+    return tile == kV || tile == kY ? tiles.Value(tile).template At<T>(t, channel)
+                                    : tiles.Key(tile).template At<T>(t, channel);
   }
 
   __device__ DecayAt<float> DecayOf(int t, int channel) const {
-    return {decay, wide_w ? WideW(tiles, t, channel) : float(At(kW, t, channel))};
+    return {decay, wide_w ? tiles.WideW(t, channel) : float(At(kW, t, channel))};
   }
 
   __device__ void FindDecays() const {
-    for (int at = threadIdx.x; at < kChunk * kDim; at += blockDim.x) {
-      scratch[0][at / kDim][at % kDim] = DecayOf(at / kDim, at % kDim).value;
+    for (int at = threadIdx.x; at < kChunk * kKeys; at += blockDim.x) {
+      scratch[0][at / kKeys][at % kKeys] = DecayOf(at / kKeys, at % kKeys).value;
     }
     __syncthreads();
   }
 };
 
 // A warp's rows of the state, with no gauge. A float2 has a value for each of a lane's two rows.
-template <typename T, int kDim>
+template <typename T, int kKeys>
 struct HardRows {
-  Square state[kDim / 16];
+  Square state[kKeys / 16];
 
   __device__ static int Row() { return 16 * WarpIndex() + Square::Row(0); }
 
@@ -64,13 +68,13 @@ struct HardRows {
   template <typename Action>
   __device__ void ForColumns(const Action& action) {
 #pragma unroll
-    for (int at = 0; at < kDim / 4; ++at) {
+    for (int at = 0; at < kKeys / 4; ++at) {
       const int i = at % 2 + at / 2 % 2 * 4;
       action(state[at / 4][i], state[at / 4][i + 2], at / 4 * 16 + Square::Column(i));
     }
   }
 
-  __device__ float2 Dot(const HardChunk<T, kDim>& chunk, int input, int t) {
+  __device__ float2 Dot(const HardChunk<T, kKeys>& chunk, int input, int t) {
     float2 sums{};
     ForColumns([&](float upper, float lower, int column) {
       const float x = chunk.At(input, t, column);
@@ -79,14 +83,14 @@ struct HardRows {
     return {GroupSum(sums.x, 4), GroupSum(sums.y, 4)};
   }
 
-  __device__ void Add(float2 factors, const HardChunk<T, kDim>& chunk, int input, int t) {
+  __device__ void Add(float2 factors, const HardChunk<T, kKeys>& chunk, int input, int t) {
     ForColumns([&](float& upper, float& lower, int column) {
       const float x = chunk.At(input, t, column);
       upper += factors.x * x, lower += factors.y * x;
     });
   }
 
-  __device__ void Decay(const HardChunk<T, kDim>& chunk, int t) {
+  __device__ void Decay(const HardChunk<T, kKeys>& chunk, int t) {
     ForColumns([&](float& upper, float& lower, int column) {
       upper *= chunk.scratch[0][t][column], lower *= chunk.scratch[0][t][column];
     });
@@ -94,23 +98,23 @@ struct HardRows {
 
   // Calls `run(rows)` on a copy of `held`, which is the state times `gauge`.
   template <typename Run>
-  __device__ __forceinline__ static void Lend(Square (&held)[kDim / 16], float gauge,
+  __device__ __forceinline__ static void Lend(Square (&held)[kKeys / 16], float gauge,
                                               const Run& run) {
     HardRows rows;
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / gauge);
+    for (int i = 0; i < kKeys / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / gauge);
     run(rows);
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) held[i / 8][i % 8] = rows.state[i / 8][i % 8] * gauge;
+    for (int i = 0; i < kKeys / 2; ++i) held[i / 8][i % 8] = rows.state[i / 8][i % 8] * gauge;
   }
 };
 
 // Leaves u in the scratch, and y in its tile if that has memory.
-template <typename T, int kDim>
-__device__ __noinline__ void AdvanceHard(HardChunk<T, kDim> chunk, HardRows<T, kDim>& lent,
-                                         Tile<kDim> y) {
+template <typename T, int kKeys>
+__device__ __noinline__ void AdvanceHard(HardChunk<T, kKeys> chunk, HardRows<T, kKeys>& lent,
+                                         ValueTile<kKeys> y) {
   chunk.FindDecays();
-  HardRows<T, kDim> rows = lent;
+  HardRows<T, kKeys> rows = lent;
 #pragma unroll 1
   for (int t = 0; t < kChunk; ++t) {
     const float2 u = rows.Dot(chunk, kA, t);
@@ -125,10 +129,10 @@ __device__ __noinline__ void AdvanceHard(HardChunk<T, kDim> chunk, HardRows<T, k
 }
 
 // After AdvanceHard, takes the state's gradient back through the chunk, and leaves du and dv.
-template <typename T, int kDim>
-__device__ __noinline__ void RetreatHard(HardChunk<T, kDim> chunk, HardRows<T, kDim>& lent,
-                                         float (*du)[kDim], Tile<kDim> dv) {
-  HardRows<T, kDim> rows = lent;
+template <typename T, int kKeys>
+__device__ __noinline__ void RetreatHard(HardChunk<T, kKeys> chunk, HardRows<T, kKeys>& lent,
+                                         RowFloats<kKeys>* du, ValueTile<kKeys> dv) {
+  HardRows<T, kKeys> rows = lent;
 #pragma unroll 1
   for (int t = kChunk - 1; t >= 0; --t) {
     rows.Add(rows.Get([&](int row) { return chunk.scale * chunk.At(kY, t, row); }), chunk, kR, t);
@@ -141,13 +145,11 @@ __device__ __noinline__ void RetreatHard(HardChunk<T, kDim> chunk, HardRows<T, k
   lent = rows;
 }
 
-// Then replaces r, w, k, a and b by their gradients. `states` has the state before the chunk and
-// `grads` its gradient after it, both with their gauges.
-template <typename T, int kDim>
-__device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kDim> chunk, const float (*du)[kDim],
-                                              Tile<kDim> states, Tile<kDim> grads) {
-  __syncthreads();
-  const int column = threadIdx.x / 2;
+// Two threads share a column.
+template <typename T, int kKeys>
+__device__ __forceinline__ void FindColumnGrads(const HardChunk<T, kKeys>& chunk,
+                                                const RowFloats<kKeys>* du, Tile<kKeys> states,
+                                                Tile<kKeys> grads, int column) {
   KeyGrads key;
 #pragma unroll
   for (int i = 0; i < kKeyInputs * kChunk; ++i) {
@@ -156,7 +158,7 @@ __device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kDim> chunk, const fl
         input == kW ? chunk.scratch[0][t][column] : float(chunk.At(input, t, column));
   }
 #pragma unroll 1
-  for (int row = threadIdx.x % 2; row < kDim; row += 2) {
+  for (int row = threadIdx.x % 2; row < SliceRows(kKeys); row += 2) {
     const float state = (states + row / 16).template At<T>(row % 16, column);
     const float grad = (grads + row / 16).template At<T>(row % 16, column);
     key.AddRow(state * Range<T>::kGauge, grad * (1 / Range<T>::kGauge), [&](int t) {
@@ -180,11 +182,22 @@ __device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kDim> chunk, const fl
   for (int t = 0; t < kChunk; ++t) {
     const float grad = chunk.scratch[0][t][column] * chunk.DecayOf(t, column).slope;
     if (chunk.wide_w) {
-      WideW(chunk.tiles, t, column) = grad;
+      chunk.tiles.WideW(t, column) = grad;
     } else {
       chunk.At(kW, t, column) = T(grad);
     }
   }
+}
+
+// After those, replaces r, w, k, a and b by their gradients. `states` has the state before the
+// chunk and `grads` its gradient after it, both with their gauges.
+template <typename T, int kKeys>
+__device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kKeys> chunk, const RowFloats<kKeys>* du,
+                                              Tile<kKeys> states, Tile<kKeys> grads) {
+  __syncthreads();
+#pragma unroll 1
+  for (int first = 0; first < kKeys; first += SliceRows(kKeys))
+    FindColumnGrads(chunk, du, states, grads, first + threadIdx.x / 2);
 }
 
 }  // namespace seqfuse::gpu::rwkv7

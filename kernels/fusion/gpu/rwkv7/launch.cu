@@ -7,8 +7,11 @@ namespace {
 
 template <typename T>
 bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) {
-  const int dim = ChunkedDim(problem.key_dim, problem.value_dim);
-  return dim && (dim == 64 ? RunChunked<T, 64> : RunChunked<T, 128>)(context, problem, spans);
+  const int keys = ChunkedKeys(problem.key_dim, problem.value_dim);
+  const auto run = keys == 64    ? RunChunked<T, 64>
+                   : keys == 128 ? RunChunked<T, 128>
+                                 : RunChunked<T, 256>;
+  return keys && run(context, problem, spans);
 }
 
 void RunScan(Context& context, const Problem& problem, const Spans& spans) {

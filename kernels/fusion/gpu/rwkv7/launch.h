@@ -14,8 +14,13 @@ inline constexpr int kLargestKeyDim = 2048;
 bool RunStep(const Context& context, const Problem& problem);
 
 // Half inputs on the tensor cores. It returns false if the device lacks the shared memory.
-template <typename T, int kDim>
+template <typename T, int kKeys>
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
+
+// Points the key inputs' gradients to a workspace with a head for each slice, and afterwards adds
+// those up.
+void SplitKeyGrads(Context& context, Problem& problem, int slices);
+void SumKeyGrads(const Context& context, const Problem& split, const Problem& whole, int slices);
 
 // Everything else.
 void RunRecurrent(Context& context, const Problem& problem, const Spans& spans);

@@ -1,6 +1,7 @@
 // Runs common/rwkv7/token_shift.h on the GPU. A thread stays with a few channels, so that it keeps
 // their mu and the sums of its gradient, and takes every `rows`-th span.
 #include "kernels/funcs/aligned_vector.h"
+#include "kernels/funcs/fast_divisor.h"
 #include "kernels/funcs/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
 
@@ -102,6 +103,61 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   SumPartials(context, layout.partials, layout.rows, p.channels, targets);
 }
 
+// The forward pass of a plain call, with a thread for each 16 bytes of x. It has nothing to set up.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    ShiftPlainly(const __grid_constant__ ShiftProblem p, FastDivisor columns, FastDivisor steps,
+                 uint32_t count) {
+  constexpr int kWidth = kWidestAccess / sizeof(T);
+  using Vector = AlignedVector<T, kWidth>;
+  const uint32_t at = blockIdx.x * kThreads + threadIdx.x;
+  if (at >= count) return;
+  const auto [token, column] = columns.Divide(at);
+  const auto [batch, step] = steps.Divide(token);
+  const T* from = p.x.At<T>({batch, step, 0}) + column * kWidth;
+  const Vector own = Vector::LoadInput(from);
+  Vector earlier = Vector::Zero(), mus[kMostMixes];
+  if (step > 0 || p.previous)
+    earlier = Vector::LoadInput(step > 0 ? from - p.x.step_stride
+                                         : p.previous.At<T>({batch, 0, 0}) + column * kWidth);
+#pragma unroll
+  for (int mix = 0; mix < kMostMixes; ++mix) {
+    if (mix < p.mixes) mus[mix] = Vector::LoadInput(p.mus[mix].At<T>({}) + column * kWidth);
+  }
+  float x[kWidth], before[kWidth], mixed[kWidth];
+  own.Widen(x), earlier.Widen(before);
+#pragma unroll
+  for (int mix = 0; mix < kMostMixes; ++mix) {
+    if (mix == p.mixes) break;
+    mus[mix].Widen(mixed);
+    for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mixed[c];
+    Vector::Round(mixed).Store(p.mixed[mix].At<T>({}) + uint64_t{at} * kWidth);
+  }
+  if (step == p.seq_len - 1) own.Store(p.last.At<T>({batch, 0, 0}) + column * kWidth);
+}
+
+// Returns false if the call is not plain.
+template <typename T>
+bool LaunchPlainly(const Context& context, const ShiftProblem& p) {
+  constexpr int kWidth = kWidestAccess / sizeof(T);
+  const auto is_plain = [&](const TokenView& view) {
+    return !view || (view.values.dtype == p.dtype && view.HasVectors(kWidestAccess));
+  };
+  const int64_t count = p.batch_size * p.seq_len * p.channels / kWidth;
+  if (p.backward || p.packed || p.channels % kWidth || count == 0 || count > (1 << 30))
+    return false;
+  // With one mix, reading x twice costs a large call more than the set-up does.
+  if (p.mixes == 1 && count > (1 << 19)) return false;
+  if (!is_plain(p.x) || !is_plain(p.previous) || !std::all_of(p.mus, p.mus + kMostMixes, is_plain))
+    return false;
+  for (int mix = 0; mix < p.mixes; ++mix) {
+    if (!p.mus[mix]) return false;
+  }
+  Launch(context, ShiftPlainly<T>, {dim3(CeilDiv(count, kThreads)), dim3(kThreads)}, p,
+         FastDivisor(p.channels / kWidth), FastDivisor(p.seq_len), uint32_t(count));
+  return true;
+}
+
 template <typename T, int kMixes>
 void LaunchFor(Context& context, const ShiftProblem& p, const Spans& spans) {
   constexpr int kWidth =
@@ -117,7 +173,7 @@ void RunShift(Context& context, const ShiftProblem& p) {
     using T = decltype(type);
     if constexpr (std::is_same_v<T, double>) {
       throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-    } else if (p.channels > 0) {
+    } else if (p.channels > 0 && !LaunchPlainly<T>(context, p)) {
       const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
       (p.mixes == 1 ? LaunchFor<T, 1> : LaunchFor<T, kMostMixes>)(context, p, spans);
     }

@@ -1,0 +1,5 @@
+#include "kernels/fusion/gpu/rwkv7/chunked.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+template bool RunChunked<Float16, 256>(Context&, const Problem&, const Spans&);
+}  // namespace seqfuse::gpu::rwkv7
