@@ -55,9 +55,9 @@ install(TARGETS seqfuse _core LIBRARY DESTINATION .)
 install(DIRECTORY ${GENERATED}/python/ DESTINATION .)
 foreach(
   file IN
-  ITEMS hosts/core/op.h hosts/paddle/adapter.cc hosts/paddle/tensors.h kernels/funcs/context.h
-        kernels/funcs/dtype.h kernels/funcs/error.h kernels/funcs/half.h kernels/funcs/macros.h
-        kernels/funcs/tensor.h)
+  ITEMS hosts/core/op.h hosts/paddle/adapter.cc hosts/paddle/direct.h hosts/paddle/tensors.h
+        kernels/funcs/context.h kernels/funcs/dtype.h kernels/funcs/error.h
+        kernels/funcs/half.h kernels/funcs/macros.h kernels/funcs/tensor.h)
   cmake_path(GET file PARENT_PATH folder)
   install(FILES ${file} DESTINATION _paddle/adapter/${folder})
 endforeach()

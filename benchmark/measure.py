@@ -115,7 +115,7 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
     differences = {name: _difference(ours, run) for name, run in runs.items() if name != OURS}
     errors = _errors(row, runs)
     # Where the exact result is known, a peer's own error does not count against us.
-    checks = {"float64": max(errors[OURS])} if errors else differences
+    checks = {"float64": float(torch.tensor(errors[OURS]).max())} if errors else differences
     for name, difference in checks.items():
         if not difference <= row.tolerance:
             raise ArithmeticError(f"{row.table}, {row.name}: {difference:.1e} off from {name}")

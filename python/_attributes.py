@@ -72,12 +72,15 @@ def _items(op: str, name: str, values: Any) -> Sequence[Any]:
 
 
 def as_ints(op: str, name: str, values: Any) -> tuple[int, ...]:
-    items = _items(op, name, values)
-    return tuple([as_int(op, f"each item of {name}", item) for item in items]) if items else ()
+    if type(values) is tuple and not values:
+        return values
+    return tuple([as_int(op, f"each item of {name}", item) for item in _items(op, name, values)])
 
 
 def as_floats(op: str, name: str, values: Any) -> tuple[float, ...]:
+    if type(values) is tuple and not values:
+        return values
     items = _items(op, name, values)
-    if not items or set(map(type, items)) == {float}:
+    if set(map(type, items)) == {float}:
         return tuple(items)
     return tuple([as_float(op, f"each item of {name}", item) for item in items])

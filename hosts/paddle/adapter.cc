@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "hosts/core/op.h"
+#include "hosts/paddle/direct.h"
 #include "hosts/paddle/tensors.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
@@ -260,4 +261,8 @@ bool Declare(const char* op = nullptr, const char* name = nullptr) {
 // python/_paddle/registry.py says why.
 extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name) {
   seqfuse::paddle_host::Declare(op, name);
+}
+
+extern "C" SEQFUSE_API PyObject* seqfuse_direct_function(PyObject* index) {
+  return seqfuse::paddle_host::direct::FunctionFor(index);
 }

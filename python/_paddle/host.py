@@ -58,9 +58,10 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def expects_backward(tensors: Sequence[object]) -> bool:
-    return bool(paddle.is_grad_enabled()) and any(
-        not getattr(tensor, "stop_gradient", True) for tensor in tensors
-    )
+    for tensor in tensors:
+        if tensor is not None and not getattr(tensor, "stop_gradient", True):
+            return bool(paddle.is_grad_enabled())
+    return False
 
 
 def dtype_name(tensor: Tensor) -> str:

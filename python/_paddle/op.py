@@ -16,7 +16,7 @@ from paddle.base.layer_helper import LayerHelper
 from .. import _core
 from .._attributes import needs_no_grad, wrong_type
 from . import gpu_check, registry
-from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backward
+from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backward, is_tensor
 
 run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
@@ -43,6 +43,7 @@ class Op:
         self._full_op = f"seqfuse_{name}"
         self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
+        self._call_directly = registry.direct_function(_core.all_ops().index(self._core))
         self._name = self._core.public_name
         self._inputs = inputs
         # None comes first, since a check for a static variable is slow.
@@ -62,28 +63,31 @@ class Op:
         self._may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
         self._settings = functools.lru_cache(maxsize=256)(self._format)
 
-    def call(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> list[Tensor | None]:
-        if not all(map(isinstance, inputs, self._accepted)):
-            self._reject(inputs)
+    def call(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> list[Tensor | None]:
         if _gpu_unchecked:
             _warn_about_gpu(inputs[self._leads[0]])
-        name = self._lean_op
-        for index in self._costly:
-            if inputs[index] is not None:
-                name = self._full_op
+        eager = in_dygraph_mode()
         try:
-            if in_dygraph_mode():
+            if eager and not self._overwritten and not expects_backward(inputs):
+                outputs: list[Tensor | None] | None = self._call_directly(inputs, attrs)
+                if outputs:
+                    return outputs
+            if not all(map(isinstance, inputs, self._accepted)):
+                self._reject(inputs)
+            costly = any(inputs[index] is not None for index in self._costly)
+            name = self._full_op if costly else self._lean_op
+            if eager:
                 return self._run_eagerly(name, list(inputs), attrs)
             return self._append_op(name, list(inputs), attrs)
         except TypeError:
             if promoted := self._promote(inputs):
-                return self.call(promoted, attrs)
+                return self.call(tuple(promoted), attrs)
             raise
 
     def _run_eagerly(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+        if self._overwritten and expects_backward(given):
+            raise needs_no_grad(self._name)
         for index in self._overwritten.values():
-            if expects_backward(given):
-                raise needs_no_grad(self._name)
             if not given[index].is_contiguous():  # Paddle would update a copy
                 problem = "is updated in place, so it must be contiguous"
                 raise ValueError(f"{self._name}: {self._inputs[index]} {problem}")
@@ -154,7 +158,7 @@ class Op:
 
     def _promote(self, inputs: Sequence[Any]) -> list[Any] | None:
         """Under `auto_cast`, data inputs of mixed precision meet in float32."""
-        leads = [index for index in self._leads if inputs[index] is not None]
+        leads = [index for index in self._leads if is_tensor(inputs[index])]
         dtypes = {dtype_name(inputs[index]) for index in leads}
         mixed = len(dtypes) > 1 and dtypes <= {"float16", "bfloat16", "float32"}
         if not mixed or not autocasting():

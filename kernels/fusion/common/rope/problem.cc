@@ -79,7 +79,12 @@ double* FrequencySlots(Problem& problem) {
 void SetGeometricFrequencies(Problem& problem, double base) {
   // A running product costs one pow, not one for each pair; long double keeps it exact in double.
   const int64_t pairs = problem.params.pairs;
-  const long double ratio = std::pow(static_cast<long double>(base), -1.0L / pairs);
+  thread_local std::pair<double, int64_t> known;  // even that pow is a twentieth of a small call
+  thread_local long double known_ratio;
+  if (known != std::pair(base, pairs))
+    known_ratio = std::pow(static_cast<long double>(base), -1.0L / pairs);
+  known = {base, pairs};
+  const long double ratio = known_ratio;
   problem.params.ratio = ratio;
   long double frequency = 1;
   double* slots = FrequencySlots(problem);

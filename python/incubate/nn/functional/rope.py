@@ -34,7 +34,7 @@ def _options(
             options["frequencies"] = attributes.as_floats(op, "inv_freq", inv_freq)
             if not options["frequencies"] and options.setdefault("rotary_dim", 0):
                 raise ValueError(f"{op}: inv_freq must have rotary_dim / 2 values, but is empty")
-    if attributes.is_int(offset):
+    if type(offset) is int or attributes.is_int(offset):
         options["offset"] = offset
     elif host.is_tensor(offset):
         options["offsets"] = offset
