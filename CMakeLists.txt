@@ -1,5 +1,5 @@
 # Builds libseqfuse.so (InferMeta and the kernels) and the pybind11 module, and installs them with
-# the generated Python and the Paddle adapter's source. setup.py drives it.
+# the generated Python and the adapters' source. setup.py drives it.
 cmake_minimum_required(VERSION 3.24)
 project(seqfuse LANGUAGES CXX)
 
@@ -32,7 +32,9 @@ target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(
   seqfuse PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno -fno-trapping-math>)
 # The CUDA runtime is linked statically and kept private: a framework may bring another version.
-target_link_options(seqfuse PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+if(NOT APPLE)
+  target_link_options(seqfuse PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+endif()
 
 if(SEQFUSE_WITH_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES ${SEQFUSE_CUDA_ARCHITECTURES})
@@ -49,15 +51,18 @@ endif()
 
 pybind11_add_module(_core NO_EXTRAS hosts/dlpack/module.cc)
 target_link_libraries(_core PRIVATE seqfuse)
-set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(_core PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 
 install(TARGETS seqfuse _core LIBRARY DESTINATION .)
 install(DIRECTORY ${GENERATED}/python/ DESTINATION .)
-foreach(
-  file IN
-  ITEMS hosts/core/op.h hosts/paddle/adapter.cc hosts/paddle/direct.h hosts/paddle/tensors.h
-        kernels/funcs/context.h kernels/funcs/dtype.h kernels/funcs/error.h
-        kernels/funcs/half.h kernels/funcs/macros.h kernels/funcs/tensor.h)
-  cmake_path(GET file PARENT_PATH folder)
-  install(FILES ${file} DESTINATION _paddle/adapter/${folder})
-endforeach()
+set(shared_headers hosts/core/op.h kernels/funcs/context.h kernels/funcs/dtype.h
+                   kernels/funcs/error.h kernels/funcs/half.h kernels/funcs/macros.h
+                   kernels/funcs/tensor.h)
+function(install_adapter destination)
+  foreach(file IN LISTS shared_headers ARGN)
+    cmake_path(GET file PARENT_PATH folder)
+    install(FILES ${file} DESTINATION ${destination}/${folder})
+  endforeach()
+endfunction()
+install_adapter(_paddle/adapter hosts/paddle/adapter.cc hosts/paddle/direct.h hosts/paddle/tensors.h)
+install_adapter(jax/adapter hosts/xla/handler.cc)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import statistics
@@ -17,7 +18,8 @@ import paddle
 from paddle.utils.cpp_extension import extension_utils
 
 from examples.demo import mamba3, rope, rwkv7
-from seqfuse._paddle import build, op
+from seqfuse._adapters.frameworks import paddle_flags, paddle_library
+from seqfuse._paddle import op
 from seqfuse.incubate import nn
 
 from . import report
@@ -30,6 +32,8 @@ std::vector<paddle::Tensor> Run(const paddle::Tensor& q, const paddle::Tensor& k
   return {paddle::empty_like(q), paddle::empty_like(k)};
 }
 PD_BUILD_OP(bare).Inputs({"q", "k"}).Outputs({"a", "b"}).SetKernelFn(PD_KERNEL(Run));
+PD_BUILD_GRAD_OP(bare).Inputs({paddle::Grad("a"), paddle::Grad("b")})
+    .Outputs({paddle::Grad("q"), paddle::Grad("k")}).SetKernelFn(PD_KERNEL(Run));
 """
 RECURRENT_SHAPES = [(128, 1, 512), (128, 16, 256), (64, 64, 512)]  # length, batch size, hidden size
 
@@ -64,21 +68,31 @@ def _race_on(ours: Any, peer: Any, shapes: list[list[int]], training: bool) -> d
     return _race(partial(_work, ours, inputs, training), partial(_work, peer, inputs, training))
 
 
-def _host_time() -> dict[str, str]:
+@functools.cache
+def _load_bare_op() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(folder, "bare.cc"), f"{folder}/bare.so"
         source.write_text(BARE_OP)
-        flags = [*build.compile_arguments()[:-1], "-O2", "-shared", "-fPIC"]
-        subprocess.run(["g++", *flags, source, build.PADDLE_LIBRARY, "-o", library], check=True)
+        flags = ["-std=c++17", *paddle_flags(), "-O2", "-shared", "-fPIC"]
+        subprocess.run(["g++", *flags, source, paddle_library(), "-o", library], check=True)
         extension_utils.load_op_meta_info_and_register_op(library)
+
+
+def _host_time(training: bool) -> dict[str, str]:
+    _load_bare_op()
     q, k = paddle.randn([2, 1, 1, 2, 8])
     ours = partial(nn.functional.fused_rope, q, k, style="half")
-    return _race(ours, partial(op.run_custom_op, "bare", q, k), repeats=1000)
+    bare = partial(op.run_custom_op, "bare", q, k)
+    q.stop_gradient = k.stop_gradient = not training
+    return _race(ours, bare, repeats=1000)
 
 
 def rows() -> Iterator[Figures]:
     # It comes first, since each op in use adds to the time of all.
-    yield Figures("A tiny eager call, against a bare custom op", "`fused_rope`", _host_time)
+    for name, training in (("`fused_rope`", False), ("`fused_rope`, recorded for backward", True)):
+        yield Figures(
+            "A tiny eager call, against a bare custom op", name, partial(_host_time, training)
+        )
     for training in (False, True):
         table = f"Against plain Paddle ops, {'training' if training else 'forward'}"
         for show in (*rope.shows(), *rwkv7.shows(), *mamba3.shows()):

@@ -14,7 +14,10 @@ from .spec import Attr, Op
 from .wrappers import Function, binding_parameters, public_functions, wrapper_files
 
 NOTICE = "Generated from yaml/ by codegen/. Do not edit."
-PACKAGES = {"paddle": "incubate/nn/functional", "torch": "torch/functional"}
+PACKAGES = {
+    "paddle": "incubate/nn/functional",
+    **{host: f"{host}/functional" for host in ("torch", "jax", "keras")},
+}
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -74,12 +77,12 @@ def _return_type(op: Op) -> str:
 
 def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
     """Each host's `functional` package. The wrappers are written once, and copied from Paddle's."""
-    files = {}
+    files = {"python/_specs.py": _render("specs.py", ops=ops.values())}
     functions = public_functions(_forward(ops), wrappers)
     for host, package in PACKAGES.items():
         files[f"python/{package}/__init__.py"] = _render("functional.py", functions=functions)
         files[f"python/{package}/_ops.py"] = _render(
-            f"{host}_ops.py",
+            f"{host}_ops.py" if host in ("paddle", "torch") else "plain_ops.py",
             ops=ops,
             forward_ops=_forward(ops),
             wrapped=[function.name for function in functions if function.module != "_ops"],

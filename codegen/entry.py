@@ -81,16 +81,21 @@ class Entry:
 
     def names(self, field: str, choices: Collection[str]) -> tuple[str, ...]:
         """A comma-separated list, empty if the field is left out."""
-        return self._split(field, self._data.get(field) or "", choices)
+        return self.split(field, self._data.get(field) or "", choices)
 
     def mapping(
         self, field: str, keys: Collection[str], values: Collection[str]
     ) -> dict[str, tuple[str, ...]]:
+        data = self.raw(field)
+        self.split(field, ",".join(map(str, data)), keys)
+        return {key: self.split(field, value, values) for key, value in data.items()}
+
+    def raw(self, field: str) -> dict[Any, Any]:
+        """A mapping whose contents the caller checks."""
         data = self._data.get(field) or {}
         if not isinstance(data, dict):
             raise self.error(field, f"must be a mapping, but is {data!r}")
-        self._split(field, ",".join(map(str, data)), keys)
-        return {key: self._split(field, value, values) for key, value in data.items()}
+        return data
 
     def arguments(self) -> tuple[list[str], list[Attr]]:
         """The names of the tensors in `args`, and the attributes."""
@@ -105,7 +110,7 @@ class Entry:
                 raise self.error("args", f"'{item.strip()}' is not 'type name [= default]'")
             kind, name, default = match.groups()
             self._checked_name("args", name, [*tensors, *(attr.name for attr in attrs)])
-            self._split("args", kind, ["Tensor", *ATTR_TYPES])
+            self.split("args", kind, ["Tensor", *ATTR_TYPES])
             if kind != "Tensor":
                 value = None if default is None else self._default(kind, name, default)
                 attrs.append(Attr(name, ATTR_TYPES[kind], value))
@@ -133,9 +138,7 @@ class Entry:
             match = re.fullmatch(r"\((\w+)\s*->\s*(\w+)\)", item.strip())
             if not match:
                 raise self.error(field, f"'{item.strip()}' is not '(input -> output)'")
-            found[self._split(field, match[2], seconds)[0]] = self._split(field, match[1], firsts)[
-                0
-            ]
+            found[self.split(field, match[2], seconds)[0]] = self.split(field, match[1], firsts)[0]
         return found
 
     def _checked_name(self, field: str, name: str, taken: Collection[str] = ()) -> str:
@@ -145,7 +148,7 @@ class Entry:
             raise self.error(field, f"the name '{name}' is used twice")
         return name
 
-    def _split(self, field: str, text: object, choices: Collection[str]) -> tuple[str, ...]:
+    def split(self, field: str, text: object, choices: Collection[str]) -> tuple[str, ...]:
         if isinstance(text, list):
             text = ",".join(map(str, text))
         names = tuple(name.strip() for name in str(text).split(",") if name.strip())

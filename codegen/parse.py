@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .entry import Entry, read_entries
+from .sharding import read_splits
 from .spec import ATTR_TYPES, Gradient, Input, Op, Output, Source, camel_case
 
 _SHARED = (
@@ -25,6 +26,8 @@ FORWARD_FIELDS = (
     "data_transform.skip_transform",
     "dynamic_attrs",
     "linear_in",
+    "save_attr",
+    "sharding",
     "backward",
     "doc",
 )
@@ -81,6 +84,7 @@ def _forward(entry: Entry) -> Op:
         raise entry.error("inplace", "an op that works in place can have no backward op")
     whole_numbers = [attr.name for attr in attrs if attr.type == ATTR_TYPES["int64_t"]]
     dynamic = entry.names("dynamic_attrs", whole_numbers)
+    flags = [attr.name for attr in attrs if attr.type == ATTR_TYPES["bool"]]
     return Op(
         entry.name,
         tuple(Input(name, name in optional, name in leads, name in on_cpu) for name in tensors),
@@ -92,6 +96,8 @@ def _forward(entry: Entry) -> Op:
         *_functions(entry),
         doc="" if "serves" in entry else entry.text("doc"),
         serves=entry.text("serves") if "serves" in entry else "",
+        save_attr="".join(entry.names("save_attr", flags)[:1]),
+        splits=read_splits(entry, tensors, outputs, flags),
     )
 
 
@@ -130,7 +136,15 @@ def _backward(entry: Entry, forward: Op) -> tuple[Op, Gradient]:
     targets = tuple(forward.input_index(name.removesuffix("_grad")) for name in outputs)
     may_lack = entry.names("optional", outputs)
     results = tuple(Output(name, name in may_lack) for name in outputs)
-    op = Op(entry.name, tuple(inputs), forward.attrs, results, *_functions(entry), order=1)
+    op = Op(
+        entry.name,
+        tuple(inputs),
+        forward.attrs,
+        results,
+        *_functions(entry),
+        order=1,
+        splits=forward.splits,
+    )
     return op, Gradient(op.name, tuple(sources), targets)
 
 

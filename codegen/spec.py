@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -72,6 +73,16 @@ class Gradient:
 
 
 @dataclass(frozen=True)
+class Axis:
+    """Where a tensor has a dimension that can be split."""
+
+    index: int
+    flag: str = ""  # a bool attribute, with which the axis is `flagged` instead
+    flagged: int = 0
+    broadcasts: bool = False  # the tensor may have a size of 1 there, or too few axes
+
+
+@dataclass(frozen=True)
 class Op:
     name: str
     inputs: tuple[Input, ...]
@@ -84,6 +95,8 @@ class Op:
     order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
     doc: str = ""
     serves: str = ""  # the op whose wrapper calls this one, which is then not public itself
+    save_attr: str = ""  # the bool attribute that asks for the intermediates
+    splits: tuple[dict[str, Axis], ...] = ()  # for each dimension, by the forward op's tensors
 
     @property
     def leads(self) -> tuple[int, ...]:
@@ -103,6 +116,10 @@ class Op:
     def public_name(self) -> str:
         """What errors call the op."""
         return self.serves or self.name
+
+    def axes(self, split: dict[str, Axis], tensors: Iterable[Input | Output]) -> list[Axis | None]:
+        """A gradient lies as its tensor does."""
+        return [split.get(x.name) or split.get(x.name.removesuffix("_grad")) for x in tensors]
 
     def input_index(self, name: str) -> int:
         return [tensor.name for tensor in self.inputs].index(name)

@@ -95,7 +95,7 @@ void GeneralizedDeltaRuleInferMeta(const GeneralizedDeltaRuleArgs& args,
   if (args.output_final_state) dims.SetState(outs.final_state, sequences);
   if (args.save) {
     SetMeta(outs.saved,
-            {dims.batch_size.size, dims.seq_len.size, dims.heads.size, dims.SavedWidth().size},
+            {dims.batch_size.size, dims.heads.size, dims.seq_len.size, dims.SavedWidth().size},
             args.r.dtype);
   }
 }
@@ -106,7 +106,7 @@ void GeneralizedDeltaRuleGradInferMeta(const GeneralizedDeltaRuleGradArgs& args,
   Dim sequences = CheckScan(args, dims), width = dims.SavedWidth();
   dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
   ExpectDTypeOf(args.saved, args.r);
-  ExpectShape(args.saved, {dims.batch_size, dims.seq_len, dims.heads, width});
+  ExpectShape(args.saved, {dims.batch_size, dims.heads, dims.seq_len, width});
   SetGrads(args, outs);
   SetLike(outs.initial_state_grad, args.initial_state);
 }

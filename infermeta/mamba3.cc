@@ -127,7 +127,7 @@ void FusedMamba3ScanInferMeta(const FusedMamba3ScanArgs& args, FusedMamba3ScanOu
   dims.SetResults(outs, sequences, args.output_final_state);
   if (args.save) {
     SetMeta(outs.saved,
-            {dims.batch_size.size, dims.seq_len.size, dims.heads.size, dims.SavedWidth().size},
+            {dims.batch_size.size, dims.heads.size, dims.seq_len.size, dims.SavedWidth().size},
             DType::kFloat32);
   }
 }
@@ -137,7 +137,7 @@ void FusedMamba3ScanGradInferMeta(const FusedMamba3ScanGradArgs& args,
   ScanDims dims(args, /*is_step=*/false);
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size), width = dims.SavedWidth();
   ExpectOneOf(args.saved, {DType::kFloat32}, "float32");
-  ExpectShape(args.saved, {dims.batch_size, dims.seq_len, dims.heads, width});
+  ExpectShape(args.saved, {dims.batch_size, dims.heads, dims.seq_len, width});
   dims.SetGrads(args, outs, sequences);
 }
 

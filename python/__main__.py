@@ -1,4 +1,4 @@
-"""python -m seqfuse build | info"""
+"""python -m seqfuse build [paddle | jax] | info"""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import __version__, _core
+from ._adapters.frameworks import jax_adapter, paddle_adapter
 from ._frameworks import require
 
 
 def _describe_paddle() -> Iterator[tuple[str, str]]:
     paddle = require("paddle")
-    from ._paddle import build, gpu_check
+    from ._paddle import gpu_check
 
     with_cuda = paddle.is_compiled_with_cuda()
     yield "Paddle", f"{paddle.__version__}, {'GPU' if with_cuda else 'CPU'} build"
-    yield "Paddle adapter", str(build.cached_adapter() or "not compiled yet")
+    yield "Paddle adapter", str(paddle_adapter().cached() or "not compiled yet")
     if with_cuda:
         problem = gpu_check.gpu_problem()
         yield "Paddle on the GPU", f"warning: {problem}" if problem else "usable"
@@ -26,6 +27,12 @@ def _describe_paddle() -> Iterator[tuple[str, str]]:
 def _describe_torch() -> Iterator[tuple[str, str]]:
     torch = require("torch")
     yield "PyTorch", f"{torch.__version__}, {'with' if torch.cuda.is_available() else 'no'} GPU"
+
+
+def _describe_jax() -> Iterator[tuple[str, str]]:
+    jax = require("jax")
+    yield "JAX", f"{jax.__version__}, on the {jax.default_backend().upper()}"
+    yield "JAX adapter", str(jax_adapter().cached() or "not compiled yet")
 
 
 def _describe() -> Iterator[tuple[str, str]]:
@@ -37,7 +44,11 @@ def _describe() -> Iterator[tuple[str, str]]:
             yield f"GPU {index}", device
     except RuntimeError as error:
         yield "GPU", f"none ({error})"
-    for name, describe in (("Paddle", _describe_paddle), ("PyTorch", _describe_torch)):
+    for name, describe in (
+        ("Paddle", _describe_paddle),
+        ("PyTorch", _describe_torch),
+        ("JAX", _describe_jax),
+    ):
         try:
             yield from describe()
         except ImportError as error:
@@ -48,16 +59,16 @@ def _describe() -> Iterator[tuple[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m seqfuse", description="SeqFuse's tools.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("build", help="compile the Paddle adapter now, and print its path")
+    build = commands.add_parser("build", help="compile an adapter now, and print its path")
+    build.add_argument("framework", nargs="?", choices=["paddle", "jax"], default="paddle")
     commands.add_parser("info", help="print versions, devices and kernels")
-    if parser.parse_args().command == "info":
+    arguments = parser.parse_args()
+    if arguments.command == "info":
         for name, value in _describe():
             print(f"{name + ':':19}{value}")
         return
     try:
-        from ._paddle import build
-
-        print(build.adapter())
+        print((jax_adapter if arguments.framework == "jax" else paddle_adapter)().path())
     except (ImportError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 

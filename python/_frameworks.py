@@ -7,6 +7,8 @@ from types import ModuleType
 
 _PADDLE = "`pip install paddlepaddle` (CPU) or `pip install paddlepaddle-gpu`"
 _ADVICE = {
+    "jax": "seqfuse.jax needs JAX. Install it with `pip install jax`",
+    "keras": "seqfuse.keras needs Keras 3. Install it with `pip install keras`",
     "paddle": f"SeqFuse's Paddle ops need PaddlePaddle. Install it with {_PADDLE}",
     "setuptools": "PaddlePaddle needs setuptools. Install it with `pip install setuptools`",
     "torch": "seqfuse.torch needs PyTorch. Install it with `pip install torch`",

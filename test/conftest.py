@@ -1,15 +1,21 @@
 """Chooses the hosts, hands each op test its runners, and sums up what was skipped."""
 
 import collections
+import contextlib
 import os
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers' idle threads would hold each other up
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", SEQFUSE_NUM_THREADS="2")
+os.environ.setdefault("KERAS_BACKEND", "torch")
 os.environ["SEQFUSE_POISON"] = "1"  # outputs and workspaces start as NaN
 # PyTorch's caches of graphs would outlive a change to an op's shapes.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 import runners
+
+import seqfuse
 
 
 def pytest_addoption(parser):
@@ -28,23 +34,34 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """`runner` is every host, mode and device; `eager` is every host and device."""
-    marker = metafunc.definition.get_closest_marker("runners")
-    limits = marker.kwargs if marker else {}
-    for fixture, modes in (("runner", {}), ("eager", {"modes": ["eager"]})):
-        if fixture in metafunc.fixturenames:
-            chosen = runners.combinations(**{**limits, **modes})
-            metafunc.parametrize(fixture, chosen, ids="-".join, indirect=True)
+    """`runner` is every host, mode and device. `eager` is plain calls, and PyTorch's fallback."""
+    markers = reversed(list(metafunc.definition.iter_markers("runners")))
+    limits = {key: value for marker in markers for key, value in marker.kwargs.items()}
+    for fixture in {"runner", "eager"} & set(metafunc.fixturenames):
+        chosen = runners.combinations(**limits)
+        if fixture == "eager" and "modes" not in limits:
+            chosen = [
+                each for each in chosen if each[1] == "eager" or each[:2] == ("torch", "fallback")
+            ]
+        metafunc.parametrize(fixture, chosen, ids="-".join, indirect=True)
+
+
+@contextlib.contextmanager
+def running(host, mode, device):
+    with seqfuse.force_fallback(mode == "fallback"):
+        yield runners.make(host, mode, device)
 
 
 @pytest.fixture
 def runner(request):
-    return runners.make(*request.param)
+    with running(*request.param) as made:
+        yield made
 
 
 @pytest.fixture
 def eager(request):
-    return runners.make(*request.param)
+    with running(*request.param) as made:
+        yield made
 
 
 def pytest_terminal_summary(terminalreporter):

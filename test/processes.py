@@ -1,6 +1,7 @@
 """Runs Python in a fresh process."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -22,12 +23,16 @@ def start(*arguments, python=sys.executable, cwd=ROOT, **environment):
     )
 
 
-def finish(process, fails=False):
+def finish(process, fails=False, timeout=1200):
     """The standard output and the standard error, once it has ended as expected."""
-    output, errors = process.communicate(timeout=1200)
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
     assert bool(process.returncode) == fails, output + errors
     return output, errors
 
 
-def run(*arguments, fails=False, **options):
-    return finish(start(*arguments, **options), fails)
+def run(*arguments, fails=False, timeout=1200, **options):
+    return finish(start(*arguments, **options), fails, timeout)

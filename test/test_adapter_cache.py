@@ -11,7 +11,9 @@ from processes import finish, run, start
 
 paddle = runners.require_host("paddle")
 
-from seqfuse._paddle import build, cache  # noqa: E402
+from seqfuse._adapters import cache  # noqa: E402
+from seqfuse._adapters.adapter import Adapter  # noqa: E402
+from seqfuse._adapters.frameworks import paddle_adapter  # noqa: E402
 
 BUILD = ("-m", "seqfuse", "build")
 USE = (
@@ -61,13 +63,13 @@ def test_a_failed_compile_is_not_cached(tmp_path):
 @pytest.mark.parametrize("fact", ["paddle.__version__", "paddle.version.commit"])
 def test_another_paddle_gets_its_own_adapter(fact, tmp_path, monkeypatch):
     monkeypatch.setenv("SEQFUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(build, "_compile", Path.touch)
-    first = build.adapter()
+    monkeypatch.setattr(Adapter, "_compile", staticmethod(Path.touch))
+    first = paddle_adapter().path()
     with monkeypatch.context() as upgrade:
         upgrade.setattr(fact, "3.9.0")
-        assert build.cached_adapter() is None
-        assert build.adapter() != first
-    assert build.cached_adapter() == first
+        assert paddle_adapter().cached() is None
+        assert paddle_adapter().path() != first
+    assert paddle_adapter().cached() == first
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ paddle = runners.require_host("paddle")
 
 from codegen.paddle_registrations import registrations  # noqa: E402
 from codegen.parse import read_ops  # noqa: E402
-from seqfuse._paddle import build  # noqa: E402
+from seqfuse._adapters.frameworks import paddle_adapter  # noqa: E402
 from seqfuse.incubate.nn import functional as F  # noqa: E402
 
 DATA = ROOT / "test" / "data"
@@ -156,7 +156,9 @@ def test_the_adapter_compiles_against_the_headers_of_a_cuda_build():
     plan = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True).stderr
     top = Path(plan.partition("#$ TOP=")[2].splitlines()[0])
     includes = [f"-isystem{top / folder}" for folder in ("include", "include/cccl")]
-    command = ["g++", "-DPADDLE_WITH_CUDA", "-fsyntax-only", *includes, *build.compile_arguments()]
+    adapter = paddle_adapter()
+    flags = ["-std=c++17", "-DPADDLE_WITH_CUDA", "-fsyntax-only", f"-I{adapter.sources}"]
+    command = ["g++", *flags, *includes, *adapter.arguments[:-1]]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
 

@@ -9,6 +9,11 @@
   kernel :
     func : bwd_dtrap_ddt
     data_type : dt
+  sharding :
+    batch_size :
+      0 : trap, dt, dfactor, dgamma_diag, ddt, dtrap
+    num_heads :
+      1 : trap, dt, dfactor, dgamma_diag, ddt, dtrap
   doc : |
     Run the backward pass of `fused_trapezoid_weights`, for code that calls it by hand.
 
@@ -39,6 +44,11 @@
   kernel :
     func : fused_gru
     data_type : x
+  save_attr : save
+  sharding :
+    batch_size :
+      1 if time_major else 0 : x, y, saved
+      0 : initial_h, sequence_length, h
   backward : fused_gru_grad
   doc : |
     Run one layer and direction of a GRU.
@@ -71,6 +81,11 @@
   kernel :
     func : fused_lstm
     data_type : x
+  save_attr : save
+  sharding :
+    batch_size :
+      1 if time_major else 0 : x, y, cells, saved
+      0 : initial_h, initial_c, sequence_length, h, c
   backward : fused_lstm_grad
   doc : |
     Run one layer and direction of an LSTM, whose gates are ordered i, f, g, o.
@@ -115,6 +130,12 @@
   kernel :
     func : fused_mamba3_pool_step
     data_type : v
+  sharding :
+    num_heads :
+      -2 : q, k, v, angles, z, y
+      1 : adt, dt, trap, theta, s, k_prev, v_prev, new_theta, new_s, new_k_prev, new_v_prev
+      0 : q_bias, k_bias, d
+    broadcasts : q, k, angles
   serves : fused_mamba3_step
 
 - op : fused_mamba3_scan
@@ -131,6 +152,17 @@
   kernel :
     func : fused_mamba3_scan
     data_type : v
+  save_attr : save
+  sharding :
+    batch_size :
+      0 : q, k, v, adt, dt, trap, angles, z, theta, s, k_prev, v_prev, y, new_theta, new_s,
+          new_k_prev, new_v_prev, saved
+    num_heads :
+      -2 : q, k, v, angles, z, y
+      1 : adt, dt, trap, theta, s, k_prev, v_prev, new_theta, new_s, new_k_prev, new_v_prev,
+          saved
+      0 : q_bias, k_bias, d
+    broadcasts : q, k, angles
   backward : fused_mamba3_scan_grad
   doc : |
     Run Mamba-3's single-input single-output scan over whole sequences.
@@ -185,6 +217,15 @@
   kernel :
     func : fused_mamba3_step
     data_type : v
+  sharding :
+    batch_size :
+      0 : q, k, v, adt, dt, trap, angles, z, theta, s, k_prev, v_prev, y, new_theta, new_s,
+          new_k_prev, new_v_prev
+    num_heads :
+      -2 : q, k, v, angles, z, y
+      1 : adt, dt, trap, theta, s, k_prev, v_prev, new_theta, new_s, new_k_prev, new_v_prev
+      0 : q_bias, k_bias, d
+    broadcasts : q, k, angles
   backward : fused_mamba3_step_grad
   doc : |
     Advance `fused_mamba3_scan` by one token.
@@ -218,6 +259,11 @@
     skip_transform : inv_freq, offsets
   dynamic_attrs : offset
   linear_in : qkv
+  sharding :
+    batch_size :
+      0 : qkv, offsets, out_q, out_k, out_v
+      -2 : position_ids
+    broadcasts : position_ids, offsets
   backward : fused_qkv_rope_grad
   doc : |
     Split a packed QKV projection, normalise q and k per head and rotate them, in one pass.
@@ -252,6 +298,13 @@
     skip_transform : inv_freq, offsets
   dynamic_attrs : offset
   linear_in : q, k
+  sharding :
+    batch_size :
+      0 : q, k, offsets, out_q, out_k
+      -2 : position_ids
+    num_heads :
+      2 : q, k, out_q, out_k
+    broadcasts : position_ids, offsets
   backward : fused_rope_grad
   doc : |
     Rotate q and k by their positions, with no sin and cos tables and an optional RMSNorm first.
@@ -298,6 +351,13 @@
     func : fused_rotary_position_embedding
     data_type : q, k, v
   linear_in : q, k, v
+  sharding :
+    batch_size :
+      1 if time_major else 0 : q, k, v, out_q, out_k, out_v
+      0 : position_ids
+    num_heads :
+      2 : q, k, v, out_q, out_k, out_v
+    broadcasts : position_ids
   backward : fused_rotary_position_embedding_grad
   doc : |
     Rotate q, k and v by sin and cos tables: a drop-in for Paddle's function of this name.
@@ -334,6 +394,14 @@
   kernel :
     func : fused_rwkv7_key
     data_type : k
+  sharding :
+    batch_size :
+      0 : k, rate, out_k, a, b
+    seq_len :
+      1 : k, rate, out_k, a, b
+    num_heads :
+      2 : k, rate, out_k, a, b
+      0 : k_k, k_a
   backward : fused_rwkv7_key_grad
   doc : |
     Prepare RWKV-7's k, a and b for `generalized_delta_rule`, in one pass.
@@ -361,6 +429,14 @@
   kernel :
     func : fused_rwkv7_output
     data_type : y
+  sharding :
+    batch_size :
+      0 : y, r, k, v, g, out
+    seq_len :
+      1 : y, r, k, v, g, out
+    num_heads :
+      2 : y, r, k, v, g, out
+      0 : r_k, weight, bias
   backward : fused_rwkv7_output_grad
   doc : |
     Compute RWKV-7's `(GroupNorm(y) + sum(r * k * r_k) * v) * g`, in one pass.
@@ -392,6 +468,11 @@
   kernel :
     func : fused_token_shift
     data_type : x
+  sharding :
+    batch_size :
+      0 : x, previous, last, out0, out1, out2, out3, out4, out5
+    channels :
+      -1 : x, mu0, mu1, mu2, mu3, mu4, mu5, previous, last, out0, out1, out2, out3, out4, out5
   backward : fused_token_shift_grad
   doc : |
     Mix each token with the one before, as `x + (x_prev - x) * mu`, for up to six mu in one pass.
@@ -417,6 +498,11 @@
   kernel :
     func : fused_trapezoid_weights
     data_type : dt
+  sharding :
+    batch_size :
+      0 : trap, dt, factor, gamma
+    num_heads :
+      1 : trap, dt, factor, gamma
   backward : fused_trapezoid_weights_grad
   doc : |
     Compute the weights of Mamba-3's trapezoid rule, in one pass.
@@ -445,6 +531,14 @@
   kernel :
     func : generalized_delta_rule
     data_type : r
+  save_attr : save
+  sharding :
+    batch_size :
+      0 : r, w, k, v, a, b, initial_state, mask, y, final_state, saved
+    num_heads :
+      1 if head_first else -2 : r, w, k, v, a, b, y
+      1 : initial_state, final_state, saved
+    broadcasts : initial_state
   backward : generalized_delta_rule_grad
   doc : |
     Run RWKV-7's recurrence, the generalized delta rule, over whole sequences.
@@ -490,6 +584,10 @@
   kernel :
     func : generalized_delta_rule_pool_step
     data_type : r
+  sharding :
+    num_heads :
+      1 if head_first else -2 : r, w, k, v, a, b, y
+      1 : state, new_state
   serves : generalized_delta_rule_step
 
 - op : generalized_delta_rule_step
@@ -501,6 +599,13 @@
   kernel :
     func : generalized_delta_rule_step
     data_type : r
+  sharding :
+    batch_size :
+      0 : r, w, k, v, a, b, state, y, new_state
+    num_heads :
+      1 if head_first else -2 : r, w, k, v, a, b, y
+      1 : state, new_state
+    broadcasts : state
   backward : generalized_delta_rule_step_grad
   doc : |
     Advance `generalized_delta_rule` by one token. The other arguments are that op's.

@@ -127,7 +127,7 @@ def _ours_qkv(shape: Shape, style: str) -> _Function:
     )
 
 
-def _heads(shape: Shape) -> list[Tensor]:
+def heads_for(shape: Shape) -> list[Tensor]:
     return [shape.random(count, shape.head_dim) for count in (shape.num_heads, shape.num_kv_heads)]
 
 
@@ -158,7 +158,7 @@ def row_for(table: str, shape: Shape, style: str, direction: str, ours: _Maker =
         table,
         f"{shape}, {style}",
         {
-            name: partial(_contender, make, _heads, shape, style, direction)
+            name: partial(_contender, make, heads_for, shape, style, direction)
             for name, make in makers.items()
         },
         tolerance=1e-2,

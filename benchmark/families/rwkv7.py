@@ -30,7 +30,7 @@ def _random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def _tokens(shape: _Shape) -> list[Tensor]:
+def tokens_for(shape: _Shape) -> list[Tensor]:
     """r, log d, k, v, a and b."""
     r, logits, k, v, direction, rate = (_random(*shape) for _ in range(6))
     unit = torch.nn.functional.normalize(direction, dim=-1)
@@ -60,7 +60,9 @@ def scan_of(
     ours: Function = partial(F.generalized_delta_rule, decay="log")
     scan = ours if name == OURS else fla_scan(direction == "training")
     return run_of(
-        lambda *x: scan(*x, cu_seqlens=bounds)[:1], [x.to(dtype) for x in _tokens(shape)], direction
+        lambda *x: scan(*x, cu_seqlens=bounds)[:1],
+        [x.to(dtype) for x in tokens_for(shape)],
+        direction,
     )
 
 
@@ -68,7 +70,7 @@ def exact_scan(
     shape: _Shape, dtype: torch.dtype = torch.bfloat16, bounds: Tensor | None = None
 ) -> Sequence[Tensor]:
     """The results of a training row for the sample, from the CPU kernel in float64."""
-    tokens = [x.to(dtype) for x in _tokens(shape)]
+    tokens = [x.to(dtype) for x in tokens_for(shape)]
     inputs = [x[SAMPLE].cpu().double().requires_grad_() for x in tokens]
     scan: Function = partial(F.generalized_delta_rule, decay="log")
     y = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())[0]
@@ -78,7 +80,7 @@ def exact_scan(
 
 def _step(name: str, in_place: bool) -> Run:
     batch_size, _, heads, dim = STEP_SHAPE
-    tokens, state = _tokens(STEP_SHAPE), _random(batch_size, heads, dim, dim).float()
+    tokens, state = tokens_for(STEP_SHAPE), _random(batch_size, heads, dim, dim).float()
     if name == OURS:
         rows = torch.arange(batch_size, device="cuda") if in_place else None
         step: Function = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)

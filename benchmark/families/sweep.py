@@ -64,6 +64,7 @@ def _rwkv7_rows() -> Iterator[Row]:
     drawn: list[Any] = [
         (*each, None) for each in _draw(4, BATCHES, LENGTHS, HEADS, HEAD_SIZES, DIRECTIONS, dtypes)
     ]
+    drawn.append((1, 4097, 2, 256, "training", dtypes[0], None))
     drawn.append((1, sum(UNEQUAL), 8, 64, "training", dtypes[0], _bounds()))
     for *sizes, direction, dtype, bounds in drawn:
         name = _name(

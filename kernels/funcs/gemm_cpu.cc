@@ -20,7 +20,8 @@ using GemmFunction = void(int, int, int, int, int, int, T, const T*, int, const 
 
 const SharedLibrary& OpenBlas() {
   static const SharedLibrary library = [] {
-    SharedLibrary opened({"libscipy_openblas.so"}, "Run `pip install scipy-openblas32`");
+    SharedLibrary opened({"libscipy_openblas.so", "libscipy_openblas.dylib"},
+                         "Run `pip install scipy-openblas32`");
     opened.Find<void(int)>("scipy_openblas_set_num_threads")(1);
     return opened;
   }();

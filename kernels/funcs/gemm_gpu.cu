@@ -117,7 +117,7 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
                                    static_cast<cudaStream_t>(context_.stream)),
                  "filling memory");
   }
-  const bool on_tensor_cores = (tf32_ || a.dtype != DType::kFloat32) && !getenv("NOPAD");
+  const bool on_tensor_cores = tf32_ || a.dtype != DType::kFloat32;
   if (!on_tensor_cores || std::min({out.rows, out.columns, a.columns}) < kShortSide ||
       double(out.rows) * out.columns * a.columns < kTermsForCopies) {
     return Call(out, a, b);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import warnings
@@ -13,14 +14,19 @@ from paddle.base import core
 from paddle.base.framework import in_dygraph_mode, in_pir_mode
 from paddle.base.layer_helper import LayerHelper
 
-from .. import _core
+from .. import _core, _fallback, _mesh
 from .._attributes import needs_no_grad, wrong_type
+from .._spec import Meta
+from .._specs import SPECS
 from . import gpu_check, registry
+from .arrays import PaddleArrays, device_of
 from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backward, is_tensor
 
 run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
 _ERROR_TYPES = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)}
+_ROCM = paddle.is_compiled_with_rocm()
+_HAS_MESHES = hasattr(core, "dtensor_to_local")
 _gpu_unchecked = paddle.is_compiled_with_cuda()
 
 
@@ -29,12 +35,6 @@ class Op:
         self,
         name: str,
         *,
-        inputs: tuple[str, ...],
-        optional: tuple[str, ...],
-        attrs: tuple[str, ...],
-        leads: tuple[int, ...],
-        differentiable: tuple[int, ...],
-        overwritten: dict[int, int],
         costly: tuple[int, ...],
         input_slots: list[str],
         output_slots: list[str],
@@ -44,36 +44,51 @@ class Op:
         self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
         self._call_directly = registry.direct_function(_core.all_ops().index(self._core))
-        self._name = self._core.public_name
-        self._inputs = inputs
+        self._spec = spec = SPECS[name]
+        self._name, self._inputs, self._leads = spec.public_name, spec.inputs, spec.leads
         # None comes first, since a check for a static variable is slow.
         self._accepted = [
-            (type(None), *TENSOR_TYPES) if n in optional else TENSOR_TYPES for n in inputs
+            (type(None), *TENSOR_TYPES) if n in spec.optional else TENSOR_TYPES for n in spec.inputs
         ]
-        self._attrs = attrs
-        self._leads = leads
-        self._differentiable = differentiable
+        self._differentiable = differentiable = spec.differentiable
         self._constant = [
-            i for i in range(len(inputs)) if differentiable and i not in differentiable
+            i for i in range(len(spec.inputs)) if differentiable and i not in differentiable
         ]
-        self._overwritten = overwritten
+        self._overwritten = spec.overwritten
         self._costly = costly
         self._input_slots = input_slots
         self._output_slots = output_slots
         self._may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
-        self._settings = functools.lru_cache(maxsize=256)(self._format)
+        self._settings = functools.lru_cache(maxsize=256)(spec.settings)
 
     def call(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> list[Tensor | None]:
         if _gpu_unchecked:
             _warn_about_gpu(inputs[self._leads[0]])
         eager = in_dygraph_mode()
         try:
-            if eager and not self._overwritten and not expects_backward(inputs):
+            if (
+                eager
+                and not (self._overwritten or _fallback.forced or _ROCM)
+                and not expects_backward(inputs)
+            ):
                 outputs: list[Tensor | None] | None = self._call_directly(inputs, attrs)
                 if outputs:
                     return outputs
             if not all(map(isinstance, inputs, self._accepted)):
                 self._reject(inputs)
+            if eager and self._overwritten and expects_backward(inputs):
+                raise needs_no_grad(self._name)
+            if any(map(_is_dist, inputs)):
+                if not _HAS_MESHES:
+                    raise NotImplementedError(f"{self._name}: distributed tensors need Paddle 3")
+                from .auto_parallel import ENGINE
+
+                return _mesh.run(
+                    ENGINE, self._spec, self.call, inputs, attrs, self._infer(inputs, attrs)
+                )
+            device = "ROCm" if _ROCM else device_of(inputs[self._leads[0]])
+            if _fallback.forced or device not in ("cpu", "gpu"):
+                return self._fall_back(inputs, attrs, device)
             costly = any(inputs[index] is not None for index in self._costly)
             name = self._full_op if costly else self._lean_op
             if eager:
@@ -85,8 +100,6 @@ class Op:
             raise
 
     def _run_eagerly(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
-        if self._overwritten and expects_backward(given):
-            raise needs_no_grad(self._name)
         for index in self._overwritten.values():
             if not given[index].is_contiguous():  # Paddle would update a copy
                 problem = "is updated in place, so it must be contiguous"
@@ -111,7 +124,7 @@ class Op:
     def _append_op(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
         """hosts/paddle/adapter.cc explains the placeholders."""
         # An error inside Paddle 3's program builder would abort the process.
-        metas = self._core.infer_meta([_meta(x) for x in given], attrs)
+        metas = self._infer(given, attrs)
         absent = [slot for slot, meta in zip(self._output_slots, metas, strict=True) if not meta]
         for index in self._differentiable:
             if given[index] is None:
@@ -145,11 +158,17 @@ class Op:
         )
         return outputs
 
-    def _format(self, attrs: tuple[Any, ...]) -> list[str]:
-        return [
-            f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
-            for name, value in zip(self._attrs, attrs, strict=True)
-        ]
+    def _infer(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> list[Meta | None]:
+        return self._core.infer_meta([_meta(x) for x in inputs], attrs)
+
+    def _fall_back(self, inputs: Sequence[Any], attrs: tuple[Any, ...], device: str) -> list[Any]:
+        metas = self._infer(inputs, attrs)
+        _fallback.warn_once(self._name, device)
+        with paddle.amp.auto_cast(enable=False) if autocasting() else contextlib.nullcontext():
+            outputs = _fallback.run(PaddleArrays(), self._spec, inputs, attrs, metas)
+        for index, source in self._overwritten.items():
+            outputs[index] = paddle.assign(outputs[index], inputs[source])
+        return outputs
 
     def _reject(self, inputs: Sequence[Any]) -> None:
         for name, value, accepted in zip(self._inputs, inputs, self._accepted, strict=True):
@@ -164,6 +183,10 @@ class Op:
         if not mixed or not autocasting():
             return None
         return [x.cast("float32") if index in leads else x for index, x in enumerate(inputs)]
+
+
+def _is_dist(tensor: Any) -> bool:
+    return hasattr(tensor, "is_dist") and bool(tensor.is_dist())
 
 
 def _meta(tensor: Any) -> tuple[list[int], str] | None:

@@ -16,12 +16,12 @@ from paddle.base import core
 from paddle.base.framework import OpProtoHolder
 from paddle.utils.cpp_extension import extension_utils
 
-from . import build
+from .._adapters.frameworks import paddle_adapter
 
 # Paddle 3's `paddle::inference::RegisterAllCustomOperator(bool use_pir)`.
 _REGISTER_STATICALLY = "_ZN6paddle9inference25RegisterAllCustomOperatorEb"
 
-_PATH = str(build.adapter())
+_PATH = str(paddle_adapter().path())
 _adapter = ctypes.PyDLL(_PATH)
 # Takes an op's place in `_core.all_ops()`; hosts/paddle/direct.h explains the rest.
 direct_function = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 2)(("seqfuse_direct_function", _adapter))

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import _core
+from .. import _core, _shapes
 
 Tensors = Sequence[torch.Tensor | None]
 
-_DTYPES = {
+DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
@@ -20,7 +20,7 @@ _DTYPES = {
 
 def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.device) -> Tensors:
     def allocate(shape: tuple[int, ...], dtype: str) -> tuple[torch.Tensor, int]:
-        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+        tensor = torch.empty(shape, dtype=DTYPES[dtype], device=device)
         return tensor, tensor.data_ptr()
 
     capsules = [None if tensor is None else torch._C._to_dlpack(tensor) for tensor in inputs]
@@ -32,29 +32,12 @@ def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.devic
 
 
 def infer(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.device) -> Tensors:
-    """Symbolic sizes stay so, unless an output's size is computed from them."""
-    present = [tensor for tensor in inputs if tensor is not None]
-    symbols = {str(size): size for t in present for size in t.shape if not isinstance(size, int)}
-    while True:
-        codes = {name: -2 - index for index, name in enumerate(symbols)}
-        metas = [None if tensor is None else _meta(tensor, codes) for tensor in inputs]
-        outputs = op.infer_meta(metas, attrs)
-        used = {size for output in outputs if output for size in output[0]}
-        if -1 not in used or not symbols:
-            break
-        # The sizes that no output repeats are the likely cause, so they are fixed first.
-        kept = {name: size for name, size in symbols.items() if codes[name] in used}
-        symbols = kept if len(kept) < len(symbols) else {}
-    sizes = {codes[name]: size for name, size in symbols.items()}
+    metas = [None if x is None else (x.shape, dtype_name(x)) for x in inputs]
     return tuple(
-        output
-        and torch.empty(
-            [sizes.get(size, size) for size in output[0]], dtype=_DTYPES[output[1]], device=device
-        )
-        for output in outputs
+        None if meta is None else torch.empty(meta[0], dtype=DTYPES[meta[1]], device=device)
+        for meta in _shapes.infer(op, metas, attrs)
     )
 
 
-def _meta(tensor: torch.Tensor, codes: dict[str, int]) -> tuple[list[int], str]:
-    shape = [codes.get(str(size)) or int(size) for size in tensor.shape]
-    return shape, str(tensor.dtype).removeprefix("torch.")
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

@@ -2,63 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
-from .. import _core
+from .. import _core, _fallback, _mesh
 from .._attributes import needs_no_grad, wrong_type
+from .._spec import Meta
+from .._specs import SPECS
 from . import _kernel
+from ._arrays import TorchArrays
 from ._kernel import Tensors
 
 _LIBRARY = torch.library.Library("seqfuse", "DEF")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_KERNEL_DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
 _MIXABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
-class Source(NamedTuple):
-    """Where a backward op's input comes from. codegen/spec.py describes this and Gradient."""
-
-    kind: str
-    position: int
-    only_with: tuple[int, ...]
-
-
-class Gradient(NamedTuple):
-    op: str
-    sources: tuple[Source, ...]
-    targets: tuple[int | None, ...]
-    unless: tuple[int, ...]
-
-
 class Op:
-    _by_name: ClassVar[dict[str, Op]] = {}
+    by_name: ClassVar[dict[str, Op]] = {}
 
-    def __init__(
-        self,
-        name: str,
-        schema: str,
-        *,
-        inputs: tuple[str, ...],
-        optional: tuple[str, ...],
-        leads: tuple[int, ...],
-        dynamic: Sequence[bool],
-        overwritten: dict[int, int],
-        gradient: Gradient | None = None,
-    ) -> None:
-        """The registered op leaves out the outputs in `overwritten`, which are its inputs."""
+    def __init__(self, name: str, schema: str) -> None:
+        """The registered op leaves out the outputs that are made in place, which are its inputs."""
+        self._spec = spec = SPECS[name]
         self._core = _core.find_op(name)
-        self._name = self._core.public_name
-        self._overwritten = overwritten
-        self._inputs = inputs
-        self._optional = optional
-        self._leads = leads
-        self._dynamic = dynamic
-        self._gradient = gradient
-        self._by_name[name] = self
+        self.by_name[name] = self
 
-        count = len(inputs)
+        count, overwritten = len(spec.inputs), spec.overwritten
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         self._overload = getattr(torch.ops.seqfuse, name).default
         self._single = len(self._overload._schema.returns) == 1
@@ -77,7 +50,7 @@ class Op:
             self.save(ctx, inputs[:count], inputs[count:], (output,) if self._single else output)
 
         def backward(ctx: Any, *grads: Any) -> Any:
-            return (*self.backward(ctx, grads), *[None] * len(dynamic))
+            return (*self.backward(ctx, grads), *[None] * len(spec.attrs))
 
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, fake, lib=_LIBRARY)
@@ -88,86 +61,107 @@ class Op:
 
     def call(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         """Plain eager calls skip the dispatcher, which costs more than a small kernel."""
-        plain, needs_grad = not torch.compiler.is_compiling(), False
-        for name, tensor in zip(self._inputs, inputs, strict=True):
+        spec, plain, needs_grad = self._spec, not torch.compiler.is_compiling(), False
+        for name, tensor in zip(spec.inputs, inputs, strict=True):
             if isinstance(tensor, torch.Tensor):
                 needs_grad = needs_grad or tensor.requires_grad
                 plain = plain and _is_plain(tensor)
-            elif tensor is not None or name not in self._optional:
-                raise wrong_type(self._name, name, "a PyTorch tensor", tensor)
+            elif tensor is not None or name not in spec.optional:
+                raise wrong_type(spec.public_name, name, "a PyTorch tensor", tensor)
         inputs = self._promote(inputs)
         needs_grad = needs_grad and torch.is_grad_enabled()
-        if needs_grad and self._overwritten:
-            raise needs_no_grad(self._name)
+        if needs_grad and spec.overwritten:
+            raise needs_no_grad(spec.public_name)
+        if not plain and any(hasattr(tensor, "device_mesh") for tensor in inputs):
+            from ._dtensor import ENGINE
+
+            return _mesh.run(ENGINE, spec, self.call, inputs, attrs, self._metas(inputs, attrs))
+        device = self._device(inputs)
+        if (_fallback.forced or device.type not in _KERNEL_DEVICES) and "_grad" not in spec.name:
+            return self._fall_back(inputs, attrs, device)
         if not plain or _is_intercepted():
-            returned = self._overload(*inputs, *attrs)
-            outputs = [returned] if self._single else list(returned)
-            for index, source in self._overwritten.items():
-                outputs.insert(index, inputs[source])
-            return outputs
+            return self._dispatch(inputs, attrs)
         if needs_grad:
             return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
         return self.run(inputs, attrs)
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         outputs = _kernel.run(self._core, inputs, attrs, self._device(inputs))
-        for index, source in self._overwritten.items():
+        for index, source in self._spec.overwritten.items():
             if (tensor := inputs[source]) is not None:
                 torch.autograd.graph.increment_version(tensor)
             outputs = (*outputs[:index], tensor, *outputs[index + 1 :])
         return outputs
 
     def save(self, ctx: Any, inputs: Tensors, attrs: Sequence[Any], outputs: Tensors) -> None:
-        gradient = self._gradient
+        gradient = self._spec.gradient
         ctx.set_materialize_grads(False)
         ctx.attrs = attrs
-        ctx.differentiable = gradient and all(inputs[index] is None for index in gradient.unless)
-        if not gradient or not ctx.differentiable:
-            return
-        pools = {"input": inputs, "output": outputs, "grad": (None,) * len(outputs)}
-        ctx.save_for_backward(
-            *[
-                pools[kind][position]
-                if not only_with or any(inputs[index] is not None for index in only_with)
-                else None
-                for kind, position, only_with in gradient.sources
-            ]
-        )
+        ctx.differentiable = gradient and gradient.exists_for(inputs)
+        if gradient and ctx.differentiable:
+            ctx.save_for_backward(*gradient.saved(inputs, outputs))
 
     def backward(self, ctx: Any, grads: Tensors) -> Tensors:
-        results: list[torch.Tensor | None] = [None] * len(self._inputs)
+        gradient = self._spec.gradient
+        results: list[torch.Tensor | None] = [None] * len(self._spec.inputs)
         if all(grad is None for grad in grads):
             return results
-        if not self._gradient or not ctx.differentiable:
-            order = "second derivative" if self._name.endswith("_grad") else "gradient"
-            raise RuntimeError(f"{self._name.removesuffix('_grad')}: this call has no {order}")
-        inputs = [
-            grads[source.position] if source.kind == "grad" else saved
-            for source, saved in zip(self._gradient.sources, ctx.saved_tensors, strict=True)
-        ]
-        outputs = self._by_name[self._gradient.op].call(inputs, ctx.attrs)
-        for target, grad in zip(self._gradient.targets, outputs, strict=True):
+        if not gradient or not ctx.differentiable:
+            raise self._spec.no_gradient()
+        outputs = self.by_name[gradient.op].call(
+            gradient.completed(ctx.saved_tensors, grads), ctx.attrs
+        )
+        for target, grad in zip(gradient.targets, outputs, strict=True):
             if target is not None and ctx.needs_input_grad[target]:
                 results[target] = grad
         return results
 
+    def _dispatch(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
+        returned = self._overload(*inputs, *attrs)
+        outputs = [returned] if self._single else list(returned)
+        for index, source in self._spec.overwritten.items():
+            outputs.insert(index, inputs[source])
+        return outputs
+
+    def _fall_back(self, inputs: Tensors, attrs: Sequence[Any], device: torch.device) -> Tensors:
+        metas = self._metas(inputs, attrs)
+        _warn_once(self._spec.public_name, device.type)
+        autocasts = torch.amp.is_autocast_available(device.type)
+        with torch.autocast(device.type, enabled=False) if autocasts else contextlib.nullcontext():
+            outputs = _fallback.run(TorchArrays(), self._spec, inputs, attrs, metas)
+        for index, source in self._spec.overwritten.items():
+            if (pool := inputs[source]) is not None:
+                outputs[index] = pool.copy_(outputs[index])
+        return outputs
+
+    def _metas(self, inputs: Tensors, attrs: Sequence[Any]) -> list[Meta | None]:
+        """InferMeta, in a way that `torch.compile` can trace."""
+        blanks = [
+            None if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta")
+            for x in inputs
+        ]
+        outputs = self._dispatch(blanks, attrs)
+        return [None if y is None else (tuple(y.shape), _kernel.dtype_name(y)) for y in outputs]
+
     def _infer(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
-        fixed = [None if free else attr for attr, free in zip(attrs, self._dynamic, strict=True)]
+        pairs = zip(self._spec.attrs, attrs, strict=True)
+        fixed = [None if name in self._spec.dynamic else attr for name, attr in pairs]
         return _kernel.infer(self._core, inputs, fixed, self._device(inputs))
 
     def _device(self, inputs: Tensors) -> torch.device:
-        for index in self._leads:
+        for index in self._spec.leads:
             if (tensor := inputs[index]) is not None:
                 return tensor.device
-        raise wrong_type(self._name, self._inputs[self._leads[0]], "a PyTorch tensor", None)
+        name = self._spec.inputs[self._spec.leads[0]]
+        raise wrong_type(self._spec.public_name, name, "a PyTorch tensor", None)
 
     def _promote(self, inputs: Tensors) -> Tensors:
         """Under autocast, data inputs of mixed precision meet in float32."""
-        dtypes = {x.dtype for index in self._leads if (x := inputs[index]) is not None}
+        dtypes = {x.dtype for index in self._spec.leads if (x := inputs[index]) is not None}
         if len(dtypes) < 2 or not torch.is_autocast_enabled(self._device(inputs).type):
             return inputs
         return [
-            x.float() if x is not None and index in self._leads and x.dtype in _MIXABLE else x
+            x.float() if x is not None and index in self._spec.leads and x.dtype in _MIXABLE else x
             for index, x in enumerate(inputs)
         ]
 
@@ -186,6 +180,13 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Tensors:
         return (*ctx.op.backward(ctx, grads), None)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_once(op: str, device: str) -> bool:
+    """`torch.compile` calls it while tracing."""
+    _fallback.warn_once(op, device)
+    return True
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

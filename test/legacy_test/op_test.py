@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 import pytest
+from runners import FURTHER_MODES
 from runners.base import as_tuple
 
 DTYPES = {
@@ -125,13 +126,23 @@ class OpTest:
 
         cls.test_case, cls.test_reference_gradients = test_case, test_reference_gradients
 
+    @pytest.mark.runners(modes=["eager", "fallback"])
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_random_cases(self, eager, dtype):
-        for seed in range(self.random_count):
+        for seed in range(0, self.random_count, eager.random_stride):
             case = self.random_case(np.random.default_rng([seed, list(DTYPES).index(dtype)]))
             if eager.has_empty_tensors or all(array.size for array in case.inputs.values()):
                 shapes = {name: array.shape for name, array in case.inputs.items()}
                 self.check(eager, dtype, case, f"seed {seed}, {shapes}, {case.attrs}: ")
+
+    @pytest.mark.runners(
+        hosts=["jax", "keras"], modes=[*FURTHER_MODES["jax"], *FURTHER_MODES["keras"]]
+    )
+    def test_transforms_and_models(self, runner):
+        for name, case in self.cases.items():
+            self.check(
+                runner, "bfloat16" if runner.device == "gpu" else "float32", case, f"{name}: "
+            )
 
     def test_frozen_inputs(self, runner):
         for case in self.cases.values():

@@ -9,6 +9,7 @@ from mamba3_cases import cut, make_case
 from op_test import DTYPES, GPU_DTYPES, TOLERANCES, Case, OpTest, assert_close, widened
 from reference import mamba3
 from reference.mamba3 import STATE
+from runners import kernels_only
 
 OP = "fused_mamba3_scan"
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
@@ -49,6 +50,7 @@ def run(runner, case, dtype, seeds=()):
 @each_half
 @pytest.mark.parametrize("dims", [(64, 64), (64, 128), (128, 64), (128, 128)], ids=str)
 @pytest.mark.parametrize("chunks", ["", "1", "2"])
+@kernels_only
 def test_segments(eager, chunks, dims, dtype, monkeypatch):
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     bounds = [0, 20, 20, 276, 410]
@@ -85,6 +87,8 @@ def test_long_sequences_and_large_heads(eager, shape, dtype):
 @each_dtype
 def test_the_turn_is_right_at_token_65536(eager, dtype):
     """Only the first token and the last 64 have a v, and nothing decays."""
+    if eager.mode == "fallback" and dtype != "float32":
+        pytest.skip("the fallback widens its inputs, and takes long over these")
     seq_len = 65537
     case = make_case((1, seq_len, 1, 8, 16), angles=8, output_final_state=True, without="dz")
     case.inputs["angles"] += 1
@@ -190,5 +194,7 @@ def test_bad_arguments(runner, change, error, message):
 
 @pytest.mark.runners(devices=["gpu"])
 def test_the_gpu_has_no_float64(eager):
-    with pytest.raises(TypeError, match="v must be float32, float16 or bfloat16 on the GPU"):
+    with pytest.raises(
+        eager.kernel_errors or TypeError, match="v must be float32, float16 or bfloat16 on the GPU"
+    ):
         run(eager, make_case((1, 2, 1, 4, 4)), "float64")

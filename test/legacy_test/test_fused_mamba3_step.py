@@ -97,7 +97,9 @@ def test_a_bad_index_raises_or_gives_nan(eager, index, key_dim, monkeypatch):
             assert_close(pool, expected, 1e-5)
         monkeypatch.setenv("SEQFUSE_CHECK", "1")
     tensors = eager.tensors(inputs, ())
-    with pytest.raises(ValueError, match=f"{OP}: state_indices must be -1, or .* but has {index}"):
-        call(eager.F, OP, **tensors)
+    with pytest.raises(
+        eager.kernel_errors, match=f"{OP}: state_indices must be -1, or .* but has {index}"
+    ):
+        eager.array(call(eager.F, OP, **tensors)[0])
     for name in STATE:
         np.testing.assert_array_equal(eager.array(tensors[name]), inputs[name])

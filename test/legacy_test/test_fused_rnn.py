@@ -9,6 +9,7 @@ import rnn_cases
 from op_test import DTYPES, GPU_DTYPES, OpTest, assert_close
 from reference import rnn
 from rnn_cases import make_case
+from runners import kernels_in_paddle_and_torch
 
 MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h"], "float32")
 
@@ -261,11 +262,14 @@ def test_bad_arguments(runner, change, error, message):
 
 @pytest.mark.runners(devices=["gpu"])
 def test_float64_is_for_the_cpu(eager):
-    with pytest.raises(TypeError, match="x must be float32, float16 or bfloat16 on the GPU"):
+    with pytest.raises(
+        eager.kernel_errors or TypeError, match="x must be float32, float16 or bfloat16 on the GPU"
+    ):
         eager.call("fused_gru", **make_case("gru", (2, 5, 4, 3)).inputs)
 
 
 @each_cell
+@kernels_in_paddle_and_torch
 def test_there_is_no_second_derivative(eager, cell):
     inputs = float32(make_case(cell, (2, 5, 3, 3), ()))
     tensors = eager.tensors(inputs, ["x"])

@@ -6,6 +6,7 @@ import pytest
 from op_test import Case, OpTest, assert_close, normal
 from reference import rope
 from rope_options import STYLES, random_options, random_sizes
+from runners import kernels_in_paddle_and_torch
 
 C, S = math.cos(1), math.sin(1)
 HALF = {"style": "half"}
@@ -147,8 +148,8 @@ def zeros(*shape, dtype="float32"):
         ({"k": zeros(2, 3, 1, 8, dtype="float16")}, TypeError, "k must be float32 like q, but is"),
         ({"q": zeros(2, 3, 1, 8, dtype="int32")}, TypeError, "q must be float16, .* but is int32"),
         ({"q": zeros(2, 3, 1, 7)}, ValueError, "head_dim .* must be even, but is 7"),
-        ({"q": None}, TypeError, "q must be a .* tensor, but is None"),
-        ({"k": [1.0]}, TypeError, "k must be a .* tensor, but is of type list"),
+        ({"q": None}, TypeError, "q must be a .* (tensor|array), but is None"),
+        ({"k": [1.0]}, TypeError, "k must be a .* (tensor|array), but is of type list"),
         ({"style": "neox"}, ValueError, "style must be 'half' or 'interleaved', but is 'neox'"),
         ({"style": True}, TypeError, "style must be a str, but is of type bool"),
         ({"base": 0}, ValueError, "base must be positive and finite, but is 0"),
@@ -194,6 +195,7 @@ def test_sizes_that_a_static_program_learns_when_it_runs(runner, arguments, mess
 
 
 @pytest.mark.parametrize("names", ["q", "qk"])
+@kernels_in_paddle_and_torch
 def test_second_derivatives(eager, names):
     """The gradient is linear in the output's, so its own gradient is the op again."""
     inputs = {name: x for name, x in heads().items() if name in names}
@@ -206,6 +208,7 @@ def test_second_derivatives(eager, names):
     assert_close(eager.array(second[0]), rope.fused_rope(direction, offset=3, **HALF)[0][0], 1e-9)
 
 
+@kernels_in_paddle_and_torch
 def test_a_norm_has_no_second_derivative(eager):
     q, weight, seed = (
         eager.tensor(x, True) for x in (normal(1, 2, 1, 8), normal(8), normal(1, 2, 1, 8))

@@ -17,6 +17,7 @@ from op_test import (
     widened,
 )
 from reference import mamba3
+from runners import kernels_in_paddle_and_torch
 
 FORWARD = ("trap", "dt")
 BACKWARD = (*FORWARD, "dfactor", "dgamma_diag")
@@ -111,6 +112,7 @@ def test_bad_bounds_raise_or_give_nan(eager, monkeypatch):
         eager.call("bwd_dtrap_ddt", **inputs)
 
 
+@kernels_in_paddle_and_torch
 def test_bwd_dtrap_ddt_has_no_gradient(eager):
     inputs = TestBwdDtrapDdt().rounded(make_case(BACKWARD, (1, 1, 4)), "float32")
     with pytest.raises((RuntimeError, ValueError), match="this call has no gradient"):

@@ -8,6 +8,7 @@ import pytest
 from delta_rule_cases import make_case
 from op_test import DTYPES, GPU_DTYPES, TOLERANCES, OpTest, assert_close
 from reference import rwkv7
+from runners import kernels_in_paddle_and_torch, kernels_only
 
 OP = "generalized_delta_rule"
 HALVES = ["bfloat16", "float16"]
@@ -64,6 +65,7 @@ def test_every_decay_is_right(eager, d, form, dim, dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 @each_dim
 @pytest.mark.parametrize("chunks", ["", "1", "3"])
+@kernels_only
 def test_rare_hard_chunks_and_segments(eager, chunks, dim, dtype, monkeypatch):
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     mask = np.arange(230)[None] % 11
@@ -187,7 +189,7 @@ def zeros(*shape, dtype="float32"):
             ValueError,
             "decay must be 'double_exp', 'log' or 'logit', but is 'exp'",
         ),
-        ({"b": None}, TypeError, "b must be a .* tensor, but is None"),
+        ({"b": None}, TypeError, "b must be a .* (tensor|array), but is None"),
     ],
 )
 def test_bad_arguments(runner, change, error, message):
@@ -197,12 +199,15 @@ def test_bad_arguments(runner, change, error, message):
 
 @pytest.mark.runners(devices=["gpu"])
 def test_the_gpus_limits_are_named(eager):
-    with pytest.raises(TypeError, match="r must be float32, float16 or bfloat16 on the GPU"):
+    with pytest.raises(
+        eager.kernel_errors or TypeError, match="r must be float32, float16 or bfloat16 on the GPU"
+    ):
         run(eager, make_case((1, 2, 1, 4, 4)), "float64")
     with pytest.raises(ValueError, match="r must have key_dim <= 2048 on the GPU, but has 2049"):
         run(eager, make_case((1, 2, 1, 2049, 4)), "float32")
 
 
+@kernels_in_paddle_and_torch
 def test_there_is_no_second_derivative(eager):
     inputs = TEST.rounded(make_case((1, 3, 1, 4, 4)), "float32")
     tensors = eager.tensors(inputs, ["k"])

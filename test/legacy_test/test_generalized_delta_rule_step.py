@@ -93,8 +93,10 @@ def test_a_bad_index_raises_or_gives_nan(eager, index, dim, monkeypatch):
         assert_close(pool, stepped(inputs)[1], 1e-5)
         monkeypatch.setenv("SEQFUSE_CHECK", "1")
     tensors = eager.tensors(inputs, ())
-    with pytest.raises(ValueError, match=f"{OP}: state_indices must be -1, or .* but has {index}"):
-        getattr(eager.F, OP)(**tensors)
+    with pytest.raises(
+        eager.kernel_errors, match=f"{OP}: state_indices must be -1, or .* but has {index}"
+    ):
+        eager.array(getattr(eager.F, OP)(**tensors)[0])
     np.testing.assert_array_equal(eager.array(tensors["state"]), inputs["state"])
 
 
@@ -105,13 +107,14 @@ def test_what_a_pool_cannot_do_is_named(eager):
         eager.call(OP, **{**inputs, "state_indices": np.array([1, 1])})
     with pytest.raises(TypeError, match=f"{OP}: state must be float32, but is float16"):
         eager.call(OP, **{**inputs, "state": inputs["state"].astype("float16")})
-    with pytest.raises(RuntimeError, match=f"{OP}: an update in place has no gradient"):
-        step(**eager.tensors(inputs, ["k"]))
+    if eager.host != "jax":  # which returns a new pool
+        with pytest.raises(RuntimeError, match=f"{OP}: an update in place has no gradient"):
+            step(**eager.tensors(inputs, ["k"]))
     with pytest.raises(ValueError, match=r"r must be \[batch_size, 1, num_heads, key_dim\]"):
         eager.call(OP, **{**inputs, "r": np.zeros((2, 2, 2, 64), "float32")})
 
 
-@pytest.mark.runners(devices=["cpu"])
+@pytest.mark.runners(hosts=["paddle", "torch"], modes=["eager"], devices=["cpu"])
 def test_a_view_of_a_pool_is_updated_or_refused(eager):
     inputs = pool_inputs("float32", [1, 2])
     tensors = eager.tensors(inputs, ())

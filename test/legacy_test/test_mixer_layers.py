@@ -20,6 +20,8 @@ LAYERS = {
 each_layer = pytest.mark.parametrize("name", LAYERS)
 X = np.random.default_rng(0).standard_normal((2, 21, 32), "float32")
 
+pytestmark = runners.kernels_in_paddle_and_torch
+
 
 def layers_of(runner):
     if not runner.own_kernels_work:

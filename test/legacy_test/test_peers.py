@@ -20,7 +20,7 @@ torch = runners.require_host("torch")
 
 from seqfuse.torch import nn  # noqa: E402
 
-pytestmark = [pytest.mark.slow, pytest.mark.runners(hosts=["torch"])]
+pytestmark = [pytest.mark.slow, pytest.mark.runners(hosts=["torch"], modes=["eager"])]
 on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 import seqfuse  # noqa: E402
 from seqfuse.torch import nn  # noqa: E402
 
-pytestmark = pytest.mark.runners(hosts=["torch"])
+pytestmark = pytest.mark.runners(hosts=["torch"], modes=["eager"])
 on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 each_cell = pytest.mark.parametrize("cell", ["LSTM", "GRU"])
 

@@ -24,7 +24,9 @@ def test_the_last_token_equals_a_call_on_it_alone(eager, rotary_dim, normed):
         return torch.cat([y[:, -1], grad[:, -1]])
 
     assert q.numel() > 2**31
-    assert torch.equal(last_token(q, 0), last_token(q[:, -1:], SEQ_LEN - 1))
+    # A small call's kernel adds up a norm in another order, so that case takes more tokens.
+    count = 512 if normed else 1
+    assert torch.equal(last_token(q, 0), last_token(q[:, -count:], SEQ_LEN - count))
 
 
 def test_the_packed_op_and_the_op_with_tables(eager):

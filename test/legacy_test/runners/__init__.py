@@ -17,9 +17,18 @@ MODES = {
         "recompute",
         "side_stream",
         "cuda_graph",
+        "fallback",
     ],
-    "torch": ["eager", "autocast", "compile", "opcheck", "side_stream", "cuda_graph"],
+    "torch": ["eager", "autocast", "compile", "opcheck", "side_stream", "cuda_graph", "fallback"],
+    "jax": ["eager", "jit", "fallback"],
+    "keras": [],
 }
+# These run only where a test names them.
+FURTHER_MODES = {"jax": ["checkpoint", "vmap", "scan", "shard_map"], "keras": ["direct", "saved"]}
+
+kernels_only = pytest.mark.runners(modes=["eager"])  # for tests of how the kernels work
+# For tests of layers, of updates in place, or of what the kernels leave out.
+kernels_in_paddle_and_torch = pytest.mark.runners(hosts=["paddle", "torch"], modes=["eager"])
 GPU_ONLY_MODES = ["side_stream", "cuda_graph"]
 
 chosen_hosts = list(MODES)
@@ -29,9 +38,10 @@ def combinations(hosts=MODES, modes=None, devices=("cpu", "gpu")):
     return [
         (host, mode, device)
         for host in hosts
-        for mode in MODES[host]
+        for mode in MODES[host] + FURTHER_MODES.get(host, [])
         for device in devices
-        if (modes is None or mode in modes) and (device == "gpu" or mode not in GPU_ONLY_MODES)
+        if mode in (MODES[host] if modes is None else modes)
+        if mode not in (["fallback"] if device == "gpu" else GPU_ONLY_MODES)
     ]
 
 

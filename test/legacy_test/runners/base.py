@@ -24,12 +24,18 @@ class BaseRunner:
     host = None
     has_empty_tensors = True
     own_kernels_work = True
+    kernel_errors = ()  # what a fault that only the kernel finds raises, if not its own type
 
     updated = ()  # the inputs that the function may change
 
     def __init__(self, mode, device):
         self.mode = mode
         self.device = device
+
+    @property
+    def random_stride(self):
+        """A slow runner takes only every n-th seed of the property tests."""
+        return (8 if self.host == "jax" else 1) * (3 if self.mode == "fallback" else 1)
 
     def run(self, function, inputs, wrt=(), output_grads=()):
         """Returns the outputs of `function(**tensors)`, and the gradients by input name.
@@ -38,6 +44,10 @@ class BaseRunner:
         backward pass returns None for the gradients.
         """
         return getattr(self, f"run_{self.mode}")(function, inputs, list(wrt), output_grads)
+
+    def run_fallback(self, *arguments):
+        """The fixture forces it."""
+        return self.run_eager(*arguments)
 
     def run_in_place(self, function, inputs, updated):
         """The outputs of a function that changes these inputs, and returns them after its first."""

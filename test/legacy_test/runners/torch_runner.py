@@ -52,6 +52,11 @@ class Runner(BaseRunner):
         return tensor.numpy()
 
     def gradients(self, outputs, sources, output_grads, **options):
+        if self.mode == "fallback":  # where an output may not depend on any source
+            pairs = [(y, g) for y, g in zip(outputs, output_grads, strict=True) if y.requires_grad]
+            if not pairs:
+                return [None] * len(sources)
+            outputs, output_grads = zip(*pairs, strict=True)
         return torch.autograd.grad(outputs, sources, output_grads, allow_unused=True, **options)
 
     def run_autocast(self, function, *rest):

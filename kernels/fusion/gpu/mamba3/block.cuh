@@ -135,7 +135,7 @@ class Block {
   // image of W's panels, and then a float for each thread, which holds theta many times over.
   __device__ __forceinline__ void SaveCheckpoint(int chunk, Panel* state,
                                                  const float (&theta)[kCount]) const {
-    uint4* to = Saved(chunk - 1, kChunk);
+    uint4* to = Saved(chunk - 1);
     uint4 pieces[kCount * kOwn];
 #pragma unroll
     for (int i = 0; i < kCount * kOwn; ++i)
@@ -149,7 +149,7 @@ class Block {
   // Null panels are not wanted.
   __device__ __forceinline__ void FetchCheckpoint(int chunk, Panel* state, float* theta) const {
     if (StartsSequence(chunk)) return;
-    const uint4* from = Saved(chunk - 1, kChunk);
+    const uint4* from = Saved(chunk - 1);
     if (threadIdx.x < kThreads / 4)
       CopyAsync(theta + 4 * threadIdx.x, from + kStateVectors + threadIdx.x, true);
     if (!state) return;
@@ -167,7 +167,7 @@ class Block {
   __device__ void ClearLastCheckpoint() const {
     if (!span.Ends() || length == 0) return;
     const int tokens = TokensIn(Chunks() - 1);
-    uint4* first = Saved(Chunks() - 1, tokens);
+    uint4* first = Saved(Chunks() - 1);
     for (int i = threadIdx.x; i < tokens * kSavedVectors; i += kThreads) first[i] = {};
   }
 
@@ -307,10 +307,10 @@ class Block {
            threadIdx.x;
   }
 
-  __device__ uint4* Saved(int chunk, int tokens) const {
+  __device__ uint4* Saved(int chunk) const {
     const int parts = w.heads * w.slices, own = blockIdx.x - slot * parts;
-    const int64_t token = span.batch * w.seq_len + span.begin + chunk * kChunk;
-    return static_cast<uint4*>(w.saved.data) + (token * parts + own * tokens) * kSavedVectors;
+    const int64_t token = (span.batch * parts + own) * w.seq_len + span.begin + chunk * kChunk;
+    return static_cast<uint4*>(w.saved.data) + token * kSavedVectors;
   }
 
   const ChunkedParams& params_;

@@ -1,6 +1,6 @@
 // The recurrence for a large batch on Hopper, forward and backward. As in persistent.cuh, blocks
 // exchange through L2, and backward a team completes the sums. But a counter announces each vector,
-// the copy engine fetches it, and warpgroups multiply it. That adds latency and triples throughput.
+// the copy engine fetches it, and warpgroups multiply it. That adds latency and doubles throughput.
 //
 //   warps 0 to 3    the product
 //   warp 4          fetches the vectors

@@ -20,18 +20,22 @@ RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precisio
 
   RnnChoice choice;
   double least = INFINITY;
-  const auto consider = [&](const char* name, const auto& plan) {
+  // A backward step takes this many times as long as a plan's cost. The grid's plan knows of TF32.
+  const bool tf32 = precision == rnn::Precision::kTf32;
+  const auto consider = [&](const char* name, double backward_factor, const auto& plan) {
     if (!plan) return;
-    const double cost = forced == name ? 0 : plan->Cost();
+    const double cost = forced == name ? 0 : plan->Cost() * (backward ? backward_factor : 1);
     if (cost < least) choice = *plan, least = cost;
   };
   if (!projects && sizes.Rows() < INT32_MAX / 2) {
     const int64_t batch_size = sizes.batch_size, hidden = sizes.hidden;
-    consider("cluster", cluster::MakePlan(device, precision, batch_size, hidden));
-    consider("grid",
+    consider("cluster", tf32 ? 1.45 : 1.15,
+             cluster::MakePlan(device, precision, batch_size, hidden));
+    consider("grid", tf32 ? 1.1 : 1.3,
              persistent::MakePlan(device, sizes.cell, persistent::ExchangedAs(precision, backward),
                                   batch_size, hidden));
-    consider("bulk", bulk::MakePlan(device, precision, batch_size, hidden, backward));
+    consider("bulk", tf32 ? 1.65 : 1.3,
+             bulk::MakePlan(device, precision, batch_size, hidden, backward));
     if (least == INFINITY && precision == rnn::Precision::kFloat32) {
       if (const auto plan = wide::MakePlan(device, sizes.cell, batch_size, hidden)) return *plan;
     }

@@ -58,7 +58,7 @@ struct Plan {
   }
 };
 
-// A plan, if the device has clusters and the layer fits one. Both passes use the same.
+// A plan, if the device has clusters and the layer fits one. hidden must be even.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden);
 
 }  // namespace seqfuse::gpu::cluster

@@ -75,7 +75,7 @@ struct Plan {
   int shared_tiles;  // of those, how many have their weights in shared memory
   int shared_bytes;
 
-  // A step's rough duration in microseconds, fitted to measurements of both passes on Hopper.
+  // A step's rough duration in microseconds, fitted to the forward pass on Hopper.
   double Cost() const;
 };
 

@@ -81,7 +81,8 @@ void LaunchVectorised(Context& context, const Params& params) {
   const auto kernel = params.interleaved ? rope_vectorised::Kernel<T, kMode, true, kNarrow>
                                          : rope_vectorised::Kernel<T, kMode, false, kNarrow>;
   const int lanes = NextPowerOfTwo(CeilDiv(params.head_dim, 2 * kWidth));
-  const int most_heads = kNarrow ? 1 : 4;  // that share a group, and so its turn
+  // They share a group, and so its turn. One that needs no load is cheap to repeat.
+  const int most_heads = kNarrow ? 1 : kMode == Mode::kGeometric ? 2 : 4;
   int threads = kNarrow ? 128 : kWarpSize;
   if (kMode == Mode::kNormBackward) threads = rope_vectorised::kBackwardThreads;
   rope_vectorised::Plan plan{};

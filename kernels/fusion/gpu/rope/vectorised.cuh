@@ -12,6 +12,7 @@
 
 #include "kernels/funcs/aligned_vector.h"
 #include "kernels/funcs/fast_divisor.h"
+#include "kernels/funcs/instructions.cuh"
 #include "kernels/funcs/reduce.cuh"
 #include "kernels/fusion/common/rope/params.h"
 
@@ -106,6 +107,7 @@ class Lane {
 
     Head next;
     load(next);
+    if (kMode == Mode::kNorm && !kNarrow) Prefetch(source, heads_left - head_step_);
     const bool turned = exists & part_.turned & (lane_ < plan_.turned_lanes);
     float weights[kValues];
     if (normed_) {
@@ -186,6 +188,14 @@ class Lane {
     if (wanted & Has(0)) to[0] = Vector::LoadInput(cursor.at);
     if (wanted & Has(1)) to[1] = Vector::LoadInput(cursor.at + gap_);
     cursor.at += cursor.step;
+  }
+
+  // The group's heads from the cursor on, of `heads` that are left in the part.
+  __device__ void Prefetch(Cursor cursor, int heads) const {
+#pragma unroll 1
+    for (; heads > 0; heads -= head_step_, cursor.at += cursor.step) {
+      if (lane_ % 2 ? Has(1) : Has(0)) PrefetchToL2(cursor.at + lane_ % 2 * gap_);
+    }
   }
 
   __device__ static void Widen(const Vector* from, float* to) {

@@ -205,13 +205,13 @@ class Block : public Geometry<kKeys> {
 
   // The thread's first vector of the state before a chunk, which lies where the chunk before has
   // its tokens in `saved`. Its others are kThreads apart.
-  __device__ uint4* Checkpoint(int chunk) const { return Saved(chunk - 1, kChunk); }
+  __device__ uint4* Checkpoint(int chunk) const { return Saved(chunk - 1); }
 
   // No checkpoint lies at a sequence's last chunk.
   __device__ void ClearLastCheckpoint() const {
     if (!span_.Ends() || length_ == 0) return;
     const int tokens = length_ - (Chunks() - 1) * kChunk;
-    uint4* first = Saved(Chunks() - 1, tokens) - threadIdx.x;
+    uint4* first = Saved(Chunks() - 1) - threadIdx.x;
     for (int i = threadIdx.x; i < tokens * kSavedVectors; i += kThreads) first[i] = {};
   }
 
@@ -272,12 +272,10 @@ class Block : public Geometry<kKeys> {
     return {params_.summaries + index * kRows * kKeys, kKeys, 1, kRows, kKeys};
   }
 
-  __device__ uint4* Saved(int chunk, int tokens) const {
-    const int64_t token = span_.batch * p.seq_len + span_.begin + chunk * kChunk;
-    return static_cast<uint4*>(p.saved.data) +
-           ((token * p.heads + int64_t{head_} * tokens) * params_.slices + Slice() * tokens) *
-               kSavedVectors +
-           threadIdx.x;
+  __device__ uint4* Saved(int chunk) const {
+    const int64_t row = (span_.batch * p.heads + head_) * params_.slices + Slice();
+    const int64_t token = row * p.seq_len + span_.begin + chunk * kChunk;
+    return static_cast<uint4*>(p.saved.data) + token * kSavedVectors + threadIdx.x;
   }
 
   const ChunkedParams& params_;

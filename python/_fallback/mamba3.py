@@ -1,0 +1,136 @@
+"""Mamba-3's scan, step and trapezoid weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .arrays import Tensor, Tensors
+from .call import Call
+from .rope import by_channel, turn
+from .sequences import Packing, on_pools, rows_of, scan
+
+_STATE = ("theta", "s", "k_prev", "v_prev")
+_GRAIN = 4096  # multiples of a turn's 4096th part add up exactly in float32
+
+
+def _neighbours(call: Call, x: Tensor, cu_seqlens: Tensor, later: bool) -> Tensor:
+    """The value of the next token or of the one before, and 0 beyond a sequence's ends."""
+    xp = call.xp
+    zero = xp.ops.zeros_like(x[..., :1])
+    inner = x[..., 1:] if later else x[..., :-1]
+    if cu_seqlens is not None:
+        joined = Packing(call, cu_seqlens, xp.shape(x)[2]).positions[1:] > 0
+        inner = call.choose(joined[None, None], inner)
+    return xp.concat([inner, zero] if later else [zero, inner], -1)
+
+
+def _spoiled(call: Call, x: Tensor, cu_seqlens: Tensor) -> Tensor:
+    return (
+        x
+        if cu_seqlens is None
+        else call.spoiled(Packing(call, cu_seqlens, call.xp.shape(x)[2]).valid, x)
+    )
+
+
+def fused_trapezoid_weights(call: Call, trap: Tensor, dt: Tensor, cu_seqlens: Tensor) -> Tensors:
+    dt = _spoiled(call, dt, cu_seqlens)
+    gamma = call.xp.sigmoid(trap) * dt
+    return gamma + _neighbours(call, call.xp.sigmoid(-trap) * dt, cu_seqlens, later=True), gamma
+
+
+def bwd_dtrap_ddt(
+    call: Call, trap: Tensor, dt: Tensor, dfactor: Tensor, dgamma_diag: Tensor, cu_seqlens: Tensor
+) -> Tensors:
+    lam, rest = call.xp.sigmoid(trap), call.xp.sigmoid(-trap)
+    g, p = (
+        _spoiled(call, dfactor + dgamma_diag, cu_seqlens),
+        _neighbours(call, dfactor, cu_seqlens, later=False),
+    )
+    return lam * g + rest * p, dt * lam * rest * (g - p)
+
+
+def _add_turns(call: Call, coarse: Tensor, fine: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    """theta is kept in turns and in two parts, which is more than the dtype holds."""
+    ops, fine = call.xp.ops, fine + turns
+    grains = ops.floor(call.xp.detach(fine) * _GRAIN) / _GRAIN
+    coarse = coarse + grains
+    return coarse - ops.floor(coarse), fine - grains
+
+
+def fused_mamba3_scan(
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    angles: Tensor,
+    d: Tensor,
+    z: Tensor,
+    cu_seqlens: Tensor,
+    output_final_state: bool,
+    **initial: Tensor,
+) -> Tensors:
+    xp, ops = call.xp, call.xp.ops
+    heads, key_dim = q_bias.shape
+
+    def step(state: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
+        coarse, fine, s, k_prev, v_prev = state
+        q, k, v, angles, z, adt, dt, trap = token
+        coarse, fine = _add_turns(call, coarse, fine, 0.5 * ops.tanh(angles) * dt)
+        theta = by_channel(call, math.tau * (coarse + fine), True)
+        sin, cos = ops.sin(theta), ops.cos(theta)
+        q, k = [
+            turn(call, by_head(x) + bias, sin, cos, True) for x, bias in ((q, q_bias), (k, k_bias))
+        ]
+        s = s + (xp.sigmoid(-trap) * dt * v_prev)[..., None] * k_prev[:, :, None]
+        s = ops.exp(adt)[..., None] * s + (xp.sigmoid(trap) * dt * v)[..., None] * k[:, :, None]
+        y = call.dot(s, q[:, :, None])[..., 0]
+        y = y if d is None else y + d[:, None] * v
+        return (coarse, fine, s, k, v), (y * z * xp.sigmoid(z) if gated else y,)
+
+    def by_head(x: Tensor) -> Tensor:
+        rows, groups, _ = xp.shape(x)
+        return call.reshape(
+            ops.broadcast_to(x[:, :, None], [rows, groups, heads // groups, key_dim]),
+            rows,
+            heads,
+            key_dim,
+        )
+
+    gated, rows = z is not None, rows_of(call, v, cu_seqlens)
+    widths = [angles.shape[-1]], [v.shape[-1], key_dim], [key_dim], [v.shape[-1]]
+    theta, *rest = [
+        call.zeros(rows, heads, *width) if initial[name] is None else initial[name]
+        for name, width in zip(_STATE, widths, strict=True)
+    ]
+    zeros = ops.zeros_like(theta)
+    state = (*_add_turns(call, zeros, zeros, theta / math.tau), *rest)
+    scalars = [xp.swap(x, 1, 2)[..., None] for x in (adt, dt, trap)]
+    (coarse, fine, *rest), (y,) = scan(
+        call, step, state, (q, k, v, angles, z if gated else v, *scalars), cu_seqlens
+    )
+    return y, math.tau * (coarse + fine), *rest
+
+
+def fused_mamba3_step(call: Call, **named: Tensor) -> Tensors:
+    shape = call.xp.shape(named["v"])
+    for name in ("q", "k", "v", "angles", "z"):
+        if named[name] is not None and len(named[name].shape) == 3:
+            named[name] = named[name][:, None]
+    for name in ("adt", "dt", "trap"):
+        if len(named[name].shape) == 2:
+            named[name] = named[name][..., None]
+    y, *state = fused_mamba3_scan(call, cu_seqlens=None, output_final_state=True, **named)
+    return call.reshape(y, *shape), *state
+
+
+def fused_mamba3_pool_step(call: Call, state_indices: Tensor, **named: Any) -> Tensors:
+    def step(rows: Tensors) -> Tensors:
+        return fused_mamba3_step(call, **{**named, **dict(zip(_STATE, rows, strict=True))})
+
+    return on_pools(call, step, tuple([named[name] for name in _STATE]), state_indices)

@@ -1,0 +1,98 @@
+"""LSTM and GRU. Their products have the framework's own precision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .arrays import Step, Tensor, Tensors
+from .call import Call
+from .sequences import scan
+
+
+def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    product = call.xp.ops.matmul(x, call.xp.swap(weight, 0, 1))
+    return product if bias is None else product + bias
+
+
+def _gates(sums: Tensor, count: int) -> list[Tensor]:
+    size = sums.shape[-1] // count
+    return [sums[..., gate * size : (gate + 1) * size] for gate in range(count)]
+
+
+def _layer(
+    call: Call,
+    step: Step,
+    initial: list[tuple[Tensor, int]],
+    x: Tensor,
+    weight_ih: Tensor,
+    bias_ih: Tensor,
+    sequence_length: Tensor,
+    reverse: bool,
+    time_major: bool,
+    precision: str,
+) -> tuple[Tensors, Tensors]:
+    """`initial` has each part of the state, or None, and its size."""
+    xp = call.xp
+    x = xp.swap(x, 0, 1) if time_major else x
+    batch_size, seq_len = xp.shape(x)[:2]
+    state = tuple(
+        [call.zeros(batch_size, size) if part is None else part for part, size in initial]
+    )
+    kept = None
+    if sequence_length is not None:
+        rule = "sequence_length must be from 0 to seq_len = {last}"
+        valid = call.check_range(sequence_length, 0, seq_len + 1, rule)
+        kept = (
+            call.arange(seq_len)[None] < call.indices(sequence_length, valid)[:, None]
+        ) | ~valid[:, None]
+        x, state = call.choose(kept, x), tuple([call.spoiled(valid, part) for part in state])
+
+    def ordered(tokens: Tensor) -> Tensor:
+        """In reverse a row's padding comes first, and leaves the state alone."""
+        if not reverse or tokens is None or x.shape[1] == 0:
+            return tokens
+        return xp.swap(xp.take(xp.swap(tokens, 0, 1), seq_len - 1 - call.arange(seq_len)), 0, 1)
+
+    sums = ordered(_linear(call, x, weight_ih, bias_ih))
+    state, outputs = scan(call, step, state, (sums,), kept=ordered(kept))
+    return state, tuple([xp.swap(ordered(y), 0, 1) if time_major else ordered(y) for y in outputs])
+
+
+def fused_lstm(
+    call: Call,
+    weight_hh: Tensor,
+    bias_hh: Tensor,
+    initial_h: Tensor,
+    initial_c: Tensor,
+    weight_ho: Tensor,
+    return_cells: bool,
+    **layer: Any,
+) -> Tensors:
+    sigmoid, tanh = call.xp.sigmoid, call.xp.ops.tanh
+
+    def step(state: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
+        i, f, g, o = _gates(token[0] + _linear(call, state[0], weight_hh, bias_hh), 4)
+        c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+        h = h if weight_ho is None else _linear(call, h, weight_ho)
+        return (h, c), (h, c) if return_cells else (h,)
+
+    initial = [(initial_h, weight_hh.shape[1]), (initial_c, weight_hh.shape[0] // 4)]
+    (h, c), outputs = _layer(call, step, initial, **layer)
+    return outputs[0], h, c, outputs[-1]
+
+
+def fused_gru(
+    call: Call, weight_hh: Tensor, bias_hh: Tensor, initial_h: Tensor, **layer: Any
+) -> Tensors:
+    def step(state: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
+        given, recurrent = (
+            _gates(token[0], 3),
+            _gates(_linear(call, state[0], weight_hh, bias_hh), 3),
+        )
+        r, z = [call.xp.sigmoid(given[gate] + recurrent[gate]) for gate in range(2)]
+        h = z * state[0] + (1 - z) * call.xp.ops.tanh(given[2] + r * recurrent[2])
+        return (h,), (h,)
+
+    (h,), (y,) = _layer(call, step, [(initial_h, weight_hh.shape[1])], **layer)
+    return y, h

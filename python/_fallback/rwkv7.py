@@ -1,0 +1,115 @@
+"""The generalized delta rule, and the ops around it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .arrays import Tensor, Tensors
+from .call import Call
+from .sequences import Packing, on_pools, rows_of, scan
+
+_LARGEST_W = 80  # d is 0 long before, and exp(w) is still finite in float32
+
+
+def _decay(call: Call, w: Tensor, decay: str) -> Tensor:
+    ops = call.xp.ops
+    if decay == "double_exp":
+        w = -ops.exp(ops.where(w > _LARGEST_W, ops.zeros_like(w) + _LARGEST_W, w))
+    return ops.exp(-math.exp(-0.5) * call.xp.sigmoid(w) if decay == "logit" else w)
+
+
+def generalized_delta_rule(
+    call: Call,
+    initial_state: Tensor,
+    mask: Tensor,
+    cu_seqlens: Tensor,
+    output_final_state: bool,
+    head_first: bool,
+    decay: str,
+    scale: float,
+    **named: Tensor,
+) -> Tensors:
+    def step(state: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
+        r, w, k, v, a, b = [x[:, :, None] for x in token]
+        s = state[0] * _decay(call, w, decay) + call.dot(state[0], a) * b + xp.swap(v, 2, 3) * k
+        return (s,), (scale * call.dot(s, r)[..., 0],)
+
+    xp = call.xp
+    tokens = tuple([xp.swap(named[name], 1, 2) if head_first else named[name] for name in "rwkvab"])
+    r, v = tokens[0], tokens[3]
+    state = call.zeros(rows_of(call, r, cu_seqlens), *xp.shape(v)[2:], r.shape[-1])
+    state = state if initial_state is None else state + initial_state
+    if mask is not None:
+        mask = mask if xp.dtype(mask) == "bool" else mask != 0
+        mask = mask if len(mask.shape) == 2 else mask[:, :, 0, 0]
+    (state,), (y,) = scan(call, step, (state,), tokens, cu_seqlens, mask)
+    return xp.swap(y, 1, 2) if head_first else y, state
+
+
+def generalized_delta_rule_step(
+    call: Call, state: Tensor, head_first: bool, decay: str, scale: float, **named: Tensor
+) -> Tensors:
+    def with_axis(x: Tensor) -> Tensor:
+        return x[:, None] if len(x.shape) == 3 else call.xp.swap(x, 1, 2) if head_first else x
+
+    tokens = {name: with_axis(x) for name, x in named.items()}
+    y, state = generalized_delta_rule(call, state, None, None, True, False, decay, scale, **tokens)
+    return call.reshape(y, *call.xp.shape(named["v"])), state
+
+
+def generalized_delta_rule_pool_step(
+    call: Call, state: Tensor, state_indices: Tensor, **rest: Any
+) -> Tensors:
+    return on_pools(
+        call,
+        lambda rows: generalized_delta_rule_step(call, rows[0], **rest),
+        (state,),
+        state_indices,
+    )
+
+
+def fused_token_shift(
+    call: Call, x: Tensor, previous: Tensor, cu_seqlens: Tensor, **mus: Tensor
+) -> Tensors:
+    xp = call.xp
+    _, seq_len, channels = xp.shape(x)
+    if previous is None:
+        previous = call.zeros(rows_of(call, x, cu_seqlens), channels)
+    if cu_seqlens is None:
+        both = xp.concat([previous[:, None], x], 1)
+        before, last = both[:, :-1], both[:, -1]
+    else:
+        packing = Packing(call, cu_seqlens, seq_len)
+        x = call.spoiled(packing.valid, x)
+        both = xp.concat([x[0], call.spoiled(packing.valid, previous)], 0)
+        before = call.choose(packing.positions > 0, packing.steps - 1, packing.sequences + seq_len)
+        before = xp.take(both, call.choose(packing.valid, before))[None]
+        ends, own = packing.bounds[1:], call.arange(xp.shape(previous)[0]) + seq_len
+        last = xp.take(both, call.choose(ends > packing.bounds[:-1], ends - 1, own))
+    return last, *[None if mu is None else x + (before - x) * mu for mu in mus.values()]
+
+
+def fused_rwkv7_key(call: Call, k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor) -> Tensors:
+    ops, scaled = call.xp.ops, k * k_k
+    square = call.dot(scaled, scaled)
+    unit = scaled / ops.sqrt(ops.where(square < 1e-24, ops.zeros_like(square) + 1e-24, square))
+    return k * (1 + (rate - 1) * k_a), -unit, unit * rate
+
+
+def fused_rwkv7_output(
+    call: Call,
+    y: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    r_k: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+) -> Tensors:
+    size = y.shape[-1]
+    centred = y - call.xp.ops.sum(y, -1)[..., None] / size
+    normed = centred / call.xp.ops.sqrt(call.dot(centred, centred) / size + eps)
+    return ((normed * weight + bias + call.dot(r * k, r_k) * v) * g,)

@@ -1,0 +1,84 @@
+"""Paddle's own ops, as the fallback needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from .._fallback.arrays import Arrays
+from .host import Tensor, dtype_name
+
+
+class PaddleArrays(Arrays):
+    ops = paddle
+
+    def dtype(self, x: Tensor) -> str:
+        return dtype_name(x)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x if dtype_name(x) == dtype else x.cast(dtype)
+
+    def detach(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def constant(self, values: Sequence[float], dtype: str, like: Tensor) -> Tensor:
+        if paddle.in_dynamic_mode():
+            return paddle.to_tensor(np.array(values, dtype), place=like.place)
+        return paddle.assign(np.array(values, dtype))
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        return self.move(paddle.arange(count, dtype="int32"), like)
+
+    def read(self, x: Tensor) -> NDArray[Any] | None:
+        return x.numpy() if paddle.in_dynamic_mode() and x.place.is_cpu_place() else None
+
+    def move(self, x: Tensor, like: Tensor) -> Tensor:
+        if not paddle.in_dynamic_mode() or x.place._equals(like.place):
+            return x
+        narrows = dtype_name(x) == "float64" and not self.has_float64(like)
+        return (x.cast("float32") if narrows else x)._copy_to(like.place, False)
+
+    def own(self, x: Tensor) -> Tensor:
+        return x.contiguous().clone() if paddle.in_dynamic_mode() else x
+
+    def has_float64(self, like: Tensor) -> bool:
+        return device_of(like) in ("cpu", "gpu")
+
+    def shape(self, x: Tensor) -> list[Any]:
+        return [
+            size if size >= 0 else paddle.shape(x)[axis].cast("int32")
+            for axis, size in enumerate(x.shape)
+        ]
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return paddle.nn.functional.sigmoid(x)
+
+    def concat(self, parts: list[Tensor], axis: int) -> Tensor:
+        return paddle.concat(parts, axis)
+
+    def swap(self, x: Tensor, first: int, second: int) -> Tensor:
+        order = list(range(len(x.shape)))
+        order[first], order[second] = second, first
+        return x.transpose(order)
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        return paddle.gather(x, indices)
+
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        if dtype_name(x) != "bool":
+            return paddle.unstack(x)  # type: ignore[no-any-return]
+        return [each != 0 for each in paddle.unstack(x.cast("int32"))]
+
+
+def device_of(x: Tensor) -> str:
+    """The kind of device, such as "cpu", "gpu", "xpu" or "npu"."""
+    if not paddle.in_dynamic_mode():
+        return str(paddle.get_device()).partition(":")[0]
+    place = x.place
+    if place.is_cpu_place() or place.is_cuda_pinned_place():
+        return "cpu"
+    return "gpu" if place.is_gpu_place() else str(place).removeprefix("Place(").partition(":")[0]

@@ -1,0 +1,8 @@
+"""SeqFuse for JAX. The functions are here, and in `seqfuse.jax.functional`."""
+
+from .._frameworks import require
+
+require("jax")
+
+from . import functional  # noqa: E402, F401
+from .functional import *  # noqa: E402, F403

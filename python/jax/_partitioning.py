@@ -1,0 +1,166 @@
+"""Splits an op over a mesh as the YAML allows: by the types' explicit axes, or by the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .. import _sharding
+from .._spec import Spec
+from . import _kernel
+from ._kernel import Tensors
+
+
+class _Plan:
+    """The PartitionSpecs of one call, from those that its inputs have."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        attrs: Sequence[Any],
+        inputs: Sequence[Any],
+        mesh: Any,
+        given: Sequence[Any],
+    ) -> None:
+        shapes, outputs = _shapes_of(spec, attrs, inputs)
+        # An axis of a tensor that several of the mesh's split keeps their order.
+        names = [name for each in given for entry in each or () for name in _names(entry)]
+        names = list(dict.fromkeys([*names, *mesh.axis_names]))
+        sharded = [
+            each
+            and [
+                next((i for i, entry in enumerate(each) if name in _names(entry)), None)
+                for name in names
+            ]
+            for each in given
+        ]
+        options = _sharding.cuts(spec, shapes, outputs, attrs)
+        chosen = _sharding.choose(spec, options, [mesh.shape[name] for name in names], sharded)
+        cuts = {name: cut for name, cut in zip(names, chosen, strict=True) if cut}
+
+        def specs(side: str, shapes: Sequence[Any]) -> Tensors:
+            return tuple(
+                None
+                if shape is None
+                else PartitionSpec(
+                    *(
+                        tuple(
+                            name for name, cut in cuts.items() if getattr(cut, side)[index] == axis
+                        )
+                        or None
+                        for axis in range(len(shape))
+                    )
+                )
+                for index, shape in enumerate(shapes)
+            )
+
+        self.inputs, self.outputs = specs("inputs", shapes), specs("outputs", outputs)
+        # For each output, the mesh's axes over which it is a partial sum.
+        self.partial = [
+            tuple(name for name, cut in cuts.items() if cut.outputs[index] is None)
+            for index in range(len(outputs))
+        ]
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def _shapes_of(
+    spec: Spec, attrs: Sequence[Any], inputs: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    outputs = [meta and meta[0] for meta in _kernel.infer(spec, inputs, attrs)]
+    return [None if x is None else x.shape for x in inputs], outputs
+
+
+def explicit_mesh(inputs: Tensors) -> Any:
+    """The mesh in the inputs' types, if it has explicit axes."""
+    meshes = [jax.typeof(x).sharding.mesh for x in inputs if x is not None]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def run_explicitly(
+    spec: Spec, attrs: tuple[Any, ...], call: Callable[[Tensors], Tensors], inputs: Tensors
+) -> Tensors:
+    """JAX differentiates around `call`, and so adds up the replicated inputs' gradients."""
+    mesh = explicit_mesh(inputs)
+    given = [None if x is None else jax.typeof(x).sharding.spec for x in inputs]
+    plan = _Plan(spec, attrs, inputs, mesh, given)
+
+    def on_pieces(inputs: Tensors) -> Tensors:
+        placed = tuple(
+            None if x is None else jax.sharding.reshard(x, NamedSharding(mesh, own))
+            for x, own in zip(inputs, plan.inputs, strict=True)
+        )
+        axes = set(mesh.explicit_axes)
+        mapped = jax.shard_map(
+            call, mesh=mesh, in_specs=(plan.inputs,), out_specs=plan.outputs, axis_names=axes
+        )
+        return mapped(placed)
+
+    return jax.jit(on_pieces)(inputs)  # type: ignore[no-any-return]
+
+
+def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
+    """The kernel, with the rule by which the compiler splits it over automatic axes."""
+    shapes, outputs = _shapes_of(spec, attrs, inputs)
+    symbolic = not all(isinstance(size, int) for shape in shapes for size in shape or ())
+    if symbolic or jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+        return _kernel.run(spec, attrs, inputs)
+
+    def partition(mesh: Any, arguments: Any, _: Any) -> Any:
+        (structs,) = arguments
+        given = [x and getattr(x.sharding, "spec", None) for x in structs]
+        plan = _Plan(spec, attrs, structs, mesh, given)
+
+        def on_pieces(pieces: Tensors) -> Tensors:
+            results = zip(_kernel.run(spec, attrs, pieces), plan.partial, strict=True)
+            return tuple(
+                jax.lax.psum(y, names) if names and y is not None else y for y, names in results
+            )
+
+        def placed(specs: Tensors) -> Tensors:
+            return tuple(None if own is None else NamedSharding(mesh, own) for own in specs)
+
+        return mesh, on_pieces, placed(plan.outputs), (placed(plan.inputs),)
+
+    partitioned: Any = custom_partitioning(lambda inputs: _kernel.run(spec, attrs, inputs))
+    rule, options = _rule(_sharding.cuts(spec, shapes, outputs, attrs), shapes, outputs)
+    partitioned.def_partition(partition, sharding_rule=rule, **options)
+    return partitioned(inputs)  # type: ignore[no-any-return]
+
+
+def _rule(
+    cuts: list[_sharding.Cut], inputs: list[Any], outputs: list[Any]
+) -> tuple[str, dict[str, Any]]:
+    """Shardy's rule. An axis that is a multiple of its dimension's pieces has a second factor."""
+    sizes: dict[str, int] = {}
+    whole: list[str] = []
+
+    def factors(side: str, index: int, axis: int, size: int) -> str:
+        own = f"{side}{index}_{axis}"
+        for number, cut in enumerate(cuts):
+            if cut.pieces > 1 and size > 0 and getattr(cut, side)[index] == axis:
+                if size == cut.pieces:
+                    sizes[f"cut{number}"] = 0
+                    return f"cut{number}"
+                sizes.setdefault(f"cut{number}", cut.pieces)
+                sizes[own] = size // cut.pieces
+                return f"(cut{number} {own})"
+        whole.append(own)
+        return own
+
+    sides = [
+        ", ".join(
+            " ".join(factors(side, index, axis, size) for axis, size in enumerate(shape))
+            for index, shape in enumerate(shapes)
+            if shape is not None
+        )
+        for side, shapes in (("inputs", inputs), ("outputs", outputs))
+    ]
+    compound = {name: size for name, size in sizes.items() if size}  # the others' sizes are known
+    return " -> ".join(sides), {"need_replication_factors": tuple(whole), **compound}

@@ -1,0 +1,57 @@
+"""What the wrappers, which all hosts share, need from Keras."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import keras
+import numpy as np
+
+Tensor: TypeAlias = Any  # the backend's, a variable, a NumPy array, or a symbolic KerasTensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def public(function: _Function) -> _Function:
+    """A functional model records the op that the function calls, so it needs no mark."""
+    return function
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(
+        value, (keras.KerasTensor, keras.Variable, np.ndarray)
+    ) or keras.ops.is_tensor(value)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    name = str(getattr(tensor.dtype, "name", tensor.dtype))
+    return name.removeprefix("torch.")
+
+
+def traced(value: object) -> object:
+    """A NumPy array as a list, since Keras would round it to float32."""
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """A layer's dtype policy has cast its inputs already."""
+    return tensor
+
+
+def expects_backward(tensors: Sequence[object]) -> bool:
+    """That shows only later, and the op then saves nothing unless it is differentiated."""
+    return True
+
+
+def indices(values: Sequence[int], like: Tensor) -> Tensor:
+    return np.array(values, "int32")
+
+
+def is_half(tensor: Any) -> bool:
+    return is_tensor(tensor) and dtype_name(tensor) in ("float16", "bfloat16")
+
+
+def widened(tensor: Any) -> Any:
+    """A half tensor in float32, and anything else unchanged."""
+    return keras.ops.cast(tensor, "float32") if is_half(tensor) else tensor
