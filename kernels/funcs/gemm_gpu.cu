@@ -18,7 +18,8 @@ constexpr size_t kWorkspaceAlignment = 256;
 
 // Hopper's quick kernels need rows of whole, aligned 16 bytes. Copies repay that once the product
 // has this many terms, and no side is short. The result passes through a buffer that stays in L2.
-constexpr int64_t kTermsForCopies = int64_t{1} << 30, kShortSide = 128, kPassingBytes = 24 << 20;
+constexpr int64_t kTermsForCopies = int64_t{1} << 28, kFewRows = 32, kShortSide = 128,
+                  kPassingBytes = 24 << 20;
 constexpr int kCopyThreads = 256;
 
 void CheckBlas(int status, const char* doing) {
@@ -118,7 +119,7 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
                  "filling memory");
   }
   const bool on_tensor_cores = tf32_ || a.dtype != DType::kFloat32;
-  if (!on_tensor_cores || std::min({out.rows, out.columns, a.columns}) < kShortSide ||
+  if (!on_tensor_cores || out.rows < kFewRows || std::min(out.columns, a.columns) < kShortSide ||
       double(out.rows) * out.columns * a.columns < kTermsForCopies) {
     return Call(out, a, b);
   }

@@ -169,6 +169,7 @@ def test_y_serves_as_the_previous_h(eager, cell, reverse, batch_size, time_major
 @pytest.mark.parametrize(("dtype", "hidden"), [("float32", 650), ("float16", 301)])
 def test_large_products_with_unaligned_rows(eager, cell, dtype, hidden):
     TESTS[cell].check(eager, dtype, make_case(cell, (300, 12, hidden + 2, hidden)))
+    TESTS[cell].check(eager, dtype, make_case(cell, (70, 1, 1150, 1150), save=False))
 
 
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
