@@ -37,6 +37,8 @@ class _Loader(yaml.SafeLoader):
 
 
 def _hint(word: str, choices: Collection[str]) -> str:
+    if not choices:
+        return "the op has nothing of the kind that this field names"
     close = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean '{close[0]}'?" if close else f"expected one of: {', '.join(choices)}"
 

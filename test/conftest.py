@@ -9,6 +9,7 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers' idle threads would hold each other up
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", SEQFUSE_NUM_THREADS="2")
 os.environ.setdefault("KERAS_BACKEND", "torch")
+os.environ.update(JAX_ENABLE_X64="1", JAX_NUM_CPU_DEVICES="4")
 os.environ["SEQFUSE_POISON"] = "1"  # outputs and workspaces start as NaN
 # PyTorch's caches of graphs would outlive a change to an op's shapes.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"

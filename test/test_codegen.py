@@ -19,6 +19,9 @@ FORWARD = """
     func : fused_scale
     data_type : x
   backward : fused_scale_grad
+  sharding :
+    rows :
+      0 : x, out, saved
   doc : Scale x.
 """
 BACKWARD = """
@@ -46,7 +49,12 @@ def test_a_new_op_appears_everywhere(tmp_path):
         "x: Tensor, bias: Tensor | None=None, factor: float=2.0, note: str='a, b', "
         "axes: Sequence[int]=(0, 1)"
     )
-    for package in ("incubate/nn/functional", "torch/functional"):
+    for package in (
+        "incubate/nn/functional",
+        "torch/functional",
+        "jax/functional",
+        "keras/functional",
+    ):
         binding = ast.parse(files[f"python/{package}/_ops.py"]).body[-1]
         assert (ast.unparse(binding.args), ast.unparse(binding.returns)) == (signature, "Tensor")
         assert ast.get_docstring(binding).strip() == "Scale x."
@@ -90,6 +98,15 @@ def test_a_new_op_appears_everywhere(tmp_path):
         ("  doc :", "  inplace : (bias -> out)\n  doc :", "inplace: 'bias' is unknown"),
         ("  doc :", "  inplace : (x -> out)\n  doc :", "inplace: .* can have no backward op"),
         ("  doc :", "  serves : scale\n  doc :", "fused_scale: serves: 'scale' is unknown"),
+        ("0 : x, out, saved", "0 : x, out", "sharding.rows: must give every output .* lacks saved"),
+        ("0 : x, out", "first : x, out", "sharding.rows: 'first' is no axis"),
+        ("0 : x, out", "1 if flipped else 0 : x, out", "sharding.rows: 'flipped' is unknown"),
+        ("0 : x, out", "0 : y, out", "sharding.rows: 'y' is unknown"),
+        ("0 : x, out", "1 : x\n      0 : x, out", "sharding.rows: x has two axes"),
+        ("0 : x, out", "0 : out", "sharding.rows: must give an axis to an input"),
+        ("    rows :", "    broadcasts : out\n    rows :", "sharding.broadcasts: 'out' is unknown"),
+        ("      0 : x, out", "      x, out", "sharding.rows: must map axes to tensors"),
+        ("  doc :", "  save_attr : factor\n  doc :", "save_attr: 'factor' is unknown"),
         ("- op :", "op : [", "ops.yaml: while parsing"),
     ],
 )

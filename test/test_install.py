@@ -14,12 +14,12 @@ import pytest
 import runners
 from processes import ROOT, run
 
-NO_FRAMEWORKS = "import sys; sys.modules.update(paddle=None, torch=None); "
+NO_FRAMEWORKS = "import sys; sys.modules.update(paddle=None, torch=None, jax=None, keras=None); "
 PIP_INSTALL = ("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index")
 
 
 def test_importing_the_package_imports_no_framework():
-    code = "import sys, seqfuse; print({'paddle', 'torch'} & set(sys.modules))"
+    code = "import sys, seqfuse; print({'paddle', 'torch', 'jax', 'keras'} & set(sys.modules))"
     assert run("-c", code)[0].strip() == "set()"
 
 
@@ -29,10 +29,35 @@ def test_importing_the_package_imports_no_framework():
         ("import seqfuse.incubate.nn", "pip install paddlepaddle"),
         ("import seqfuse; seqfuse.install()", "pip install paddlepaddle"),
         ("import seqfuse.torch", "pip install torch"),
+        ("import seqfuse.jax", "pip install jax"),
+        ("import seqfuse.keras", "pip install keras"),
     ],
 )
 def test_a_missing_framework_is_named(statement, advice):
     assert advice in run("-c", NO_FRAMEWORKS + statement, fails=True)[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("host", "statement"),
+    [
+        ("paddle", "from seqfuse.incubate.nn import functional as F; from paddle import ones"),
+        ("torch", "from seqfuse.torch import functional as F; from torch import ones"),
+        ("jax", "import seqfuse.jax as F; from jax.numpy import ones"),
+        ("keras", "import seqfuse.keras as F; from keras.ops import ones"),
+    ],
+)
+def test_a_host_needs_no_other_framework(host, statement):
+    runners.require_host(host)
+    needed = {host, "jax"} if host == "keras" else {host}
+    code = f"""
+import importlib.machinery as machinery
+find = machinery.PathFinder.find_spec
+absent = {set(runners.MODES) - needed}
+machinery.PathFinder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)
+{statement}
+print(float(F.fused_rope(ones([1, 1, 1, 2]), style="half")[0].sum()))
+"""
+    assert run("-c", code, KERAS_BACKEND="jax")[0].strip() == "2.0"
 
 
 def test_info_works_without_frameworks():
@@ -60,14 +85,18 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def without_nvcc():
-    tools = Path(sysconfig.get_path("scripts"))
-    return {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "SEQFUSE_WITH_CUDA": "0"}
+def without_nvcc(tmp_path):
+    """The compiler does not optimise either."""
+    compiler, tools = tmp_path / "quick-c++", Path(sysconfig.get_path("scripts"))
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    path = f"{tools}{os.pathsep}{os.environ['PATH']}"
+    return {"PATH": path, "SEQFUSE_WITH_CUDA": "0", "CXX": compiler}
 
 
 def test_a_missing_compiler_is_named(source, without_nvcc):
     arguments = (*PIP_INSTALL, "--target", source / "site", source)
-    output, errors = run(*arguments, CXX="no-such-c++", fails=True, **without_nvcc)
+    output, errors = run(*arguments, fails=True, **{**without_nvcc, "CXX": "no-such-c++"})
     assert "needs g++ 11 or newer. Install it" in output + errors
 
 
@@ -91,4 +120,13 @@ def test_an_installed_copy_runs_the_demo(route, source, without_nvcc, tmp_path):
     info, _ = run("-S", "-m", "seqfuse", "info", **options)
     assert f"in {site}" in info
     assert "built without nvcc" in info
-    assert all((site / "seqfuse" / name).exists() for name in ("py.typed", "_core.pyi"))
+    assert all(
+        (site / "seqfuse" / name).exists()
+        for name in (
+            "py.typed",
+            "_core.pyi",
+            "_specs.py",
+            "jax/adapter/hosts/xla/handler.cc",
+            "keras/functional",
+        )
+    )

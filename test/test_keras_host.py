@@ -125,13 +125,10 @@ def test_the_other_backends(backend):
     if not importlib.util.find_spec(backend):
         pytest.skip(f"{backend} is not installed")
     ops = sorted(map(str, ROOT.glob("test/legacy_test/test_[fg]*.py")))
-    code = (
-        "import sys, pytest; sys.modules.update(paddle=None, torch=None); sys.exit(pytest.main())"
-    )
     chosen = "keras-saved-cpu or test_keras_host"
     output, _ = run(
-        "-c",
-        code,
+        "-m",
+        "pytest",
         "-q",
         "--host=keras",
         __file__,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import paddle
@@ -13,6 +14,15 @@ TENSOR_TYPES = (
     paddle.Tensor,
     paddle.base.framework.Variable,
     paddle.pir.Value,
+)
+
+# After a graph break, `to_static` would trace through the ops' own Python, and trip over it.
+_PACKAGE = Path(__file__).resolve().parent.parent
+core.eval_frame_skip_file_prefix(
+    tuple(
+        str(_PACKAGE / part)
+        for part in ("_paddle", "_fallback", "_attributes.py", "_spec.py", "incubate/nn/functional")
+    )
 )
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

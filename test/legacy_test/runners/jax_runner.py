@@ -16,9 +16,6 @@ from seqfuse.jax import functional
 
 from .base import BaseRunner
 
-jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_num_cpu_devices", 4)
-
 
 def missing_gpu():
     if jax.default_backend() != "gpu":

@@ -94,7 +94,7 @@ __device__ __forceinline__ bool FindFactors(const Block<T, kKeys>& block, Tiles<
 template <typename T, int kKeys>
 __device__ __forceinline__ bool ScaleChunk(const Block<T, kKeys>& block, Tiles<kKeys> tiles,
                                            ChunkMemory<kKeys>& memory, Factors& factors) {
-  bool hard = HasNonFinite<T>(*block.Own(tiles.Value(kV)));
+  bool hard = false;
 #pragma unroll 2
   for (int part = 0; part < block.kParts; ++part) {
     const int square = part * block.kWarps + WarpIndex();
@@ -108,7 +108,7 @@ __device__ __forceinline__ bool ScaleChunk(const Block<T, kKeys>& block, Tiles<k
     write(kScaledA, a, factors.of_a), write(kScaledR, r, factors.of_r);
     write(kScaledB, b, factors.of_keys), write(kScaledK, k, factors.of_keys);
   }
-  return hard;
+  return hard | HasNonFinite<T>(*block.Own(tiles.Value(kV)));
 }
 
 // The other warps wait for this. With D the inverse for the two blocks on the diagonal, of which a
