@@ -7,8 +7,10 @@ import contextlib
 import importlib
 import importlib.metadata
 import json
+import multiprocessing
 import pkgutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -25,6 +27,36 @@ def _versions(packages: list[str]) -> dict[str, str]:
     return versions
 
 
+def _run_family(name: str, wanted: str, output: Path | None) -> int:
+    """Returns the number of rows."""
+    family = importlib.import_module(f"{families.__name__}.{name}")
+    rows = [row for row in family.rows() if wanted in f"{row.table}: {row.name}"]
+    if not rows:
+        return 0
+    gpu, versions, records = torch.cuda.get_device_name(), _versions(family.PACKAGES), []
+    rate, setting = measure.copy_rate(), ", ".join([gpu, *map(" ".join, versions.items())])
+    rehearses = hasattr(family, "rehearse")
+    with triton_tuning.tuned(family.__name__, setting) if rehearses else triton_tuning.borrowed():
+        for row in rows:
+            records.append(row.record() if isinstance(row, Figures) else measure.measure(row, rate))
+            print(f"{row.table}: {row.name}", file=sys.stderr)
+    result = {
+        "title": family.TITLE,
+        "machine": gpu,
+        "versions": versions,
+        "copy_tb_per_s": round(rate / 1e6, 3),
+        "rows": records,
+    }
+    print(report.markdown(result))
+    missing = {k: v for record in records for k, v in record.get("missing", {}).items()}
+    for peer, reason in missing.items():
+        print(f"{peer} is missing: {reason}")
+    if output:
+        output.mkdir(parents=True, exist_ok=True)
+        (output / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+    return len(records)
+
+
 def main() -> None:
     names = [module.name for module in pkgutil.iter_modules(families.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmark", description="Time SeqFuse's ops.")
@@ -37,42 +69,14 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     output = arguments.output or (None if arguments.row else report.RESULTS)
-    if not torch.cuda.is_available():
+    if not torch.cuda.device_count():  # which, unlike `is_available`, leaves CUDA fit for a fork
         sys.exit("error: the benchmark needs a CUDA GPU, and PyTorch finds none")
 
-    rate, count = measure.copy_rate(), 0
+    count = 0
     for name in [arguments.family] if arguments.family else names:
-        family = importlib.import_module(f"{families.__name__}.{name}")
-        rows = [row for row in family.rows() if arguments.row in f"{row.table}: {row.name}"]
-        if not rows:
-            continue
-        gpu, versions, records = torch.cuda.get_device_name(), _versions(family.PACKAGES), []
-        setting = ", ".join([gpu, *map(" ".join, versions.items())])
-        rehearses = hasattr(family, "rehearse")
-        with (
-            triton_tuning.tuned(family.__name__, setting) if rehearses else triton_tuning.borrowed()
-        ):
-            for row in rows:
-                records.append(
-                    row.record() if isinstance(row, Figures) else measure.measure(row, rate)
-                )
-                print(f"{row.table}: {row.name}", file=sys.stderr)
-        count += len(records)
-        result = {
-            "title": family.TITLE,
-            "machine": gpu,
-            "versions": versions,
-            "copy_tb_per_s": round(rate / 1e6, 3),
-            "rows": records,
-        }
-        print(report.markdown(result))
-        for peer, reason in {
-            k: v for record in records for k, v in record.get("missing", {}).items()
-        }.items():
-            print(f"{peer} is missing: {reason}")
-        if output:
-            output.mkdir(parents=True, exist_ok=True)
-            (output / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+        # Compilers and graphs keep GPU memory, so each family has a process of its own.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            count += process.submit(_run_family, name, arguments.row, output).result()
     if not count:
         sys.exit(f"error: no row has '{arguments.row}' in its table or name")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ _CYCLES_PER_SECOND = 2e9
 def _times(work: Callable[[], object], count: int, host_seconds: float) -> list[float]:
     """Microseconds on the GPU. It idles before each run, so that it never waits for Python."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    events = []
+    events, held = [], torch.cuda.memory_allocated()
     for _ in range(count):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(int((2 * host_seconds + 1e-4) * _CYCLES_PER_SECOND))
@@ -29,6 +30,8 @@ def _times(work: Callable[[], object], count: int, host_seconds: float) -> list[
         work()
         end.record()
         events.append((start, end))
+        if torch.cuda.memory_allocated() > held + (1 << 30):  # a contender has left cycles behind
+            gc.collect()
     torch.cuda.synchronize()
     return [1e3 * start.elapsed_time(end) for start, end in events]
 
@@ -113,6 +116,7 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
             missing[name] = str(error)
     ours = [result.detach().float().clone() for result in runs[OURS]()]
     differences = {name: _difference(ours, run) for name, run in runs.items() if name != OURS}
+    del ours
     errors = _errors(row, runs)
     # Where the exact result is known, a peer's own error does not count against us.
     checks = {"float64": float(torch.tensor(errors[OURS]).max())} if errors else differences

@@ -92,6 +92,8 @@ def borrowed() -> Iterator[None]:
         [each for setting in _saved().values() for each in setting.items()],
     )
 
+    too_large: set[tuple[str, str]] = set()
+
     def run(tuner: Any, *arguments: Any, **options: Any) -> Any:
         name, by_text = (
             _name_of(tuner, [*arguments, *options.values()]),
@@ -107,8 +109,11 @@ def borrowed() -> Iterator[None]:
         )  # the same head size first
         frugal = min(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
         for config in [*(by_text[text] for _, text in own[:1]), frugal]:
+            if (name, str(config)) in too_large:
+                continue
             with contextlib.suppress(OutOfResources):
                 return _run_with([config], original, tuner, *arguments, **options)
+            too_large.add((name, str(config)))  # each such error would keep its tensors alive
         raise NotImplementedError(f"{name} needs more shared memory than the GPU has")
 
     with mock.patch.object(Autotuner, "run", run):
