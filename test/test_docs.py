@@ -9,6 +9,16 @@ from processes import ROOT
 from benchmark import report
 from codegen.__main__ import generate
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SNIPPETS = [
+    pytest.param(snippet, id=f"{page.stem}-{number}")
+    for page in PAGES
+    if page.name != "api.md"  # its blocks are signatures
+    for number, snippet in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    )
+]
+
 
 def test_the_api_reference_is_current():
     expected = generate(ROOT / "yaml")["docs/api.md"]
@@ -19,22 +29,17 @@ def test_the_benchmark_tables_are_current():
     assert report.PAGE.read_text() == report.page(report.saved_results()), "run `make docs`"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("rotary", "rnn", "rwkv7", "mamba3"))]
-)
-def test_snippets(page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        host = runners.require_host("paddle" if "import paddle" in snippet else "torch")
-        if host.__name__ == "paddle":
-            host.set_device("cpu")
-        exec(snippet, {})
+@pytest.mark.filterwarnings("ignore:.*runs in the framework's own ops")
+@pytest.mark.parametrize("snippet", SNIPPETS)
+def test_snippets(snippet, tmp_path, monkeypatch):
+    host = runners.require_host(re.search(r"(?:import|from) (paddle|torch|jax|keras)", snippet)[1])
+    if host.__name__ == "paddle":
+        host.set_device("cpu")
+    monkeypatch.chdir(tmp_path)
+    exec(snippet, {})
