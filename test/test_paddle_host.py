@@ -145,7 +145,10 @@ def test_the_names_in_saved_programs_never_change():
         for each in registrations(op, ops)
         if each.op
     }
-    assert current == json.loads((DATA / "paddle_ops.json").read_text())
+    recorded = json.loads((DATA / "paddle_ops.json").read_text())
+    new = {name: slots for name, slots in current.items() if name not in recorded}
+    assert not new, f"add these to test/data/paddle_ops.json: {json.dumps(new, indent=1)}"
+    assert current == recorded
 
 
 def test_the_adapter_compiles_against_the_headers_of_a_cuda_build():

@@ -7,6 +7,11 @@ A test class names an op, its NumPy reference and its cases:
         reference = staticmethod(reference.fused_scale)
         cases = {"plain": Case({"x": normal(2, 3)}, {"factor": 2.0})}
 
+        @staticmethod
+        def random_case(random):
+            x = normal(*random.integers(0, 9, 2), random=random)
+            return Case({"x": x}, {"factor": random.normal()}, layout=scattered(random))
+
 Each case then runs in every host, mode, device and dtype, and its outputs and gradients are
 compared with the reference's. The reference takes the op's arguments, with float64 arrays for its
 tensors. It returns the outputs, and a function from their gradients to the inputs' by name.
