@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib  # noqa: F401  (loaded after Paddle 2.6, it crashes)
 from typing import Any
 
 import paddle

@@ -35,6 +35,11 @@ class Call:
         """Along the last axis, which stays."""
         return self.xp.ops.sum(x * y, -1)[..., None]
 
+    def root_mean_square(self, x: Tensor, eps: float) -> Tensor:
+        """Along the last axis, which stays. Paddle 2.6 would round plain numbers to float32."""
+        mean = self.dot(x, x) / self.constant([x.shape[-1]])
+        return self.xp.ops.sqrt(mean + self.constant([eps]))
+
     def choose(self, condition: Tensor, x: Tensor, otherwise: Tensor = None) -> Tensor:
         """By default zeros where the condition fails, whose axes are the first of x."""
         ops = self.xp.ops

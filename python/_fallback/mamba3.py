@@ -18,6 +18,8 @@ def _neighbours(call: Call, x: Tensor, cu_seqlens: Tensor, later: bool) -> Tenso
     """The value of the next token or of the one before, and 0 beyond a sequence's ends."""
     xp = call.xp
     zero = xp.ops.zeros_like(x[..., :1])
+    if x.shape[-1] == 1:  # Paddle 2.6 fails on empty slices
+        return zero
     inner = x[..., 1:] if later else x[..., :-1]
     if cu_seqlens is not None:
         joined = Packing(call, cu_seqlens, xp.shape(x)[2]).positions[1:] > 0

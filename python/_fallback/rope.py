@@ -158,7 +158,7 @@ def fused_rope(
 
     def rotate(x: Tensor, weight: Tensor) -> Tensor:
         if weight is not None:
-            x = x / xp.ops.sqrt(call.dot(x, x) / head_dim + norm_eps) * weight
+            x = x / call.root_mean_square(x, norm_eps) * weight
         return turn(call, x, sin, cos, style == "interleaved")
 
     return rotate(q, q_norm), None if k is None else rotate(k, k_norm)

@@ -109,7 +109,6 @@ def fused_rwkv7_output(
     bias: Tensor,
     eps: float,
 ) -> Tensors:
-    size = y.shape[-1]
-    centred = y - call.xp.ops.sum(y, -1)[..., None] / size
-    normed = centred / call.xp.ops.sqrt(call.dot(centred, centred) / size + eps)
+    centred = y - call.xp.ops.sum(y, -1)[..., None] / call.constant([y.shape[-1]])
+    normed = centred / call.root_mean_square(centred, eps)
     return ((normed * weight + bias + call.dot(r * k, r_k) * v) * g,)

@@ -36,7 +36,8 @@ class Packing:
         self.valid = faults == 0  # of shape [1]
         self.bounds = call.indices(cu_seqlens, self.valid)
         self.steps = call.arange(seq_len)
-        self.sequences = call.count(self.bounds[None, 1:-1] <= self.steps[:, None], 1)  # by token
+        begun = call.count(self.bounds[None] <= self.steps[:, None], 1)
+        self.sequences = call.indices(begun - 1, self.valid)  # by token
         self.positions = self.steps - xp.take(self.bounds, self.sequences)
 
 

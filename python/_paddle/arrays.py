@@ -66,7 +66,9 @@ class PaddleArrays(Arrays):
         return x.transpose(order)
 
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
-        return paddle.gather(x, indices)
+        if dtype_name(x) != "bool":
+            return paddle.gather(x, indices)
+        return paddle.gather(x.cast("int32"), indices) != 0  # Paddle 2.6 gathers no bools
 
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         if dtype_name(x) != "bool":
