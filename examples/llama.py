@@ -9,6 +9,7 @@ import argparse
 import json
 import logging
 import sys
+import zlib  # noqa: F401  (loaded after Paddle 2.6, it crashes)
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
