@@ -14,41 +14,33 @@ _STATE = ("theta", "s", "k_prev", "v_prev")
 _GRAIN = 4096  # multiples of a turn's 4096th part add up exactly in float32
 
 
-def _neighbours(call: Call, x: Tensor, cu_seqlens: Tensor, later: bool) -> Tensor:
+def _neighbours(call: Call, x: Tensor, packing: Packing | None, later: bool) -> Tensor:
     """The value of the next token or of the one before, and 0 beyond a sequence's ends."""
     xp = call.xp
     zero = xp.ops.zeros_like(x[..., :1])
     if x.shape[-1] == 1:  # Paddle 2.6 fails on empty slices
         return zero
     inner = x[..., 1:] if later else x[..., :-1]
-    if cu_seqlens is not None:
-        joined = Packing(call, cu_seqlens, xp.shape(x)[2]).positions[1:] > 0
+    if packing:
+        joined = packing.positions[1:] > 0
         inner = call.choose(joined[None, None], inner)
     return xp.concat([inner, zero] if later else [zero, inner], -1)
 
 
-def _spoiled(call: Call, x: Tensor, cu_seqlens: Tensor) -> Tensor:
-    return (
-        x
-        if cu_seqlens is None
-        else call.spoiled(Packing(call, cu_seqlens, call.xp.shape(x)[2]).valid, x)
-    )
-
-
 def fused_trapezoid_weights(call: Call, trap: Tensor, dt: Tensor, cu_seqlens: Tensor) -> Tensors:
-    dt = _spoiled(call, dt, cu_seqlens)
+    packing = None if cu_seqlens is None else Packing(call, cu_seqlens, call.xp.shape(dt)[2])
+    dt = call.spoiled(packing.valid, dt) if packing else dt
     gamma = call.xp.sigmoid(trap) * dt
-    return gamma + _neighbours(call, call.xp.sigmoid(-trap) * dt, cu_seqlens, later=True), gamma
+    return gamma + _neighbours(call, call.xp.sigmoid(-trap) * dt, packing, later=True), gamma
 
 
 def bwd_dtrap_ddt(
     call: Call, trap: Tensor, dt: Tensor, dfactor: Tensor, dgamma_diag: Tensor, cu_seqlens: Tensor
 ) -> Tensors:
+    packing = None if cu_seqlens is None else Packing(call, cu_seqlens, call.xp.shape(dt)[2])
     lam, rest = call.xp.sigmoid(trap), call.xp.sigmoid(-trap)
-    g, p = (
-        _spoiled(call, dfactor + dgamma_diag, cu_seqlens),
-        _neighbours(call, dfactor, cu_seqlens, later=False),
-    )
+    g, p = dfactor + dgamma_diag, _neighbours(call, dfactor, packing, later=False)
+    g = call.spoiled(packing.valid, g) if packing else g
     return lam * g + rest * p, dt * lam * rest * (g - p)
 
 
