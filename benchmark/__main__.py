@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib
 import importlib.metadata
 import json
 import multiprocessing
 import pkgutil
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 from . import families, measure, report, triton_tuning
-from .row import Figures
+from .row import Figures, Row
 
 
 def _versions(packages: list[str]) -> dict[str, str]:
@@ -27,19 +29,32 @@ def _versions(packages: list[str]) -> dict[str, str]:
     return versions
 
 
-def _run_family(name: str, wanted: str, output: Path | None) -> int:
-    """Returns the number of rows."""
+def _record_all(rows: list[Row | Figures], rate: float) -> tuple[list[report.Record], list[str]]:
+    """The records of the rows that ran, and the names of those that failed."""
+    records, failed = [], []
+    for row in rows:
+        label = f"{row.table}: {row.name}"
+        print(label, file=sys.stderr, flush=True)
+        try:
+            records.append(row.record() if isinstance(row, Figures) else measure.measure(row, rate))
+        except Exception:
+            traceback.print_exc()
+            failed.append(label)
+        gc.collect()  # so that no row's tensors crowd out the next one's
+    return records, failed
+
+
+def run_family(name: str, wanted: str, output: Path | None) -> tuple[int, list[str]]:
+    """Returns the number of rows, and those that failed. It saves nothing if one did."""
     family = importlib.import_module(f"{families.__name__}.{name}")
     rows = [row for row in family.rows() if wanted in f"{row.table}: {row.name}"]
     if not rows:
-        return 0
-    gpu, versions, records = torch.cuda.get_device_name(), _versions(family.PACKAGES), []
+        return 0, []
+    gpu, versions = torch.cuda.get_device_name(), _versions(family.PACKAGES)
     rate, setting = measure.copy_rate(), ", ".join([gpu, *map(" ".join, versions.items())])
     rehearses = hasattr(family, "rehearse")
     with triton_tuning.tuned(family.__name__, setting) if rehearses else triton_tuning.borrowed():
-        for row in rows:
-            records.append(row.record() if isinstance(row, Figures) else measure.measure(row, rate))
-            print(f"{row.table}: {row.name}", file=sys.stderr)
+        records, failed = _record_all(rows, rate)
     result = {
         "title": family.TITLE,
         "machine": gpu,
@@ -51,10 +66,10 @@ def _run_family(name: str, wanted: str, output: Path | None) -> int:
     missing = {k: v for record in records for k, v in record.get("missing", {}).items()}
     for peer, reason in missing.items():
         print(f"{peer} is missing: {reason}")
-    if output:
+    if output and not failed:
         output.mkdir(parents=True, exist_ok=True)
         (output / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
-    return len(records)
+    return len(rows), failed
 
 
 def main() -> None:
@@ -72,11 +87,17 @@ def main() -> None:
     if not torch.cuda.device_count():  # which, unlike `is_available`, leaves CUDA fit for a fork
         sys.exit("error: the benchmark needs a CUDA GPU, and PyTorch finds none")
 
-    count = 0
+    count, failed = 0, []
     for name in [arguments.family] if arguments.family else names:
         # Compilers and graphs keep GPU memory, so each family has a process of its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            count += process.submit(_run_family, name, arguments.row, output).result()
+            rows, failures = process.submit(run_family, name, arguments.row, output).result()
+        count += rows
+        failed += failures
+    if failed:
+        sys.exit(
+            "\n  ".join(["error: these rows failed, so their families are not saved:", *failed])
+        )
     if not count:
         sys.exit(f"error: no row has '{arguments.row}' in its table or name")
 

@@ -74,7 +74,7 @@ def _run_with(
     try:
         return original(tuner, *arguments, **options)
     finally:
-        tuner.configs = own
+        tuner.configs, tuner.nargs = own, None  # a failed run leaves its tensors in `nargs`
 
 
 def _saved() -> dict[str, dict[str, str]]:
@@ -87,33 +87,25 @@ def borrowed() -> Iterator[None]:
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.errors import OutOfResources
 
-    original, winners = (
-        Autotuner.run,
-        [each for setting in _saved().values() for each in setting.items()],
-    )
-
-    too_large: set[tuple[str, str]] = set()
+    original = Autotuner.run
+    winners = [each for setting in _saved().values() for each in setting.items()]
 
     def run(tuner: Any, *arguments: Any, **options: Any) -> Any:
-        name, by_text = (
-            _name_of(tuner, [*arguments, *options.values()]),
-            {str(c): c for c in tuner.configs},
-        )
+        name = _name_of(tuner, [*arguments, *options.values()])
+        by_text = {str(config): config for config in tuner.configs}
         own = [
             (key, text)
             for key, text in winners
             if key.split()[0] == name.split()[0] and text in by_text
         ]
-        own.sort(
-            key=lambda item: item[0].split()[-1] != name.split()[-1]
-        )  # the same head size first
+        # The same head size comes first.
+        own.sort(key=lambda item: item[0].split()[-1] != name.split()[-1])
         frugal = min(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
         for config in [*(by_text[text] for _, text in own[:1]), frugal]:
-            if (name, str(config)) in too_large:
-                continue
-            with contextlib.suppress(OutOfResources):
+            try:
                 return _run_with([config], original, tuner, *arguments, **options)
-            too_large.add((name, str(config)))  # each such error would keep its tensors alive
+            except OutOfResources as error:
+                error.__traceback__ = None  # a cycle through it holds every caller's tensors
         raise NotImplementedError(f"{name} needs more shared memory than the GPU has")
 
     with mock.patch.object(Autotuner, "run", run):

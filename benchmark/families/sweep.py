@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..row import OURS, Row
+from ..row import OURS, Row, Run
 from . import mamba3, rnn, rope, rwkv7
 
 TITLE = "Other shapes"
@@ -55,60 +56,59 @@ def _rotary_rows() -> Iterator[Row]:
         yield rope.row_for("Other shapes of `fused_rope`, forward", shape, style, "forward")
 
 
-def _bounds() -> torch.Tensor:
+def _bounds() -> Tensor:
     return torch.tensor([0, *itertools.accumulate(UNEQUAL)], dtype=torch.int32, device="cuda")
+
+
+def _scan_row(
+    op: str,
+    name: str,
+    scan_of: Callable[[str], Run],
+    peer: str,
+    exact: tuple[Run, tuple[slice, ...]],
+) -> Row:
+    contenders = {key: partial(scan_of, key) for key in (OURS, peer)}
+    return Row(
+        f"Other shapes of `{op}`", name, contenders, 1e-2, peers_may_decline=True, exact=exact
+    )
+
+
+def _rwkv7_row(shape: Any, direction: str, dtype: torch.dtype, bounds: Tensor | None = None) -> Row:
+    packed = ["packed"] * (bounds is not None)
+    return _scan_row(
+        "generalized_delta_rule",
+        _name(*shape, str(dtype).removeprefix("torch."), direction, *packed),
+        partial(rwkv7.scan_of, shape=shape, direction=direction, dtype=dtype, bounds=bounds),
+        rwkv7.FLA,
+        (partial(rwkv7.exact_scan, shape, dtype, bounds), rwkv7.SAMPLE),
+    )
 
 
 def _rwkv7_rows() -> Iterator[Row]:
     dtypes = [torch.bfloat16, torch.float16]
-    drawn: list[Any] = [
-        (*each, None) for each in _draw(4, BATCHES, LENGTHS, HEADS, HEAD_SIZES, DIRECTIONS, dtypes)
-    ]
-    drawn.append((1, 4097, 2, 256, "training", dtypes[0], None))
-    drawn.append((1, sum(UNEQUAL), 8, 64, "training", dtypes[0], _bounds()))
-    for *sizes, direction, dtype, bounds in drawn:
-        name = _name(
-            *sizes, str(dtype).removeprefix("torch."), direction, *["packed"] * (bounds is not None)
-        )
-        contenders = {
-            key: partial(rwkv7.scan_of, key, tuple(sizes), direction, dtype, bounds)
-            for key in (OURS, rwkv7.FLA)
-        }
-        shape: Any = tuple(sizes)
-        exact = partial(rwkv7.exact_scan, shape, dtype, bounds), rwkv7.SAMPLE
-        yield Row(
-            "Other shapes of `generalized_delta_rule`",
-            name,
-            contenders,
-            1e-2,
-            peers_may_decline=True,
-            exact=exact,
-        )
+    for *sizes, direction, dtype in _draw(
+        4, BATCHES, LENGTHS, HEADS, HEAD_SIZES, DIRECTIONS, dtypes
+    ):
+        yield _rwkv7_row(tuple(sizes), direction, dtype)
+    yield _rwkv7_row((1, 4097, 2, 256), "training", torch.bfloat16)
+    yield _rwkv7_row((1, sum(UNEQUAL), 8, 64), "training", torch.bfloat16, _bounds())
+
+
+def _mamba3_row(shape: Any, direction: str, bounds: Tensor | None = None) -> Row:
+    return _scan_row(
+        "fused_mamba3_scan",
+        _name(*shape, direction, *["packed"] * (bounds is not None)),
+        partial(mamba3.scan_of, shape=shape, direction=direction, bounds=bounds),
+        mamba3.PEER,
+        (partial(mamba3.exact_scan, shape, bounds), ()),
+    )
 
 
 def _mamba3_rows() -> Iterator[Row]:
     """The peer takes only powers of two, and its angles' gradients drift along a sequence."""
-    drawn: list[Any] = [
-        (*each, None)
-        for each in _draw(4, BATCHES, LENGTHS, HEADS, [32, 256], [64, 128], DIRECTIONS)
-    ]
-    drawn.append((1, sum(UNEQUAL), 8, 64, 128, "training", _bounds()))
-    for *sizes, direction, bounds in drawn:
-        name = _name(*sizes, direction, *["packed"] * (bounds is not None))
-        contenders = {
-            key: partial(mamba3.scan_of, key, tuple(sizes), direction, bounds)
-            for key in (OURS, mamba3.PEER)
-        }
-        shape: Any = tuple(sizes)
-        exact = partial(mamba3.exact_scan, shape, bounds), ()
-        yield Row(
-            "Other shapes of `fused_mamba3_scan`",
-            name,
-            contenders,
-            1e-2,
-            peers_may_decline=True,
-            exact=exact,
-        )
+    for *sizes, direction in _draw(4, BATCHES, LENGTHS, HEADS, [32, 256], [64, 128], DIRECTIONS):
+        yield _mamba3_row(tuple(sizes), direction)
+    yield _mamba3_row((1, sum(UNEQUAL), 8, 64, 128), "training", _bounds())
 
 
 def rows() -> Iterator[Row]:
