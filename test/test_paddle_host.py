@@ -86,6 +86,15 @@ def test_an_input_that_gets_no_gradient_keeps_that_of_its_other_uses():
     np.testing.assert_array_equal(table.grad.numpy(), np.full((3, 8), 2))
 
 
+@pytest.mark.parametrize("stop_gradient", [False, True])
+@pytest.mark.parametrize(("dt", "came"), [(None, "None"), (Q[0], "of type ndarray")])
+def test_an_input_that_is_no_tensor_is_named_with_and_without_gradients(stop_gradient, dt, came):
+    paddle.set_device("cpu")
+    trap = paddle.to_tensor(Q[0], stop_gradient=stop_gradient)
+    with pytest.raises(TypeError, match=f"dt must be a Paddle tensor, but is {came}"):
+        F.fused_trapezoid_weights(trap, dt)
+
+
 def test_no_program_records_an_eager_alias(tmp_path):
     paddle.set_device("cpu")
     Saved()(paddle.to_tensor(Q))

@@ -264,5 +264,11 @@ extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* na
 }
 
 extern "C" SEQFUSE_API PyObject* seqfuse_direct_function(PyObject* index) {
-  return seqfuse::paddle_host::direct::FunctionFor(index);
+  using namespace seqfuse::paddle_host::direct;
+  return FunctionFor<Call>(index);
+}
+
+extern "C" SEQFUSE_API PyObject* seqfuse_checking_function(PyObject* index) {
+  using namespace seqfuse::paddle_host::direct;
+  return FunctionFor<Check>(index);
 }

@@ -1,5 +1,6 @@
 // Runs an eager call that needs no gradient without Paddle's custom-op machinery, which costs more
-// than a small kernel. It also reads strided inputs in place.
+// than a small kernel. It also reads strided inputs in place. A call that needs a gradient has only
+// its inputs checked here, which takes Python several times as long.
 #pragma once
 
 #include <cstring>
@@ -28,6 +29,7 @@ SEQFUSE_WEAK ssize_t PyTuple_Size(PyObject*);
 SEQFUSE_WEAK PyObject* PyList_New(ssize_t);
 SEQFUSE_WEAK int PyList_SetItem(PyObject*, ssize_t, PyObject*);
 SEQFUSE_WEAK int PyObject_IsTrue(PyObject*);
+SEQFUSE_WEAK PyObject* PyBool_FromLong(long);
 SEQFUSE_WEAK long long PyLong_AsLongLong(PyObject*);
 SEQFUSE_WEAK double PyFloat_AsDouble(PyObject*);
 SEQFUSE_WEAK const char* PyUnicode_AsUTF8AndSize(PyObject*, ssize_t*);
@@ -68,20 +70,39 @@ inline PyObject* None() {
   return &_Py_NoneStruct;
 }
 
-// Takes two tuples. Returns the list of outputs, or None unless all tensors are plain and lie where
-// there are kernels.
-inline PyObject* Call(const OpDef& op, PyObject* inputs, PyObject* attrs) {
+// Whether each input in the tuple is a dense tensor that lies where there are kernels, or is an
+// optional one left out.
+inline bool ArePlain(const OpDef& op, PyObject* inputs) {
   using namespace paddle::pybind;
-  if (!PyCheckTensor || !CastPyArg2Tensor || !ToPyObject) return None();
+  if (!PyCheckTensor || !CastPyArg2Tensor || !ToPyObject) return false;
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    PyObject* input = PyTuple_GetItem(inputs, i);
+    if (input == &_Py_NoneStruct && op.inputs[i].optional) continue;
+    if (!PyCheckTensor(input)) return false;
+    const paddle::Tensor& tensor = CastPyArg2Tensor(input, i);
+    if (!tensor.is_dense_tensor()) return false;
+    if (IsPresent(tensor) && DeviceOf(tensor).kind == Device::kOther) return false;
+  }
+  return true;
+}
+
+inline PyObject* Check(const OpDef& op, PyObject* const* arguments) {
+  return PyBool_FromLong(ArePlain(op, arguments[0]));
+}
+
+// Takes the tuples of inputs and attributes. Returns the list of outputs, or None unless the inputs
+// are plain.
+inline PyObject* Call(const OpDef& op, PyObject* const* arguments) {
+  using namespace paddle::pybind;
+  PyObject *const inputs = arguments[0], *const attrs = arguments[1];
+  if (!ArePlain(op, inputs)) return None();
   seqfuse::Call call(op);
   std::vector<paddle::Tensor> given(call.inputs.size());  // these keep the memory alive
   for (size_t i = 0; i < given.size(); ++i) {
     PyObject* input = PyTuple_GetItem(inputs, i);
-    if (input == &_Py_NoneStruct && op.inputs[i].optional) continue;
-    if (!PyCheckTensor(input) || !(given[i] = CastPyArg2Tensor(input, i)).is_dense_tensor())
-      return None();
+    if (input == &_Py_NoneStruct) continue;
+    given[i] = CastPyArg2Tensor(input, i);
     NamingOp(op, [&] { Read(given[i], call.inputs[i]); });
-    if (call.inputs[i].device.kind == Device::kOther) return None();
   }
   for (size_t i = 0; i < call.attrs.size(); ++i)
     std::visit([&](auto& value) { Convert(PyTuple_GetItem(attrs, i), value); }, call.attrs[i]);
@@ -98,10 +119,13 @@ inline PyObject* Call(const OpDef& op, PyObject* inputs, PyObject* attrs) {
   return outputs;
 }
 
-// The same, with errors as Python's.
-inline PyObject* CallOrRaise(PyObject* index, PyObject* const* arguments, ssize_t) {
+using Action = PyObject*(const OpDef&, PyObject* const*);
+
+// An action, with errors as Python's.
+template <Action* kAction>
+PyObject* Raising(PyObject* index, PyObject* const* arguments, ssize_t) {
   try {
-    return Call(AllOps()[PyLong_AsLongLong(index)], arguments[0], arguments[1]);
+    return kAction(AllOps()[PyLong_AsLongLong(index)], arguments);
   } catch (const Error& error) {
     PyObject* const types[] = {PyExc_ValueError, PyExc_TypeError, PyExc_RuntimeError};
     PyErr_SetString(types[error.kind()], error.what());
@@ -113,10 +137,11 @@ inline PyObject* CallOrRaise(PyObject* index, PyObject* const* arguments, ssize_
   return nullptr;
 }
 
-// `Call` as a Python function, for the op with this index in AllOps().
-inline PyObject* FunctionFor(PyObject* index) {
+// An action as a Python function, for the op with this index in AllOps().
+template <Action* kAction>
+PyObject* FunctionFor(PyObject* index) {
   constexpr int kFastCall = 0x80;
-  static PyMethodDef method{"call_directly", CallOrRaise, kFastCall, nullptr};
+  static PyMethodDef method{"direct", Raising<kAction>, kFastCall, nullptr};
   return PyCFunction_NewEx(&method, index, nullptr);
 }
 

@@ -51,9 +51,26 @@ inline paddle::DataType ToPaddle(DType dtype) {
   return paddle::DataType::UNDEFINED;
 }
 
-// Leaves `to` absent for None and for an unused output's gradient.
+// False for None and for an unused output's gradient.
+inline bool IsPresent(const paddle::Tensor& tensor) {
+  return tensor.defined() && (tensor.initialized() || tensor.numel() == 0);
+}
+
+inline Device DeviceOf(const paddle::Tensor& tensor) {
+  const paddle::Place& place = tensor.place();
+  switch (place.GetType()) {
+    case phi::AllocationType::GPU:
+      return {Device::kGpu, place.GetDeviceId()};
+    case phi::AllocationType::CPU:
+    case phi::AllocationType::GPUPINNED:
+      return {Device::kCpu};
+    default:
+      return {Device::kOther};
+  }
+}
+
 inline void Read(const paddle::Tensor& from, Tensor& to) {
-  if (!from.defined() || (!from.initialized() && from.numel() != 0)) return;
+  if (!IsPresent(from)) return;
   if (!from.is_dense_tensor()) throw TypeError(to.name, " must be a dense tensor");
   to.SetShape(from.dims().Get(), from.dims().size());
   if (const auto& strides = from.strides(); strides.size() == to.rank) {
@@ -61,17 +78,7 @@ inline void Read(const paddle::Tensor& from, Tensor& to) {
   }
   to.dtype = FromPaddle(from.dtype());
   if (from.initialized()) to.data = const_cast<void*>(from.data());
-  const paddle::Place& place = from.place();
-  switch (place.GetType()) {
-    case phi::AllocationType::GPU:
-      to.device = {Device::kGpu, place.GetDeviceId()};
-      break;
-    case phi::AllocationType::CPU:
-    case phi::AllocationType::GPUPINNED:
-      break;
-    default:
-      to.device = {Device::kOther};
-  }
+  to.device = DeviceOf(from);
 }
 
 class PaddleContext : public Context {

@@ -43,7 +43,9 @@ class Op:
         self._full_op = f"seqfuse_{name}"
         self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
-        self._call_directly = registry.direct_function(_core.all_ops().index(self._core))
+        place = _core.all_ops().index(self._core)
+        self._call_directly = registry.direct_function(place)
+        self._are_plain = registry.checking_function(place)
         self._spec = spec = SPECS[name]
         self._name, self._inputs, self._leads = spec.public_name, spec.inputs, spec.leads
         # None comes first, since a check for a static variable is slow.
@@ -66,14 +68,13 @@ class Op:
             _warn_about_gpu(inputs[self._leads[0]])
         eager = in_dygraph_mode()
         try:
-            if (
-                eager
-                and not (self._overwritten or _fallback.forced or _ROCM)
-                and not expects_backward(inputs)
-            ):
-                outputs: list[Tensor | None] | None = self._call_directly(inputs, attrs)
-                if outputs:
-                    return outputs
+            if eager and not (self._overwritten or _fallback.forced or _ROCM):
+                if not expects_backward(inputs):
+                    outputs: list[Tensor | None] | None = self._call_directly(inputs, attrs)
+                    if outputs:
+                        return outputs
+                elif self._are_plain(inputs):
+                    return self._run_eagerly(list(inputs), attrs)
             if not all(map(isinstance, inputs, self._accepted)):
                 self._reject(inputs)
             if eager and self._overwritten and expects_backward(inputs):
@@ -89,17 +90,19 @@ class Op:
             device = "ROCm" if _ROCM else device_of(inputs[self._leads[0]])
             if _fallback.forced or device not in ("cpu", "gpu"):
                 return self._fall_back(inputs, attrs, device)
-            costly = any(inputs[index] is not None for index in self._costly)
-            name = self._full_op if costly else self._lean_op
-            if eager:
-                return self._run_eagerly(name, list(inputs), attrs)
-            return self._append_op(name, list(inputs), attrs)
+            return (self._run_eagerly if eager else self._append_op)(list(inputs), attrs)
         except TypeError:
             if promoted := self._promote(inputs):
                 return self.call(tuple(promoted), attrs)
             raise
 
-    def _run_eagerly(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+    def _custom_op(self, given: list[Any]) -> str:
+        for index in self._costly:
+            if given[index] is not None:
+                return self._full_op
+        return self._lean_op
+
+    def _run_eagerly(self, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
         for index in self._overwritten.values():
             if not given[index].is_contiguous():  # Paddle would update a copy
                 problem = "is updated in place, so it must be contiguous"
@@ -110,7 +113,7 @@ class Op:
                 given[index] = given[index].detach()
         try:
             outputs: list[Any] = run_custom_op(
-                registry.eager_name(name), *given, self._settings(attrs)
+                registry.eager_name(self._custom_op(given)), *given, self._settings(attrs)
             )
         except ValueError as error:
             if ours := _OUR_ERROR.search(str(error)):
@@ -121,10 +124,10 @@ class Op:
                 outputs[index] = None
         return outputs
 
-    def _append_op(self, name: str, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+    def _append_op(self, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
         """hosts/paddle/adapter.cc explains the placeholders."""
         # An error inside Paddle 3's program builder would abort the process.
-        metas = self._infer(given, attrs)
+        name, metas = self._custom_op(given), self._infer(given, attrs)
         absent = [slot for slot, meta in zip(self._output_slots, metas, strict=True) if not meta]
         for index in self._differentiable:
             if given[index] is None:

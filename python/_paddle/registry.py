@@ -23,8 +23,10 @@ _REGISTER_STATICALLY = "_ZN6paddle9inference25RegisterAllCustomOperatorEb"
 
 _PATH = str(paddle_adapter().path())
 _adapter = ctypes.PyDLL(_PATH)
-# Takes an op's place in `_core.all_ops()`; hosts/paddle/direct.h explains the rest.
-direct_function = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 2)(("seqfuse_direct_function", _adapter))
+# These take an op's place in `_core.all_ops()`; hosts/paddle/direct.h explains the rest.
+_Factory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+direct_function = _Factory(("seqfuse_direct_function", _adapter))
+checking_function = _Factory(("seqfuse_checking_function", _adapter))
 _register_statically = getattr(_adapter, _REGISTER_STATICALLY, None)
 _lock, _aliases = threading.Lock(), set[str]()
 
