@@ -10,6 +10,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers' idle threads would hold 
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", SEQFUSE_NUM_THREADS="2")
 os.environ.setdefault("KERAS_BACKEND", "torch")
 os.environ.update(JAX_ENABLE_X64="1", JAX_NUM_CPU_DEVICES="4")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is most of JAX's time here
 os.environ["SEQFUSE_POISON"] = "1"  # outputs and workspaces start as NaN
 # PyTorch's caches of graphs would outlive a change to an op's shapes.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
