@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import os
 
 import pytest
@@ -46,6 +47,12 @@ def pytest_generate_tests(metafunc):
                 each for each in chosen if each[1] == "eager" or each[:2] == ("torch", "fallback")
             ]
         metafunc.parametrize(fixture, chosen, ids="-".join, indirect=True)
+
+
+def pytest_runtest_call():
+    """Spares the collector the frameworks' many objects. Paddle's tracer runs it for each frame."""
+    gc.collect()
+    gc.freeze()
 
 
 @contextlib.contextmanager

@@ -15,6 +15,12 @@ import runners
 from processes import ROOT, run
 
 NO_FRAMEWORKS = "import sys; sys.modules.update(paddle=None, torch=None, jax=None, keras=None); "
+# Unoptimised kernels are slow, so this makes each timed call once.
+QUICK_DEMO = """
+from examples.demo import __main__ as demo
+demo.milliseconds = lambda work: (work(), 1.0)[1]
+demo.main()
+"""
 PIP_INSTALL = ("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index")
 
 
@@ -116,7 +122,7 @@ def test_an_installed_copy_runs_the_demo(route, source, without_nvcc, tmp_path):
     # -S leaves out the hook by which an editable install would supply a missing file.
     path = os.pathsep.join([str(site), *(entry for entry in sys.path if "-packages" in entry)])
     options = {"cwd": tmp_path, "PYTHONPATH": path, "SEQFUSE_CACHE_DIR": tmp_path / "cache"}
-    assert "fused_qkv_rope" in run("-S", "-m", "examples.demo", **options)[0]
+    assert "fused_qkv_rope" in run("-S", "-c", QUICK_DEMO, **options)[0]
     info, _ = run("-S", "-m", "seqfuse", "info", **options)
     assert f"in {site}" in info
     assert "built without nvcc" in info

@@ -5,7 +5,6 @@ do not, as with 2.6.2 on Hopper.
 """
 
 import contextlib
-import gc
 import tempfile
 from pathlib import Path
 
@@ -185,11 +184,7 @@ class Runner(BaseRunner):
     def run_sot(self, function, inputs, *rest):
         OpcodeExecutorCache().clear()  # or it would reuse what it traced for another case
         layer = paddle.jit.to_static(Present(function, inputs), full_graph=False)
-        gc.freeze()  # Paddle collects garbage for each frame, which is slow with many modules
-        try:
-            return self._run_by_position(layer, function, inputs, *rest)
-        finally:
-            gc.unfreeze()
+        return self._run_by_position(layer, function, inputs, *rest)
 
     def run_recompute(self, function, inputs, *rest):
         layer = Present(function, inputs)
