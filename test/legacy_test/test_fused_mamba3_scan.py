@@ -195,6 +195,6 @@ def test_bad_arguments(runner, change, error, message):
 @pytest.mark.runners(devices=["gpu"])
 def test_the_gpu_has_no_float64(eager):
     with pytest.raises(
-        eager.kernel_errors or TypeError, match="v must be float32, float16 or bfloat16 on the GPU"
+        eager.kernel_error(TypeError), match="v must be float32, float16 or bfloat16 on the GPU"
     ):
         run(eager, make_case((1, 2, 1, 4, 4)), "float64")

@@ -264,7 +264,7 @@ def test_bad_arguments(runner, change, error, message):
 @pytest.mark.runners(devices=["gpu"])
 def test_float64_is_for_the_cpu(eager):
     with pytest.raises(
-        eager.kernel_errors or TypeError, match="x must be float32, float16 or bfloat16 on the GPU"
+        eager.kernel_error(TypeError), match="x must be float32, float16 or bfloat16 on the GPU"
     ):
         eager.call("fused_gru", **make_case("gru", (2, 5, 4, 3)).inputs)
 

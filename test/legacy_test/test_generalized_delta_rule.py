@@ -200,7 +200,7 @@ def test_bad_arguments(runner, change, error, message):
 @pytest.mark.runners(devices=["gpu"])
 def test_the_gpus_limits_are_named(eager):
     with pytest.raises(
-        eager.kernel_errors or TypeError, match="r must be float32, float16 or bfloat16 on the GPU"
+        eager.kernel_error(TypeError), match="r must be float32, float16 or bfloat16 on the GPU"
     ):
         run(eager, make_case((1, 2, 1, 4, 4)), "float64")
     with pytest.raises(ValueError, match="r must have key_dim <= 2048 on the GPU, but has 2049"):

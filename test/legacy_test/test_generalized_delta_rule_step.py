@@ -94,7 +94,8 @@ def test_a_bad_index_raises_or_gives_nan(eager, index, dim, monkeypatch):
         monkeypatch.setenv("SEQFUSE_CHECK", "1")
     tensors = eager.tensors(inputs, ())
     with pytest.raises(
-        eager.kernel_errors, match=f"{OP}: state_indices must be -1, or .* but has {index}"
+        eager.kernel_error(ValueError),
+        match=f"{OP}: state_indices must be -1, or .* but has {index}",
     ):
         eager.array(getattr(eager.F, OP)(**tensors)[0])
     np.testing.assert_array_equal(eager.array(tensors["state"]), inputs["state"])

@@ -24,13 +24,16 @@ class BaseRunner:
     host = None
     has_empty_tensors = True
     own_kernels_work = True
-    kernel_errors = ()  # what a fault that only the kernel finds raises, if not its own type
 
     updated = ()  # the inputs that the function may change
 
     def __init__(self, mode, device):
         self.mode = mode
         self.device = device
+
+    def kernel_error(self, kind):
+        """What a call raises when its kernel finds a fault of this kind."""
+        return kind
 
     @property
     def random_stride(self):

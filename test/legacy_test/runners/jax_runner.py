@@ -41,7 +41,9 @@ def with_gradients(function, wrt, tensors, seeds):
 class Runner(BaseRunner):
     host = "jax"
     F = functional
-    kernel_errors = (ValueError, jax.errors.JaxRuntimeError)
+
+    def kernel_error(self, kind):
+        return ValueError, jax.errors.JaxRuntimeError
 
     @property
     def place(self):
