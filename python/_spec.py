@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from ._attributes import wrong_type
 
 Meta = tuple[Sequence[Any], str]  # a shape and a dtype's name
 
@@ -76,6 +78,14 @@ class Spec(NamedTuple):
     def differentiable(self) -> tuple[int, ...]:
         targets = self.gradient.targets if self.gradient else ()
         return tuple([target for target in targets if target is not None])
+
+    def check_inputs(
+        self, inputs: Sequence[object], is_tensor: Callable[[object], bool], expected: str
+    ) -> None:
+        """Raises unless each input is a tensor, or an optional one left out."""
+        for name, x in zip(self.inputs, inputs, strict=True):
+            if not (name in self.optional if x is None else is_tensor(x)):
+                raise wrong_type(self.public_name, name, expected, x)
 
     def without_saving(self, attrs: Sequence[Any]) -> tuple[Any, ...]:
         """The attributes for a call that no backward pass follows."""

@@ -42,18 +42,13 @@ class Call:
 
     def choose(self, condition: Tensor, x: Tensor, otherwise: Tensor = None) -> Tensor:
         """By default zeros where the condition fails, whose axes are the first of x."""
-        ops = self.xp.ops
-        for _ in range(len(x.shape) - len(condition.shape)):
-            condition = condition[..., None]
+        ops, condition = self.xp.ops, _with_rank_of(x, condition)
         return ops.where(condition, x, ops.zeros_like(x) if otherwise is None else otherwise)
 
     def spoiled(self, valid: Tensor, x: Tensor) -> Tensor:
         """NaN where `valid` fails, in x and in its gradient."""
         ones = self.xp.ops.zeros_like(self.xp.cast(valid, self.dtype)) + 1
-        factor = self.xp.ops.where(valid, ones, ones * math.nan)
-        for _ in range(len(x.shape) - len(factor.shape)):
-            factor = factor[..., None]
-        return x * factor
+        return x * _with_rank_of(x, self.xp.ops.where(valid, ones, ones * math.nan))
 
     def count(self, condition: Tensor, axis: int) -> Tensor:
         """How often it holds along an axis, in int32."""
@@ -83,3 +78,10 @@ class Call:
         self.check(indices, problem)
         end = end if isinstance(end, int) else self.xp.cast(end, self.xp.dtype(indices))
         return (indices >= least) & (indices < end)
+
+
+def _with_rank_of(x: Tensor, leading: Tensor) -> Tensor:
+    """Appends axes of size 1."""
+    for _ in range(len(x.shape) - len(leading.shape)):
+        leading = leading[..., None]
+    return leading

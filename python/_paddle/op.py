@@ -15,12 +15,12 @@ from paddle.base.framework import in_dygraph_mode, in_pir_mode
 from paddle.base.layer_helper import LayerHelper
 
 from .. import _core, _fallback, _mesh
-from .._attributes import needs_no_grad, wrong_type
+from .._attributes import needs_no_grad
 from .._spec import Meta
 from .._specs import SPECS
 from . import gpu_check, registry
 from .arrays import PaddleArrays, device_of
-from .host import TENSOR_TYPES, Tensor, autocasting, dtype_name, expects_backward, is_tensor
+from .host import Tensor, autocasting, dtype_name, expects_backward, is_tensor
 
 run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
@@ -48,10 +48,6 @@ class Op:
         self._are_plain = registry.checking_function(place)
         self._spec = spec = SPECS[name]
         self._name, self._inputs, self._leads = spec.public_name, spec.inputs, spec.leads
-        # None comes first, since a check for a static variable is slow.
-        self._accepted = [
-            (type(None), *TENSOR_TYPES) if n in spec.optional else TENSOR_TYPES for n in spec.inputs
-        ]
         self._differentiable = differentiable = spec.differentiable
         self._constant = [
             i for i in range(len(spec.inputs)) if differentiable and i not in differentiable
@@ -75,8 +71,7 @@ class Op:
                         return outputs
                 elif self._are_plain(inputs):
                     return self._run_eagerly(list(inputs), attrs)
-            if not all(map(isinstance, inputs, self._accepted)):
-                self._reject(inputs)
+            self._spec.check_inputs(inputs, is_tensor, "a Paddle tensor")
             if eager and self._overwritten and expects_backward(inputs):
                 raise needs_no_grad(self._name)
             if any(map(_is_dist, inputs)):
@@ -172,11 +167,6 @@ class Op:
         for index, source in self._overwritten.items():
             outputs[index] = paddle.assign(outputs[index], inputs[source])
         return outputs
-
-    def _reject(self, inputs: Sequence[Any]) -> None:
-        for name, value, accepted in zip(self._inputs, inputs, self._accepted, strict=True):
-            if not isinstance(value, accepted):
-                raise wrong_type(self._name, name, "a Paddle tensor", value)
 
     def _promote(self, inputs: Sequence[Any]) -> list[Any] | None:
         """Under `auto_cast`, data inputs of mixed precision meet in float32."""

@@ -27,10 +27,8 @@ def run(
         None if x is None else jax.ShapeDtypeStruct(x.shape[1:] if each else x.shape, x.dtype)
         for x, each in zip(inputs, mapped, strict=True)
     ]
-    shapes = [meta and meta[0] for meta in _kernel.infer(spec, singles, attrs)]
-    for cut in _sharding.cuts(
-        spec, [None if x is None else x.shape for x in singles], shapes, attrs
-    ):
+    input_shapes, shapes = _kernel.shapes_of(spec, singles, attrs)
+    for cut in _sharding.cuts(spec, input_shapes, shapes, attrs):
         lacking = [each for each, axis in zip(mapped, cut.inputs, strict=True) if axis is None]
         lacking += [
             shape is not None

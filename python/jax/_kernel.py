@@ -31,6 +31,14 @@ def infer(spec: Spec, inputs: Sequence[Any], attrs: Sequence[Any]) -> list[Meta 
     return _shapes.infer(_core.find_op(spec.name), metas, attrs)
 
 
+def shapes_of(
+    spec: Spec, inputs: Sequence[Any], attrs: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """The inputs' and the outputs', with None for an absent tensor."""
+    outputs = [meta and meta[0] for meta in infer(spec, inputs, attrs)]
+    return [None if x is None else x.shape for x in inputs], outputs
+
+
 def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
     _register_targets()
     metas = infer(spec, inputs, attrs)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from .. import _fallback
-from .._attributes import wrong_type
 from .._specs import SPECS
 from . import _batching, _host, _kernel, _partitioning
 from ._arrays import JaxArrays
@@ -27,9 +26,7 @@ class Op:
 
     def call(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Tensors:
         spec = self._spec
-        for name, x in zip(spec.inputs, inputs, strict=True):
-            if not _host.is_tensor(x) and (x is not None or name not in spec.optional):
-                raise wrong_type(spec.public_name, name, "a JAX array", x)
+        spec.check_inputs(inputs, _host.is_tensor, "a JAX array")
         arrays = tuple(None if x is None else jnp.asarray(x) for x in inputs)
         if _partitioning.explicit_mesh(arrays) is None:
             return self._call_locally(attrs, arrays)

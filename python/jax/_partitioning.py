@@ -26,7 +26,7 @@ class _Plan:
         mesh: Any,
         given: Sequence[Any],
     ) -> None:
-        shapes, outputs = _shapes_of(spec, attrs, inputs)
+        shapes, outputs = _kernel.shapes_of(spec, inputs, attrs)
         # An axis of a tensor that several of the mesh's split keeps their order.
         names = [name for each in given for entry in each or () for name in _names(entry)]
         names = list(dict.fromkeys([*names, *mesh.axis_names]))
@@ -70,13 +70,6 @@ def _names(entry: Any) -> tuple[Any, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def _shapes_of(
-    spec: Spec, attrs: Sequence[Any], inputs: Sequence[Any]
-) -> tuple[list[Any], list[Any]]:
-    outputs = [meta and meta[0] for meta in _kernel.infer(spec, inputs, attrs)]
-    return [None if x is None else x.shape for x in inputs], outputs
-
-
 def explicit_mesh(inputs: Tensors) -> Any:
     """The mesh in the inputs' types, if it has explicit axes."""
     meshes = [jax.typeof(x).sharding.mesh for x in inputs if x is not None]
@@ -107,8 +100,7 @@ def run_explicitly(
 
 def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
     """The kernel, with the rule by which the compiler splits it over automatic axes."""
-    shapes, outputs = _shapes_of(spec, attrs, inputs)
-    symbolic = not all(isinstance(size, int) for shape in shapes for size in shape or ())
+    symbolic = not all(isinstance(size, int) for x in inputs if x is not None for size in x.shape)
     if symbolic or jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
         return _kernel.run(spec, attrs, inputs)
 
@@ -129,6 +121,7 @@ def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
         return mesh, on_pieces, placed(plan.outputs), (placed(plan.inputs),)
 
     partitioned: Any = custom_partitioning(lambda inputs: _kernel.run(spec, attrs, inputs))
+    shapes, outputs = _kernel.shapes_of(spec, inputs, attrs)
     rule, options = _rule(_sharding.cuts(spec, shapes, outputs, attrs), shapes, outputs)
     partitioned.def_partition(partition, sharding_rule=rule, **options)
     return partitioned(inputs)  # type: ignore[no-any-return]

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 
 from .. import _core, _fallback
-from .._attributes import wrong_type
 from .._spec import Meta
 from .._specs import SPECS
 from ._arrays import KerasArrays
@@ -27,9 +26,7 @@ class Op:
 
     def call(self, inputs: Sequence[Tensor], attrs: tuple[Any, ...]) -> Sequence[Tensor]:
         spec = self.spec
-        for name, x in zip(spec.inputs, inputs, strict=True):
-            if not is_tensor(x) and (x is not None or name not in spec.optional):
-                raise wrong_type(spec.public_name, name, "a Keras tensor", x)
+        spec.check_inputs(inputs, is_tensor, "a Keras tensor")
         if not any(isinstance(x, keras.KerasTensor) for x in inputs):
             return self.run(inputs, attrs)
         node = FusedOp(spec.name, dict(zip(spec.attrs, attrs, strict=True)))
