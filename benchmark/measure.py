@@ -122,7 +122,8 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
     checks = {"float64": float(torch.tensor(errors[OURS]).max())} if errors else differences
     for name, difference in checks.items():
         if not difference <= row.tolerance:
-            raise ArithmeticError(f"{row.table}, {row.name}: {difference:.1e} off from {name}")
+            each = f"; by result, {errors}" if errors else ""
+            raise ArithmeticError(f"{row.name}: {difference:.1e} off from {name}{each}")
 
     times = median_times({**runs, "copy": copy_of(row.traffic)} if row.traffic else runs)
     return {

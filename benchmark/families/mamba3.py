@@ -65,6 +65,14 @@ def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
     return [x.detach().cuda() for x in (y, *grads)]
 
 
+def exact_first_output(shape: _Shape) -> Sequence[Tensor]:
+    """The same for a forward row's first sequence."""
+    batched = [0, 1, 2, 3, 4, 5, 8, 10]
+    inputs = [x[:1] if i in batched else x for i, x in enumerate(inputs_for(shape))]
+    scan: Any = F.fused_mamba3_scan
+    return [scan(*(x.cpu().double() for x in inputs))[0].cuda()]
+
+
 def _step(name: str, in_place: bool) -> Run:
     batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
     inputs = mamba_peer.step_inputs(inputs_for(STEP_SHAPE))

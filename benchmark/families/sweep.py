@@ -100,7 +100,9 @@ def _mamba3_row(shape: Any, direction: str, bounds: Tensor | None = None) -> Row
         _name(*shape, direction, *["packed"] * (bounds is not None)),
         partial(mamba3.scan_of, shape=shape, direction=direction, bounds=bounds),
         mamba3.PEER,
-        (partial(mamba3.exact_scan, shape, bounds), ()),
+        (partial(mamba3.exact_scan, shape, bounds), ())
+        if direction == "training"
+        else (partial(mamba3.exact_first_output, shape), (slice(1),)),
     )
 
 

@@ -66,7 +66,16 @@ class Gemm {
   // out = a b. The operands share a dtype; `out` has it too or float32, and is not transposed.
   void operator()(const Matrix& out, const Matrix& a, const Matrix& b);
 
+  // b in its quickest layout for the next products, which have this many rows between them. It
+  // lasts until a product takes another b.
+  Matrix Share(const Matrix& b, int64_t rows);
+
  private:
+  bool RepaysTransposing(const Matrix& b, int64_t rows) const;
+
+  // b with zeros up to this many columns, each of which is dense.
+  Matrix ByColumns(const Matrix& b, int64_t columns);
+
   void Call(const Matrix& out, const Matrix& a, const Matrix& b) const;
 
   // A dense matrix like this one but for its size, in scratch memory number `index`.

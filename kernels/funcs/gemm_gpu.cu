@@ -20,7 +20,10 @@ constexpr size_t kWorkspaceAlignment = 256;
 // has this many terms, and no side is short. The result passes through a buffer that stays in L2.
 constexpr int64_t kTermsForCopies = int64_t{1} << 28, kFewRows = 32, kShortSide = 128,
                   kPassingBytes = 24 << 20;
-constexpr int kCopyThreads = 256;
+// Its TF32 kernels are up to twice as quick if b's columns are dense. That repays a transposing
+// copy from these sizes on.
+constexpr int64_t kTermsForTransposing = int64_t{1} << 32, kRowsForTransposing = 1536;
+constexpr int kCopyThreads = 256, kTile = 64;
 
 void CheckBlas(int status, const char* doing) {
   if (status != 0) throw RuntimeError("cuBLAS failed with status ", status, " while ", doing);
@@ -93,6 +96,29 @@ void Copy(const Context& context, const Matrix& to, const Matrix& from) {
          {GridOf(CeilDiv(to.rows, block.y)), block}, to, from, size);
 }
 
+// A block takes a tile of `to`, which is transposed, and in which what `from` lacks is 0.
+__global__ void __launch_bounds__(kCopyThreads)
+    TransposeFloats(Matrix to, Matrix from, int across) {
+  __shared__ float tile[kTile][kTile + 1];
+  const int64_t row = int64_t{blockIdx.x / across} * kTile,
+                column = int64_t{blockIdx.x % across} * kTile;
+  const int own = threadIdx.x % kTile, first = threadIdx.x / kTile;
+  constexpr int kStep = kCopyThreads / kTile;
+  const float* source = static_cast<const float*>(from.data) + row * from.pitch + column + own;
+#pragma unroll
+  for (int i = 0; i < kTile; i += kStep) {
+    const bool present = row + first + i < from.rows && column + own < from.columns;
+    tile[first + i][own] = present ? source[(first + i) * from.pitch] : 0;
+  }
+  __syncthreads();
+  float* target = static_cast<float*>(to.data) + column * to.pitch + row + own;
+#pragma unroll
+  for (int i = 0; i < kTile; i += kStep) {
+    if (row + own < to.rows && column + first + i < to.columns)
+      target[(first + i) * to.pitch] = tile[own][first + i];
+  }
+}
+
 }  // namespace
 
 Gemm::Gemm(Context& context, bool tf32, bool deep)
@@ -108,6 +134,23 @@ Matrix Gemm::Resized(const Matrix& matrix, int64_t rows, int64_t columns, int in
   Scratch& scratch = scratch_[index];
   if (scratch.bytes < bytes) scratch = {context_.Workspace<char>(bytes), bytes};
   return {scratch.data, matrix.dtype, rows, columns, columns};
+}
+
+bool Gemm::RepaysTransposing(const Matrix& b, int64_t rows) const {
+  return tf32_ && b.dtype == DType::kFloat32 && !b.transposed && b.rows % 4 == 0 &&
+         rows >= kRowsForTransposing && double(rows) * b.rows * b.columns >= kTermsForTransposing;
+}
+
+Matrix Gemm::ByColumns(const Matrix& b, int64_t columns) {
+  const Matrix copy = Resized(b, columns, b.rows, 1).Transposed();
+  const int across = BlasSize(CeilDiv(columns, kTile));
+  Launch(context_, TransposeFloats, {GridOf(across * CeilDiv(b.rows, kTile)), dim3(kCopyThreads)},
+         copy, b, across);
+  return copy;
+}
+
+Matrix Gemm::Share(const Matrix& b, int64_t rows) {
+  return RepaysTransposing(b, rows) && b.columns % 4 == 0 ? ByColumns(b, b.columns) : b;
 }
 
 void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
@@ -139,7 +182,9 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
     Copy(context_, copy, matrix);
     return copy;
   };
-  const Matrix left = operand(a, rows, depth, 0), right = operand(b, depth, columns, 1);
+  const Matrix left = operand(a, rows, depth, 0);
+  const Matrix right =
+      RepaysTransposing(b, rows) ? ByColumns(b, columns) : operand(b, depth, columns, 1);
   if (suits(out, rows, columns)) return Call(out, left, right);
   const int64_t passes = CeilDiv(rows * columns * SizeOf(out.dtype), kPassingBytes);
   const int64_t step = CeilDiv(rows, passes * kShortSide) * kShortSide;

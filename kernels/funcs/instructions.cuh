@@ -31,11 +31,21 @@ __device__ __forceinline__ float RoughTanh(float x) {
   return x;
 }
 
-// Starts to copy 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
+// Starts to copy 16, 8 or 4 bytes to shared memory. Unless `wanted`, it reads nothing and writes
+// zeros.
+template <int kBytes = 16>
 __device__ __forceinline__ void CopyAsync(void* to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-               "l"(from), "r"(wanted ? 16 : 0)
-               : "memory");
+#define SEQFUSE_COPY(cache)                                                            \
+  asm volatile("cp.async." cache                                                       \
+               ".shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(SharedAddress(to)), \
+               "l"(from), "n"(kBytes), "r"(wanted ? kBytes : 0)                        \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    SEQFUSE_COPY("cg");
+  } else {
+    SEQFUSE_COPY("ca");
+  }
+#undef SEQFUSE_COPY
 }
 
 // For a pointer of which the compiler cannot tell that it is to global memory.
@@ -49,6 +59,17 @@ __device__ __forceinline__ void PrefetchToL2(const void* line) {
 
 // Waits for all the thread's copies.
 __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Makes a group of the thread's copies since the last call.
+__device__ __forceinline__ void CloseCopyGroup() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all its groups but the last kLeft.
+template <int kLeft>
+__device__ __forceinline__ void AwaitCopyGroups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+}
 
 // Four 8 x 8 matrices of 16-bit values, of whose 32 rows each lane points to one. Lane 4 g + q gets
 // from each the columns 2 q and 2 q + 1 of row g, or if transposed those rows of column g.

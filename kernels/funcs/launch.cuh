@@ -82,37 +82,44 @@ void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
         "launching a cooperative kernel");
 }
 
-// A launch in which each row of the grid, along x, is a cluster.
+struct Clusters {
+  unsigned blocks;           // along x
+  bool cooperative = false;  // as in LaunchCooperative
+};
+
 class ClusterConfig : public cudaLaunchConfig_t {
  public:
   template <typename Kernel>
-  ClusterConfig(int device, Kernel kernel, const LaunchShape& shape, void* stream)
-      : cudaLaunchConfig_t{
-            shape.grid, shape.block, shape.shared_bytes, static_cast<cudaStream_t>(stream), &size_,
-            1} {
+  ClusterConfig(int device, Kernel kernel, const LaunchShape& shape, Clusters clusters,
+                void* stream)
+      : cudaLaunchConfig_t{shape.grid,         shape.block,
+                           shape.shared_bytes, static_cast<cudaStream_t>(stream),
+                           attributes_,        2} {
     AllowSharedMemory(device, kernel, shape);
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
           "allowing large clusters");
-    size_.id = cudaLaunchAttributeClusterDimension;
-    size_.val.clusterDim = {shape.grid.x, 1, 1};
+    attributes_[0].id = cudaLaunchAttributeClusterDimension;
+    attributes_[0].val.clusterDim = {clusters.blocks, 1, 1};
+    attributes_[1].id = cudaLaunchAttributeCooperative;
+    attributes_[1].val.cooperative = clusters.cooperative;
   }
   ClusterConfig(const ClusterConfig&) = delete;
 
  private:
-  cudaLaunchAttribute size_;
+  cudaLaunchAttribute attributes_[2];
 };
 
 template <typename... Parameters, typename... Arguments>
 void LaunchClusters(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
-                    const Arguments&... arguments) {
-  const ClusterConfig config(context.device.index, kernel, shape, context.stream);
+                    Clusters clusters, const Arguments&... arguments) {
+  const ClusterConfig config(context.device.index, kernel, shape, clusters, context.stream);
   Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching clusters");
 }
 
-// How many such clusters the device runs at once. A part of a GPU may have room for none.
+// How many clusters like the grid the device runs at once. A part of a GPU may have room for none.
 template <typename Kernel>
 int ResidentClusters(int device, Kernel kernel, const LaunchShape& shape) {
-  const ClusterConfig config(device, kernel, shape, nullptr);
+  const ClusterConfig config(device, kernel, shape, {shape.grid.x}, nullptr);
   int clusters;
   if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess) return clusters;
   cudaGetLastError();

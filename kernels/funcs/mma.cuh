@@ -13,6 +13,15 @@ namespace seqfuse::gpu {
 // Tags the 32-bit operands, of which the top 19 bits count.
 struct Tf32 {};
 
+__device__ __forceinline__ uint32_t RoundToTf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
 #define SEQFUSE_MMA(shape_and_types)                                     \
   asm("mma.sync.aligned." shape_and_types                                \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

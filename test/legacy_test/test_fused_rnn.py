@@ -22,7 +22,7 @@ class RnnTest(OpTest):
 
     @pytest.mark.runners(devices=["gpu"])
     @pytest.mark.parametrize("dtype", gpu_dtypes)
-    @pytest.mark.parametrize("path", ["stepwise", "grid", "bulk"])
+    @pytest.mark.parametrize("path", ["stepwise", "grid", "slim", "bulk"])
     def test_the_other_paths(self, eager, path, dtype, monkeypatch):
         monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
         self.test_random_cases(eager, dtype)
@@ -121,7 +121,7 @@ def test_large_layers_run_persistently(
 
 @each_cell
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize("path", ["cluster", "grid", "bulk"])
+@pytest.mark.parametrize("path", ["cluster", "grid", "slim", "bulk"])
 @pytest.mark.parametrize(
     ("dtype", "precision", "batch_size", "hidden"),
     [("float32", "tf32", 75, 500), ("float32", "bf16", 900, 200), ("float16", "tf32", 130, 1150)],
@@ -137,11 +137,29 @@ def test_each_kernel_with_several_chunks(
 
 @each_cell
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize("path", ["cluster", "grid", "bulk"])
+@pytest.mark.parametrize(
+    ("dtype", "batch_size", "hidden"),
+    [
+        ("float32", 1, 257),
+        ("bfloat16", 17, 768),
+        ("float32", 32, 1024),
+        ("float16", 9, 1281),
+        ("bfloat16", 41, 1792),
+    ],
+)
+def test_each_width_of_the_slim_kernel(eager, cell, dtype, batch_size, hidden, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", "slim")
+    lengths = 9 - np.arange(batch_size) % 10
+    TESTS[cell].check(eager, dtype, make_case(cell, (batch_size, 9, 8, hidden), None, lengths))
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize("path", ["cluster", "grid", "slim", "bulk"])
 def test_tf32_has_more_range_than_float16(eager, cell, path, monkeypatch):
     """One row starts from a huge h, which tiny weights bring down. The others lose nothing."""
     monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
-    case = make_case(cell, (3, 4, 8, 64))
+    case = make_case(cell, (3, 4, 8, 320))
     case.inputs["initial_h"][1] *= 1e12
     case.inputs["weight_hh"] *= 1e-12
     TESTS[cell].check(eager, "float32", case)
@@ -154,6 +172,23 @@ def test_one_token_that_saves_nothing(eager, cell, dtype, precision, optional):
     cells = {"return_cells": True} if cell == "lstm" else {}
     case = make_case(cell, (3, 1, 7, 21), optional, precision=precision, save=False, **cells)
     TESTS[cell].check(eager, dtype, case)
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize("optional", [None, ()], ids=["all", "bare"])
+@pytest.mark.parametrize(
+    ("dtype", "batch_size", "input_size", "hidden"),
+    [
+        ("float32", 1, 129, 301),
+        ("float32", 33, 300, 650),
+        ("bfloat16", 64, 258, 1150),
+        ("float16", 128, 512, 1096),
+        ("bfloat16", 17, 4, 1604),
+    ],
+)
+def test_one_token_in_a_wide_layer(eager, cell, optional, dtype, batch_size, input_size, hidden):
+    TESTS[cell].check(eager, dtype, make_case(cell, (batch_size, 1, input_size, hidden), optional))
 
 
 @each_cell
@@ -170,6 +205,12 @@ def test_y_serves_as_the_previous_h(eager, cell, reverse, batch_size, time_major
 def test_large_products_with_unaligned_rows(eager, cell, dtype, hidden):
     TESTS[cell].check(eager, dtype, make_case(cell, (300, 12, hidden + 2, hidden)))
     TESTS[cell].check(eager, dtype, make_case(cell, (70, 1, 1150, 1150), save=False))
+
+
+@each_cell
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+def test_large_tf32_products_that_take_transposed_copies(eager, cell):
+    TESTS[cell].check(eager, "float32", make_case(cell, (300, 12, 660, 652)))
 
 
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])

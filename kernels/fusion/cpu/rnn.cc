@@ -33,6 +33,8 @@ struct Backend {
     return Panels::For(context, b, rows, products);
   }
 
+  Matrix Share(const Matrix& b, int64_t) const { return b; }
+
   template <typename Task>
   void ForRows(int64_t rows, int64_t columns, const Task& task) {
     const int64_t run = CeilDiv(kMinTaskElements, std::max<int64_t>(columns, 1));

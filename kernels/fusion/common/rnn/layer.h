@@ -5,7 +5,8 @@
 //              dx = dg W_ih,  dW_ih = dg^T x,  dW_hh = dg^T (each step's previous h)
 //
 // A backend has `context`, `Gemm(out, a, b)`, `Hold(b, rows, products)`, which prepares a b that
-// is used again and again, `ForRows(rows, widest_loop, task)`, and
+// is used again and again, `Share(b, rows)`, which does so for the next few large products,
+// `ForRows(rows, widest_loop, task)`, and
 // `RunPersistent(recurrence, problem, backward)`, which returns false if it declines.
 #pragma once
 
@@ -36,7 +37,7 @@ class Layer {
   using Acc = AccumulatorOf<T>;
 
   void Forward() {
-    if (r_.seq_len == 1 && !p_.projects && !p_.lengths && !p_.saved) return Decode();
+    if (IsLoneStep(p_)) return Decode();
     r_.y = static_cast<T*>(p_.y.values.data);
     r_.cells = static_cast<T*>(p_.cells.data);
     Advance(static_cast<T*>(p_.saved.values.data));
@@ -111,7 +112,8 @@ class Layer {
     backend_.Gemm(output(p_.weight_ih_grad, width, p_.input_size), grads.Transposed(),
                   Sequence<O>(p_.x, p_.input_size, /*copy=*/bool(p_.lengths)));
 
-    const auto [later_grads, previous] = PairWithPreviousH(all_grads);
+    const auto [later_grads, earlier] = PairWithPreviousH(all_grads);
+    const Matrix previous = backend_.Share(earlier, width);
     const Matrix weight_hh_grad = output(p_.weight_hh_grad, width, r_.output);
     const int64_t shared = r_.cell == Cell::kGru ? 2 * hidden : width;
     backend_.Gemm(weight_hh_grad.Rows(0, shared), later_grads.Columns(0, shared).Transposed(),
@@ -143,13 +145,22 @@ class Layer {
     return {grads, Dense(earlier, rows, r_.output)};
   }
 
+  // They are the column sums of the gates' gradients.
   void SumBiasGrads() {
-    const int64_t width = kGateGrads * r_.hidden,
-                  slices = std::min<int64_t>(r_.Rows() / 32 + 1, 128);
-    Acc* partials = context_.Workspace<Acc>(slices * width);
-    backend_.ForRows(slices, width, SumGateGrads<T, O>{r_, partials, slices});
-    backend_.ForRows(GatesOf(r_.cell), r_.hidden,
-                     StoreBiasGrads<Acc>{r_, partials, slices, p_.bias_ih_grad, p_.bias_hh_grad});
+    const int64_t width = kGateGrads * r_.hidden;
+    const Acc* partials = r_.gate_grad_sums;
+    int64_t slices = r_.batch_size;
+    const auto reduce = [&](auto* values, int64_t rows) {
+      slices = std::min<int64_t>(rows / 32 + 1, 128);
+      Acc* sums = context_.Workspace<Acc>(slices * width);
+      backend_.ForRows(slices, width,
+                       SumRows<std::decay_t<decltype(*values)>>{values, rows, width, sums, slices});
+      partials = sums;
+    };
+    if (!partials) reduce(r_.gate_grads, r_.Rows());
+    if (slices > 64) reduce(partials, slices);
+    backend_.ForRows(2 * GatesOf(r_.cell), r_.hidden,
+                     StoreBiasGrads<Acc>{r_, partials, slices, {p_.bias_ih_grad, p_.bias_hh_grad}});
   }
 
   void Start(const View& h, const View& state) {

@@ -40,6 +40,9 @@ struct Recurrence : Sizes {
   Tokens<T> y_grad, cells_grad;
   O* gate_grads;  // [rows, kGateGrads, hidden]
 
+  // [batch_size, kGateGrads, hidden], with the same column sums. Null unless the kernel fills it.
+  Acc* gate_grad_sums;
+
   // With a projection, the backward pass also leaves the factors of its gradient.
   O* output_grads;  // [rows, output]
   O* unprojected;   // [rows, hidden]

@@ -88,56 +88,52 @@ struct StoreStates {
   }
 };
 
-// The biases' gradients are the column sums of the gates'. Task number i sums every `slices`-th
-// row from i on into `partials` [slices, kGateGrads, hidden].
-template <typename T, typename O>
-struct SumGateGrads {
-  using Acc = AccumulatorOf<T>;
-  Recurrence<T, O> r;
+// Task number i sums every `slices`-th row of `values` from i on, into row i of `partials`.
+template <typename Value>
+struct SumRows {
+  using Acc = AccumulatorOf<Value>;
+  const Value* values;
+  int64_t rows, width;
   Acc* partials;
   int64_t slices;
 
   template <typename Loop>
   SEQFUSE_HOST_DEVICE void operator()(int64_t slice, const Loop& loop) const {
     constexpr int kRun = 8;  // rows that are read at once
-    const int64_t width = kGateGrads * r.hidden;
     Acc* sums = partials + slice * width;
     loop(width, [&](int64_t i) { sums[i] = 0; });
     int64_t row = slice;
-    for (; row + (kRun - 1) * slices < r.Rows(); row += kRun * slices) {
+    for (; row + (kRun - 1) * slices < rows; row += kRun * slices) {
       loop(width, [&](int64_t i) {
         Acc sum = 0;
-        for (int run = 0; run < kRun; ++run) sum += r.gate_grads[(row + run * slices) * width + i];
+        for (int run = 0; run < kRun; ++run) sum += values[(row + run * slices) * width + i];
         sums[i] += sum;
       });
     }
-    for (; row < r.Rows(); row += slices) {
-      loop(width, [&](int64_t i) { sums[i] += r.gate_grads[row * width + i]; });
+    for (; row < rows; row += slices) {
+      loop(width, [&](int64_t i) { sums[i] += values[row * width + i]; });
     }
   }
 };
 
-// One task for each gate.
+// Adds up `partials` [slices, kGateGrads, hidden]. A task is one gate of one of the two biases.
 template <typename Acc>
 struct StoreBiasGrads {
   Sizes sizes;
   const Acc* partials;
   int64_t slices;
-  FloatPointer bias_ih_grad, bias_hh_grad;
+  FloatPointer grads[2];  // of b_ih and b_hh
 
   template <typename Loop>
-  SEQFUSE_HOST_DEVICE void operator()(int64_t gate, const Loop& loop) const {
-    const auto sum_into = [&](const FloatPointer& grad, int64_t source) {
-      loop(grad ? sizes.hidden : 0, [&](int64_t unit) {
-        Acc sum = 0;
-        for (int64_t slice = 0; slice < slices; ++slice) {
-          sum += partials[(slice * kGateGrads + source) * sizes.hidden + unit];
-        }
-        grad.Store(gate * sizes.hidden + unit, sum);
-      });
-    };
-    sum_into(bias_ih_grad, gate);
-    sum_into(bias_hh_grad, RecurrentGrad(sizes.cell, gate));
+  SEQFUSE_HOST_DEVICE void operator()(int64_t task, const Loop& loop) const {
+    const FloatPointer& grad = grads[task % 2];
+    const int gate = task / 2, source = task % 2 ? RecurrentGrad(sizes.cell, gate) : gate;
+    loop(grad ? sizes.hidden : 0, [&](int64_t unit) {
+      Acc sum = 0;
+      for (int64_t slice = 0; slice < slices; ++slice)
+        sum += partials[(slice * kGateGrads + source) * sizes.hidden + unit];
+      grad.Store(gate * sizes.hidden + unit, sum);
+    });
   }
 };
 

@@ -33,14 +33,17 @@ double Plan::Cost() const {
   return std::max(latency, chunks * per_chunk);
 }
 
+bool RunsWarpgroups(int device) {
+  return AttributesOf(StandIn).maxThreadsPerBlock == kThreads &&
+         DeviceAttribute(cudaDevAttrCooperativeLaunch, device);
+}
+
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward) {
   if (precision == Precision::kFloat32 || batch_size < 1 || batch_size > (1 << 24) ||
       hidden > (1 << 24))
     return {};
-  if (AttributesOf(StandIn).maxThreadsPerBlock != kThreads ||
-      !DeviceAttribute(cudaDevAttrCooperativeLaunch, device))
-    return {};
+  if (!RunsWarpgroups(device)) return {};
   const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
   std::optional<Plan> best;
   for (int units : {16, 32}) {

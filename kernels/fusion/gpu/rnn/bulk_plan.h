@@ -50,6 +50,9 @@ struct Plan : Shape {
   double Cost() const;
 };
 
+// Whether the device runs Hopper's own instructions, and cooperative launches.
+bool RunsWarpgroups(int device);
+
 // The fastest plan that fits, if the device runs Hopper's own instructions.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);

@@ -132,6 +132,15 @@ class CellWarp {
     for (int round = 1; round <= steps_; ++round) {
       for (int chunk = 0; chunk < chunks_; ++chunk) StepBackward<false>(round, chunk, next);
     }
+    if (!r_.gate_grad_sums) return;
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      float* sums = r_.gate_grad_sums + unit_ +
+                    int64_t{batch_ + chunk * kChunkRows} * rnn::kGateGrads * hidden_;
+#pragma unroll
+      for (int gate = 0; gate < rnn::kGateGrads; ++gate)
+        units_.Store(HasRow(chunk), sums + gate * hidden_,
+                     [&](int i) { return chunk == 0 ? grad_sums_[gate][i] : 0; });
+    }
   }
 
   static constexpr int kUnits = Link::kUnits, kCount = Link::kCount, kChunkRows = Link::kRows;
@@ -273,6 +282,7 @@ class CellWarp {
                    [&](int i) { return grads[gate][i]; });
     for (int i = 0; i < kCount; ++i) {
       if (site.active) State(chunk, i) = state_grad[i];
+      for (int gate = 0; gate < rnn::kGateGrads; ++gate) grad_sums_[gate][i] += grads[gate][i];
     }
     units_.Store((site.step < 0) & (site.length > 0), h, [&](int i) { return h_grad[i]; });
   }
@@ -316,6 +326,7 @@ class CellWarp {
   const float unscale_;  // undoes the weights' scale
   float* const states_;
   Row* const own_rows_;
+  float grad_sums_[rnn::kGateGrads][kCount] = {};  // over all steps and chunks
 };
 
 }  // namespace seqfuse::gpu::persistent

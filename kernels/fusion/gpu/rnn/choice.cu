@@ -1,22 +1,27 @@
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 
 #include "kernels/fusion/gpu/rnn/choice.h"
 
 namespace seqfuse::gpu {
 
+std::string ForcedRnnPath() {
+  const char* text = std::getenv("SEQFUSE_RNN_PATH");
+  for (const char* name : {"", "persistent", "cluster", "grid", "slim", "bulk", "stepwise"}) {
+    if (!text || std::strcmp(text, name) == 0) return name;
+  }
+  throw ValueError(
+      "SEQFUSE_RNN_PATH must be 'persistent', 'cluster', 'grid', 'slim', 'bulk' or 'stepwise', but "
+      "is '",
+      text, "'");
+}
+
 RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision, bool projects,
                     bool backward) {
-  const char* text = std::getenv("SEQFUSE_RNN_PATH");
-  const std::string forced = text ? text : "";
+  const std::string forced = ForcedRnnPath();
   // A step or two do not repay laying the weights out.
   if (forced == "stepwise" || (forced.empty() && sizes.seq_len <= 2)) return {};
-  if (!forced.empty() && forced != "persistent" && forced != "cluster" && forced != "grid" &&
-      forced != "bulk") {
-    throw ValueError(
-        "SEQFUSE_RNN_PATH must be 'persistent', 'cluster', 'grid', 'bulk' or 'stepwise', but is '",
-        forced, "'");
-  }
 
   RnnChoice choice;
   double least = INFINITY;
@@ -31,9 +36,11 @@ RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precisio
     const int64_t batch_size = sizes.batch_size, hidden = sizes.hidden;
     consider("cluster", tf32 ? 1.45 : 1.15,
              cluster::MakePlan(device, precision, batch_size, hidden));
-    consider("grid", tf32 ? 1.1 : 1.3,
+    consider("grid", tf32 ? 1.2 : 1.35,
              persistent::MakePlan(device, sizes.cell, persistent::ExchangedAs(precision, backward),
                                   batch_size, hidden));
+    consider("slim", tf32 ? 1.7 : 1.4,
+             slim::MakePlan(device, precision, batch_size, hidden, backward));
     consider("bulk", tf32 ? 1.65 : 1.3,
              bulk::MakePlan(device, precision, batch_size, hidden, backward));
     if (least == INFINITY && precision == rnn::Precision::kFloat32) {

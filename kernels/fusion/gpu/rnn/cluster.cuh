@@ -41,7 +41,7 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
   const auto kernel = backward ? Kernel<T, O, kPrecision, true> : Kernel<T, O, kPrecision, false>;
   const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads),
                           plan.SharedBytes(backward)};
-  LaunchClusters(context, kernel, shape, r, plan, weights, largest);
+  LaunchClusters(context, kernel, shape, {shape.grid.x}, r, plan, weights, largest);
 }
 
 }  // namespace seqfuse::gpu::cluster

@@ -10,7 +10,8 @@ namespace {
 
 __global__ void StandIn() {}
 
-// How many clusters of this size the device runs at once, with a block on each multiprocessor.
+}  // namespace
+
 int ClustersAtOnce(int device, int blocks) {
   static std::mutex mutex;
   static std::map<std::pair<int, int>, int> known;
@@ -21,8 +22,6 @@ int ClustersAtOnce(int device, int blocks) {
   return known[{device, blocks}] =
              RunsHopperCode(StandIn) ? ResidentClusters(device, StandIn, shape) : 0;
 }
-
-}  // namespace
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden) {
   if (precision == Precision::kFloat32 || hidden > kMostBlocks * kUnits || hidden % 2) return {};

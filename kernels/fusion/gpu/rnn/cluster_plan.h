@@ -50,13 +50,16 @@ struct Plan {
   int groups, group_rows, chunks;
 
   // As `persistent::Plan::Cost`.
-  double Cost() const { return 0.1 + 0.64 * chunks; }
+  double Cost() const { return chunks == 1 ? 0.74 : 0.05 + 0.6 * chunks; }
 
   size_t SharedBytes(bool backward) const {
     const size_t chunk = backward ? sizeof(Chunk<true>) : sizeof(Chunk<false>);
     return chunks * (chunk + kRows * (kUnits * sizeof(float) + sizeof(persistent::Row)));
   }
 };
+
+// How many clusters of this size the device runs at once, with a block on each multiprocessor.
+int ClustersAtOnce(int device, int blocks);
 
 // A plan, if the device has clusters and the layer fits one. hidden must be even.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden);

@@ -7,6 +7,7 @@
 #include "kernels/fusion/gpu/rnn/choice.h"
 #include "kernels/fusion/gpu/rnn/launch.h"
 #include "kernels/fusion/gpu/rnn/pack.cuh"
+#include "kernels/fusion/gpu/rnn/token.h"
 
 namespace seqfuse::gpu {
 namespace {
@@ -74,6 +75,26 @@ struct Launcher {
       LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
   }
 
+  void operator()(const slim::Plan& plan) const {
+    using namespace slim;
+    Buffers buffers{};
+    buffers.strip_bytes = (backward ? kTeam : 1) * plan.Tiles() * 32 * sizeof(uint4);
+    buffers.group_bytes = plan.Strips() * buffers.strip_bytes;
+    buffers.slot_bytes = plan.groups * buffers.group_bytes;
+    const int64_t mail =
+        backward && !plan.clustered ? plan.groups * plan.blocks * sizeof(Fixed::mail) : 0;
+    buffers.vectors = reinterpret_cast<char*>(Zeros((2 * buffers.slot_bytes + mail) / 16));
+    buffers.mailboxes = reinterpret_cast<uint32_t*>(buffers.vectors + 2 * buffers.slot_bytes);
+    buffers.largest = Largest();
+    const dim3 vectors(plan.blocks, plan.WarpTiles(), kTileVectors);
+    uint4* weights = context.Workspace<uint4>(vectors.x * vectors.y * vectors.z * kProductThreads);
+    Launch(context, PackWeights, {vectors, dim3(kProductThreads)}, Slice(kUnits), kPrecision,
+           buffers.largest, weights);
+    buffers.weights = weights;
+    if constexpr (kPrecision != Precision::kFloat32)
+      LaunchKernel<T, O, kPrecision>(context, r, plan, buffers);
+  }
+
   void operator()(const bulk::Plan& plan) const {
     using namespace bulk;
     const int64_t chunks = plan.groups * plan.chunks;
@@ -121,6 +142,8 @@ struct Backend {
 
   Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
 
+  Matrix Share(const Matrix& b, int64_t rows) { return Gemm.Share(b, rows); }
+
   // With many rows a thread takes several columns, which spreads the cost of finding its row.
   template <typename Task>
   void ForRows(int64_t rows, int64_t columns, const Task& task) {
@@ -132,12 +155,17 @@ struct Backend {
   }
 
   template <typename T, typename O>
-  bool RunPersistent(const rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
+  bool RunPersistent(rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
     if (r.Rows() == 0) return false;
     const RnnChoice choice =
         ChooseRnn(context.device.index, r, kPrecision, problem.projects, backward);
+    const bool persistent = !std::holds_alternative<Stepwise>(choice);
+    if (backward && persistent && !std::holds_alternative<wide::Plan>(choice) &&
+        (problem.bias_ih_grad || problem.bias_hh_grad)) {
+      r.gate_grad_sums = context.Workspace<float>(r.batch_size * rnn::kGateGrads * r.hidden);
+    }
     std::visit(Launcher<T, O, kPrecision>{context, r, problem, backward}, choice);
-    return !std::holds_alternative<Stepwise>(choice);
+    return persistent;
   }
 };
 
@@ -157,6 +185,7 @@ void RejectFloat64(DType dtype) {
 
 void RunRnn(Context& context, const rnn::Problem& problem) {
   RejectFloat64(problem.dtype);
+  if (rnn::IsLoneStep(problem) && ForcedRnnPath().empty() && token::Run(context, problem)) return;
   switch (problem.precision) {
     case Precision::kFloat32:
       return RunLayer<float, float, Precision::kFloat32>(context, problem);

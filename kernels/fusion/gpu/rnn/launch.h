@@ -6,6 +6,7 @@
 #include "kernels/fusion/common/rnn/recurrence.h"
 #include "kernels/fusion/gpu/rnn/bulk_plan.h"
 #include "kernels/fusion/gpu/rnn/cluster_plan.h"
+#include "kernels/fusion/gpu/rnn/slim_plan.h"
 
 namespace seqfuse::gpu::persistent {
 
@@ -30,6 +31,23 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
                   const uint4* weights, const uint32_t* largest, bool backward);
 
 }  // namespace seqfuse::gpu::cluster
+
+namespace seqfuse::gpu::slim {
+
+// slim_memory.cuh has the layouts. The vectors and the mailboxes start as zeros.
+struct Buffers {
+  const uint4* weights;
+  const uint32_t* largest;
+  char* vectors;
+  uint32_t* mailboxes;
+  unsigned strip_bytes, group_bytes, slot_bytes;  // of the vectors
+};
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const Buffers& buffers);
+
+}  // namespace seqfuse::gpu::slim
 
 namespace seqfuse::gpu::bulk {
 

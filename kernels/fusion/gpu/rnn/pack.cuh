@@ -110,6 +110,37 @@ static __global__ void PackWeights(persistent::WeightSlice slice, Precision prec
 
 }  // namespace seqfuse::gpu::cluster
 
+namespace seqfuse::gpu::slim {
+
+// The same for slim_product.cuh. The grid is [blocks, warp_tiles, kTileVectors], with
+// kProductThreads threads.
+static __global__ void PackWeights(persistent::WeightSlice slice, Precision precision,
+                                   const uint32_t* largest, uint4* packed) {
+  const int lane = threadIdx.x % 32, tile = blockIdx.y * kWarps + threadIdx.x / 32,
+            output = blockIdx.z % 4, block = blockIdx.x, tiles = gridDim.x / 2;
+  const float scale = persistent::WeightScale(largest);
+  const auto at = [&](int word, int i) -> float {
+    const int outer = lane / 4 + word % 2 * 8,
+              inner = 32 * tile + lane % 4 * 8 + blockIdx.z / 4 * 4 + word / 2 * 2 + i;
+    int gate = output, unit = block * kUnits + outer, column = inner;
+    if (slice.backward) {
+      gate = inner % 4 < 2 ? inner % 4 : 5 - inner % 4;
+      unit = block % kTeam * tiles * 8 + inner / 4;
+      column = (block - block % kTeam + output) * kUnits + outer;
+    }
+    if (tile >= tiles || gate >= slice.gates || unit >= slice.hidden || column >= slice.hidden)
+      return 0;
+    return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
+  };
+  const auto word = [&](int index) {
+    return persistent::PackWeightPair(precision, at(index, 0), at(index, 1));
+  };
+  packed[((block * gridDim.y + blockIdx.y) * kTileVectors + blockIdx.z) * kProductThreads +
+         threadIdx.x] = {word(0), word(1), word(2), word(3)};
+}
+
+}  // namespace seqfuse::gpu::slim
+
 namespace seqfuse::gpu::bulk {
 
 // The same for bulk_product.cuh, which explains the order. The grid is [blocks, stages, kJobs],

@@ -120,8 +120,12 @@ bool SuitsSmallKernel(const Params& params) {
   };
   if (!IsSmall(params) || params.HasNorm() || params.HasWeightGrads()) return false;
   if (2 * params.pairs != params.head_dim || params.positions.sequences) return false;
-  if (params.positions.HasAxes() || std::max(params.batch_size, params.seq_len) > 65535)
+  const rope::Positions& positions = params.positions;
+  if (positions.HasAxes() || !is_near(params.batch_size, positions.batch_stride) ||
+      !is_near(params.seq_len, positions.step_stride) ||
+      !is_near(params.batch_size, positions.offsets_stride)) {
     return false;
+  }
   for (const rope::Part& part : params.parts) {
     const rope::HeadsView& source = part.source;
     if (part.heads == 0) continue;
@@ -140,7 +144,7 @@ void LaunchSmall(Context& context, const Params& params) {
   using namespace rope_small;
   const int lanes = params.pairs / kWidth<T>, groups = kThreads / lanes;
   rope_small::Params small{};
-  int blocks = 0;
+  int slots = 0;
   for (int index = 0; index < rope::kParts; ++index) {
     const rope::Part& part = params.parts[index];
     const rope::HeadsView &from = part.source, &to = part.destination;
@@ -148,20 +152,24 @@ void LaunchSmall(Context& context, const Params& params) {
                           to.data,
                           {int(from.batch_stride), int(from.step_stride), int(from.head_stride)},
                           {int(to.batch_stride), int(to.step_stride)},
-                          blocks,
+                          slots,
                           int(part.heads)};
-    blocks += CeilDiv(part.heads, groups * kHeads);
+    slots += CeilDiv(part.heads, kHeads);
   }
+  small.slots = FastDivisor(slots), small.seq_len = FastDivisor(params.seq_len);
+  small.tokens = params.Tokens();
   small.pairs = params.pairs;
   small.backward = params.backward;
-  small.indexed = params.positions.ids || params.positions.offsets;
   small.sin = params.sin.values.data, small.sin_stride = params.sin.row_stride;
   small.cos = params.cos.values.data, small.cos_stride = params.cos.row_stride;
   small.table_len = params.table_len;
   small.ratio = params.ratio;
   small.scale = params.scale;
-  small.offset = params.positions.offset;
-  small.positions = params.positions;
+  const rope::Positions& positions = params.positions;
+  small.offset = positions.offset;
+  small.ids = positions.ids, small.offsets = positions.offsets;
+  small.id_strides[0] = positions.batch_stride, small.id_strides[1] = positions.step_stride;
+  small.offsets_stride = positions.offsets_stride;
 
   auto kernel = params.interleaved ? Kernel<T, void, true> : Kernel<T, void, false>;
   if (params.has_tables && params.sin.values.dtype == DType::kFloat32) {
@@ -169,7 +177,7 @@ void LaunchSmall(Context& context, const Params& params) {
   } else if (params.has_tables) {
     kernel = params.interleaved ? Kernel<T, T, true> : Kernel<T, T, false>;
   }
-  Launch(context, kernel, {dim3(blocks, params.seq_len, params.batch_size), dim3(lanes, groups)},
+  Launch(context, kernel, {dim3(CeilDiv(params.Tokens() * slots, groups)), dim3(lanes, groups)},
          small);
 }
 

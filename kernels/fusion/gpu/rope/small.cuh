@@ -1,16 +1,16 @@
 // The rotary kernel for decoding: a small problem with no norm, whose channels all turn.
 //
 // Such a call is over in one wave, so its time is that of its instructions and of fetching its
-// parameters. Here the grid gives the token, offsets have 32 bits, and a lane, which holds its
-// pairs as in vectorised.cuh, uses its turn for several heads.
+// parameters. Here those are few and at fixed places, offsets have 32 bits, and a lane, which holds
+// its pairs as in vectorised.cuh, uses its turn for a slot of two heads.
 #pragma once
 
 #include "kernels/fusion/gpu/rope/vectorised.cuh"
 
 namespace seqfuse::gpu::rope_small {
 
-inline constexpr int kThreads = 64;
-inline constexpr int kHeads = 4;  // of a lane
+inline constexpr int kThreads = 128;
+inline constexpr int kHeads = 2;  // of a slot
 
 template <typename T>
 inline constexpr int kWidth = rope_vectorised::WidthOf<T>(/*narrow=*/true);
@@ -19,34 +19,48 @@ struct Part {
   const void* source;
   void* destination;
   int source_strides[3], destination_strides[2];  // of the batch, the step and the head
-  int first_block, heads;
+  int first_slot, heads;
 };
 
 struct Params {
+  FastDivisor slots, seq_len;
+  int tokens, pairs;
   Part parts[rope::kParts];
-  int pairs;
   bool backward;
-  bool indexed;  // whether a position is more than `offset` plus the step
   int sin_stride, cos_stride;
   const void *sin, *cos;
   double ratio;
   float scale;
   int64_t offset, table_len;
-  rope::Positions positions;
+  IndexPointer ids, offsets;
+  int id_strides[2], offsets_stride;
 };
 
-// `Table` is the tables' type, or void for frequencies in a geometric series. The grid is
-// [blocks of heads, seq_len, batch_size], and a block is [lanes, groups].
+// A parameter at a place that is not fixed takes a second, slower way to the registers.
+template <typename Value>
+__device__ __forceinline__ Value Pick(int index, Value first, Value second, Value third) {
+  return index == 0 ? first : index == 1 ? second : third;
+}
+
+__device__ __forceinline__ Part PartOf(const Params& p, int slot) {
+  const Part a = p.parts[0], b = p.parts[1], c = p.parts[2];
+  return Pick((slot >= b.first_slot) + (slot >= c.first_slot), a, b, c);
+}
+
+// `Table` is the tables' type, or void for frequencies in a geometric series. A block is
+// [lanes, slots].
 template <typename T, typename Table, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Params p) {
   constexpr int kCount = kWidth<T>;
   using Vector = AlignedVector<T, kCount>;
-  const int block = blockIdx.x, step = blockIdx.y, batch = blockIdx.z;
-  const Part& part = p.parts[(block >= p.parts[1].first_block) + (block >= p.parts[2].first_block)];
-  const int first_head = ((block - part.first_block) * blockDim.y + threadIdx.y) * kHeads;
+  const auto [token, slot] = p.slots.Divide(blockIdx.x * blockDim.y + threadIdx.y);
+  const auto [unsigned_batch, unsigned_step] = p.seq_len.Divide(token);
+  const int batch = unsigned_batch, step = unsigned_step;
+  const Part part = PartOf(p, slot);
+  const int first_head = (slot - part.first_slot) * kHeads;
   const int channel = threadIdx.x * kCount * (kInterleaved ? 2 : 1);
   const int gap = kInterleaved ? kCount : p.pairs;
-  if (first_head >= part.heads) return;
+  if (token >= p.tokens) return;
 
   const T* source = static_cast<const T*>(part.source) +
                     (batch * part.source_strides[0] + step * part.source_strides[1] + channel);
@@ -61,8 +75,10 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
                     first_head * 2 * p.pairs + channel);
   asm volatile("" : "+l"(destination));  // or it would be worked out after the wait for the loads
 
-  int64_t position = p.offset + step;
-  if (p.indexed) position = p.positions.OnAxis({batch, step}, 0, p.positions.StartIn(batch, step));
+  uint64_t sum = p.offset;  // as in rope::Positions
+  sum += p.ids ? p.ids[batch * p.id_strides[0] + step * p.id_strides[1]] : step;
+  if (p.offsets) sum += p.offsets[batch * p.offsets_stride];
+  const int64_t position = sum;
   const auto first = [](int i) { return kInterleaved ? 2 * i : i; };
   const auto second = [](int i) { return kInterleaved ? 2 * i + 1 : i + kCount; };
   Turn<float> turns[kCount];
