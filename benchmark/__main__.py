@@ -37,6 +37,7 @@ def _record_all(rows: list[Row | Figures], rate: float) -> tuple[list[report.Rec
         print(label, file=sys.stderr, flush=True)
         try:
             records.append(row.record() if isinstance(row, Figures) else measure.measure(row, rate))
+            print("   ", records[-1].get("us") or records[-1]["cells"], file=sys.stderr, flush=True)
         except Exception:
             traceback.print_exc()
             failed.append(label)

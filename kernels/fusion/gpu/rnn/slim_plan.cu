@@ -7,7 +7,8 @@ namespace seqfuse::gpu::slim {
 
 double Plan::Cost() const {
   const double latency = (Strips() > 1 ? 1.02 : 0.8) + 0.12 * WarpTiles();
-  return std::max(latency, Strips() * std::max(0.38 + 0.042 * WarpTiles(), 0.14 * WarpTiles()));
+  const double strip = std::max(0.36 + 0.04 * WarpTiles(), 0.18 * WarpTiles() - 0.28);
+  return std::max(latency, Strips() * strip);
 }
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,

@@ -212,6 +212,7 @@ bool Run(const Context& context, const rnn::Problem& p) {
   const int groups = CeilDiv(sizes.batch_size, 16 * kRowTiles),
             processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, context.device.index);
   const int64_t waves = CeilDiv(CeilDiv(sizes.hidden, kMostUnits) * groups, processors);
+  if (waves > 1 && sizes.batch_size > 32 && access == 16) return false;  // x is read too often
   plan.units = 4 * CeilDiv(CeilDiv(sizes.hidden, 4) * groups, waves * processors);
   plan.rows = 16 * CeilDiv(sizes.batch_size, 16 * groups);
   for (const Factors& factors : plan.factors) plan.stages += CeilDiv(factors.width, kStageBytes);
