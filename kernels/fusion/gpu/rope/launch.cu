@@ -1,5 +1,6 @@
 // Picks and launches the rotary kernel that suits a problem.
 #include <algorithm>
+#include <optional>
 
 #include "kernels/fusion/common/rope/problem.h"
 #include "kernels/fusion/gpu/rope/general.cuh"
@@ -113,70 +114,83 @@ void LaunchVectorised(Context& context, const Params& params) {
   if (partials) SumWeightGrads(context, params, partials, shape.grid.x);
 }
 
+// The distance from each token to the next, if it is always the same.
+std::optional<int64_t> TokenStride(const Params& params, const rope::HeadsView& view) {
+  if (params.seq_len == 1) return view.batch_stride;
+  if (params.batch_size == 1 || view.batch_stride == params.seq_len * view.step_stride)
+    return view.step_stride;
+  return {};
+}
+
 // What small.cuh asks of a problem that has narrow vectors.
 bool SuitsSmallKernel(const Params& params) {
   const auto is_near = [](int64_t count, int64_t stride) {
     return std::abs(stride) < (1 << 29) / count;
   };
   if (!IsSmall(params) || params.HasNorm() || params.HasWeightGrads()) return false;
-  if (2 * params.pairs != params.head_dim || params.positions.sequences) return false;
+  if (2 * params.pairs != params.head_dim || params.parts[2].heads) return false;
   const rope::Positions& positions = params.positions;
-  if (positions.HasAxes() || !is_near(params.batch_size, positions.batch_stride) ||
+  if (positions.sequences || positions.HasAxes() ||
+      !is_near(params.batch_size, positions.batch_stride) ||
       !is_near(params.seq_len, positions.step_stride) ||
       !is_near(params.batch_size, positions.offsets_stride)) {
     return false;
   }
   for (const rope::Part& part : params.parts) {
-    const rope::HeadsView& source = part.source;
     if (part.heads == 0) continue;
-    if (!part.turned || !is_near(params.batch_size, source.batch_stride) ||
-        !is_near(params.seq_len, source.step_stride) || !is_near(part.heads, source.head_stride)) {
+    const std::optional<int64_t> stride = TokenStride(params, part.source);
+    if (!part.turned || !part.source.data || !stride || !is_near(params.Tokens(), *stride))
       return false;
-    }
+    if (part.heads >= (1 << 13) || uint64_t(part.source.head_stride) > UINT16_MAX) return false;
+    if (params.Tokens() > 1 &&
+        TokenStride(params, part.destination) != part.heads * params.head_dim)
+      return false;
   }
   if (!params.has_tables) return params.ratio != 0;
-  return is_near(params.table_len, params.sin.row_stride) &&
-         is_near(params.table_len, params.cos.row_stride);
+  return params.sin.row_stride == params.cos.row_stride &&
+         is_near(params.table_len, params.sin.row_stride);
+}
+
+template <typename T, typename Table>
+auto SmallKernelFor(const Params& params) {
+  using rope_small::Kernel;
+  if (params.positions.ids || params.positions.offsets)
+    return params.interleaved ? Kernel<T, Table, true, true> : Kernel<T, Table, false, true>;
+  return params.interleaved ? Kernel<T, Table, true, false> : Kernel<T, Table, false, false>;
 }
 
 template <typename T>
 void LaunchSmall(Context& context, const Params& params) {
   using namespace rope_small;
-  const int lanes = params.pairs / kWidth<T>, groups = kThreads / lanes;
   rope_small::Params small{};
   int slots = 0;
-  for (int index = 0; index < rope::kParts; ++index) {
-    const rope::Part& part = params.parts[index];
-    const rope::HeadsView &from = part.source, &to = part.destination;
-    small.parts[index] = {from.data,
-                          to.data,
-                          {int(from.batch_stride), int(from.step_stride), int(from.head_stride)},
-                          {int(to.batch_stride), int(to.step_stride)},
-                          slots,
-                          int(part.heads)};
+  const auto describe = [&](const rope::Part& part) -> Part {
     slots += CeilDiv(part.heads, kHeads);
-  }
+    return {part.source.data, part.destination.data,
+            int(TokenStride(params, part.source).value_or(0)), uint16_t(part.source.head_stride),
+            uint16_t(part.heads)};
+  };
+  small.q = describe(params.parts[0]), small.k = describe(params.parts[1]);
   small.slots = FastDivisor(slots), small.seq_len = FastDivisor(params.seq_len);
   small.tokens = params.Tokens();
   small.pairs = params.pairs;
   small.backward = params.backward;
-  small.sin = params.sin.values.data, small.sin_stride = params.sin.row_stride;
-  small.cos = params.cos.values.data, small.cos_stride = params.cos.row_stride;
-  small.table_len = params.table_len;
-  small.ratio = params.ratio;
-  small.scale = params.scale;
   const rope::Positions& positions = params.positions;
   small.offset = positions.offset;
   small.ids = positions.ids, small.offsets = positions.offsets;
   small.id_strides[0] = positions.batch_stride, small.id_strides[1] = positions.step_stride;
   small.offsets_stride = positions.offsets_stride;
 
-  auto kernel = params.interleaved ? Kernel<T, void, true> : Kernel<T, void, false>;
-  if (params.has_tables && params.sin.values.dtype == DType::kFloat32) {
-    kernel = params.interleaved ? Kernel<T, float, true> : Kernel<T, float, false>;
-  } else if (params.has_tables) {
-    kernel = params.interleaved ? Kernel<T, T, true> : Kernel<T, T, false>;
+  auto kernel = SmallKernelFor<T, void>(params);
+  if (params.has_tables) {
+    small.tables = {params.sin.values.data, params.cos.values.data, int(params.sin.row_stride),
+                    int(params.table_len)};
+    kernel = params.sin.values.dtype == DType::kFloat32 ? SmallKernelFor<T, float>(params)
+                                                        : SmallKernelFor<T, T>(params);
+  } else {
+    small.series = {params.ratio, float(params.scale)};
   }
+  const int lanes = params.pairs / kWidth<T>, groups = kThreads / lanes;
   Launch(context, kernel, {dim3(CeilDiv(params.Tokens() * slots, groups)), dim3(lanes, groups)},
          small);
 }

@@ -1,8 +1,8 @@
-// The rotary kernel for decoding: a small problem with no norm, whose channels all turn.
+// The rotary kernel for decoding: a small problem of q and k with no norm, whose channels all turn.
 //
 // Such a call is over in one wave, so its time is that of its instructions and of fetching its
-// parameters. Here those are few and at fixed places, offsets have 32 bits, and a lane, which holds
-// its pairs as in vectorised.cuh, uses its turn for a slot of two heads.
+// parameters, one cache line after the other. Here those are few, offsets have 32 bits, and a lane,
+// which holds its pairs as in vectorised.cuh, uses its turn for a slot of two heads.
 #pragma once
 
 #include "kernels/fusion/gpu/rope/vectorised.cuh"
@@ -15,91 +15,100 @@ inline constexpr int kHeads = 2;  // of a slot
 template <typename T>
 inline constexpr int kWidth = rope_vectorised::WidthOf<T>(/*narrow=*/true);
 
+// The tokens are evenly spaced, and the destination is dense.
 struct Part {
   const void* source;
   void* destination;
-  int source_strides[3], destination_strides[2];  // of the batch, the step and the head
-  int first_slot, heads;
+  int token_stride;
+  uint16_t head_stride, heads;
 };
 
-struct Params {
-  FastDivisor slots, seq_len;
-  int tokens, pairs;
-  Part parts[rope::kParts];
-  bool backward;
-  int sin_stride, cos_stride;
+struct Tables {
   const void *sin, *cos;
+  int stride, length;
+};
+
+struct Series {
   double ratio;
   float scale;
-  int64_t offset, table_len;
+};
+
+// Two cache lines hold all that comes before `ids`.
+struct Params {
+  FastDivisor slots, seq_len;
+  int tokens;
+  uint16_t pairs;
+  bool backward;
+  Part q, k;
+  union {
+    Tables tables;
+    Series series;
+  };
+  int64_t offset;
   IndexPointer ids, offsets;
   int id_strides[2], offsets_stride;
 };
 
-// A parameter at a place that is not fixed takes a second, slower way to the registers.
-template <typename Value>
-__device__ __forceinline__ Value Pick(int index, Value first, Value second, Value third) {
-  return index == 0 ? first : index == 1 ? second : third;
-}
-
-__device__ __forceinline__ Part PartOf(const Params& p, int slot) {
-  const Part a = p.parts[0], b = p.parts[1], c = p.parts[2];
-  return Pick((slot >= b.first_slot) + (slot >= c.first_slot), a, b, c);
-}
-
-// `Table` is the tables' type, or void for frequencies in a geometric series. A block is
-// [lanes, slots].
-template <typename T, typename Table, bool kInterleaved>
+// `Table` is the tables' type, or void for frequencies in a geometric series. kIndexed says that
+// there are ids or offsets. A block is [lanes, slots].
+template <typename T, typename Table, bool kInterleaved, bool kIndexed>
 __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Params p) {
   constexpr int kCount = kWidth<T>;
   using Vector = AlignedVector<T, kCount>;
   const auto [token, slot] = p.slots.Divide(blockIdx.x * blockDim.y + threadIdx.y);
-  const auto [unsigned_batch, unsigned_step] = p.seq_len.Divide(token);
-  const int batch = unsigned_batch, step = unsigned_step;
-  const Part part = PartOf(p, slot);
-  const int first_head = (slot - part.first_slot) * kHeads;
+  if (token >= p.tokens) return;
+  const bool is_q = slot * kHeads < p.q.heads;
+  // One by one, or they would be fetched from a computed address, which takes longer.
+  const auto pick = [&](auto of_q, auto of_k) { return is_q ? of_q : of_k; };
+  const Part part{pick(p.q.source, p.k.source), pick(p.q.destination, p.k.destination),
+                  pick(p.q.token_stride, p.k.token_stride), pick(p.q.head_stride, p.k.head_stride),
+                  pick(p.q.heads, p.k.heads)};
+  const int first_head = (slot - (is_q ? 0 : (p.q.heads + kHeads - 1) / kHeads)) * kHeads;
   const int channel = threadIdx.x * kCount * (kInterleaved ? 2 : 1);
   const int gap = kInterleaved ? kCount : p.pairs;
-  if (token >= p.tokens) return;
 
-  const T* source = static_cast<const T*>(part.source) +
-                    (batch * part.source_strides[0] + step * part.source_strides[1] + channel);
   Vector heads[kHeads][2];
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
-    const T* head = source + min(first_head + i, part.heads - 1) * part.source_strides[2];
+    const T* head = static_cast<const T*>(part.source) +
+                    (int(token) * part.token_stride +
+                     min(first_head + i, part.heads - 1) * part.head_stride + channel);
+    __builtin_assume(__isGlobal(head));
     heads[i][0] = Vector::Load(head), heads[i][1] = Vector::Load(head + gap);
   }
   T* destination = static_cast<T*>(part.destination) +
-                   (batch * part.destination_strides[0] + step * part.destination_strides[1] +
-                    first_head * 2 * p.pairs + channel);
+                   ((token * part.heads + first_head) * 2 * p.pairs + channel);
   asm volatile("" : "+l"(destination));  // or it would be worked out after the wait for the loads
+  __builtin_assume(__isGlobal(destination));
 
+  const auto [batch, step] = p.seq_len.Divide(token);
   uint64_t sum = p.offset;  // as in rope::Positions
-  sum += p.ids ? p.ids[batch * p.id_strides[0] + step * p.id_strides[1]] : step;
-  if (p.offsets) sum += p.offsets[batch * p.offsets_stride];
+  sum +=
+      kIndexed && p.ids ? p.ids[int(batch) * p.id_strides[0] + int(step) * p.id_strides[1]] : step;
+  if (kIndexed && p.offsets) sum += p.offsets[int(batch) * p.offsets_stride];
   const int64_t position = sum;
   const auto first = [](int i) { return kInterleaved ? 2 * i : i; };
   const auto second = [](int i) { return kInterleaved ? 2 * i + 1 : i + kCount; };
   Turn<float> turns[kCount];
   if constexpr (std::is_void_v<Table>) {
-    double angle = position * rope_vectorised::Power(p.ratio, threadIdx.x * kCount);
-    const float signed_scale = p.backward ? -p.scale : p.scale;
+    double angle = position * rope_vectorised::Power(p.series.ratio, threadIdx.x * kCount);
+    const float signed_scale = p.backward ? -p.series.scale : p.series.scale;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i, angle *= p.ratio) {
+    for (int i = 0; i < kCount; ++i, angle *= p.series.ratio) {
       float sine, cosine;
       SinCos(angle, sine, cosine);
-      turns[i] = {p.scale * cosine, p.scale * cosine, -(signed_scale * sine), signed_scale * sine};
+      turns[i] = {p.series.scale * cosine, p.series.scale * cosine, -(signed_scale * sine),
+                  signed_scale * sine};
     }
   } else {
     using Row = AlignedVector<Table, kCount>;
     Row rows[2][2];
     memset(rows, 0xff, sizeof(rows));  // NaN, for a position outside the tables
-    if (uint64_t(position) < uint64_t(p.table_len)) {
+    if (uint64_t(position) < uint64_t(p.tables.length)) {
       const Table* sin =
-          static_cast<const Table*>(p.sin) + (int(position) * p.sin_stride + channel);
+          static_cast<const Table*>(p.tables.sin) + (int(position) * p.tables.stride + channel);
       const Table* cos =
-          static_cast<const Table*>(p.cos) + (int(position) * p.cos_stride + channel);
+          static_cast<const Table*>(p.tables.cos) + (int(position) * p.tables.stride + channel);
       rows[0][0] = Row::Load(sin), rows[0][1] = Row::Load(sin + gap);
       rows[1][0] = Row::Load(cos), rows[1][1] = Row::Load(cos + gap);
     }
