@@ -123,6 +123,17 @@ def test_the_trapezoid_counts_half_of_the_newest_token(eager, seq_len, heads, dt
     np.testing.assert_array_equal(grads["v"].astype(float), seq_len - 0.5 - t)
 
 
+@in_torch
+@each_half
+def test_the_gradient_of_d_survives_terms_that_nearly_cancel(eager, dtype):
+    case = counting_case(2)
+    case.inputs.update(d=np.zeros(1), z=np.ones((1, 2, 1, 16)))
+    seed = np.ones((1, 2, 1, 16), DTYPES[dtype])
+    seed[:, 1] = -127 / 128
+    _, grads = run(eager, case, dtype, [seed])
+    assert_close(grads["d"], np.array([16 / 128 / (1 + np.exp(-1))]), TOLERANCES[dtype])
+
+
 @each_dtype
 def test_a_step_goes_on_from_a_scan(eager, dtype):
     (_, *state), _ = run(eager, counting_case(3, output_final_state=True), dtype)

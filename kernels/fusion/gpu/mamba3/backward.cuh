@@ -14,11 +14,12 @@ namespace seqfuse::gpu::mamba3 {
 
 // The warps' parts of each token's terms.
 struct alignas(16) TermParts {
-  float falls[2][kChunk];               // of dadt to the next token, by half
-  float factor[2 + kBlocks][kChunk];    // through W' by half, and through M by block
-  float gamma[kChunk], direct[kChunk];  // the latter for d
+  float falls[2][kChunk];             // of dadt to the next token, by half
+  float factor[2 + kBlocks][kChunk];  // through W' by half, and through M by block
+  float gamma[kChunk];
   float turn_dt[4 * kWarps][kChunk + 8];
   float adt[kWarps];  // at the chunk's start
+  float d[kWarps];    // of all chunks
 };
 
 template <int kDim>
@@ -149,19 +150,22 @@ class Retreater {
     if (!params_.summarising) block_.Fetch(kK, chunk, StageOf(chunk).k);
   }
 
-  __device__ __forceinline__ static void Ungate(Stage& stage) {
+  // d's gradient takes dO before it is rounded: it is one long sum, whose terms may nearly cancel.
+  __device__ __forceinline__ void Ungate(Stage& stage) {
     Patch grads = Patch::Load<T>(stage.out), gates = Patch::Load<T>(stage.z);
+    const Patch v = Patch::Load<T>(stage.v);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const Gate<float> gate(gates[i]);
       gates[i] = grads[i] * gate.slope, grads[i] *= gate.value;
+      d_grad_ += grads[i] * v[i];
     }
     grads.Store<T>(stage.out), gates.Store<T>(stage.z);
   }
 
   // Finds M and dM, and the gradients of L's factor and gamma.
   __device__ __forceinline__ void Mix(const Weights& weights, const Patch& scores,
-                                      const Patch& score_grads) const {
+                                      const Patch& score_grads) {
     const Mixing mixing(weights);
     mixing.Of(scores, direct_).template Store<T>(shared_.mixed);
     mixing.Of(score_grads, 0).template Store<T>(shared_.mixed_grad);
@@ -172,7 +176,8 @@ class Retreater {
       const float both = scores[i] * score_grads[i];
       sums[i / 4 * 2 + i % 2] += both * mixing.decays[i];
       if (i / 2 % 2 != i / 4 % 2 || Patch::Row(i) != Patch::Column(i)) continue;
-      terms.gamma[Patch::Row(i)] = both, terms.direct[Patch::Row(i)] = score_grads[i];
+      terms.gamma[Patch::Row(i)] = both;
+      if (!w_.in.z) d_grad_ += score_grads[i];
     }
     // Each round halves what a lane has to add up, until it is left with one column.
 #pragma unroll
@@ -285,7 +290,7 @@ class Retreater {
     block_.Flush(kQGrad, chunk, StageOf(chunk).q), block_.Flush(kKGrad, chunk, StageOf(chunk).k);
   }
 
-  __device__ __forceinline__ void FlushValues(int chunk) {
+  __device__ __forceinline__ void FlushValues(int chunk) const {
     Stage& stage = StageOf(chunk);
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
@@ -294,11 +299,11 @@ class Retreater {
     }
     block_.Flush(kVGrad, chunk, shared_.v_grad);
     if (w_.in.z) block_.Flush(kZGrad, chunk, stage.z);
-    if (WarpIndex() <= kTerms) FlushTerm(chunk, WarpIndex());
+    if (WarpIndex() < kTerms) FlushTerm(chunk, WarpIndex());
   }
 
-  // A warp adds up one term, two tokens in each lane. The one after the terms is d's.
-  __device__ __forceinline__ void FlushTerm(int chunk, int term) {
+  // A warp adds up one term, two tokens in each lane.
+  __device__ __forceinline__ void FlushTerm(int chunk, int term) const {
     const TermParts& terms = shared_.terms;
     const int t = 2 * LaneIndex();
     float2 sum{};
@@ -321,9 +326,8 @@ class Retreater {
     } else if (term == kTurnDt) {
       add_rows(terms.turn_dt);
     } else {
-      add(term == kGamma ? terms.gamma : terms.direct);
+      add(terms.gamma);
     }
-    if (term == kTerms) return void(d_grad_ += sum.x + sum.y);
     float* to = &w_.TermAt(block_.slice, term, block_.SiteOf(chunk, t));
     if (t < block_.TokensIn(chunk)) to[0] = sum.x;
     if (t + 1 < block_.TokensIn(chunk)) to[1] = sum.y;
@@ -338,8 +342,11 @@ class Retreater {
       float* to = (i % 2 ? w_.k_bias_parts : w_.q_bias_parts) + row * w_.key_dim + column;
       if (LaneIndex() < 4 && column < w_.key_dim) to[0] = sum.a, to[1] = sum.b;
     }
-    const float d_grad = GroupSum(d_grad_);
-    if (threadIdx.x == 32 * kTerms) w_.d_parts[row] = d_grad;
+    const float of_warp = GroupSum(d_grad_);
+    if (LaneIndex() == 0) shared_.terms.d[WarpIndex()] = of_warp;
+    __syncthreads();
+    const float d_grad = GroupSum(LaneIndex() < kWarps ? shared_.terms.d[LaneIndex()] : 0);
+    if (threadIdx.x == 0) w_.d_parts[row] = d_grad;
   }
 
   const ChunkedParams& params_;
