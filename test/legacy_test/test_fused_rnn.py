@@ -175,6 +175,19 @@ def test_one_token_that_saves_nothing(eager, cell, dtype, precision, optional):
 
 
 @each_cell
+@pytest.mark.runners(hosts=["torch"])
+@pytest.mark.parametrize("optional", [None, ()], ids=["all", "bare"])
+def test_an_infinite_input_saturates_one_tokens_gates(eager, cell, optional):
+    test, case = TESTS[cell], make_case(cell, (3, 1, 300, 20), optional, save=False)
+    outputs = []
+    for value in (np.inf, 1e30):
+        case.inputs["x"][1, 0, 290] = value
+        inputs = test.rounded(case, "bfloat16")
+        outputs.append(eager.run(lambda **x: test.call(eager.F, **x, **case.attrs), inputs)[0][0])
+    assert outputs[0].tobytes() == outputs[1].tobytes()
+
+
+@each_cell
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 @pytest.mark.parametrize("optional", [None, ()], ids=["all", "bare"])
 @pytest.mark.parametrize(

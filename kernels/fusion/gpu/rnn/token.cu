@@ -31,6 +31,7 @@ struct Plan {
   Factors factors[2];
   int units, rows;  // of a block
   int stages;
+  int restart;  // the stage after which the fourth sums go back to 0, if any
 
   SEQFUSE_HOST_DEVICE int StageBytes() const { return (4 * units + rows) * kPitch; }
   SEQFUSE_HOST_DEVICE int SumPitch() const { return 4 * units | 8; }
@@ -129,6 +130,13 @@ __device__ __forceinline__ void Multiply(const Plan& plan) {
         }
       }
     }
+    // A GRU's have met only zeros for weights so far, which an infinite x would make NaN.
+    if (stage != plan.restart || lane % 2 == 0) continue;
+#pragma unroll
+    for (int i = 0; i < kRowTiles * 2 * kPairs; ++i) {
+      float (&tile)[4] = sums[i % kRowTiles][i / kRowTiles];
+      tile[1] = tile[3] = 0;
+    }
   }
 
   Meet();
@@ -216,6 +224,8 @@ bool Run(const Context& context, const rnn::Problem& p) {
   plan.units = 4 * CeilDiv(CeilDiv(sizes.hidden, 4) * groups, waves * processors);
   plan.rows = 16 * CeilDiv(sizes.batch_size, 16 * groups);
   for (const Factors& factors : plan.factors) plan.stages += CeilDiv(factors.width, kStageBytes);
+  plan.restart =
+      sizes.cell == rnn::Cell::kGru ? CeilDiv(plan.factors[0].width, kStageBytes) - 1 : -1;
   if (plan.SharedBytes() > size_t(SharedLimit(context.device.index))) return false;
   const auto kernel = tf32                         ? Kernel<Tf32>
                       : p.dtype == DType::kFloat16 ? Kernel<Float16>
