@@ -51,7 +51,7 @@ __device__ __forceinline__ void MeetCluster() {
           : "memory");
 }
 
-// Starts a store to a block, whose doorbell counts the bytes.
+// Starts a store to a block, whose doorbell counts the bytes. The cluster must have two or more.
 __device__ __forceinline__ void Send(uint32_t to, uint32_t doorbell, const uint4& words) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -25,7 +26,8 @@ int ClustersAtOnce(int device, int blocks) {
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden) {
   if (precision == Precision::kFloat32 || hidden > kMostBlocks * kUnits || hidden % 2) return {};
-  Plan plan{int(CeilDiv(hidden, kUnits))};
+  // `Send` is undefined in a cluster of one, so a tiny layer gets a second block with no units.
+  Plan plan{std::max(int(CeilDiv(hidden, kUnits)), 2)};
   const int clusters = ClustersAtOnce(device, plan.blocks);
   if (clusters == 0 || batch_size < 1 || batch_size > (1 << 24)) return {};
   plan.group_rows = CeilDiv(batch_size, clusters);
