@@ -1,4 +1,4 @@
-"""Seeded shapes that no kernel was tuned for, to show any cliff."""
+"""Seeded shapes away from the other families' rows, to show any cliff."""
 
 from __future__ import annotations
 
