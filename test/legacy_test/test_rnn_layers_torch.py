@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 
 import pytest
 import rnn_cases
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
 import seqfuse  # noqa: E402
 from seqfuse.torch import nn  # noqa: E402
+from seqfuse.torch.nn import _packed  # noqa: E402
 
 pytestmark = pytest.mark.runners(hosts=["torch"], modes=["eager"])
 on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
@@ -74,6 +76,85 @@ def test_outputs_and_gradients_equal_pytorchs(eager, cell, proj_size, form):
         wide = tree_map(torch.Tensor.double, (x, states))
         expected = outputs_and_grads(theirs.double(), *wide, pack)
         assert_same(outputs_and_grads(ours, x, states, pack), expected)
+
+
+def packer(lengths):
+    return lambda x: pack_padded_sequence(x, lengths, enforce_sorted=False)
+
+
+@pytest.mark.parametrize(("cell", "proj_size"), [("LSTM", 0), ("LSTM", 3), ("GRU", 0)])
+@pytest.mark.parametrize("least_saving", [1, 8, 10**9])
+def test_packed_batches_equal_pytorchs_however_they_are_cut(
+    eager, cell, proj_size, least_saving, monkeypatch
+):
+    monkeypatch.setattr(_packed, "tokens_per_call", lambda *_: least_saving)
+    generator = random.Random(least_saving)
+    options = {"device": eager.place, **({"proj_size": proj_size} if proj_size else {})}
+    ours, theirs = pair(cell, 4, 6, 2, bidirectional=True, **options)
+    for batch_size, has_states in itertools.product([1, 2, 7, 12], [False, True]):
+        lengths = generator.choices([1, 2, 3, 4, 7, 8, 15], k=batch_size)
+        x, h, c = (
+            torch.randn(outer, batch_size, inner, device=eager.place, requires_grad=True)
+            for outer, inner in [(max(lengths), 4), (4, proj_size or 6), (4, 6)]
+        )
+        states = (h if cell == "GRU" else (h, c)) if has_states else None
+        wide = tree_map(lambda each: None if each is None else each.double(), (x, states))
+        expected = outputs_and_grads(theirs.double(), *wide, packer(lengths))
+        assert_same(outputs_and_grads(ours, x, states, packer(lengths)), expected)
+
+
+@pytest.mark.parametrize("mode", ["plain", "autocast", "drop_connect", "compiled"])
+def test_a_cut_packed_batch_equals_a_padded_one(eager, mode, monkeypatch):
+    monkeypatch.setattr(_packed, "tokens_per_call", lambda *_: 4)
+    layer = nn.LSTM_fullc(4, 6, 2, bidirectional=True, device=eager.place, precision="fp32")
+    layer.drop_connect = 0.5 if mode == "drop_connect" else 0
+    packed_layer = torch.compile(layer, backend="aot_eager") if mode == "compiled" else layer
+    lengths = [3, 11, 1, 6, 2]
+    x, pack = torch.randn(11, 5, 4, device=eager.place, requires_grad=True), packer(lengths)
+    states = tuple(torch.randn(4, 5, 6, device=eager.place, requires_grad=True) for _ in "hc")
+
+    def padded_layer(x, states):
+        y, *rest = layer(x, states, torch.tensor(lengths))
+        return pack(y), *rest
+
+    padded_layer.parameters = packed_layer.parameters
+    results = []
+    for each, prepare in [(packed_layer, pack), (padded_layer, lambda x: x)]:
+        torch.manual_seed(0)
+        with torch.autocast(eager.place, torch.bfloat16, enabled=mode == "autocast"):
+            results.append(outputs_and_grads(each, x, states, prepare))
+    assert [each.dtype for each in results[0]] == [each.dtype for each in results[1]]
+    assert_same(*results, 2e-2 if mode == "autocast" else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "calls"),
+    [([3, 5, 4], [(5, 3)]), ([2] * 499 + [400], [(2, 500), (398, 1)])],
+    ids=["alike", "unequal"],
+)
+def test_a_long_sequence_does_not_pad_many_short_ones(eager, lengths, calls):
+    layer = nn.GRU(256, 256, device=eager.place)
+    packed = packer(lengths)(torch.zeros(max(lengths), len(lengths), 256, device=eager.place))
+    with runners.torch_runner.RecordCalls() as recorded:
+        layer(packed)
+    assert [arguments[0].shape[:2] for _, arguments in recorded.calls] == calls
+
+
+@pytest.mark.parametrize(
+    ("data", "sizes", "state", "message"),
+    [
+        ((5, 4), [2, 3], None, "batch_sizes must be positive and never rise"),
+        ((3, 4), [3, 0], None, "batch_sizes must be positive and never rise"),
+        ((6, 4), [3, 2], None, r"data must be .* = \[5, 4\], but its shape is \[6, 4\]"),
+        ((5,), [3, 2], None, r"data must be .* = \[5, 4\], but its shape is \[5\]"),
+        ((5, 4), [3, 2], (1, 4, 6), r"batch_size = 3, size\], but its shape is \[1, 4, 6\]"),
+        ((5, 4), [3, 2], (3, 6), r"batch_size = 3, size\], but its shape is \[3, 6\]"),
+    ],
+)
+def test_a_bad_packed_batch(eager, data, sizes, state, message):
+    packed = PackedSequence(torch.zeros(data, device=eager.place), torch.tensor(sizes))
+    with pytest.raises(ValueError, match=message):
+        nn.GRU(4, 6, device=eager.place)(packed, state and torch.zeros(state, device=eager.place))
 
 
 @each_cell

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..._attributes import wrong_type
 from ..._layers.rnn_stack import Framework, Stack
 from .. import _host, functional
+from . import _packed
 
 
 def _stack(tensors: list[Tensor], axis: int) -> Tensor:
@@ -22,6 +23,11 @@ def _stack(tensors: list[Tensor], axis: int) -> Tensor:
 
 def _swap_leading(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)
+
+
+def _reordered(states: Tensor, order: Tensor | None) -> Tensor:
+    """Along the batch, which is the last axis but one."""
+    return states if order is None else states.index_select(-2, order)
 
 
 _TORCH = Framework(
@@ -95,7 +101,12 @@ class _Recurrent(torch.nn.Module):
                 raise ValueError(
                     f"{self._kind}: sequence_length must be None with a PackedSequence"
                 )
-            return self._run_packed(input, states)
+            run = self._run_packed
+            if (
+                torch.compiler.is_compiling()
+            ):  # each batch's lengths would need a graph of their own
+                run = torch.compiler.disable(run)
+            return run(input, states)
         if not isinstance(input, Tensor):
             raise wrong_type(self._kind, "input", "a tensor or a PackedSequence", input)
         if input.dim() != 2:
@@ -108,27 +119,57 @@ class _Recurrent(torch.nn.Module):
             None if cells is None else cells.squeeze(2),
         )
 
+    def _weights(self) -> list[dict[str, Tensor]]:
+        return [{key: getattr(self, name) for key, name in each.items()} for each in self._names]
+
     def _run_padded(
         self, x: Tensor, states: list[Tensor], lengths: Tensor | None, time_major: bool
     ) -> tuple[Tensor, list[Tensor], Any]:
-        weights = [{key: getattr(self, name) for key, name in each.items()} for each in self._names]
         if isinstance(lengths, Tensor):
             lengths = lengths.to(x.device)
-        return self._settings(time_major).run(_TORCH, weights, x, states, lengths, self.training)
+        stack = self._settings(time_major)
+        return stack.run(_TORCH, self._weights(), x, states, lengths, self.training)
+
+    def _check_packed(self, packed: PackedSequence, states: list[Tensor]) -> None:
+        sizes = packed.batch_sizes
+        if not len(sizes) or sizes[-1] < 1 or (sizes.diff() > 0).any():
+            raise ValueError(
+                f"{self._kind}: a PackedSequence's batch_sizes must be positive and never rise, "
+                f"but are {sizes}"
+            )
+        wanted = [int(sizes.sum()), self.input_size]
+        if list(packed.data.shape) != wanted:
+            raise ValueError(
+                f"{self._kind}: a PackedSequence's data must be [sum(batch_sizes), input_size] = "
+                f"{wanted}, but its shape is {list(packed.data.shape)}"
+            )
+        for state in states:
+            if state.dim() != 3 or state.shape[1] != sizes[0]:
+                raise ValueError(
+                    f"{self._kind}: an initial state must be [num_layers * directions, batch_size "
+                    f"= {int(sizes[0])}, size], but its shape is {list(state.shape)}"
+                )
 
     def _run_packed(
         self, packed: PackedSequence, states: list[Tensor]
     ) -> tuple[Any, list[Tensor], Any]:
-        """Pads the sequences, in their original order, so that the states need no sorting."""
-        data, sizes = packed.data, packed.batch_sizes
-        present = torch.arange(int(sizes[0])) < sizes[:, None]
-        times, rows = present.nonzero().to(data.device).unbind(1)
-        lengths = present.sum(0).to(data.device)
-        if packed.sorted_indices is not None:
-            rows, lengths = packed.sorted_indices[rows], lengths[packed.unsorted_indices]
-        padded = data.new_zeros(*present.shape, *data.shape[1:]).index_put((times, rows), data)
-        y, finals, cells = self._run_padded(padded, states, lengths, time_major=True)
-        return packed._replace(data=y[times, rows]), finals, cells
+        self._check_packed(packed, states)
+        data, sizes, to_sorted, to_original = packed
+        least_saving = _packed.tokens_per_call(data.device, self.input_size, self.hidden_size)
+        spans = _packed.Spans(sizes, least_saving, data.device)
+        y, finals, cells = self._settings(time_major=True).run(
+            _TORCH._replace(functional=spans),
+            self._weights(),
+            spans.pad(data),
+            [_reordered(state, to_sorted) for state in states],
+            None,
+            self.training,
+        )
+        return (
+            packed._replace(data=spans.unpad(y)),
+            [_reordered(state, to_original) for state in finals],
+            None if cells is None else _reordered(cells, to_original),
+        )
 
 
 class LSTM(_Recurrent):
