@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import seqfuse
 from seqfuse.torch import nn
@@ -41,7 +42,9 @@ _DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16,
 _TOLERANCES = {"tf32": 4e-3, "fp32": 2e-5, "bf16": 2e-2, "fp16": 4e-3}  # both sides round
 
 
-def _contender(name: str, cell: str, mode: str, shape: _Shape, train: bool) -> Run:
+def _contender(
+    name: str, cell: str, mode: str, shape: _Shape, train: bool, lengths: Sequence[int]
+) -> Run:
     hidden, dtype = shape[2], _DTYPES[mode]
     if name == OURS:
         precision = "fp32" if mode == "fp32" else "tf32"
@@ -51,23 +54,38 @@ def _contender(name: str, cell: str, mode: str, shape: _Shape, train: bool) -> R
         torch.backends.cudnn.allow_tf32 = mode != "fp32"
     x, seed = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(2))
     layer.train(train)
+    if lengths:
+        packed, seeds = (
+            pack_padded_sequence(v, [*lengths], enforce_sorted=False) for v in (x, seed)
+        )
+        x, seed = packed.data, seeds.data
 
     def run() -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(train):
-            y, _ = layer(x.requires_grad_(train))
+            x.requires_grad_(train)
+            y = layer(packed)[0].data if lengths else layer(x)[0]
         grads = torch.autograd.grad(y, [x, *layer.parameters()], seed) if train else ()
         return [y.detach(), *grads]
 
     return replayed(run) if name == "cuDNN, graph" else run
 
 
-def row_for(table: str, name: str, cell: str, mode: str, shape: _Shape, train: bool) -> Row:
+def row_for(
+    table: str,
+    name: str,
+    cell: str,
+    mode: str,
+    shape: _Shape,
+    train: bool,
+    lengths: Sequence[int] = (),
+) -> Row:
+    """With `lengths`, the batch is packed."""
     precision = "fp32" if mode == "fp32" else "tf32"
     return Row(
         table,
         name,
         {
-            key: partial(_contender, key, cell, mode, shape, train)
+            key: partial(_contender, key, cell, mode, shape, train, lengths)
             for key in (OURS, "cuDNN", "cuDNN, graph")
         },
         _TOLERANCES[mode],

@@ -24,6 +24,8 @@ HEAD_SIZES = [32, 80, 96, 256]
 HEADS = [2, 3, 8]
 UNEQUAL = [1, 4097, 17, 2, 1000, 64, 3, 9000]  # the lengths in a packed batch
 DIRECTIONS = ["forward", "training"]
+MODES = ["tf32", "bf16", "fp16"]
+RECURRENT = "Other LSTMs and GRUs"
 
 
 def _draw(count: int, *choices: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
@@ -40,12 +42,23 @@ def _name(*parts: object) -> str:
 
 
 def _recurrent_rows() -> Iterator[Row]:
-    modes = ["tf32", "bf16", "fp16"]
     for *sizes, cell, mode, train in _draw(
-        16, LENGTHS, BATCHES, HIDDEN_SIZES, ["LSTM", "GRU"], modes, [False, True]
+        16, LENGTHS, BATCHES, HIDDEN_SIZES, ["LSTM", "GRU"], MODES, [False, True]
     ):
         name = _name(*sizes, cell, mode, "training" if train else "inference")
-        yield rnn.row_for("Other LSTMs and GRUs", name, cell, mode, tuple(sizes), train)
+        yield rnn.row_for(RECURRENT, name, cell, mode, tuple(sizes), train)
+
+
+def _packed_recurrent_rows() -> Iterator[Row]:
+    """One long sequence beside many short ones."""
+    generator = random.Random(0)
+    for seq_len, hidden, cell, mode, train in _draw(
+        4, LENGTHS[2:], HIDDEN_SIZES, ["LSTM", "GRU"], MODES, [False, True]
+    ):
+        lengths = [*generator.choices(range(1, 65), k=BATCHES[-1] - 1), seq_len]
+        shape = seq_len, len(lengths), hidden
+        name = _name(*shape, cell, mode, "training" if train else "inference", "packed")
+        yield rnn.row_for(RECURRENT, name, cell, mode, shape, train, lengths)
 
 
 def _rotary_rows() -> Iterator[Row]:
@@ -114,5 +127,11 @@ def _mamba3_rows() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    for family in (_rotary_rows, _recurrent_rows, _rwkv7_rows, _mamba3_rows):
+    for family in (
+        _rotary_rows,
+        _recurrent_rows,
+        _packed_recurrent_rows,
+        _rwkv7_rows,
+        _mamba3_rows,
+    ):
         yield from family()
