@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "kernels/funcs/instructions.cuh"
+
 namespace seqfuse::gpu {
 
 // The same place in another block of the cluster. Adding to it stays within that block.
@@ -41,6 +43,10 @@ struct Doorbell {
         : "r"(address), "r"(count & 1)
         : "memory");
     return done;
+  }
+
+  __device__ void Await(int count) const {
+    for (int retries = 0; !HasRung(count);) CountRetry(retries);
   }
 };
 

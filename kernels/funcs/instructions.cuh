@@ -31,6 +31,12 @@ __device__ __forceinline__ float RoughTanh(float x) {
   return x;
 }
 
+// Ends a wait of some seconds. Blocks that wait for each other all run at once, so only a fault
+// elsewhere can make it that long.
+__device__ __forceinline__ void CountRetry(int& retries) {
+  if (++retries > (1 << 24)) __trap();
+}
+
 // Starts to copy 16, 8 or 4 bytes to shared memory. Unless `wanted`, it reads nothing and writes
 // zeros.
 template <int kBytes = 16>

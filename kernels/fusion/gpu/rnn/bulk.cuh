@@ -43,7 +43,7 @@ __device__ __forceinline__ void FetchVectors(const Memory<kUnits>& memory, int r
     asm volatile("fence.proxy.async.global;" ::: "memory");
 #pragma unroll 1
     for (int stage = 0; stage < plan.stages; ++stage, turn.Advance(plan)) {
-      if (turn.lap > 0) memory.Await(memory.Vacant(turn.slot), turn.lap - 1);
+      if (turn.lap > 0) memory.Vacant(turn.slot).Await(turn.lap - 1);
       Fetch(SharedAddress(DynamicShared()) + turn.slot * memory.kStageBytes,
             from + stage * memory.kStageBytes, bytes, memory.Filled(turn.slot));
     }
@@ -57,7 +57,7 @@ __device__ __forceinline__ void AnnounceVectors(const Memory<kUnits>& memory, in
   for (int round = 0; round < rounds && first < chunks; ++round) {
 #pragma unroll 1
     for (int chunk = first; chunk < chunks; chunk += kAnnouncers) {
-      memory.Await(memory.Stored(chunk), round);
+      memory.Stored(chunk).Await(round);
       asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(memory.Counter(chunk))
                    : "memory");
     }
@@ -114,10 +114,3 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
 }
 
 }  // namespace seqfuse::gpu::bulk
-
-#define SEQFUSE_INSTANTIATE_BULK(T, O, precision)                                      \
-  namespace seqfuse::gpu::bulk {                                                       \
-  template void LaunchKernel<T, O, Precision::precision>(const Context&,               \
-                                                         const rnn::Recurrence<T, O>&, \
-                                                         const Plan&, const Buffers&); \
-  }

@@ -44,7 +44,7 @@ class BulkLink {
   __device__ void Gather(int round, int chunk, float (&sums)[kCount][4]) const {
     const float* from = memory_.template Shared<float>(memory_.plan.sums_at) +
                         thread_ / 8 * kShape.SumPitch() + thread_ % 8 * 4;
-    memory_.Await(memory_.SumsFilled(), round * chunks_ + chunk);
+    memory_.SumsFilled().Await(round * chunks_ + chunk);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) AlignedVector<float, 4>::Load(from + 32 * i).Widen(sums[i]);
     memory_.SumsVacant().Signal();

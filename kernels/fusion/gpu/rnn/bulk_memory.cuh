@@ -22,8 +22,6 @@
 
 namespace seqfuse::gpu::bulk {
 
-using persistent::CountRetry;
-
 // A place in the ring of slots.
 struct Turn {
   int slot = 0, lap = 0;
@@ -70,10 +68,6 @@ struct Memory {
 
   // The cell warps have stored their part of a chunk's vector.
   __device__ Doorbell Stored(int chunk) const { return Bell(2 * kMostSlots + 2 + chunk); }
-
-  __device__ static void Await(Doorbell doorbell, int count) {
-    for (int retries = 0; !doorbell.HasRung(count);) CountRetry(retries);
-  }
 
   // Thread 0 calls it, and the block then synchronises.
   __device__ void Initialise() const {

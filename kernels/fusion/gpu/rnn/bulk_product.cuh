@@ -54,7 +54,7 @@ class ProductWarps {
       if constexpr (kBackward) {
         SendShares(sums, chunk, ~round & 1);
       } else {
-        if (done > 0) memory_.Await(memory_.SumsVacant(), done - 1);
+        if (done > 0) memory_.SumsVacant().Await(done - 1);
         StoreSums(sums);
         memory_.SumsFilled().Signal();
       }
@@ -100,7 +100,7 @@ class ProductWarps {
       for (int i = 0; i < 32; ++i) Pin(into[i / 16][i % 16]);
     };
 
-    memory_.Await(memory_.Filled(turn_.slot), turn_.lap);
+    memory_.Filled(turn_.slot).Await(turn_.lap);
     if constexpr (kScaled) {
       // With 16 units each job has a sender, and so scales, of its own.
       const float2* scales =

@@ -45,11 +45,3 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
 }
 
 }  // namespace seqfuse::gpu::cluster
-
-#define SEQFUSE_INSTANTIATE_CLUSTER(T, O, precision)                                   \
-  namespace seqfuse::gpu::cluster {                                                    \
-  template void LaunchKernel<T, O, Precision::precision>(const Context&,               \
-                                                         const rnn::Recurrence<T, O>&, \
-                                                         const Plan&, const uint4*,    \
-                                                         const uint32_t*, bool);       \
-  }

@@ -16,7 +16,6 @@
 
 namespace seqfuse::gpu::cluster {
 
-using persistent::CountRetry;
 using persistent::OperandOf;
 using persistent::Row;
 
@@ -50,9 +49,7 @@ struct Memory {
     return {SharedAddress(&At(round, chunk).vacant)};
   }
 
-  __device__ static void Await(Doorbell doorbell, int round) {
-    for (int retries = 0; !doorbell.HasRung(round >> 1);) CountRetry(retries);
-  }
+  __device__ static void Await(Doorbell doorbell, int round) { doorbell.Await(round >> 1); }
 
   // What the other blocks send in a round, for a chunk that starts this many rows before the end.
   __device__ static int BytesFor(const Plan& plan, int rows_left) {

@@ -8,17 +8,13 @@
 #pragma once
 
 #include "kernels/funcs/aligned_vector.h"
+#include "kernels/funcs/instructions.cuh"
 #include "kernels/funcs/mma.cuh"
 #include "kernels/fusion/gpu/rnn/launch.h"
 
 namespace seqfuse::gpu::persistent {
 
 __device__ __forceinline__ uint32_t TagOf(int round) { return ~round >> 1 & 1; }
-
-// Some seconds. The launch is cooperative, so only a fault elsewhere can make a wait that long.
-__device__ __forceinline__ void CountRetry(int& retries) {
-  if (++retries > (1 << 24)) __trap();
-}
 
 // The predicates are inside, since the compiler would branch around a volatile access.
 __device__ __forceinline__ void StoreWordIf(bool wanted, void* to, uint32_t word) {

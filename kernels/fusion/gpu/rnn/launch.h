@@ -72,3 +72,17 @@ void LaunchKernel(Context& context, const rnn::Recurrence<float, float>& r, cons
                   Plan plan, bool backward);
 
 }  // namespace seqfuse::gpu::wide
+
+// Compiles a namespace's LaunchKernel. The last arguments are its parameters after the plan.
+#define SEQFUSE_INSTANTIATE_RNN(space, T, O, precision, ...)                           \
+  namespace seqfuse::gpu::space {                                                      \
+  template void LaunchKernel<T, O, Precision::precision>(const Context&,               \
+                                                         const rnn::Recurrence<T, O>&, \
+                                                         const Plan&, __VA_ARGS__);    \
+  }
+
+#define SEQFUSE_INSTANTIATE_RNN_BUT_FLOAT32(space, ...)                      \
+  SEQFUSE_INSTANTIATE_RNN(space, BFloat16, BFloat16, kBFloat16, __VA_ARGS__) \
+  SEQFUSE_INSTANTIATE_RNN(space, Float16, Float16, kFloat16, __VA_ARGS__)    \
+  SEQFUSE_INSTANTIATE_RNN(space, float, BFloat16, kBFloat16, __VA_ARGS__)    \
+  SEQFUSE_INSTANTIATE_RNN(space, float, float, kTf32, __VA_ARGS__)

@@ -53,10 +53,3 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
 }
 
 }  // namespace seqfuse::gpu::persistent
-
-#define SEQFUSE_INSTANTIATE_PERSISTENT(T, O, precision)                                      \
-  namespace seqfuse::gpu::persistent {                                                       \
-  template void LaunchKernel<T, O, Precision::precision>(const Context&,                     \
-                                                         const rnn::Recurrence<T, O>&,       \
-                                                         const Plan&, const Buffers&, bool); \
-  }

@@ -52,10 +52,3 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
 }
 
 }  // namespace seqfuse::gpu::slim
-
-#define SEQFUSE_INSTANTIATE_SLIM(T, O, precision)                                      \
-  namespace seqfuse::gpu::slim {                                                       \
-  template void LaunchKernel<T, O, Precision::precision>(const Context&,               \
-                                                         const rnn::Recurrence<T, O>&, \
-                                                         const Plan&, const Buffers&); \
-  }

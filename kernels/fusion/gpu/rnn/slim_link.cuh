@@ -96,7 +96,7 @@ class SlimLink {
   __device__ void ReceiveShares(int, int, bool, float (&sums)[kCount]) {
     uint32_t words[kTeam];
     if (memory_.plan.clustered) {
-      Memory::Await(Memory::MailBell(mails_ % 2, thread_ / 32), mails_ / 2);
+      Memory::MailBell(mails_ % 2, thread_ / 32).Await(mails_ / 2);
 #pragma unroll
       for (int i = 0; i < kTeam; ++i) words[i] = Memory::Shared().mail[mails_ % 2][i][thread_];
     } else {

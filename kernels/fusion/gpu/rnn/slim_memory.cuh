@@ -17,7 +17,6 @@
 
 namespace seqfuse::gpu::slim {
 
-using persistent::CountRetry;
 using persistent::TagOf;
 
 inline constexpr int kTileBytes = 32 * sizeof(uint4);
@@ -55,10 +54,6 @@ struct Memory {
   // In a cluster, the team has filled a cell warp's part of a slot of the mail.
   __device__ static Doorbell MailBell(int slot, int warp) {
     return {SharedAddress(&Shared().mail_bells[slot][warp])};
-  }
-
-  __device__ static void Await(Doorbell doorbell, int count) {
-    for (int retries = 0; !doorbell.HasRung(count);) CountRetry(retries);
   }
 
   // All threads call it.

@@ -60,13 +60,13 @@ class ProductWarp {
       for (int tile = kTiles - kLateTiles; tile < kTiles; ++tile)
         Multiply(tile, values[tile], scales[tile], sums);
 
-      if (several) Memory::Await(Memory::Vacant(crew), turns >> crew);
+      if (several) Memory::Vacant(crew).Await(turns >> crew);
       Store(sums, sums_to + crew * sizeof(Fixed::sums[0]));
       Memory::SignalFull(crew);
       // A lone strip's next vector cannot be there before the cells are done, and a load that comes
       // too early costs a second trip to L2.
       if (!several) {
-        Memory::Await(Memory::Vacant(0), turns);
+        Memory::Vacant(0).Await(turns);
         if constexpr (!kBackward) {
           for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
         }

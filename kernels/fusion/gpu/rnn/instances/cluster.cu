@@ -1,6 +1,3 @@
 #include "kernels/fusion/gpu/rnn/cluster.cuh"
 
-SEQFUSE_INSTANTIATE_CLUSTER(BFloat16, BFloat16, kBFloat16)
-SEQFUSE_INSTANTIATE_CLUSTER(Float16, Float16, kFloat16)
-SEQFUSE_INSTANTIATE_CLUSTER(float, BFloat16, kBFloat16)
-SEQFUSE_INSTANTIATE_CLUSTER(float, float, kTf32)
+SEQFUSE_INSTANTIATE_RNN_BUT_FLOAT32(cluster, const uint4*, const uint32_t*, bool)

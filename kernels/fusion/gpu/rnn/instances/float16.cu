@@ -1,3 +1,3 @@
 #include "kernels/fusion/gpu/rnn/persistent.cuh"
 
-SEQFUSE_INSTANTIATE_PERSISTENT(Float16, Float16, kFloat16)
+SEQFUSE_INSTANTIATE_RNN(persistent, Float16, Float16, kFloat16, const Buffers&, bool)
