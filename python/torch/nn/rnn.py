@@ -102,9 +102,8 @@ class _Recurrent(torch.nn.Module):
                     f"{self._kind}: sequence_length must be None with a PackedSequence"
                 )
             run = self._run_packed
-            if (
-                torch.compiler.is_compiling()
-            ):  # each batch's lengths would need a graph of their own
+            # Each batch's lengths would need a graph of their own.
+            if torch.compiler.is_compiling():
                 run = torch.compiler.disable(run)
             return run(input, states)
         if not isinstance(input, Tensor):
