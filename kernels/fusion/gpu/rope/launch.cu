@@ -78,14 +78,13 @@ bool CanVectorise(const Params& params, bool narrow) {
 
 template <typename T, Mode kMode, bool kNarrow>
 void LaunchVectorised(Context& context, const Params& params) {
+  using rope_vectorised::kThreads;
   constexpr int kWidth = rope_vectorised::WidthOf<T>(kNarrow);
   const auto kernel = params.interleaved ? rope_vectorised::Kernel<T, kMode, true, kNarrow>
                                          : rope_vectorised::Kernel<T, kMode, false, kNarrow>;
   const int lanes = NextPowerOfTwo(CeilDiv(params.head_dim, 2 * kWidth));
-  // They share a group, and so its turn. One that needs no load is cheap to repeat.
-  const int most_heads = kNarrow ? 1 : kMode == Mode::kGeometric ? 2 : 4;
-  int threads = kNarrow ? 128 : kWarpSize;
-  if (kMode == Mode::kNormBackward) threads = rope_vectorised::kBackwardThreads;
+  // They share a group, and so its turn. Short-lived groups stay close together in memory.
+  const int most_heads = kNarrow ? 1 : kMode == Mode::kNormBackward ? 4 : 2;
   rope_vectorised::Plan plan{};
   plan.seq_len = FastDivisor(params.seq_len);
   for (int index = 0; index < rope::kParts; ++index) {
@@ -98,14 +97,14 @@ void LaunchVectorised(Context& context, const Params& params) {
   plan.lanes_log2 = __builtin_ctz(lanes);
   plan.turned_lanes = params.pairs / kWidth;
 
-  LaunchShape shape{dim3(1), dim3(threads)};
+  LaunchShape shape{dim3(1), dim3(kThreads)};
   plan.rounds = 1;
   if (kMode == Mode::kNormBackward) {  // few blocks, so that there are few partial sums
-    const int64_t resident = int64_t{ResidentBlocks(context, kernel, shape)} * threads;
+    const int64_t resident = int64_t{ResidentBlocks(context, kernel, shape)} * kThreads;
     plan.rounds = CeilDiv(params.Tokens(), std::max<int64_t>(resident / token_threads, 1));
   }
   plan.token_step = CeilDiv(params.Tokens(), plan.rounds);
-  shape.grid.x = CeilDiv(plan.token_step * token_threads, threads);
+  shape.grid.x = CeilDiv(plan.token_step * token_threads, kThreads);
   float* partials = nullptr;
   if (kMode == Mode::kNormBackward) {
     partials = context.Workspace<float>(shape.grid.x * kNormedParts * params.head_dim);

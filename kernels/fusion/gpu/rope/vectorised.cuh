@@ -30,8 +30,7 @@ SEQFUSE_HOST_DEVICE constexpr int WidthOf(bool narrow) {
   return (narrow ? 8 : kWidestAccess) / sizeof(T);
 }
 
-inline constexpr int kMaxThreads = 256;
-inline constexpr int kBackwardThreads = 128;
+inline constexpr int kThreads = 128;
 
 // A token has one slot for each group that works on it. Slot s of a part's n takes the heads
 // s, s + n, s + 2 n and so on.
@@ -107,7 +106,7 @@ class Lane {
 
     Head next;
     load(next);
-    if (kMode == Mode::kNorm && !kNarrow) Prefetch(source, heads_left - head_step_);
+    if (!kBackward && !kNarrow) Prefetch(source, has_source & (heads_left > int(head_step_)));
     const bool turned = exists & part_.turned & (lane_ < plan_.turned_lanes);
     float weights[kValues];
     if (normed_) {
@@ -138,18 +137,18 @@ class Lane {
 
   // Writes the block's sums to `partials` [kNormedParts, head_dim].
   __device__ void StoreWeightSums(float* partials) const {
-    __shared__ float sums[kValues][kBackwardThreads + 1];
-    __shared__ int parts[kBackwardThreads];
+    __shared__ float sums[kValues][kThreads + 1];
+    __shared__ int parts[kThreads];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) sums[i][threadIdx.x] = weight_sums_[i];
     parts[threadIdx.x] = part_index_;
     __syncthreads();
     const int lanes = 1 << plan_.lanes_log2;
-    for (int at = threadIdx.x; at < lanes * kValues; at += kBackwardThreads) {
+    for (int at = threadIdx.x; at < lanes * kValues; at += kThreads) {
       const int lane = at / kValues, value = at % kValues;
       const unsigned channel = ChannelOf(lane, value);
       float q_sum = 0, k_sum = 0;
-      for (int thread = lane; thread < kBackwardThreads; thread += lanes) {
+      for (int thread = lane; thread < kThreads; thread += lanes) {
         (parts[thread] == 0 ? q_sum : k_sum) += sums[value][thread];  // v's sums are 0
       }
       if (channel >= params_.head_dim) continue;
@@ -190,12 +189,9 @@ class Lane {
     cursor.at += cursor.step;
   }
 
-  // The group's heads from the cursor on, of `heads` that are left in the part.
-  __device__ void Prefetch(Cursor cursor, int heads) const {
-#pragma unroll 1
-    for (; heads > 0; heads -= head_step_, cursor.at += cursor.step) {
-      if (lane_ % 2 ? Has(1) : Has(0)) PrefetchToL2(cursor.at + lane_ % 2 * gap_);
-    }
+  // The head at the cursor. This is faster than loading it at once.
+  __device__ void Prefetch(const Cursor& cursor, bool wanted) const {
+    if (wanted & (lane_ % 2 ? Has(1) : Has(0))) PrefetchToL2(cursor.at + lane_ % 2 * gap_);
   }
 
   __device__ static void Widen(const Vector* from, float* to) {
@@ -363,11 +359,11 @@ class Lane {
 
 // With Mode::kNormBackward, `partials` is [blocks, kNormedParts, head_dim].
 template <typename T, Mode kMode, bool kInterleaved, bool kNarrow>
-__global__ void __launch_bounds__(kMaxThreads, kMode < Mode::kNorm ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kMode < Mode::kNorm ? 6 : 4)
     Kernel(const __grid_constant__ Plan plan, float* partials,
            const __grid_constant__ ParamsOf<kMode> params) {
   const uint32_t group =
-      blockIdx.x * (blockDim.x >> plan.lanes_log2) + (threadIdx.x >> plan.lanes_log2);
+      blockIdx.x * (kThreads >> plan.lanes_log2) + (threadIdx.x >> plan.lanes_log2);
   const auto [first_token, slot] = plan.slots.Divide(group);
   Lane<T, kMode, kInterleaved, kNarrow> lane(params, plan, slot);
   if constexpr (kMode == Mode::kNormBackward) {
