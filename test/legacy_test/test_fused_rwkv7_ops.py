@@ -107,6 +107,12 @@ def test_one_mu_gives_one_tensor(eager):
     assert (mixed.ravel().tolist(), last.tolist()) == ([1.5, 3.5], [[4]])
 
 
+@pytest.mark.runners(modes=["eager"], devices=["gpu"])
+@pytest.mark.parametrize("mixes", [1, 6])
+def test_a_shift_with_more_spans_than_the_gpu_has_warps(eager, mixes):
+    TestFusedTokenShift().check(eager, "float16", shift_case((3, 2051, 1032), mixes, True))
+
+
 def test_bad_bounds_of_a_shift_raise_or_give_nan(eager, monkeypatch):
     test = TestFusedTokenShift()
     inputs = test.rounded(shift_case((1, 3, 8), 1, True, [0, 1, 6]), "float32")

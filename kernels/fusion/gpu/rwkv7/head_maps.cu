@@ -1,8 +1,9 @@
 // Runs the maps of common/rwkv7/head_maps.h on the GPU.
 //
-// A group of lanes stays with one head, so that it keeps its parameters and the sums of their
-// gradients, and takes every `rows`-th token.
+// A group of lanes takes a head of a token. In the backward pass it stays with that head, so that
+// it keeps the sums of its parameters' gradients, and takes every `rows`-th token.
 #include "kernels/funcs/aligned_vector.h"
+#include "kernels/funcs/fast_divisor.h"
 #include "kernels/funcs/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/head_maps.h"
 
@@ -65,74 +66,123 @@ __device__ __forceinline__ void FindSums(const Map& map, int lanes, const ForCha
   }
 }
 
-// Each lane has one 16-byte vector of a head, and loads a token ahead.
+// A lane with one 16-byte vector of a head.
 template <typename T, template <typename> class MapOf>
-__global__ void __launch_bounds__(kThreads)
-    MapVectors(const __grid_constant__ HeadProblem<MapOf> p, const Layout layout) {
+struct VectorLane {
   using Map = MapOf<float>;
-  constexpr int kWidth = kWidestAccess / sizeof(T);
+  static constexpr int kWidth = kWidestAccess / sizeof(T);
   using Vector = AlignedVector<T, kWidth>;
-  const Map map = p.template MapIn<float>();
-  Walker walker(p, layout);
-  const int channel = walker.lane * kWidth;
-  const bool has_channels = channel < p.head_dim;
+  struct Token {
+    Vector inputs[Map::kInputs];
+  };
 
-  Vector next[Map::kInputs];
-  const auto fetch = [&] {
+  const HeadProblem<MapOf>& p;
+  int lanes, channel;
+  float parameters[kWidth][Map::kParameters] = {}, grads[kWidth][Map::kParameters] = {};
+  float x[kWidth][Map::kInputs];
+
+  __device__ bool HasChannels() const { return channel < p.head_dim; }
+
+  __device__ Token Fetch(const Site& site, bool exists) const {
+    Token token;
 #pragma unroll
     for (int i = 0; i < Map::kInputs; ++i) {
       const TokenView& view = p.inputs[i];
-      const bool wanted = has_channels && walker.Exists() && view;
-      next[i] = wanted ? Vector::LoadInput(view.At<T>(walker.site) + channel) : Vector::Zero();
+      const bool wanted = HasChannels() && exists && view;
+      token.inputs[i] = wanted ? Vector::LoadInput(view.At<T>(site) + channel) : Vector::Zero();
     }
-  };
-  fetch();
-  float parameters[kWidth][Map::kParameters], grads[kWidth][Map::kParameters] = {};
-#pragma unroll
-  for (int i = 0; i < Map::kParameters; ++i) {
-    float loaded[kWidth] = {};
-    if (has_channels)
-      p.parameters[i].template LoadSome<kWidth>({0, 0, walker.site.head}, channel, loaded);
-#pragma unroll
-    for (int c = 0; c < kWidth; ++c) parameters[c][i] = loaded[c];
+    return token;
   }
 
-  for (int64_t turn = 0; turn < walker.turns; ++turn) {
-    float x[kWidth][Map::kInputs], widened[kWidth], sums[Map::kSums];
+  __device__ void LoadParameters(int64_t head) {
+    if (!HasChannels()) return;
+#pragma unroll
+    for (int i = 0; i < Map::kParameters; ++i) {
+      float loaded[kWidth];
+      p.parameters[i].template LoadSome<kWidth>({0, 0, head}, channel, loaded);
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) parameters[c][i] = loaded[c];
+    }
+  }
+
+  __device__ void Take(const Token& token) {
 #pragma unroll
     for (int i = 0; i < Map::kInputs; ++i) {
-      next[i].Widen(widened);
+      float widened[kWidth];
+      token.inputs[i].Widen(widened);
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) x[c][i] = widened[c];
     }
-    const bool live = has_channels && walker.Exists();
-    const int64_t at = p.outputs[0].Offset(walker.site) + channel;
-    walker.Next(), fetch();
+  }
+
+  // `offset` is the head's in the outputs. The whole warp must call this.
+  __device__ void Run(const Map& map, int64_t offset, bool exists) {
+    float sums[Map::kSums];
     FindSums(
-        map, layout.lanes,
+        map, lanes,
         [&](const auto& action) {
-          if (!has_channels) return;
+          if (!HasChannels()) return;
 #pragma unroll
           for (int c = 0; c < kWidth; ++c) action(x[c], parameters[c]);
         },
         sums);
-    if (!live) continue;
-    float y[kWidth][Map::kOutputs];
+    if (!HasChannels() || !exists) return;
+    float y[kWidth][Map::kOutputs], column[kWidth];
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) map.Finish(x[c], parameters[c], sums, y[c], grads[c]);
 #pragma unroll
     for (int i = 0; i < Map::kOutputs; ++i) {
 #pragma unroll
-      for (int c = 0; c < kWidth; ++c) widened[c] = y[c][i];
-      Vector::Round(widened).Store(static_cast<T*>(p.outputs[i].values.data) + at);
+      for (int c = 0; c < kWidth; ++c) column[c] = y[c][i];
+      Vector::Round(column).Store(static_cast<T*>(p.outputs[i].values.data) + offset + channel);
     }
   }
+};
 
-  if (!has_channels || walker.row >= layout.rows) return;
+// The forward pass. Short-lived blocks stay close together in memory, which is faster.
+template <typename T, template <typename> class MapOf>
+__global__ void __launch_bounds__(kThreads)
+    MapOnce(const __grid_constant__ HeadProblem<MapOf> p, const MapOf<float> map, int lanes_log2,
+            FastDivisor heads, FastDivisor steps) {
+  using Lane = VectorLane<T, MapOf>;
+  const int lanes = 1 << lanes_log2;
+  const uint32_t group = blockIdx.x * (kThreads >> lanes_log2) + (threadIdx.x >> lanes_log2);
+  const auto [token, head] = heads.Divide(group);
+  const auto [batch, step] = steps.Divide(token);
+  const bool exists = batch < p.batch_size;
+  Lane lane{p, lanes, int(threadIdx.x & (lanes - 1)) * Lane::kWidth};
+  const auto fetched = lane.Fetch({batch, step, head}, exists);
+  lane.LoadParameters(head);
+  lane.Take(fetched);
+  lane.Run(map, int64_t{group} * int(p.head_dim), exists);
+}
+
+// The backward pass, which loads a token ahead.
+template <typename T, template <typename> class MapOf>
+__global__ void __launch_bounds__(kThreads)
+    MapAndSum(const __grid_constant__ HeadProblem<MapOf> p, const Layout layout) {
+  using Lane = VectorLane<T, MapOf>;
+  constexpr int kWidth = Lane::kWidth, kGrads = Lane::Map::kGrads;
+  const auto map = p.template MapIn<float>();
+  Walker walker(p, layout);
+  Lane lane{p, layout.lanes, walker.lane * kWidth};
+  auto next = lane.Fetch(walker.site, walker.Exists());
+  lane.LoadParameters(walker.site.head);
+  for (int64_t turn = 0; turn < walker.turns; ++turn) {
+    lane.Take(next);
+    const bool exists = walker.Exists();
+    const int64_t offset = p.outputs[0].Offset(walker.site);
+    walker.Next();
+    next = lane.Fetch(walker.site, walker.Exists());
+    lane.Run(map, offset, exists);
+  }
+
+  if (!lane.HasChannels() || walker.row >= layout.rows) return;
 #pragma unroll
-  for (int i = 0; i < Map::kGrads * kWidth; ++i) {
-    const int64_t row = (walker.row * Map::kGrads + i / kWidth) * p.heads + walker.site.head;
-    layout.partials[row * p.head_dim + channel + i % kWidth] = grads[i % kWidth][i / kWidth];
+  for (int i = 0; i < kGrads * kWidth; ++i) {
+    const int64_t row = (walker.row * kGrads + i / kWidth) * p.heads + walker.site.head;
+    layout.partials[row * p.head_dim + lane.channel + i % kWidth] =
+        lane.grads[i % kWidth][i / kWidth];
   }
 }
 
@@ -176,42 +226,60 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// For a kernel whose groups walk through the tokens.
 template <template <typename> class MapOf>
-void RunMap(Context& context, const HeadProblem<MapOf>& p) {
+void LaunchWalking(Context& context, void (*kernel)(HeadProblem<MapOf>, Layout),
+                   const HeadProblem<MapOf>& p, int lanes, bool vectorised) {
   constexpr int kGrads = MapOf<float>::kGrads;
-  if (p.dtype == DType::kFloat64) {
-    throw TypeError("the inputs must be float32, float16 or bfloat16 on the GPU, but are float64");
-  }
   const int64_t width = p.heads * p.head_dim, tokens = p.batch_size * p.seq_len;
-  if (width == 0) return;
-  const int vector = kWidestAccess / SizeOf(p.dtype);
-  bool vectorised = p.head_dim % vector == 0 && p.head_dim <= kWarpSize * vector;
-  for (const TokenView& input : p.inputs) vectorised &= input.HasVectors(kWidestAccess);
-  auto kernel = MapElements<MapOf>;
-  if (vectorised) {
-    kernel = p.dtype == DType::kFloat32   ? MapVectors<float, MapOf>
-             : p.dtype == DType::kFloat16 ? MapVectors<Float16, MapOf>
-                                          : MapVectors<BFloat16, MapOf>;
-  }
-
-  Layout layout{
-      NextPowerOfTwo(std::min<int64_t>(p.head_dim / (vectorised ? vector : 1), kWarpSize))};
   LaunchShape shape{dim3(1), dim3(kThreads)};
   const int64_t resident = int64_t{ResidentBlocks(context, kernel, shape)} * kThreads;
-  layout.rows = std::min(std::max<int64_t>(resident / (p.heads * layout.lanes), 1), tokens);
-  // Writes are faster from short-lived blocks, which stay close together in memory.
-  if (kGrads == 0 && MapOf<float>::kOutputs > 1) layout.rows = std::max(layout.rows, tokens / 4);
+  Layout layout{lanes, std::min(std::max<int64_t>(resident / (p.heads * lanes), 1), tokens)};
   if constexpr (kGrads > 0) {
     layout.partials = context.Workspace<float>(layout.rows * kGrads * width);
     if (!vectorised) context.Fill(layout.partials, 0, layout.rows * kGrads * width * sizeof(float));
   }
-  shape.grid = GridOf(CeilDiv(layout.rows * p.heads * layout.lanes, kThreads));
+  shape.grid = GridOf(CeilDiv(layout.rows * p.heads * lanes, kThreads));
   if (tokens > 0) Launch(context, kernel, shape, p, layout);
   if constexpr (kGrads > 0) {
     SumTargets<kGrads> targets;
     std::copy_n(p.grads, kGrads, targets.vectors);
     SumPartials(context, layout.partials, layout.rows, width, targets);
   }
+}
+
+template <typename T, template <typename> class MapOf>
+void LaunchFor(Context& context, const HeadProblem<MapOf>& p) {
+  constexpr int kWidth = VectorLane<T, MapOf>::kWidth;
+  bool vectorised = p.head_dim % kWidth == 0 && p.head_dim <= kWarpSize * kWidth;
+  for (const TokenView& input : p.inputs) vectorised &= input.HasVectors(kWidestAccess);
+  if (vectorised) {
+    const int lanes = NextPowerOfTwo(p.head_dim / kWidth);
+    const int64_t groups = p.batch_size * p.seq_len * p.heads;
+    if constexpr (MapOf<float>::kGrads > 0) {
+      return LaunchWalking(context, MapAndSum<T, MapOf>, p, lanes, vectorised);
+    } else if (groups > 0 && groups <= (1 << 30)) {  // its indices have 32 bits
+      return Launch(context, MapOnce<T, MapOf>,
+                    {GridOf(CeilDiv(groups * lanes, kThreads)), dim3(kThreads)}, p,
+                    p.template MapIn<float>(), __builtin_ctz(lanes), FastDivisor(p.heads),
+                    FastDivisor(p.seq_len));
+    }
+  }
+  LaunchWalking(context, MapElements<MapOf>, p,
+                NextPowerOfTwo(std::min<int64_t>(p.head_dim, kWarpSize)), /*vectorised=*/false);
+}
+
+template <template <typename> class MapOf>
+void RunMap(Context& context, const HeadProblem<MapOf>& p) {
+  DispatchFloating(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (std::is_same_v<T, double>) {
+      throw TypeError(
+          "the inputs must be float32, float16 or bfloat16 on the GPU, but are float64");
+    } else if (p.heads * p.head_dim > 0) {
+      LaunchFor<T>(context, p);
+    }
+  });
 }
 
 }  // namespace

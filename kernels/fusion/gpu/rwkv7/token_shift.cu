@@ -11,7 +11,7 @@ namespace {
 using rwkv7::kMostMixes;
 using rwkv7::ShiftProblem;
 
-constexpr int kThreads = 128;
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
 // With T as void it moves one channel of any dtype and layout.
 template <typename T, int kCount>
@@ -50,90 +50,119 @@ struct Channels {
   }
 };
 
+// A block takes a warp's width of columns, in one row for each of its warps.
 struct Layout {
   Spans spans;
   int64_t span, rows;
-  float* partials;  // [rows, kMixes, channels]
+  unsigned strips;  // blocks across the channels
+  float* partials;  // [CeilDiv(rows, kWarps), kMixes, channels]
 };
+
+// Adds the warps' sums up, and stores them as row `band` of `partials`.
+template <int kMixes, int kWidth>
+__device__ void StoreSums(const float (&sums)[kMixes][kWidth], float* partials, int64_t band,
+                          int64_t first_channel, int64_t channels) {
+  constexpr int kAcross = kWarpSize * kWidth;
+  __shared__ float shared[kWarps][kAcross];
+#pragma unroll
+  for (int mix = 0; mix < kMixes; ++mix) {
+    if (mix > 0) __syncthreads();
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c)
+      shared[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize * kWidth + c] = sums[mix][c];
+    __syncthreads();
+    for (int i = threadIdx.x; i < kAcross && first_channel + i < channels; i += kThreads) {
+      float sum = 0;
+      for (const auto& row : shared) sum += row[i];
+      partials[(band * kMixes + mix) * channels + first_channel + i] = sum;
+    }
+  }
+}
 
 template <typename Mover, int kMixes, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
     Shift(const __grid_constant__ ShiftProblem p, const __grid_constant__ Layout layout) {
   constexpr int kWidth = Mover::kWidth, kAhead = kBackward && kMixes > 1 ? 2 : 4;
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
-                columns = p.channels / kWidth;
-  const int64_t row = thread / columns, slots = layout.spans.Slots(layout.span);
-  if (row >= layout.rows) return;
-  const Mover mover{thread % columns * kWidth};
-  const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.Spoiled());
+  const int64_t band = blockIdx.x / layout.strips, row = band * kWarps + threadIdx.x / kWarpSize;
+  const int64_t first_channel = int64_t{blockIdx.x % layout.strips} * kWarpSize * kWidth;
+  const Mover mover{first_channel + threadIdx.x % kWarpSize * kWidth};
   float mu_grads[kMixes][kWidth] = {};
-  for (int64_t slot = row; slot < slots; slot += layout.rows) {
-    const Span span = layout.spans.AtSlot(slot, layout.span);
-    if (span.Exists()) kBackward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
-  }
-  if constexpr (kBackward) {
-#pragma unroll
-    for (int i = 0; i < kMixes * kWidth; ++i) {
-      layout.partials[(row * kMixes + i / kWidth) * p.channels + mover.first + i % kWidth] =
-          mu_grads[i / kWidth][i % kWidth];
+  if (row < layout.rows && mover.first < p.channels) {
+    const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.Spoiled());
+    const int64_t slots = layout.spans.Slots(layout.span);
+    for (int64_t slot = row; slot < slots; slot += layout.rows) {
+      const Span span = layout.spans.AtSlot(slot, layout.span);
+      if (span.Exists()) kBackward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
     }
   }
+  if constexpr (kBackward) StoreSums(mu_grads, layout.partials, band, first_channel, p.channels);
 }
 
 template <typename Mover, int kMixes>
 void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   const auto kernel = p.backward ? Shift<Mover, kMixes, true> : Shift<Mover, kMixes, false>;
   LaunchShape shape{dim3(1), dim3(kThreads)};
-  const int64_t columns = p.channels / Mover::kWidth;
+  Layout layout{spans};
+  layout.strips = CeilDiv(p.channels, kWarpSize * Mover::kWidth);
   const int64_t most_rows =
-      std::max<int64_t>(ResidentBlocks(context, kernel, shape) * kThreads / columns, 1);
+      std::max<int64_t>(ResidentBlocks(context, kernel, shape) / layout.strips, 1) * kWarps;
   // Long spans read less twice, and short ones even the threads' work out.
-  Layout layout{spans,
-                std::clamp<int64_t>(p.batch_size * p.seq_len / most_rows / 8 / 4 * 4, 4, 32)};
-  layout.rows = std::min(most_rows, spans.Slots(layout.span));
-  if (!p.backward) {  // writes are faster from short-lived blocks, which stay close together
-    layout.span = std::min<int64_t>(layout.span, 16), layout.rows = spans.Slots(layout.span);
-  }
-  if (p.backward) layout.partials = context.Workspace<float>(layout.rows * kMixes * p.channels);
-  shape.grid = GridOf(CeilDiv(layout.rows * columns, kThreads));
-  if (layout.rows > 0) Launch(context, kernel, shape, p, layout);
+  const int longest = !p.backward ? 16 : kMixes == 1 ? 8 : 64;
+  layout.span = std::clamp<int64_t>(p.batch_size * p.seq_len / most_rows / 8 / 4 * 4, 4, longest);
+  // Writes are faster from short-lived blocks, which stay close together, but sums need room.
+  const int64_t slots = spans.Slots(layout.span);
+  layout.rows = p.backward ? std::min(slots, most_rows) : slots;
+  const int64_t bands = CeilDiv(layout.rows, kWarps);
+  if (p.backward) layout.partials = context.Workspace<float>(bands * kMixes * p.channels);
+  shape.grid = GridOf(bands * layout.strips);
+  if (bands > 0) Launch(context, kernel, shape, p, layout);
   if (!p.backward) return;
   SumTargets<kMixes> targets;
   std::copy_n(p.mu_grads, kMixes, targets.vectors);
-  SumPartials(context, layout.partials, layout.rows, p.channels, targets);
+  SumPartials(context, layout.partials, bands, p.channels, targets);
 }
 
-// The forward pass of a plain call, with a thread for each 16 bytes of x. It has nothing to set up.
-template <typename T>
+// The forward pass of a plain call, which has nothing to set up. A thread takes 16 bytes of each
+// token in a run of kSteps.
+template <typename T, int kMixes, int kSteps>
 __global__ void __launch_bounds__(kThreads)
-    ShiftPlainly(const __grid_constant__ ShiftProblem p, FastDivisor columns, FastDivisor steps,
+    ShiftPlainly(const __grid_constant__ ShiftProblem p, FastDivisor columns, FastDivisor runs,
                  uint32_t count) {
   constexpr int kWidth = kWidestAccess / sizeof(T);
   using Vector = AlignedVector<T, kWidth>;
   const uint32_t at = blockIdx.x * kThreads + threadIdx.x;
   if (at >= count) return;
-  const auto [token, column] = columns.Divide(at);
-  const auto [batch, step] = steps.Divide(token);
-  const T* from = p.x.At<T>({batch, step, 0}) + column * kWidth;
-  const Vector own = Vector::LoadInput(from);
-  Vector earlier = Vector::Zero(), mus[kMostMixes];
+  const auto [run, column] = columns.Divide(at);
+  const auto [batch, index] = runs.Divide(run);
+  const int step = index * kSteps, steps_left = int(p.seq_len) - step;
+  const int64_t channel = int64_t{column} * kWidth;
+  const T* from = p.x.At<T>({batch, step, 0}) + channel;
+  Vector tokens[1 + kSteps] = {}, mus[kMixes];  // from the token before the run on
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) {
+    if (i == 0 || i < steps_left) tokens[1 + i] = Vector::LoadInput(from + i * p.x.step_stride);
+  }
   if (step > 0 || p.previous)
-    earlier = Vector::LoadInput(step > 0 ? from - p.x.step_stride
-                                         : p.previous.At<T>({batch, 0, 0}) + column * kWidth);
+    tokens[0] = Vector::LoadInput(step > 0 ? from - p.x.step_stride
+                                           : p.previous.At<T>({batch, 0, 0}) + channel);
 #pragma unroll
-  for (int mix = 0; mix < kMostMixes; ++mix) {
-    if (mix < p.mixes) mus[mix] = Vector::LoadInput(p.mus[mix].At<T>({}) + column * kWidth);
+  for (int mix = 0; mix < kMixes; ++mix) {
+    if (mix == 0 || mix < p.mixes) mus[mix] = Vector::LoadInput(p.mus[mix].At<T>({}) + channel);
   }
-  float x[kWidth], before[kWidth], mixed[kWidth];
-  own.Widen(x), earlier.Widen(before);
+  int64_t offset = p.mixed[0].Offset({batch, step, 0}) + channel;
 #pragma unroll
-  for (int mix = 0; mix < kMostMixes; ++mix) {
-    if (mix == p.mixes) break;
-    mus[mix].Widen(mixed);
-    for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mixed[c];
-    Vector::Round(mixed).Store(p.mixed[mix].At<T>({}) + uint64_t{at} * kWidth);
+  for (int i = 0; i < kSteps; ++i, offset += p.channels) {
+    float x[kWidth], before[kWidth], mixed[kWidth];
+    tokens[1 + i].Widen(x), tokens[i].Widen(before);
+#pragma unroll
+    for (int mix = 0; mix < kMixes; ++mix) {
+      if (mix > 0 && mix == p.mixes) break;
+      mus[mix].Widen(mixed);
+      for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mixed[c];
+      Vector::Round(mixed).Store(p.mixed[mix].At<T>({}) + offset);
+    }
+    if (i + 1 == steps_left) return tokens[1 + i].Store(p.last.At<T>({batch, 0, 0}) + channel);
   }
-  if (step == p.seq_len - 1) own.Store(p.last.At<T>({batch, 0, 0}) + column * kWidth);
 }
 
 // Returns false if the call is not plain.
@@ -146,15 +175,18 @@ bool LaunchPlainly(const Context& context, const ShiftProblem& p) {
   const int64_t count = p.batch_size * p.seq_len * p.channels / kWidth;
   if (p.backward || p.packed || p.channels % kWidth || count == 0 || count > (1 << 30))
     return false;
-  // With one mix, reading x twice costs a large call more than the set-up does.
-  if (p.mixes == 1 && count > (1 << 19)) return false;
   if (!is_plain(p.x) || !is_plain(p.previous) || !std::all_of(p.mus, p.mus + kMostMixes, is_plain))
     return false;
   for (int mix = 0; mix < p.mixes; ++mix) {
     if (!p.mus[mix]) return false;
   }
-  Launch(context, ShiftPlainly<T>, {dim3(CeilDiv(count, kThreads)), dim3(kThreads)}, p,
-         FastDivisor(p.channels / kWidth), FastDivisor(p.seq_len), uint32_t(count));
+  // With one mix, reading x twice would show.
+  constexpr int kRun = 4;
+  const int64_t columns = p.channels / kWidth, runs = CeilDiv(p.seq_len, p.mixes == 1 ? kRun : 1),
+                threads = p.batch_size * runs * columns;
+  Launch(context, p.mixes == 1 ? ShiftPlainly<T, 1, kRun> : ShiftPlainly<T, kMostMixes, 1>,
+         {dim3(CeilDiv(threads, kThreads)), dim3(kThreads)}, p, FastDivisor(columns),
+         FastDivisor(runs), uint32_t(threads));
   return true;
 }
 
