@@ -59,7 +59,7 @@ struct Launcher {
     const uint32_t* largest = Largest();
     const dim3 pieces(plan.blocks, plan.warp_tiles, plan.shape.Pieces());
     uint2* weights = context.Workspace<uint2>(pieces.x * pieces.y * pieces.z * kProductThreads);
-    Launch(context, PackWeights, {pieces, dim3(kProductThreads)}, Slice(plan.shape.units),
+    Launch(context, PackWeights<T>, {pieces, dim3(kProductThreads)}, Slice(plan.shape.units),
            plan.shape, largest, weights);
     LaunchKernel<T, O, kPrecision>(context, r, plan,
                                    {weights, largest, zeros, parts, &zeros[vectors].x}, backward);
@@ -69,7 +69,7 @@ struct Launcher {
     using namespace cluster;
     const uint32_t* largest = Largest();
     uint4* weights = context.Workspace<uint4>(plan.blocks * kWeightVectors * kProductThreads);
-    Launch(context, PackWeights, {dim3(plan.blocks, kWeightVectors), dim3(kProductThreads)},
+    Launch(context, PackWeights<T>, {dim3(plan.blocks, kWeightVectors), dim3(kProductThreads)},
            Slice(kUnits), kPrecision, largest, weights);
     if constexpr (kPrecision != Precision::kFloat32)
       LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
@@ -88,7 +88,7 @@ struct Launcher {
     buffers.largest = Largest();
     const dim3 vectors(plan.blocks, plan.WarpTiles(), kTileVectors);
     uint4* weights = context.Workspace<uint4>(vectors.x * vectors.y * vectors.z * kProductThreads);
-    Launch(context, PackWeights, {vectors, dim3(kProductThreads)}, Slice(kUnits), kPrecision,
+    Launch(context, PackWeights<T>, {vectors, dim3(kProductThreads)}, Slice(kUnits), kPrecision,
            buffers.largest, weights);
     buffers.weights = weights;
     if constexpr (kPrecision != Precision::kFloat32)
@@ -104,7 +104,7 @@ struct Launcher {
     const uint32_t* largest = Largest();
     const dim3 jobs(plan.blocks, plan.stages, kJobs), pieces(kWeightPanelBytes / sizeof(uint4));
     uint4* weights = context.Workspace<uint4>(jobs.x * jobs.y * jobs.z * pieces.x);
-    Launch(context, PackWeights, {jobs, pieces}, Slice(plan.units), plan, kPrecision, largest,
+    Launch(context, PackWeights<T>, {jobs, pieces}, Slice(plan.units), plan, kPrecision, largest,
            weights);
     const Buffers buffers{weights, largest, reinterpret_cast<char*>(zeros), &zeros[vectors].x,
                           &zeros[vectors + mail].x};
@@ -112,7 +112,7 @@ struct Launcher {
       LaunchKernel<T, O, kPrecision>(context, r, plan, buffers);
   }
 
-  persistent::WeightSlice Slice(int units) const {
+  persistent::WeightSlice<T> Slice(int units) const {
     return {problem.weight_hh, int(r.hidden), rnn::GatesOf(r.cell), units, backward};
   }
 

@@ -21,10 +21,27 @@ __device__ inline uint32_t PackWeightPair(Precision precision, float low, float 
                                            : PackPair<Float16>(low, high);
 }
 
+// The view holds floats or T. With no branch on that, a thread's loads overlap.
+template <typename T>
+__device__ float LoadIf(bool present, const rnn::View& view, int64_t row, int column) {
+  const int64_t at = row * view.row_stride + column * view.column_stride;
+  const bool floats = std::is_same_v<T, float> || view.values.dtype == DType::kFloat32;
+  const float wide = present & floats ? static_cast<const float*>(view.values.data)[at] : 0;
+  const T narrow = present & !floats ? static_cast<const T*>(view.values.data)[at] : T{};
+  return floats ? wide : float(narrow);
+}
+
+template <typename T>
 struct WeightSlice {
   rnn::View weight;
   int hidden, gates, units;
   bool backward;
+
+  // Zero outside the weights.
+  __device__ float Weight(int gate, int unit, int column, bool wanted = true) const {
+    return LoadIf<T>(wanted & (gate < gates) & (unit < hidden) & (column < hidden), weight,
+                     gate * hidden + unit, column);
+  }
 
   // Column n of the tensor cores' tile number `pair` is sum 2 (pair % 2) + n % 2 of the unit at a
   // place. A cell thread's two units are 8 places apart, which avoids bank conflicts.
@@ -33,9 +50,7 @@ struct WeightSlice {
     const int local = units > 8 ? place % 8 * 2 + place / 8 : place;
     const int block = blockIdx.x, gate = backward ? block % gates : sum;
     const int unit = (backward ? block - gate + sum : block) * units + local;
-    if (sum >= gates || unit >= hidden || inner >= hidden) return 0;
-    return backward ? weight.At<float>(gate * hidden + inner, unit)
-                    : weight.At<float>(gate * hidden + unit, inner);
+    return Weight(gate, backward ? inner : unit, backward ? unit : inner, sum < gates);
   }
 };
 
@@ -48,10 +63,15 @@ static __global__ void FindLargest(rnn::Sizes sizes, rnn::View weight, rnn::View
   if (batch >= sizes.batch_size) return;
   const rnn::View view = batch < 0 ? weight : h;
   float found = batch < 0 ? 0 : 1;
-#pragma unroll 8
-  for (int column = threadIdx.x; column < sizes.hidden; column += blockDim.x) {
-    const float size = fabsf(view.At<float>(batch < 0 ? row : batch, column));
-    if (isfinite(size)) found = fmaxf(found, size);
+  constexpr int kAtOnce = 8;
+  for (int first = threadIdx.x; view && first < sizes.hidden; first += kAtOnce * 32) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int column = first + i * 32;
+      const float size =
+          fabsf(LoadIf<float>(column < sizes.hidden, view, batch < 0 ? row : batch, column));
+      found = fmaxf(found, isfinite(size) ? size : 0);
+    }
   }
   const uint32_t bits = __reduce_max_sync(~0u, __float_as_uint(found));
   if (threadIdx.x > 0) return;
@@ -60,16 +80,19 @@ static __global__ void FindLargest(rnn::Sizes sizes, rnn::View weight, rnn::View
 }
 
 // The grid is [blocks, warp_tiles, pieces], with kProductThreads threads.
-static __global__ void PackWeights(WeightSlice slice, Shape shape, const uint32_t* largest,
-                                   uint2* packed) {
+template <typename T>
+__global__ void PackWeights(WeightSlice<T> slice, Shape shape, const uint32_t* largest,
+                            uint2* packed) {
   const int lane = threadIdx.x % 32, tile = blockIdx.y * kWarps + threadIdx.x / 32,
             piece = blockIdx.z;
   const int inner = (4 * tile + lane % 4) * shape.TileUnits() / 4;
   const bool doubled = shape.precision == Precision::kTf32;  // a piece holds two pairs
+  const float scale = WeightScale(largest);
   float four[4];
+#pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int step = shape.IsHalf() ? i : i % 2, pair = doubled ? 2 * piece + i / 2 : piece;
-    four[i] = slice.At(inner + step, pair, lane / 4) * WeightScale(largest);
+    four[i] = slice.At(inner + step, pair, lane / 4) * scale;
   }
   uint2 words{__float_as_uint(four[0]), __float_as_uint(four[1])};
   if (shape.precision != Precision::kFloat32) {
@@ -86,8 +109,9 @@ namespace seqfuse::gpu::cluster {
 
 // The same for cluster_product.cuh. The grid is [blocks, kWeightVectors], with kProductThreads
 // threads.
-static __global__ void PackWeights(persistent::WeightSlice slice, Precision precision,
-                                   const uint32_t* largest, uint4* packed) {
+template <typename T>
+__global__ void PackWeights(persistent::WeightSlice<T> slice, Precision precision,
+                            const uint32_t* largest, uint4* packed) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, input = blockIdx.y / 8,
             output = blockIdx.y / 2 % 4;
   const float scale = persistent::WeightScale(largest);
@@ -98,8 +122,7 @@ static __global__ void PackWeights(persistent::WeightSlice slice, Precision prec
     const int unit = blockIdx.x * kUnits + (slice.backward ? inner : warp % 2 * 16 + outer);
     const int column = slice.backward ? (warp + output * kWarps) * 16 + outer
                                       : (warp / 2 + input * kQuarters) * kUnits + inner;
-    if (gate >= slice.gates || unit >= slice.hidden || column >= slice.hidden) return 0;
-    return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
+    return scale * slice.Weight(gate, unit, column);
   };
   const auto word = [&](int index) {
     return persistent::PackWeightPair(precision, at(index, 0), at(index, 1));
@@ -114,8 +137,9 @@ namespace seqfuse::gpu::slim {
 
 // The same for slim_product.cuh. The grid is [blocks, warp_tiles, kTileVectors], with
 // kProductThreads threads.
-static __global__ void PackWeights(persistent::WeightSlice slice, Precision precision,
-                                   const uint32_t* largest, uint4* packed) {
+template <typename T>
+__global__ void PackWeights(persistent::WeightSlice<T> slice, Precision precision,
+                            const uint32_t* largest, uint4* packed) {
   const int lane = threadIdx.x % 32, tile = blockIdx.y * kWarps + threadIdx.x / 32,
             output = blockIdx.z % 4, block = blockIdx.x, tiles = gridDim.x / 2;
   const float scale = persistent::WeightScale(largest);
@@ -128,9 +152,7 @@ static __global__ void PackWeights(persistent::WeightSlice slice, Precision prec
       unit = block % kTeam * tiles * 8 + inner / 4;
       column = (block - block % kTeam + output) * kUnits + outer;
     }
-    if (tile >= tiles || gate >= slice.gates || unit >= slice.hidden || column >= slice.hidden)
-      return 0;
-    return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
+    return scale * slice.Weight(gate, unit, column, tile < tiles);
   };
   const auto word = [&](int index) {
     return persistent::PackWeightPair(precision, at(index, 0), at(index, 1));
@@ -145,8 +167,9 @@ namespace seqfuse::gpu::bulk {
 
 // The same for bulk_product.cuh, which explains the order. The grid is [blocks, stages, kJobs],
 // with a thread for every 16 bytes of a panel.
-static __global__ void PackWeights(persistent::WeightSlice slice, Plan plan, Precision precision,
-                                   const uint32_t* largest, uint4* packed) {
+template <typename T>
+__global__ void PackWeights(persistent::WeightSlice<T> slice, Plan plan, Precision precision,
+                            const uint32_t* largest, uint4* packed) {
   const int count = plan.ThreadUnits(), halves = count / 2, block = blockIdx.x;
   const int row = threadIdx.x / 8, piece = threadIdx.x % 8;
   const int panel = blockIdx.y * plan.Panels() + blockIdx.z / halves;
@@ -155,16 +178,16 @@ static __global__ void PackWeights(persistent::WeightSlice slice, Plan plan, Pre
   const auto at = [&](int i) -> float {
     int gate = output % 4, unit = block * plan.units + output / 4 % 8 * count + output / 32;
     int column = panel * 64 + piece * 8 + i;
+    bool sent = true;
     if (slice.backward) {
       const int sender = panel / halves, value = panel % halves * 8 + i;
-      if (sender >= plan.blocks / kTeam) return 0;
+      sent = sender < plan.blocks / kTeam;
       gate = value / count;
       unit = (block % kTeam * plan.blocks / kTeam + sender) * plan.units + piece * count +
              value % count;
       column = (block - block % kTeam) * plan.units + output;
     }
-    if (gate >= slice.gates || unit >= slice.hidden || column >= slice.hidden) return 0;
-    return scale * slice.weight.At<float>(gate * slice.hidden + unit, column);
+    return scale * slice.Weight(gate, unit, column, sent);
   };
   const auto word = [&](int i) { return persistent::PackWeightPair(precision, at(i), at(i + 1)); };
   const int job = (block * gridDim.y + blockIdx.y) * kJobs + blockIdx.z;
