@@ -140,6 +140,14 @@ def test_a_long_sequence_does_not_pad_many_short_ones(eager, lengths, calls):
     assert [arguments[0].shape[:2] for _, arguments in recorded.calls] == calls
 
 
+def test_a_narrow_layer_is_cut_to_save_memory(eager):
+    lengths = [2] * 99 + [1000]
+    packed = packer(lengths)(torch.zeros(1000, 100, 128, device=eager.place))
+    with runners.torch_runner.RecordCalls() as recorded:
+        nn.GRU(128, 128, device=eager.place)(packed)
+    assert [arguments[0].shape[:2] for _, arguments in recorded.calls] == [(2, 100), (998, 1)]
+
+
 @pytest.mark.parametrize(
     ("data", "sizes", "state", "message"),
     [

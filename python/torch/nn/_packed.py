@@ -16,8 +16,9 @@ from torch import Tensor
 from .. import functional
 
 # One more call takes about as long as this many multiply-adds.
-_CALL_COST_ON_CPU, _CALL_COST_ELSEWHERE = 2**24, 2**35
+_CALL_COST_ON_CPU, _CALL_COST_ELSEWHERE = 2**24, 2**36
 _LEAST_SAVING = 64  # tokens, since each call also passes over the weights
+_MOST_PADDING = 2**23  # values of x and y, past which memory counts for more than time
 _MEMORY_COST = 256  # multiply-adds that take as long as moving a gate's values
 
 
@@ -30,7 +31,9 @@ class Span(NamedTuple):
 def tokens_per_call(device: torch.device, input_size: int, hidden_size: int) -> int:
     """The padding that a cut must save to repay its call."""
     call = _CALL_COST_ON_CPU if device.type == "cpu" else _CALL_COST_ELSEWHERE
-    return max(call // (4 * hidden_size * (input_size + hidden_size + _MEMORY_COST)), _LEAST_SAVING)
+    width = input_size + hidden_size
+    tokens = min(call // (4 * hidden_size * (width + _MEMORY_COST)), _MOST_PADDING // width)
+    return max(tokens, _LEAST_SAVING)
 
 
 def _cut(batch_sizes: Tensor, least_saving: int) -> list[Tensor]:
