@@ -62,6 +62,18 @@ class TestFusedRope(OpTest):
         return case
 
 
+@pytest.mark.runners(modes=["eager"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("head_dim", [8, 16, 80, 256])
+def test_more_than_half_a_wave(eager, dtype, head_dim):
+    """From 2^19 to 2^20 elements, the small kernel takes wide vectors if the heads allow."""
+    seq_len = 2**19 // (3 * 5 * head_dim) + 1
+    inputs = heads(3, seq_len, head_dim)
+    ids = np.arange(3 * seq_len).reshape(3, -1) % 1000
+    for given in ({}, {"position_ids": ids, "offset": np.array([5, 0, 70])}):
+        TestFusedRope().check(eager, dtype, Case({**inputs, **given}, {**HALF, "scale": 1.25}))
+
+
 def unit_heads(seq_len, count=1, dtype=np.float32):
     return np.tile(np.array([1, 0], dtype), (1, seq_len, count, 1))
 

@@ -41,10 +41,13 @@ void SumWeightGrads(const Context& context, const Params& params, const Acc* par
   SumPartials(context, partials, rows, params.head_dim, targets);
 }
 
-// Whether one wave of threads can load everything at once.
-bool IsSmall(const Params& params) {
-  return params.Tokens() * params.Heads() * params.head_dim <= (1 << 20);
+constexpr int64_t kWaveElements = 1 << 20;  // what one wave of threads can load at once
+
+int64_t Elements(const Params& params) {
+  return params.Tokens() * params.Heads() * params.head_dim;
 }
+
+bool IsSmall(const Params& params) { return Elements(params) <= kWaveElements; }
 
 // Whether the heads, tables and weights all split into aligned vectors, at most two for a lane.
 template <typename T>
@@ -150,21 +153,41 @@ bool SuitsSmallKernel(const Params& params) {
          is_near(params.table_len, params.sin.row_stride);
 }
 
-template <typename T, typename Table>
-auto SmallKernelFor(const Params& params) {
+// Towards the end of the wave the memory accesses count, and in the half style a short head's
+// narrow vectors are scattered. With tables, a slot of one head would double their loads.
+bool PrefersWideSlots(const Params& params) {
+  return !params.interleaved && !params.has_tables && Elements(params) > kWaveElements / 2;
+}
+
+template <typename T, typename Table, bool kInterleaved, bool kNarrow>
+auto SmallKernelIn(const rope::Positions& positions) {
   using rope_small::Kernel;
-  if (params.positions.ids || params.positions.offsets)
-    return params.interleaved ? Kernel<T, Table, true, true> : Kernel<T, Table, false, true>;
-  return params.interleaved ? Kernel<T, Table, true, false> : Kernel<T, Table, false, false>;
+  return positions.ids || positions.offsets ? Kernel<T, Table, kInterleaved, true, kNarrow>
+                                            : Kernel<T, Table, kInterleaved, false, kNarrow>;
+}
+
+template <typename T, typename Table>
+auto NarrowKernelFor(const Params& params) {
+  return params.interleaved ? SmallKernelIn<T, Table, true, true>(params.positions)
+                            : SmallKernelIn<T, Table, false, true>(params.positions);
 }
 
 template <typename T>
-void LaunchSmall(Context& context, const Params& params) {
+auto SmallKernelFor(const Params& params, bool narrow) {
+  if (!narrow) return SmallKernelIn<T, void, false, false>(params.positions);
+  if (!params.has_tables) return NarrowKernelFor<T, void>(params);
+  return params.sin.values.dtype == DType::kFloat32 ? NarrowKernelFor<T, float>(params)
+                                                    : NarrowKernelFor<T, T>(params);
+}
+
+template <typename T>
+void LaunchSmall(Context& context, const Params& params, bool can_be_wide) {
   using namespace rope_small;
+  const bool narrow = !can_be_wide || !PrefersWideSlots(params);
   rope_small::Params small{};
   int slots = 0;
   const auto describe = [&](const rope::Part& part) -> Part {
-    slots += CeilDiv(part.heads, kHeads);
+    slots += CeilDiv(part.heads, SlotHeads(narrow));
     return {part.source.data, part.destination.data,
             int(TokenStride(params, part.source).value_or(0)), uint16_t(part.source.head_stride),
             uint16_t(part.heads)};
@@ -180,18 +203,15 @@ void LaunchSmall(Context& context, const Params& params) {
   small.id_strides[0] = positions.batch_stride, small.id_strides[1] = positions.step_stride;
   small.offsets_stride = positions.offsets_stride;
 
-  auto kernel = SmallKernelFor<T, void>(params);
   if (params.has_tables) {
     small.tables = {params.sin.values.data, params.cos.values.data, int(params.sin.row_stride),
                     int(params.table_len)};
-    kernel = params.sin.values.dtype == DType::kFloat32 ? SmallKernelFor<T, float>(params)
-                                                        : SmallKernelFor<T, T>(params);
   } else {
     small.series = {params.ratio, float(params.scale)};
   }
-  const int lanes = params.pairs / kWidth<T>, groups = kThreads / lanes;
-  Launch(context, kernel, {dim3(CeilDiv(params.Tokens() * slots, groups)), dim3(lanes, groups)},
-         small);
+  const int lanes = params.pairs / rope_vectorised::WidthOf<T>(narrow), groups = kThreads / lanes;
+  Launch(context, SmallKernelFor<T>(params, narrow),
+         {dim3(CeilDiv(params.Tokens() * slots, groups)), dim3(lanes, groups)}, small);
 }
 
 template <typename T>
@@ -228,7 +248,7 @@ void Rotate(Context& context, const Params& params) {
   if constexpr (!std::is_same_v<T, double>) {
     const bool wide = CanVectorise<T>(params, /*narrow=*/false);
     if ((!wide || IsSmall(params)) && CanVectorise<T>(params, /*narrow=*/true)) {
-      return SuitsSmallKernel(params) ? LaunchSmall<T>(context, params)
+      return SuitsSmallKernel(params) ? LaunchSmall<T>(context, params, wide)
                                       : LaunchForMode<T, true>(context, params);
     }
     if (wide) return LaunchForMode<T, false>(context, params);
@@ -238,7 +258,7 @@ void Rotate(Context& context, const Params& params) {
 
 void RunRope(Context& context, rope::Problem problem) {
   Params& params = problem.params;
-  if (params.Tokens() * params.Heads() * params.head_dim == 0) {
+  if (Elements(params) == 0) {
     for (const FloatPointer& grad : params.weight_grads) {
       if (grad) context.Fill(grad.data, 0, params.head_dim * SizeOf(grad.dtype));
     }

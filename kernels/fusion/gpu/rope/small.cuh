@@ -1,8 +1,9 @@
 // The rotary kernel for decoding: a small problem of q and k with no norm, whose channels all turn.
 //
 // Such a call is over in one wave, so its time is that of its instructions and of fetching its
-// parameters, one cache line after the other. Here those are few, offsets have 32 bits, and a lane,
-// which holds its pairs as in vectorised.cuh, uses its turn for a slot of two heads.
+// parameters, one cache line after the other. Here those are few, and offsets have 32 bits. A lane
+// holds its pairs as in vectorised.cuh, and takes a slot: two heads in narrow vectors, or one in
+// wide ones.
 #pragma once
 
 #include "kernels/fusion/gpu/rope/vectorised.cuh"
@@ -10,10 +11,8 @@
 namespace seqfuse::gpu::rope_small {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kHeads = 2;  // of a slot
 
-template <typename T>
-inline constexpr int kWidth = rope_vectorised::WidthOf<T>(/*narrow=*/true);
+SEQFUSE_HOST_DEVICE constexpr int SlotHeads(bool narrow) { return narrow ? 2 : 1; }
 
 // The tokens are evenly spaced, and the destination is dense.
 struct Part {
@@ -51,9 +50,9 @@ struct Params {
 
 // `Table` is the tables' type, or void for frequencies in a geometric series. kIndexed says that
 // there are ids or offsets. A block is [lanes, slots].
-template <typename T, typename Table, bool kInterleaved, bool kIndexed>
+template <typename T, typename Table, bool kInterleaved, bool kIndexed, bool kNarrow>
 __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Params p) {
-  constexpr int kCount = kWidth<T>;
+  constexpr int kCount = rope_vectorised::WidthOf<T>(kNarrow), kHeads = SlotHeads(kNarrow);
   using Vector = AlignedVector<T, kCount>;
   const auto [token, slot] = p.slots.Divide(blockIdx.x * blockDim.y + threadIdx.y);
   if (token >= p.tokens) return;
