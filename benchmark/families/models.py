@@ -55,7 +55,7 @@ def _tf32() -> Iterator[None]:
 
 
 @_tf32()
-def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
+def cells(make: _Maker, peer: str, shape: tuple[int, int], graph: bool) -> dict[str, str]:
     rates, peaks = [], []
     for ours in (True, False):
         torch.compiler.reset()
@@ -66,9 +66,9 @@ def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
             return {"Peer": f"{peer} is missing"}
         run()
         peaks.append(torch.cuda.memory_allocated() - before + measure.peak_bytes(run))
-        microseconds = measure.median_times(
-            {"run": replayed(run) if shape == DECODING else run}, rounds=1
-        )["run"]
+        if graph:
+            run = replayed(run)
+        microseconds = measure.median_times({"run": run}, rounds=1)["run"]
         rates.append(shape[0] * shape[1] / microseconds * 1e6)
         del run
     return {
@@ -82,6 +82,6 @@ def _cells(make: _Maker, peer: str, shape: tuple[int, int]) -> dict[str, str]:
 
 def rows() -> Iterator[Figures]:
     for name, (make, peer, shape) in MODELS.items():
-        yield Figures("Training", name, partial(_cells, make, peer, shape))
+        yield Figures("Training", name, partial(cells, make, peer, shape, graph=False))
     for name, (make, peer, _) in MODELS.items():
-        yield Figures("Decoding", name, partial(_cells, make, peer, DECODING))
+        yield Figures("Decoding", name, partial(cells, make, peer, DECODING, graph=True))
