@@ -28,6 +28,11 @@ def pytest_addoption(parser):
         choices=list(runners.MODES),
         help="test only this framework, and import no other; may be repeated",
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="in the CPU's slowest modes, run the listed and the random cases in bfloat16 only",
+    )
 
 
 def pytest_configure(config):
@@ -47,6 +52,21 @@ def pytest_generate_tests(metafunc):
                 each for each in chosen if each[1] == "eager" or each[:2] == ("torch", "fallback")
             ]
         metafunc.parametrize(fixture, chosen, ids="-".join, indirect=True)
+
+
+def repeats_a_slow_case(item):
+    """`test_frozen_inputs` still runs each listed case in float32."""
+    if getattr(item, "originalname", None) not in ("test_case", "test_random_cases"):
+        return False
+    params = item.callspec.params
+    chosen = params.get("runner") or params["eager"]
+    return chosen in runners.SLOWEST and params["dtype"] != "bfloat16"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if repeats_a_slow_case(item)])
+        items[:] = [item for item in items if not repeats_a_slow_case(item)]
 
 
 def pytest_runtest_call():

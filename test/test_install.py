@@ -107,13 +107,13 @@ def test_a_missing_compiler_is_named(source, without_nvcc):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("route", ["wheel from sdist", "git"])
 def test_an_installed_copy_runs_the_demo(route, source, without_nvcc, tmp_path):
     runners.require_host("paddle")
     package = f"git+{source.as_uri()}"
     if route != "git":
-        run("-m", "build", "--no-isolation", "-x", f"--{route}", cwd=source, **without_nvcc)
-        (package,) = (source / "dist").iterdir()
+        run("-m", "build", "--no-isolation", "-x", cwd=source, **without_nvcc)
+        (package,) = (source / "dist").glob("*.whl")
     site = tmp_path / "site"
     run(*PIP_INSTALL, "--target", site, package, cwd=tmp_path, **without_nvcc)
     shutil.copytree(source / "examples", tmp_path / "examples")

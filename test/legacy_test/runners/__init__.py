@@ -30,6 +30,14 @@ kernels_only = pytest.mark.runners(modes=["eager"])  # for tests of how the kern
 # For tests of layers, of updates in place, or of what the kernels leave out.
 kernels_in_paddle_and_torch = pytest.mark.runners(hosts=["paddle", "torch"], modes=["eager"])
 GPU_ONLY_MODES = ["side_stream", "cuda_graph"]
+# These trace or compile each case anew, or loop over its tokens. `--quick` gives them less.
+SLOWEST = [
+    ("paddle", "sot", "cpu"),
+    ("paddle", "fallback", "cpu"),
+    ("torch", "compile", "cpu"),
+    ("torch", "opcheck", "cpu"),
+    ("jax", "fallback", "cpu"),
+]
 
 chosen_hosts = list(MODES)
 
