@@ -31,7 +31,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="in the CPU's slowest modes, run the listed and the random cases in bfloat16 only",
+        help="leave out the tests marked `thorough`, and most dtypes in the CPU's slowest modes",
     )
 
 
@@ -39,6 +39,7 @@ def pytest_configure(config):
     runners.chosen_hosts = config.getoption("host") or list(runners.MODES)
     config.addinivalue_line("markers", "runners(hosts, modes, devices): limits `runner`")
     config.addinivalue_line("markers", "slow: builds the package or runs a whole model")
+    config.addinivalue_line("markers", "thorough: left out by --quick")
 
 
 def pytest_generate_tests(metafunc):
@@ -54,19 +55,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(fixture, chosen, ids="-".join, indirect=True)
 
 
-def repeats_a_slow_case(item):
-    """`test_frozen_inputs` still runs each listed case in float32."""
-    if getattr(item, "originalname", None) not in ("test_case", "test_random_cases"):
-        return False
+def is_thorough(item):
+    """The slowest modes keep bfloat16, and in `test_frozen_inputs` also float32."""
+    if item.originalname not in ("test_case", "test_random_cases"):
+        return bool(item.get_closest_marker("thorough"))
     params = item.callspec.params
     chosen = params.get("runner") or params["eager"]
     return chosen in runners.SLOWEST and params["dtype"] != "bfloat16"
 
 
 def pytest_collection_modifyitems(config, items):
+    # A slow test at the end would leave the other workers idle.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if repeats_a_slow_case(item)])
-        items[:] = [item for item in items if not repeats_a_slow_case(item)]
+        config.hook.pytest_deselected(items=[item for item in items if is_thorough(item)])
+        items[:] = [item for item in items if not is_thorough(item)]
 
 
 def pytest_runtest_call():

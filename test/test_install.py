@@ -107,7 +107,9 @@ def test_a_missing_compiler_is_named(source, without_nvcc):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel from sdist", "git"])
+@pytest.mark.parametrize(
+    "route", ["wheel from sdist", pytest.param("git", marks=pytest.mark.thorough)]
+)
 def test_an_installed_copy_runs_the_demo(route, source, without_nvcc, tmp_path):
     runners.require_host("paddle")
     package = f"git+{source.as_uri()}"
