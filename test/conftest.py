@@ -39,7 +39,7 @@ def pytest_configure(config):
     runners.chosen_hosts = config.getoption("host") or list(runners.MODES)
     config.addinivalue_line("markers", "runners(hosts, modes, devices): limits `runner`")
     config.addinivalue_line("markers", "slow: builds the package or runs a whole model")
-    config.addinivalue_line("markers", "thorough: left out by --quick")
+    config.addinivalue_line("markers", "thorough(mode): left out by --quick, in that mode or all")
 
 
 def pytest_generate_tests(metafunc):
@@ -57,11 +57,12 @@ def pytest_generate_tests(metafunc):
 
 def is_thorough(item):
     """The slowest modes keep bfloat16, and in `test_frozen_inputs` also float32."""
-    if item.originalname not in ("test_case", "test_random_cases"):
-        return bool(item.get_closest_marker("thorough"))
-    params = item.callspec.params
-    chosen = params.get("runner") or params["eager"]
-    return chosen in runners.SLOWEST and params["dtype"] != "bfloat16"
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    chosen = params.get("runner") or params.get("eager")
+    if marker := item.get_closest_marker("thorough"):
+        return "mode" not in marker.kwargs or marker.kwargs["mode"] == chosen[1]
+    by_dtype = item.originalname in ("test_case", "test_random_cases")
+    return by_dtype and chosen in runners.SLOWEST and params["dtype"] != "bfloat16"
 
 
 def pytest_collection_modifyitems(config, items):

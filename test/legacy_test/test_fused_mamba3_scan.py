@@ -85,6 +85,7 @@ def test_long_sequences_and_large_heads(eager, shape, dtype):
 
 @in_torch
 @each_dtype
+@pytest.mark.thorough(mode="fallback")
 def test_the_turn_is_right_at_token_65536(eager, dtype):
     """Only the first token and the last 64 have a v, and nothing decays."""
     if eager.mode == "fallback" and dtype != "float32":

@@ -34,6 +34,7 @@ TEST = TestFusedMamba3Step()
 
 @each_dtype
 @pytest.mark.runners(hosts=["torch"])
+@pytest.mark.thorough(mode="fallback")
 def test_prefill_and_steps_equal_one_call_for_every_split(eager, dtype):
     inputs = eager.tensors(TEST.rounded(make_case((2, 67, 1, 16, 32)), dtype), ())
     y, final = eager.F.fused_mamba3_scan(**inputs, output_final_state=True)

@@ -78,6 +78,7 @@ def float32(case):
 @each_cell
 @each_mode
 @pytest.mark.runners(hosts=["torch"])
+@pytest.mark.thorough(mode="fallback")
 def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
     TESTS[cell].check(eager, dtype, make_case(cell, (2, 4096, 16, 40), precision=precision))
 

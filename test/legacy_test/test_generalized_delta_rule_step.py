@@ -35,6 +35,7 @@ def rounded(inputs, dtype):
 
 @each_dtype
 @pytest.mark.runners(hosts=["torch"])
+@pytest.mark.thorough(mode="fallback")
 def test_prefill_and_steps_equal_one_call_for_every_split(eager, dtype):
     inputs = eager.tensors(rounded(tokens((2, 34, 1, 64, 64), RANDOM), dtype), ()).values()
     y, final = eager.arrays(eager.F.generalized_delta_rule(*inputs))
