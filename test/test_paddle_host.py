@@ -1,6 +1,7 @@
 """What Paddle programs rely on besides an op's values."""
 
 import inspect
+import itertools
 import json
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ paddle = runners.require_host("paddle")
 from codegen.paddle_registrations import registrations  # noqa: E402
 from codegen.parse import read_ops  # noqa: E402
 from seqfuse._adapters.frameworks import paddle_adapter  # noqa: E402
+from seqfuse._paddle import registry  # noqa: E402
 from seqfuse.incubate.nn import functional as F  # noqa: E402
 
 DATA = ROOT / "test" / "data"
@@ -102,6 +104,21 @@ def test_no_program_records_an_eager_alias(tmp_path):
     program = b"".join(path.read_bytes() for path in tmp_path.iterdir())
     assert b"seqfuse_fused_rope" in program
     assert b"__eager" not in program
+
+
+def test_each_choice_of_inputs_gets_its_gradients_from_few_aliases():
+    paddle.set_device("cpu")
+    ids = np.array([[2, 0, 1], [1, 1, 0]])
+    optional = {"k": Q, "position_ids": ids, "offset": ids[:, 0]}
+    for chosen in itertools.product([False, True], [None, "position_ids", "offset"]):
+        names = ["q", *["k"] * chosen[0], *filter(None, chosen[1:])]
+        arrays = {name: optional.get(name, Q) for name in names}
+        tensors = {k: paddle.to_tensor(x, stop_gradient=x is not Q) for k, x in arrays.items()}
+        outputs = F.fused_rope(**tensors, style="half")
+        sum((y * y).sum() for y in outputs if y is not None).backward()
+        for name in names[: 1 + chosen[0]]:  # a rotation keeps the norm
+            assert_close(tensors[name].grad.numpy(), 2 * Q, 1e-5)
+    assert all(len(made) <= 3 for made in registry._aliases.values())
 
 
 def all_rotary_ops(ops, q, weight, outputs_of=lambda result: result):

@@ -6,7 +6,11 @@
 // A static program cannot leave out an output, or an input that gets a gradient. It has a
 // placeholder of one element instead, and its list starts with "@absent=" and their names. The
 // gradients of placeholders are placeholders too. No op sees any of them.
+//
+// Each slot costs an eager call time, so an eager alias may leave out some inputs and their
+// gradients. Then its list starts with "@omitted=" and a number with a bit for each.
 #include <array>
+#include <charconv>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -32,6 +36,9 @@ struct Slot {
   const char* name;  // Paddle's
   int index;         // among the op's inputs or outputs, or -1 if the op does not read it
   bool refused;      // the op is a derivative that does not exist if this input is given
+  int named_after;   // an input of the forward op, or -1
+
+  bool IsAmong(uint64_t inputs) const { return named_after >= 0 && inputs >> named_after & 1; }
 };
 
 // codegen/paddle_registrations.py explains these.
@@ -68,11 +75,14 @@ class SlottedCall {
  public:
   SlottedCall(const Registration& registration, const Attrs& attrs)
       : call(OpOf(registration)), registration_(registration) {
-    constexpr std::string_view kAbsent = "@absent=";
+    constexpr std::string_view kAbsent = "@absent=", kOmitted = "@omitted=";
     for (std::string_view setting :
          paddle::any_cast<const std::vector<std::string>&>(attrs.at(0))) {
       if (setting.substr(0, kAbsent.size()) == kAbsent) {
         absent_ = Concat(",", setting.substr(kAbsent.size()), ",");
+      } else if (setting.substr(0, kOmitted.size()) == kOmitted) {
+        std::from_chars(setting.data() + kOmitted.size(), setting.data() + setting.size(),
+                        omitted_);
       } else {
         call.SetAttribute(setting);
       }
@@ -84,6 +94,7 @@ class SlottedCall {
   void ReadInputs(const Describe& describe) {
     size_t position = 0;
     for (const Slot& slot : registration_.inputs) {
+      if (IsOmitted(slot)) continue;
       if (slot.index >= 0 && !IsPlaceholder(slot)) {
         NamingOp(call.op, [&] { describe(position, slot.index); });
         if (slot.refused && call.inputs[slot.index]) Refuse(registration_);
@@ -91,6 +102,8 @@ class SlottedCall {
       ++position;
     }
   }
+
+  bool IsOmitted(const Slot& slot) const { return slot.IsAmong(omitted_); }
 
   bool IsPlaceholder(const Slot& slot) const {
     if (absent_.empty()) return false;
@@ -121,6 +134,7 @@ class SlottedCall {
 
   const Registration& registration_;
   std::string absent_;  // names, each between commas
+  uint64_t omitted_ = 0;
 };
 
 void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& kernel) {
@@ -136,6 +150,7 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
 
   size_t position = 0;
   for (const Slot& slot : registration.outputs) {
+    if (slotted.IsOmitted(slot)) continue;
     paddle::Tensor* result = kernel.MutableOutputAt(kernel.OutputRangeAt(position++).first);
     Tensor& output = call.outputs[slot.index];
     if (call.op.outputs[slot.index].overwrites >= 0) continue;  // Paddle returns the input
@@ -164,7 +179,7 @@ auto Infer(const Registration& registration, const Attrs& attrs, const Describe&
   InferMeta(call);
   std::vector<decltype(extract(Tensor{}))> results;
   for (const Slot& slot : registration.outputs) {
-    if (call.op.outputs[slot.index].overwrites >= 0) continue;
+    if (call.op.outputs[slot.index].overwrites >= 0 || slotted.IsOmitted(slot)) continue;
     const bool placeholder = slotted.IsPlaceholder(slot);
     results.push_back(extract(placeholder ? SlottedCall::Placeholder() : call.outputs[slot.index]));
   }
@@ -191,9 +206,11 @@ DataTypes InferDTypes(const Registration& registration, const DataTypes& types,
                [](const Tensor& output) { return ToPaddle(output.dtype); });
 }
 
-std::vector<std::string> NamesOf(std::initializer_list<Slot> slots) {
+std::vector<std::string> NamesOf(std::initializer_list<Slot> slots, uint64_t omitted) {
   std::vector<std::string> names;
-  for (const Slot& slot : slots) names.emplace_back(slot.name);
+  for (const Slot& slot : slots) {
+    if (!slot.IsAmong(omitted)) names.emplace_back(slot.name);
+  }
   return names;
 }
 
@@ -236,14 +253,14 @@ constexpr std::array<Functions, sizeof...(kIndices)> FunctionsOf(std::index_sequ
 
 // Declares an op and its derivatives to Paddle under a name, or without one all ops under their
 // own.
-bool Declare(const char* op = nullptr, const char* name = nullptr) {
+bool Declare(const char* op = nullptr, const char* name = nullptr, uint64_t omitted = 0) {
   constexpr auto kFunctions = FunctionsOf(std::make_index_sequence<std::size(kRegistrations)>());
   for (size_t i = 0; i < kFunctions.size(); ++i) {
     const Registration& registration = kRegistrations[i];
     if (op && std::string_view(op) != registration.name) continue;
     paddle::OpMetaInfoBuilder(op ? name : registration.name, registration.order)
-        .Inputs(NamesOf(registration.inputs))
-        .Outputs(NamesOf(registration.outputs))
+        .Inputs(NamesOf(registration.inputs, omitted))
+        .Outputs(NamesOf(registration.outputs, omitted))
         .Attrs({"attributes: std::vector<std::string>"})
         .SetInplaceMap(InplaceMap(registration))
         .SetKernelFn(kFunctions[i].kernel)
@@ -259,8 +276,9 @@ bool Declare(const char* op = nullptr, const char* name = nullptr) {
 }  // namespace seqfuse::paddle_host
 
 // python/_paddle/registry.py says why.
-extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name) {
-  seqfuse::paddle_host::Declare(op, name);
+extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name,
+                                                  uint64_t omitted) {
+  seqfuse::paddle_host::Declare(op, name, omitted);
 }
 
 extern "C" SEQFUSE_API PyObject* seqfuse_direct_function(PyObject* index) {

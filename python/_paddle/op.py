@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
@@ -28,6 +29,15 @@ _ERROR_TYPES = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeE
 _ROCM = paddle.is_compiled_with_rocm()
 _HAS_MESHES = hasattr(core, "dtensor_to_local")
 _gpu_unchecked = paddle.is_compiled_with_cuda()
+
+
+class _EagerForm(NamedTuple):
+    """How to call an op with one choice of its optional inputs."""
+
+    name: str
+    omitted: int  # as in `registry.eager_alias`
+    passed: list[bool]  # by input
+    constant: list[int]  # the given inputs that get no gradient
 
 
 class Op:
@@ -57,7 +67,8 @@ class Op:
         self._input_slots = input_slots
         self._output_slots = output_slots
         self._may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
-        self._settings = functools.lru_cache(maxsize=256)(spec.settings)
+        self._eager_forms: dict[tuple[type, ...], _EagerForm] = {}  # by the inputs' types
+        self._eager_settings = functools.lru_cache(maxsize=256)(self._short_settings)
 
     def call(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> list[Tensor | None]:
         if _gpu_unchecked:
@@ -97,18 +108,35 @@ class Op:
                 return self._full_op
         return self._lean_op
 
+    def _eager_form(self, given: list[Any]) -> _EagerForm:
+        absent = sum(1 << index for index, x in enumerate(given) if x is None)
+        name, omitted = registry.eager_alias(self._custom_op(given), absent)
+        passed = [not omitted >> index & 1 for index in range(len(given))]
+        return _EagerForm(name, omitted, passed, [i for i in self._constant if not absent >> i & 1])
+
+    def _short_settings(self, attrs: tuple[Any, ...], omitted: int) -> list[str]:
+        """Without the defaults, which only a saved program has to record."""
+        spec = self._spec
+        each = zip(spec.attrs, attrs, spec.settings(attrs), strict=True)
+        own = [setting for name, value, setting in each if value != spec.defaults.get(name)]
+        return [f"@omitted={omitted}", *own]
+
     def _run_eagerly(self, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+        types = tuple(map(type, given))
+        if not (form := self._eager_forms.get(types)):
+            form = self._eager_forms[types] = self._eager_form(given)
+        name, omitted, passed, constant = form
         for index in self._overwritten.values():
             if not given[index].is_contiguous():  # Paddle would update a copy
                 problem = "is updated in place, so it must be contiguous"
                 raise ValueError(f"{self._name}: {self._inputs[index]} {problem}")
         # Paddle would wait for these inputs' gradients, and drop those of their other uses.
-        for index in self._constant:
-            if given[index] is not None and not given[index].stop_gradient:
+        for index in constant:
+            if not given[index].stop_gradient:
                 given[index] = given[index].detach()
         try:
             outputs: list[Any] = run_custom_op(
-                registry.eager_name(self._custom_op(given)), *given, self._settings(attrs)
+                name, *itertools.compress(given, passed), self._eager_settings(attrs, omitted)
             )
         except ValueError as error:
             if ours := _OUR_ERROR.search(str(error)):
@@ -128,7 +156,7 @@ class Op:
             if given[index] is None:
                 given[index] = paddle.empty([1], "float32")
                 absent.append(self._inputs[index])
-        settings = self._settings(attrs)
+        settings = self._spec.settings(attrs)
         if absent or not settings:  # Paddle 3's backward op loses the type of an empty list
             settings = [f"@absent={','.join(slot.partition('@')[0] for slot in absent)}", *settings]
         if in_pir_mode():
