@@ -48,6 +48,11 @@ class PythonContext : public Context {
     return Allocate(py::make_tuple(bytes), DType::kUInt8, workspaces_.emplace_back());
   }
 
+  void ReleaseWorkspace() override {
+    py::gil_scoped_acquire lock;
+    workspaces_.pop_back();
+  }
+
  private:
   void* Allocate(const py::tuple& shape, DType dtype, py::object& owner) {
     const py::tuple made = allocate_(shape, NameOf(dtype));

@@ -110,6 +110,8 @@ class PaddleContext : public Context {
     return workspaces_.emplace_back(Empty(paddle::IntArray(&bytes, 1), DType::kUInt8)).data();
   }
 
+  void ReleaseWorkspace() override { workspaces_.pop_back(); }
+
  private:
   paddle::Tensor Empty(const paddle::IntArray& shape, DType dtype) const {
     const paddle::Place place = device.kind == Device::kGpu ? leader_.place() : paddle::CPUPlace();

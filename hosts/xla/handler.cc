@@ -3,6 +3,7 @@
 //
 // A call has only the tensors that are present. Its attributes are the op's name, a bit for each
 // input that is present, and the op's own attributes as lines of "name=value".
+#include <map>
 #include <memory>
 
 #include "hosts/core/op.h"
@@ -53,8 +54,20 @@ class XlaContext : public Context {
  protected:
   void* AllocateWorkspace(int64_t bytes) override {
     if (!scratch_) return workspaces_.emplace_back(new char[bytes]).get();
-    if (const std::optional<void*> data = scratch_->Allocate(bytes, 16)) return *data;
-    throw RuntimeError("XLA has no ", bytes, " bytes of GPU memory left for a workspace");
+    if (const auto fitting = spare_.lower_bound(bytes); fitting != spare_.end()) {
+      lent_.push_back(*fitting), spare_.erase(fitting);
+    } else if (const std::optional<void*> data = scratch_->Allocate(bytes, 16)) {
+      lent_.emplace_back(bytes, *data);
+    } else {
+      throw RuntimeError("XLA has no ", bytes, " bytes of GPU memory left for a workspace");
+    }
+    return lent_.back().second;
+  }
+
+  // XLA takes GPU memory back only when the call ends, so later workspaces use it again.
+  void ReleaseWorkspace() override {
+    if (!scratch_) return workspaces_.pop_back();
+    spare_.insert(lent_.back()), lent_.pop_back();
   }
 
  private:
@@ -62,7 +75,9 @@ class XlaContext : public Context {
   ffi::RemainingRets results_;
   void* stream_;
   ffi::ScratchAllocator* scratch_;
-  std::vector<std::unique_ptr<char[]>> workspaces_;
+  std::vector<std::unique_ptr<char[]>> workspaces_;  // on the CPU
+  std::vector<std::pair<int64_t, void*>> lent_;      // on the GPU, with their sizes
+  std::multimap<int64_t, void*> spare_;
 };
 
 ffi::Error RunOn(Device device, void* stream, ffi::ScratchAllocator* scratch,

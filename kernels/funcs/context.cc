@@ -16,6 +16,7 @@ bool EnvironmentFlag(const char* name) {
 
 void* Context::WorkspaceBytes(int64_t bytes) {
   void* data = AllocateWorkspace(std::max<int64_t>(bytes, 1));
+  ++held_;
   Poison(data, bytes);
   return data;
 }

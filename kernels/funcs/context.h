@@ -28,6 +28,21 @@ class SEQFUSE_API Context {
     return static_cast<T*>(WorkspaceBytes(count * sizeof(T)));
   }
 
+  // The workspaces that are made while a scope lasts serve only the work that is queued by its end.
+  // Then the host has them back.
+  class Scope {
+   public:
+    explicit Scope(Context& context) : context_(context), held_(context.held_) {}
+    Scope(const Scope&) = delete;
+    ~Scope() {
+      for (; context_.held_ > held_; --context_.held_) context_.ReleaseWorkspace();
+    }
+
+   private:
+    Context& context_;
+    const int64_t held_;
+  };
+
   // Sets every byte, in stream order.
   void Fill(void* data, int byte, int64_t bytes) const;
 
@@ -44,8 +59,14 @@ class SEQFUSE_API Context {
  protected:
   virtual void* AllocateWorkspace(int64_t bytes) = 0;
 
+  // Takes back the latest workspace. Queued work may still use it, so it is only for the same
+  // stream.
+  virtual void ReleaseWorkspace() = 0;
+
  private:
   void* WorkspaceBytes(int64_t bytes);
+
+  int64_t held_ = 0;  // workspaces
 };
 
 // Whether the environment variable is set to something other than "" or "0".
