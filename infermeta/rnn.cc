@@ -1,6 +1,7 @@
 // Shape and dtype rules of LSTM and GRU. A backward op shares its forward op's checks.
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "kernels/fusion/common/rnn/packing.h"
 #include "kernels/fusion/common/rnn/problem.h"
 
 namespace seqfuse {
@@ -9,7 +10,9 @@ namespace {
 struct LayerDims {
   bool time_major;
   Dim batch_size{"batch_size"}, seq_len{"seq_len"}, hidden{"hidden_size"}, output{"hidden_size"};
+  Dim packed{"batch_size"};  // the sequences that x's one row holds, if it is packed
 
+  Dim& sequences() { return packed.known() ? packed : batch_size; }
   Dim& outer() { return time_major ? seq_len : batch_size; }
   Dim& inner() { return time_major ? batch_size : seq_len; }
 
@@ -26,6 +29,16 @@ struct LayerDims {
     return {"5 * hidden_size", hidden.known() ? rnn::kSaved * hidden.size : kUnknown};
   }
 };
+
+template <typename Args>
+Dim CheckPacking(const Args& args) {
+  if (args.sequence_length) throw ValueError("sequence_length must be None with packing");
+  const std::vector<rnn::Stretch> stretches = rnn::StretchesOf(args.packing);
+  LayerDims packed{args.time_major, {"1", 1}, {"tokens", stretches.back().EndRow(), "packing"}};
+  Dim input_size{"input_size"};
+  ExpectShape(args.x, {packed.outer(), packed.inner(), input_size});
+  return {"batch_size", stretches.front().batch_size, "packing"};
+}
 
 template <typename Args>
 LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
@@ -53,10 +66,12 @@ LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
   ExpectShape(args.weight_hh, {gate_width, dims.output});
   ExpectShape(args.bias_ih, {gate_width});
   ExpectShape(args.bias_hh, {gate_width});
-  ExpectShape(args.initial_h, {dims.batch_size, dims.output});
-  ExpectShape(initial_c, {dims.batch_size, dims.hidden});
+  if (!args.packing.empty()) dims.packed = CheckPacking(args);
+  Dim& sequences = dims.sequences();
+  ExpectShape(args.initial_h, {sequences, dims.output});
+  ExpectShape(initial_c, {sequences, dims.hidden});
   ExpectIndices(args.sequence_length);
-  ExpectShape(args.sequence_length, {dims.batch_size});
+  ExpectShape(args.sequence_length, {sequences});
   return dims;
 }
 
@@ -64,7 +79,7 @@ template <typename Args, typename Outs>
 void SetOutputs(const Args& args, LayerDims& dims, Outs& outs) {
   dims.SetSequence(outs.y, dims.output.size, args.x.dtype);
   if (args.save) dims.SetSequence(outs.saved, dims.saved().size, args.x.dtype);
-  SetMeta(outs.h, {dims.batch_size.size, dims.output.size}, args.x.dtype);
+  SetMeta(outs.h, {dims.sequences().size, dims.output.size}, args.x.dtype);
 }
 
 template <typename Args, typename Outs>
@@ -74,7 +89,7 @@ void SetGrads(const Args& args, LayerDims& dims, Outs& outs) {
   dims.ExpectSequence(args.y, dims.output, args.x);
   dims.ExpectSequence(args.y_grad, dims.output, args.x);
   ExpectDTypeOf(args.h_grad, args.x);
-  ExpectShape(args.h_grad, {dims.batch_size, dims.output});
+  ExpectShape(args.h_grad, {dims.sequences(), dims.output});
   SetLike(outs.x_grad, args.x);
   SetLike(outs.weight_ih_grad, args.weight_ih);
   SetLike(outs.weight_hh_grad, args.weight_hh);
@@ -98,7 +113,7 @@ void FusedGruGradInferMeta(const FusedGruGradArgs& args, FusedGruGradOuts& outs)
 void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
   SetOutputs(args, dims, outs);
-  SetMeta(outs.c, {dims.batch_size.size, dims.hidden.size}, args.x.dtype);
+  SetMeta(outs.c, {dims.sequences().size, dims.hidden.size}, args.x.dtype);
   if (args.return_cells) dims.SetSequence(outs.cells, dims.hidden.size, args.x.dtype);
 }
 
@@ -106,7 +121,7 @@ void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& ou
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
   SetGrads(args, dims, outs);
   ExpectDTypeOf(args.c_grad, args.x);
-  ExpectShape(args.c_grad, {dims.batch_size, dims.hidden});
+  ExpectShape(args.c_grad, {dims.sequences(), dims.hidden});
   dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
   SetLike(outs.weight_ho_grad, args.weight_ho);
   SetLike(outs.initial_c_grad, args.initial_c);

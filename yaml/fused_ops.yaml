@@ -32,10 +32,12 @@
         ddt: Like dt.
         dtrap: Like trap.
 
+# `packing` is for the PyTorch layers, and is no argument of the public functions. With it x is one
+# row of tokens, laid out as kernels/fusion/common/rnn/packing.h describes.
 - op : fused_gru
   args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
           Tensor initial_h, Tensor sequence_length, bool reverse = false, bool time_major = false,
-          str precision = "tf32", bool save = true)
+          str precision = "tf32", bool save = true, int64_t[] packing = {})
   output : Tensor(y), Tensor(h), Tensor(saved)
   optional : bias_ih, bias_hh, initial_h, sequence_length, saved
   intermediate : saved
@@ -72,7 +74,7 @@
   args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
           Tensor initial_h, Tensor initial_c, Tensor sequence_length, Tensor weight_ho,
           bool reverse = false, bool time_major = false, str precision = "tf32",
-          bool return_cells = false, bool save = true)
+          bool return_cells = false, bool save = true, int64_t[] packing = {})
   output : Tensor(y), Tensor(h), Tensor(c), Tensor(cells), Tensor(saved)
   optional : bias_ih, bias_hh, initial_h, initial_c, sequence_length, weight_ho, cells, saved
   intermediate : saved

@@ -14,12 +14,15 @@ struct Matrix {
   int64_t rows, columns;
   int64_t pitch;  // between rows, or if transposed between columns
   bool transposed = false;
+  // Whether its pitch is whole 16 bytes, and a product may read on to the nearest such boundaries.
+  // The values there are finite if the row's own are.
+  bool roomy = false;
 
-  Matrix Transposed() const { return {data, dtype, columns, rows, pitch, !transposed}; }
+  Matrix Transposed() const { return {data, dtype, columns, rows, pitch, !transposed, roomy}; }
 
   Matrix Rows(int64_t first, int64_t count) const {
     const int64_t offset = first * (transposed ? 1 : pitch) * SizeOf(dtype);
-    return {static_cast<char*>(data) + offset, dtype, count, columns, pitch, transposed};
+    return {static_cast<char*>(data) + offset, dtype, count, columns, pitch, transposed, roomy};
   }
 
   Matrix Columns(int64_t first, int64_t count) const {
@@ -59,15 +62,13 @@ namespace gpu {
 
 class Gemm {
  public:
-  // With `tf32`, float32 operands are rounded to TF32. With `deep`, cuBLAS gets the room to split
-  // long inner dimensions.
-  Gemm(Context& context, bool tf32, bool deep);
+  // With `tf32`, float32 operands are rounded to TF32.
+  Gemm(Context& context, bool tf32, size_t workspace_bytes);
 
   // out = a b. The operands share a dtype; `out` has it too or float32, and is not transposed.
   void operator()(const Matrix& out, const Matrix& a, const Matrix& b);
 
-  // b in its quickest layout for the next products, which have this many rows between them. It
-  // lasts until a product takes another b.
+  // b in its quickest layout for the next products, which have this many rows between them.
   Matrix Share(const Matrix& b, int64_t rows);
 
  private:
@@ -78,17 +79,13 @@ class Gemm {
 
   void Call(const Matrix& out, const Matrix& a, const Matrix& b) const;
 
-  // A dense matrix like this one but for its size, in scratch memory number `index`.
-  Matrix Resized(const Matrix& matrix, int64_t rows, int64_t columns, int index);
+  // A dense matrix like this one but for its size, in a new workspace.
+  Matrix Resized(const Matrix& matrix, int64_t rows, int64_t columns);
 
   Context& context_;
   bool tf32_;
   size_t workspace_bytes_;
   void* workspace_;
-  struct Scratch {
-    char* data;
-    int64_t bytes;
-  } scratch_[3] = {};
 };
 
 }  // namespace gpu

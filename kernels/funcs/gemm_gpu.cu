@@ -121,19 +121,17 @@ __global__ void __launch_bounds__(kCopyThreads)
 
 }  // namespace
 
-Gemm::Gemm(Context& context, bool tf32, bool deep)
-    : context_(context), tf32_(tf32), workspace_bytes_((deep ? 32 : 8) << 20) {
+Gemm::Gemm(Context& context, bool tf32, size_t workspace_bytes)
+    : context_(context), tf32_(tf32), workspace_bytes_(workspace_bytes) {
   size_t room = workspace_bytes_ + kWorkspaceAlignment;
   workspace_ = context.Workspace<char>(room);
   std::align(kWorkspaceAlignment, workspace_bytes_, workspace_, room);
 }
 
-Matrix Gemm::Resized(const Matrix& matrix, int64_t rows, int64_t columns, int index) {
-  if (matrix.transposed) return Resized(matrix.Transposed(), columns, rows, index).Transposed();
-  const int64_t bytes = rows * columns * SizeOf(matrix.dtype);
-  Scratch& scratch = scratch_[index];
-  if (scratch.bytes < bytes) scratch = {context_.Workspace<char>(bytes), bytes};
-  return {scratch.data, matrix.dtype, rows, columns, columns};
+Matrix Gemm::Resized(const Matrix& matrix, int64_t rows, int64_t columns) {
+  if (matrix.transposed) return Resized(matrix.Transposed(), columns, rows).Transposed();
+  char* data = context_.Workspace<char>(rows * columns * SizeOf(matrix.dtype));
+  return {data, matrix.dtype, rows, columns, columns};
 }
 
 bool Gemm::RepaysTransposing(const Matrix& b, int64_t rows) const {
@@ -142,7 +140,7 @@ bool Gemm::RepaysTransposing(const Matrix& b, int64_t rows) const {
 }
 
 Matrix Gemm::ByColumns(const Matrix& b, int64_t columns) {
-  const Matrix copy = Resized(b, columns, b.rows, 1).Transposed();
+  const Matrix copy = Resized(b, columns, b.rows).Transposed();
   const int across = BlasSize(CeilDiv(columns, kTile));
   Launch(context_, TransposeFloats, {GridOf(across * CeilDiv(b.rows, kTile)), dim3(kCopyThreads)},
          copy, b, across);
@@ -171,27 +169,34 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
   const auto padded = [&](int64_t side, bool inner) {
     return inner ? CeilDiv(side, whole) * whole : side;
   };
-  const int64_t rows = padded(out.rows, a.transposed), columns = padded(out.columns, true);
   const int64_t depth = padded(a.columns, !a.transposed || b.transposed);
+  // A roomy a is padded with its neighbours. They meet b's zeros, or give rows that are left out.
+  const bool widens = a.roomy && (a.transposed ? depth == a.columns : IsAligned(a));
+  const int64_t lead = widens ? reinterpret_cast<uintptr_t>(a.data) % 16 / SizeOf(a.dtype) : 0;
+  const int64_t end = lead + out.rows;
+  const int64_t rows = padded(end, a.transposed), columns = padded(out.columns, true);
   const auto suits = [](const Matrix& matrix, int64_t rows, int64_t columns) {
     return IsAligned(matrix) && matrix.rows == rows && matrix.columns == columns;
   };
-  const auto operand = [&](const Matrix& matrix, int64_t rows, int64_t columns, int index) {
+  const auto operand = [&](const Matrix& matrix, int64_t rows, int64_t columns) {
     if (suits(matrix, rows, columns)) return matrix;
-    const Matrix copy = Resized(matrix, rows, columns, index);
+    const Matrix copy = Resized(matrix, rows, columns);
     Copy(context_, copy, matrix);
     return copy;
   };
-  const Matrix left = operand(a, rows, depth, 0);
+  const Context::Scope copies(context_);
+  const Matrix left = widens ? a.Rows(-lead, rows).Columns(0, depth) : operand(a, rows, depth);
   const Matrix right =
-      RepaysTransposing(b, rows) ? ByColumns(b, columns) : operand(b, depth, columns, 1);
+      RepaysTransposing(b, rows) ? ByColumns(b, columns) : operand(b, depth, columns);
   if (suits(out, rows, columns)) return Call(out, left, right);
   const int64_t passes = CeilDiv(rows * columns * SizeOf(out.dtype), kPassingBytes);
   const int64_t step = CeilDiv(rows, passes * kShortSide) * kShortSide;
-  for (int64_t first = 0; first < out.rows; first += step) {
-    const Matrix passing = Resized(out, std::min(step, rows - first), columns, 2);
-    Call(passing, left.Rows(first, passing.rows), right);
-    Copy(context_, out.Rows(first, std::min(step, out.rows - first)), passing);
+  const Matrix passing = Resized(out, std::min(step, rows), columns);
+  for (int64_t first = 0; first < end; first += step) {
+    const int64_t count = std::min(step, rows - first);
+    Call(passing.Rows(0, count), left.Rows(first, count), right);
+    const int64_t from = std::max(first, lead), kept = std::min(first + step, end) - from;
+    Copy(context_, out.Rows(from - lead, kept), passing.Rows(from - first, kept));
   }
 }
 

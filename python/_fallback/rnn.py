@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from .arrays import Step, Tensor, Tensors
@@ -19,6 +20,29 @@ def _gates(sums: Tensor, count: int) -> list[Tensor]:
     return [sums[..., gate * size : (gate + 1) * size] for gate in range(count)]
 
 
+def _scan_packed(
+    call: Call, step: Step, state: Tensors, sums: Tensor, packing: Sequence[int], reverse: bool
+) -> tuple[Tensors, Tensors]:
+    """Takes and returns `[1, tokens, size]`. A stretch of steps runs on the states' first rows."""
+    xp, stretches, end = call.xp, [], 0
+    for steps, count in zip(packing[::2], packing[1::2], strict=True):
+        start, end = end, end + steps * count
+        stretches.append(call.reshape(sums[0, start:end], steps, count, -1))
+
+    def ordered(tokens: Tensor) -> Tensor:
+        steps = tokens.shape[0]
+        return xp.take(tokens, steps - 1 - call.arange(steps)) if reverse else tokens
+
+    order, pieces = -1 if reverse else 1, []
+    for stretch in stretches[::order]:
+        steps, count = stretch.shape[:2]
+        after, outputs = xp.scan(step, tuple([s[:count] for s in state]), (ordered(stretch),))
+        pairs = zip(after, state, strict=True)
+        state = tuple([xp.concat([new, old[count:]], 0) for new, old in pairs])
+        pieces.append([call.reshape(ordered(y), 1, steps * count, -1) for y in outputs])
+    return state, tuple([xp.concat(list(ys), 1) for ys in zip(*pieces[::order], strict=True)])
+
+
 def _layer(
     call: Call,
     step: Step,
@@ -30,14 +54,18 @@ def _layer(
     reverse: bool,
     time_major: bool,
     precision: str,
+    packing: Sequence[int],
 ) -> tuple[Tensors, Tensors]:
     """`initial` has each part of the state, or None, and its size."""
     xp = call.xp
     x = xp.swap(x, 0, 1) if time_major else x
     batch_size, seq_len = xp.shape(x)[:2]
-    state = tuple(
-        [call.zeros(batch_size, size) if part is None else part for part, size in initial]
-    )
+    rows = packing[1] if packing else batch_size
+    state = tuple([call.zeros(rows, size) if part is None else part for part, size in initial])
+    if packing:
+        sums = _linear(call, x, weight_ih, bias_ih)
+        state, outputs = _scan_packed(call, step, state, sums, packing, reverse)
+        return state, tuple([xp.swap(y, 0, 1) if time_major else y for y in outputs])
     kept = None
     if sequence_length is not None:
         rule = "sequence_length must be from 0 to seq_len = {last}"

@@ -7,7 +7,7 @@ import random
 import pytest
 import rnn_cases
 import runners
-from op_test import assert_close
+from op_test import TOLERANCES, assert_close
 from reference import rnn
 
 torch = runners.require_host("torch")
@@ -17,10 +17,11 @@ from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
 import seqfuse  # noqa: E402
 from seqfuse.torch import nn  # noqa: E402
-from seqfuse.torch.nn import _packed  # noqa: E402
+from seqfuse.torch.functional import _ops  # noqa: E402
 
 pytestmark = pytest.mark.runners(hosts=["torch"], modes=["eager"])
 on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+SKEWED = [1, 2, 3, 5] * 20 + [9, 20, 21, 90]  # every device cuts its recurrence into spans
 each_cell = pytest.mark.parametrize("cell", ["LSTM", "GRU"])
 
 
@@ -83,16 +84,15 @@ def packer(lengths):
 
 
 @pytest.mark.parametrize(("cell", "proj_size"), [("LSTM", 0), ("LSTM", 3), ("GRU", 0)])
-@pytest.mark.parametrize("least_saving", [1, 8, 10**9])
-def test_packed_batches_equal_pytorchs_however_they_are_cut(
-    eager, cell, proj_size, least_saving, monkeypatch
-):
-    monkeypatch.setattr(_packed, "tokens_per_call", lambda *_: least_saving)
-    generator = random.Random(least_saving)
+@pytest.mark.parametrize("fallback", [False, True], ids=["kernels", "fallback"])
+def test_packed_batches_equal_pytorchs(eager, cell, proj_size, fallback):
+    generator = random.Random(0)
     options = {"device": eager.place, **({"proj_size": proj_size} if proj_size else {})}
     ours, theirs = pair(cell, 4, 6, 2, bidirectional=True, **options)
-    for batch_size, has_states in itertools.product([1, 2, 7, 12], [False, True]):
-        lengths = generator.choices([1, 2, 3, 4, 7, 8, 15], k=batch_size)
+    batches = [generator.choices([1, 2, 3, 4, 7, 8, 15], k=count) for count in (1, 2, 7, 40)]
+    batches += [[1, 1, 1], [4, 4], *([] if fallback else [SKEWED, list(range(1, 70))])]
+    for lengths, has_states in itertools.product(batches, [False, True]):
+        batch_size = len(lengths)
         x, h, c = (
             torch.randn(outer, batch_size, inner, device=eager.place, requires_grad=True)
             for outer, inner in [(max(lengths), 4), (4, proj_size or 6), (4, 6)]
@@ -100,12 +100,44 @@ def test_packed_batches_equal_pytorchs_however_they_are_cut(
         states = (h if cell == "GRU" else (h, c)) if has_states else None
         wide = tree_map(lambda each: None if each is None else each.double(), (x, states))
         expected = outputs_and_grads(theirs.double(), *wide, packer(lengths))
-        assert_same(outputs_and_grads(ours, x, states, packer(lengths)), expected)
+        with seqfuse.force_fallback(fallback):
+            assert_same(outputs_and_grads(ours, x, states, packer(lengths)), expected)
+
+
+@each_cell
+@on_the_gpu
+@pytest.mark.parametrize(
+    ("path", "dtype", "precision", "hidden"),
+    [
+        ("cluster", "bfloat16", "tf32", 300),
+        ("cluster", "float32", "tf32", 128),
+        ("grid", "float16", "tf32", 301),
+        ("slim", "bfloat16", "tf32", 650),
+        ("bulk", "float32", "tf32", 650),
+        ("stepwise", "float16", "tf32", 650),
+        ("persistent", "float32", "fp32", 1301),
+    ],
+)
+def test_each_kernel_on_a_packed_batch(eager, cell, path, dtype, precision, hidden, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    options = {"device": "cuda", "dtype": getattr(torch, dtype)}
+    ours, theirs = pair(cell, 130, hidden, bidirectional=True, precision=precision, **options)
+    lengths = SKEWED[-20:] if precision == "fp32" else SKEWED
+    x, h, c = (
+        torch.randn(outer, len(lengths), inner, **options, requires_grad=True)
+        for outer, inner in [(max(lengths), 130), (2, hidden), (2, hidden)]
+    )
+    states = h if cell == "GRU" else (h, c)
+    wide = tree_map(lambda each: each.double(), (x, states))
+    assert_same(
+        outputs_and_grads(ours, x, states, packer(lengths)),
+        outputs_and_grads(theirs.double(), *wide, packer(lengths)),
+        rnn_cases.PRECISION_TOLERANCES[precision] if dtype == "float32" else TOLERANCES[dtype],
+    )
 
 
 @pytest.mark.parametrize("mode", ["plain", "autocast", "drop_connect", "compiled"])
-def test_a_cut_packed_batch_equals_a_padded_one(eager, mode, monkeypatch):
-    monkeypatch.setattr(_packed, "tokens_per_call", lambda *_: 4)
+def test_a_packed_batch_equals_a_padded_one(eager, mode):
     layer = nn.LSTM_fullc(4, 6, 2, bidirectional=True, device=eager.place, precision="fp32")
     layer.drop_connect = 0.5 if mode == "drop_connect" else 0
     packed_layer = torch.compile(layer, backend="aot_eager") if mode == "compiled" else layer
@@ -127,25 +159,28 @@ def test_a_cut_packed_batch_equals_a_padded_one(eager, mode, monkeypatch):
     assert_same(*results, 2e-2 if mode == "autocast" else 1e-5)
 
 
+def test_a_packed_batch_saves_no_padding(eager):
+    packed = packer(SKEWED)(torch.zeros(max(SKEWED), len(SKEWED), 4, device=eager.place))
+    rows = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: rows.add(x.shape[:-1]), lambda _: None):
+        nn.GRU(4, 6, device=eager.place)(packed)
+    assert max(shape.numel() for shape in rows) == sum(SKEWED)
+
+
 @pytest.mark.parametrize(
-    ("lengths", "calls"),
-    [([3, 5, 4], [(5, 3)]), ([2] * 499 + [400], [(2, 500), (398, 1)])],
-    ids=["alike", "unequal"],
+    ("packing", "message"),
+    [
+        ([2, 3, 1], "packing must have pairs of values, but its length is 3"),
+        ([2, 2, 1, 3], "packing must have positive steps and batch sizes that never rise"),
+        ([0, 7], "packing must have positive steps"),
+        ([2**62, 4], r"packing must describe fewer than 2\^31 tokens"),
+        ([2, 3], r"x must be .*tokens = 6 \(from packing\)"),
+    ],
 )
-def test_a_long_sequence_does_not_pad_many_short_ones(eager, lengths, calls):
-    layer = nn.GRU(256, 256, device=eager.place)
-    packed = packer(lengths)(torch.zeros(max(lengths), len(lengths), 256, device=eager.place))
-    with runners.torch_runner.RecordCalls() as recorded:
-        layer(packed)
-    assert [arguments[0].shape[:2] for _, arguments in recorded.calls] == calls
-
-
-def test_a_narrow_layer_is_cut_to_save_memory(eager):
-    lengths = [2] * 99 + [1000]
-    packed = packer(lengths)(torch.zeros(1000, 100, 128, device=eager.place))
-    with runners.torch_runner.RecordCalls() as recorded:
-        nn.GRU(128, 128, device=eager.place)(packed)
-    assert [arguments[0].shape[:2] for _, arguments in recorded.calls] == [(2, 100), (998, 1)]
+def test_the_op_checks_its_packing(eager, packing, message):
+    x, weight = (torch.zeros(shape, device=eager.place) for shape in [(1, 7, 2), (6, 2)])
+    with pytest.raises(ValueError, match=f"fused_gru: {message}"):
+        _ops.fused_gru(x, weight, weight, packing=packing)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ struct Backend {
 
   Matrix Share(const Matrix& b, int64_t) const { return b; }
 
+  // Each span lays the weights out anew.
+  int64_t CutCost(const rnn::Sizes&) const { return 64; }
+
   template <typename Task>
   void ForRows(int64_t rows, int64_t columns, const Task& task) {
     const int64_t run = CeilDiv(kMinTaskElements, std::max<int64_t>(columns, 1));

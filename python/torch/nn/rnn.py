@@ -154,20 +154,18 @@ class _Recurrent(torch.nn.Module):
     ) -> tuple[Any, list[Tensor], Any]:
         self._check_packed(packed, states)
         data, sizes, to_sorted, to_original = packed
-        least_saving = _packed.tokens_per_call(data.device, self.input_size, self.hidden_size)
-        spans = _packed.Spans(sizes, least_saving, data.device)
         y, finals, cells = self._settings(time_major=True).run(
-            _TORCH._replace(functional=spans),
+            _TORCH._replace(functional=_packed.PackedOps(sizes)),
             self._weights(),
-            spans.pad(data),
+            data.unsqueeze(1),
             [_reordered(state, to_sorted) for state in states],
             None,
             self.training,
         )
         return (
-            packed._replace(data=spans.unpad(y)),
+            packed._replace(data=y.squeeze(1)),
             [_reordered(state, to_original) for state in finals],
-            None if cells is None else _reordered(cells, to_original),
+            None if cells is None else _reordered(_packed.padded_cells(cells, sizes), to_original),
         )
 
 

@@ -6,13 +6,15 @@
 //
 // A backend has `context`, `Gemm(out, a, b)`, `Hold(b, rows, products)`, which prepares a b that
 // is used again and again, `Share(b, rows)`, which does so for the next few large products,
-// `ForRows(rows, widest_loop, task)`, and
+// `ForRows(rows, widest_loop, task)`, `CutCost(sizes)` in tokens of a packed batch's padding, and
 // `RunPersistent(recurrence, problem, backward)`, which returns false if it declines.
 #pragma once
 
 #include <numeric>
 
+#include "kernels/funcs/arithmetic.h"
 #include "kernels/fusion/common/rnn/lone_step.h"
+#include "kernels/fusion/common/rnn/packing.h"
 #include "kernels/fusion/common/rnn/stepwise.h"
 
 namespace seqfuse::rnn {
@@ -31,13 +33,25 @@ class Layer {
     if (p_.projects) weight_ho_ = Operand(p_.weight_ho, r_.output, r_.hidden);
   }
 
-  void Run() { p_.backward ? Backward() : Forward(); }
+  void Run() {
+    if (IsLoneStep(p_)) return Decode();
+    if (r_.packed_rows) Unpack();
+    p_.backward ? Backward() : Forward();
+  }
 
  private:
   using Acc = AccumulatorOf<T>;
 
+  void Unpack() {
+    const std::vector<Stretch> stretches = StretchesOf(*p_.packing);
+    int64_t* starts = context_.Workspace<int64_t>(r_.seq_len + r_.batch_size);
+    LayOut(backend_, stretches, starts, starts + r_.seq_len);
+    r_.starts = starts;
+    p_.lengths = {starts + r_.seq_len, /*wide=*/true}, p_.lengths_stride = 1;
+    spans_ = CutIntoSpans(stretches, backend_.CutCost(r_));
+  }
+
   void Forward() {
-    if (IsLoneStep(p_)) return Decode();
     r_.y = static_cast<T*>(p_.y.values.data);
     r_.cells = static_cast<T*>(p_.cells.data);
     Advance(static_cast<T*>(p_.saved.values.data));
@@ -67,9 +81,30 @@ class Layer {
     // What x holds in the padding stays in rows that nothing reads.
     backend_.Gemm({r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch},
                   Sequence<O>(p_.x, p_.input_size, /*copy=*/false), weight_ih_.Transposed());
-    if (backend_.RunPersistent(r_, p_, /*backward=*/false)) return;
-    StepForward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr,
-                bool(p_.initial_h));
+    Recur(/*backward=*/false);
+  }
+
+  // The states pass from span to span in place, since each takes their first rows.
+  void Recur(bool backward) {
+    if (spans_.empty()) return Recur(r_, backward, bool(p_.initial_h));
+    int64_t* lengths = context_.Workspace<int64_t>(r_.batch_size);
+    for (size_t done = 0, last = spans_.size() - 1; done <= last; ++done) {
+      const size_t earlier = backward ? last - done : done;  // spans, in the forward pass's order
+      const TimeSpan& span = spans_[r_.reverse ? last - earlier : earlier];
+      Recurrence<T, O> part = r_;
+      part.batch_size = span.most, part.seq_len = span.steps, part.step_rows = span.fewest;
+      part.starts = r_.starts + span.first_step, part.lengths = lengths;
+      if (span.most == span.fewest) part.MakePlain(span.first_row);
+      backend_.ForRows(1, span.most, ClipLengths{span, r_.lengths, lengths});
+      Recur(part, backward, p_.initial_h || earlier > 0);
+    }
+  }
+
+  void Recur(Recurrence<T, O>& r, bool backward, bool has_initial_h) {
+    if (backend_.RunPersistent(r, p_, backward)) return;
+    const Context::Scope buffers(context_);
+    const auto steps = backward ? StepBackward<Backend, T, O> : StepForward<Backend, T, O>;
+    steps(backend_, r, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr, has_initial_h);
   }
 
   void Backward() {
@@ -86,15 +121,16 @@ class Layer {
     }
     r_.y_grad = Gradient(p_.y_grad, r_.output);
     r_.cells_grad = Gradient(p_.cells_grad, hidden);
-    r_.gate_grads = context_.Workspace<O>(rows * kGateGrads * hidden);
+    const int64_t grads = kGateGrads * hidden, whole = 16 / sizeof(O);
+    r_.grad_pitch = CeilDiv(grads, whole) * whole;
+    r_.gate_grads = context_.Workspace<O>(rows * r_.grad_pitch);
+    if (r_.grad_pitch > grads)
+      backend_.ForRows(rows, whole, ClearMargins<O>{r_.gate_grads, grads, r_.grad_pitch});
     if (p_.projects) {
       r_.output_grads = context_.Workspace<O>(rows * r_.output);
       r_.unprojected = context_.Workspace<O>(rows * hidden);
     }
-    if (!backend_.RunPersistent(r_, p_, /*backward=*/true)) {
-      StepBackward(backend_, r_, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr,
-                   bool(p_.initial_h));
-    }
+    Recur(/*backward=*/true);
     backend_.ForRows(
         r_.batch_size, hidden,
         StoreStates<T, O>{r_, p_.initial_h_grad, p_.initial_c_grad, r_.cell == Cell::kGru});
@@ -107,19 +143,25 @@ class Layer {
     const auto output = [](const FloatPointer& to, int64_t rows, int64_t columns) {
       return Matrix{to.data, to.dtype, rows, columns, columns};
     };
-    const Matrix all_grads = Dense(r_.gate_grads, rows, kGateGrads * hidden);
+    Matrix all_grads = Dense(r_.gate_grads, rows, r_.grad_pitch);
+    all_grads.roomy = true;
     const Matrix grads = all_grads.Columns(0, width);
-    backend_.Gemm(output(p_.weight_ih_grad, width, p_.input_size), grads.Transposed(),
-                  Sequence<O>(p_.x, p_.input_size, /*copy=*/bool(p_.lengths)));
-
-    const auto [later_grads, earlier] = PairWithPreviousH(all_grads);
-    const Matrix previous = backend_.Share(earlier, width);
-    const Matrix weight_hh_grad = output(p_.weight_hh_grad, width, r_.output);
-    const int64_t shared = r_.cell == Cell::kGru ? 2 * hidden : width;
-    backend_.Gemm(weight_hh_grad.Rows(0, shared), later_grads.Columns(0, shared).Transposed(),
-                  previous);
-    backend_.Gemm(weight_hh_grad.Rows(shared, width - shared),
-                  later_grads.Columns(width, width - shared).Transposed(), previous);
+    {
+      const Context::Scope copy(context_);
+      backend_.Gemm(output(p_.weight_ih_grad, width, p_.input_size), grads.Transposed(),
+                    Sequence<O>(p_.x, p_.input_size, /*copy=*/p_.lengths && !r_.starts));
+    }
+    {
+      const Context::Scope copies(context_);
+      const auto [later_grads, earlier] = PairWithPreviousH(all_grads);
+      const Matrix previous = backend_.Share(earlier, width);
+      const Matrix weight_hh_grad = output(p_.weight_hh_grad, width, r_.output);
+      const int64_t shared = r_.cell == Cell::kGru ? 2 * hidden : width;
+      backend_.Gemm(weight_hh_grad.Rows(0, shared), later_grads.Columns(0, shared).Transposed(),
+                    previous);
+      backend_.Gemm(weight_hh_grad.Rows(shared, width - shared),
+                    later_grads.Columns(width, width - shared).Transposed(), previous);
+    }
     backend_.Gemm(output(p_.x_grad, rows, p_.input_size), grads, weight_ih_);
 
     if (!p_.projects) return;
@@ -150,15 +192,16 @@ class Layer {
     const int64_t width = kGateGrads * r_.hidden;
     const Acc* partials = r_.gate_grad_sums;
     int64_t slices = r_.batch_size;
-    const auto reduce = [&](auto* values, int64_t rows) {
+    const auto reduce = [&](auto* values, int64_t rows, int64_t pitch) {
       slices = std::min<int64_t>(rows / 32 + 1, 128);
       Acc* sums = context_.Workspace<Acc>(slices * width);
-      backend_.ForRows(slices, width,
-                       SumRows<std::decay_t<decltype(*values)>>{values, rows, width, sums, slices});
+      backend_.ForRows(
+          slices, width,
+          SumRows<std::decay_t<decltype(*values)>>{values, rows, width, pitch, sums, slices});
       partials = sums;
     };
-    if (!partials) reduce(r_.gate_grads, r_.Rows());
-    if (slices > 64) reduce(partials, slices);
+    if (!partials) reduce(r_.gate_grads, r_.Rows(), r_.grad_pitch);
+    if (slices > 64) reduce(partials, slices, width);
     backend_.ForRows(2 * GatesOf(r_.cell), r_.hidden,
                      StoreBiasGrads<Acc>{r_, partials, slices, {p_.bias_ih_grad, p_.bias_hh_grad}});
   }
@@ -226,8 +269,9 @@ class Layer {
 
   Backend& backend_;
   Context& context_;
-  const Problem& p_;
+  Problem p_;
   Recurrence<T, O> r_;
+  std::vector<TimeSpan> spans_;  // of a packed batch
   Matrix weight_ih_{}, weight_ho_{};
 };
 

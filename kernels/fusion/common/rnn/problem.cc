@@ -1,5 +1,7 @@
 #include "kernels/fusion/common/rnn/problem.h"
 
+#include "kernels/fusion/common/rnn/packing.h"
+
 namespace seqfuse::rnn {
 namespace {
 
@@ -7,8 +9,11 @@ View ViewOf(const Tensor& tensor) {
   return {FloatPointer::To(tensor), tensor.stride(-2), 0, tensor.stride(-1)};
 }
 
-View SequenceOf(const Tensor& tensor, bool time_major) {
-  return {FloatPointer::To(tensor), tensor.stride(time_major), tensor.stride(!time_major),
+template <typename Args>
+View SequenceOf(const Tensor& tensor, const Args& args) {
+  const int time_axis = !args.time_major,
+            batch_axis = args.packing.empty() ? 1 - time_axis : time_axis;
+  return {FloatPointer::To(tensor), tensor.stride(batch_axis), tensor.stride(time_axis),
           tensor.stride(2)};
 }
 
@@ -30,10 +35,17 @@ Problem DescribeInputs(const Context& context, Cell cell, const Args& args) {
                    args.x.dim(!args.time_major),
                    args.weight_hh.dim(0) / GatesOf(cell),
                    args.weight_hh.dim(1)};
+  problem.packing = &args.packing;
+  if (!args.packing.empty()) {
+    const std::vector<Stretch> stretches = StretchesOf(args.packing);
+    problem.sizes.batch_size = stretches.front().batch_size;
+    problem.sizes.seq_len = stretches.back().EndStep();
+    problem.sizes.packed_rows = stretches.back().EndRow();
+  }
   problem.input_size = args.x.dim(2);
   problem.dtype = args.x.dtype;
   problem.precision = PrecisionOf(args.x.dtype, args.precision);
-  problem.x = SequenceOf(args.x, args.time_major);
+  problem.x = SequenceOf(args.x, args);
   problem.weight_ih = ViewOf(args.weight_ih);
   problem.weight_hh = ViewOf(args.weight_hh);
   problem.bias_ih = ViewOf(args.bias_ih);
@@ -55,8 +67,8 @@ void AddLstmInputs(Problem& problem, const Args& args) {
 template <typename Args, typename Outs>
 Problem DescribeForward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
   Problem problem = DescribeInputs(context, cell, args);
-  problem.y = SequenceOf(outs.y, args.time_major);
-  problem.saved = SequenceOf(outs.saved, args.time_major);
+  problem.y = SequenceOf(outs.y, args);
+  problem.saved = SequenceOf(outs.saved, args);
   problem.final_h = FloatPointer::To(outs.h);
   return problem;
 }
@@ -65,9 +77,9 @@ template <typename Args, typename Outs>
 Problem DescribeBackward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
   Problem problem = DescribeInputs(context, cell, args);
   problem.backward = true;
-  problem.y = SequenceOf(args.y, args.time_major);
-  problem.saved = SequenceOf(args.saved, args.time_major);
-  problem.y_grad = SequenceOf(args.y_grad, args.time_major);
+  problem.y = SequenceOf(args.y, args);
+  problem.saved = SequenceOf(args.saved, args);
+  problem.y_grad = SequenceOf(args.y_grad, args);
   problem.final_h_grad = ViewOf(args.h_grad);
   problem.x_grad = FloatPointer::To(outs.x_grad);
   problem.weight_ih_grad = FloatPointer::To(outs.weight_ih_grad);
@@ -111,7 +123,7 @@ Problem Describe(const Context& context, const FusedLstmGradArgs& args,
   Problem problem = DescribeBackward(context, Cell::kLstm, args, outs);
   AddLstmInputs(problem, args);
   problem.final_c_grad = ViewOf(args.c_grad);
-  problem.cells_grad = SequenceOf(args.cells_grad, args.time_major);
+  problem.cells_grad = SequenceOf(args.cells_grad, args);
   problem.weight_ho_grad = FloatPointer::To(outs.weight_ho_grad);
   problem.initial_c_grad = FloatPointer::To(outs.initial_c_grad);
   return problem;

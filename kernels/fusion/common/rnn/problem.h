@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "generated/ops.h"
 #include "kernels/funcs/any_pointer.h"
@@ -15,21 +16,42 @@ enum class Precision { kFloat32, kTf32, kBFloat16, kFloat16 };
 // Raises unless `name` is "tf32", "fp32" or "bf16". Half tensors use their own type.
 Precision PrecisionOf(DType dtype, const std::string& name);
 
-// A sequence's tokens are its rows, in the order of x's first two axes.
+// A sequence's tokens are its rows, in the order of x's first two axes, or as packing.h describes.
 struct Sizes {
   Cell cell;
   bool reverse, time_major;
   int64_t batch_size, seq_len, hidden;
   int64_t output;  // proj_size, or else hidden
 
-  SEQFUSE_HOST_DEVICE int64_t Rows() const { return batch_size * seq_len; }
+  // A packed batch's number of tokens, and each step's first row, which only a layer fills in.
+  int64_t packed_rows = 0;
+  const int64_t* starts = nullptr;
+
+  SEQFUSE_HOST_DEVICE int64_t Rows() const {
+    return packed_rows ? packed_rows : batch_size * seq_len;
+  }
   SEQFUSE_HOST_DEVICE int64_t GateWidth() const { return GatesOf(cell) * hidden; }
 
-  SEQFUSE_HOST_DEVICE int64_t RowOf(int64_t batch, int64_t time) const {
-    return time_major ? time * batch_size + batch : batch * seq_len + time;
+  // Where a time lies on the tensors' time axis. In a packed batch both axes have a row's stride.
+  SEQFUSE_HOST_DEVICE int64_t PositionOf(int64_t time) const {
+    return starts ? starts[time] : time;
+  }
+
+  SEQFUSE_HOST_DEVICE int64_t RowOf(int64_t batch, int64_t position) const {
+    if (starts) return position + batch;
+    return time_major ? position * batch_size + batch : batch * seq_len + position;
   }
 
   SEQFUSE_HOST_DEVICE void Split(int64_t row, int64_t& batch, int64_t& time) const {
+    if (starts) {
+      time = 0;
+      for (int64_t end = seq_len; end - time > 1;) {
+        const int64_t middle = (time + end) / 2;
+        starts[middle] <= row ? time = middle : end = middle;
+      }
+      batch = row - starts[time];
+      return;
+    }
     const int64_t inner = time_major ? batch_size : seq_len, outer = row / inner;
     batch = time_major ? row - outer * inner : outer;
     time = time_major ? outer : row - outer * inner;
@@ -65,6 +87,7 @@ struct Problem {
   View x, weight_ih, weight_hh, weight_ho, bias_ih, bias_hh, initial_h, initial_c;
   IndexPointer lengths;
   int64_t lengths_stride;
+  const std::vector<int64_t>* packing;  // the attribute
 
   // The forward op's outputs, and the backward op's inputs. `saved` is [rows, kSaved, hidden].
   View y, saved;

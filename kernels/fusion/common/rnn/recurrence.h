@@ -1,6 +1,7 @@
 // The serial part of a layer, on dense buffers. T is the tensors' type and O the operands'.
 //
 // Every row of `y`, `cells` and `gate_grads` is overwritten, with zeros past a sequence's length.
+// A packed batch has no rows there.
 #pragma once
 
 #include "kernels/fusion/common/rnn/problem.h"
@@ -38,7 +39,11 @@ struct Recurrence : Sizes {
   T* cells;  // [rows, hidden], or null
 
   Tokens<T> y_grad, cells_grad;
-  O* gate_grads;  // [rows, kGateGrads, hidden]
+  O* gate_grads;  // each row starts with [kGateGrads, hidden]
+  int64_t grad_pitch;
+
+  // In a packed batch, the fewest rows from one of a sequence's tokens to the next.
+  int64_t step_rows;
 
   // [batch_size, kGateGrads, hidden], with the same column sums. Null unless the kernel fills it.
   Acc* gate_grad_sums;
@@ -46,6 +51,18 @@ struct Recurrence : Sizes {
   // With a projection, the backward pass also leaves the factors of its gradient.
   O* output_grads;  // [rows, output]
   O* unprojected;   // [rows, hidden]
+
+  // Turns a packed span in which no sequence ends into a plain batch, which is quicker.
+  void MakePlain(int64_t first_row) {
+    const auto skip = [&](auto*& rows, int64_t pitch) {
+      rows = rows ? rows + first_row * pitch : rows;
+    };
+    skip(gates, gate_pitch), skip(y, output), skip(cells, hidden), skip(gate_grads, grad_pitch);
+    skip(output_grads, output), skip(unprojected, hidden);
+    for (Tokens<T>* tokens : {&y_grad, &cells_grad})
+      skip(tokens->data, tokens->time_stride), tokens->time_stride *= batch_size;
+    starts = nullptr, packed_rows = 0, time_major = true;
+  }
 };
 
 }  // namespace seqfuse::rnn

@@ -36,9 +36,11 @@ struct StageSequence {
     int64_t batch, time;
     sizes.Split(row, batch, time);
     const int64_t length = lengths[batch], earlier = time + shifted * (sizes.reverse ? 1 : -1);
-    const View source = time >= length ? View{} : earlier < 0 || earlier == length ? initial : from;
+    const bool within = time < length && earlier >= 0 && earlier < length;
+    const View source = within ? from : time < length ? initial : View{};
+    const int64_t position = within ? sizes.PositionOf(earlier) : 0;
     loop(columns, [&](int64_t i) {
-      to[row * columns + i] = O(source.At<AccumulatorOf<O>>(batch, i, earlier));
+      to[row * columns + i] = O(source.At<AccumulatorOf<O>>(batch, i, position));
     });
   }
 };
@@ -88,12 +90,24 @@ struct StoreStates {
   }
 };
 
+// Zeroes what follows the first `columns` of each row.
+template <typename O>
+struct ClearMargins {
+  O* values;
+  int64_t columns, pitch;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t row, const Loop& loop) const {
+    loop(pitch - columns, [&](int64_t i) { values[row * pitch + columns + i] = O(0.0f); });
+  }
+};
+
 // Task number i sums every `slices`-th row of `values` from i on, into row i of `partials`.
 template <typename Value>
 struct SumRows {
   using Acc = AccumulatorOf<Value>;
   const Value* values;
-  int64_t rows, width;
+  int64_t rows, width, pitch;
   Acc* partials;
   int64_t slices;
 
@@ -106,12 +120,12 @@ struct SumRows {
     for (; row + (kRun - 1) * slices < rows; row += kRun * slices) {
       loop(width, [&](int64_t i) {
         Acc sum = 0;
-        for (int run = 0; run < kRun; ++run) sum += values[(row + run * slices) * width + i];
+        for (int run = 0; run < kRun; ++run) sum += values[(row + run * slices) * pitch + i];
         sums[i] += sum;
       });
     }
     for (; row < rows; row += slices) {
-      loop(width, [&](int64_t i) { sums[i] += values[row * width + i]; });
+      loop(width, [&](int64_t i) { sums[i] += values[row * pitch + i]; });
     }
   }
 };

@@ -19,18 +19,21 @@ struct Step : Recurrence<T, O> {
 
   struct Site {
     bool active, last;
-    int64_t time, row;
+    int64_t position;
+    int64_t row;  // -1 past a packed sequence's end
   };
 
   SEQFUSE_HOST_DEVICE Site SiteOf(int64_t batch) const {
     const int64_t length = this->lengths[batch], time = this->TimeOf(step, length);
-    return {step < length, step == length - 1, time, this->RowOf(batch, time)};
+    if (this->starts && step >= length) return {false, false, 0, -1};
+    const int64_t position = this->PositionOf(time);
+    return {step < length, step == length - 1, position, this->RowOf(batch, position)};
   }
 };
 
 template <typename Value, typename Loop>
 SEQFUSE_HOST_DEVICE void ZeroRow(Value* rows, int64_t row, int64_t width, const Loop& loop) {
-  if (rows) loop(width, [&](int64_t i) { rows[row * width + i] = Value(0); });
+  if (rows && row >= 0) loop(width, [&](int64_t i) { rows[row * width + i] = Value(0); });
 }
 
 template <typename T, typename O, Cell kCell>
@@ -113,9 +116,13 @@ struct CollectProjectionGrad {
   SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
     const auto site = s.SiteOf(batch);
     const auto* later = LaterGrad(s, batch, site.last);
-    const T* y_grad = s.y_grad.At(batch, site.time);
+    if (!site.active) {
+      ZeroRow(s.narrow_operand, batch, s.output, loop);
+      return ZeroRow(s.output_grads, site.row, s.output, loop);
+    }
+    const T* y_grad = s.y_grad.At(batch, site.position);
     loop(s.output, [&](int64_t i) {
-      const O grad(site.active ? later[i] + y_grad[i] : 0);
+      const O grad(later[i] + y_grad[i]);
       s.narrow_operand[batch * s.output + i] = s.output_grads[site.row * s.output + i] = grad;
     });
   }
@@ -133,14 +140,14 @@ struct StepCellsBackward {
     if (!site.active) {
       ZeroRow(s.operand, batch, s.GateWidth(), loop);
       ZeroRow(s.unprojected, site.row, hidden, loop);
-      return ZeroRow(s.gate_grads, site.row, kGateGrads * hidden, loop);
+      return ZeroRow(s.gate_grads, site.row, s.grad_pitch, loop);
     }
     const Acc* later =
         kProjects ? s.narrow_product + batch * hidden : LaterGrad(s, batch, site.last);
-    const T *y_grad = s.y_grad.At(batch, site.time),
-            *cells_grad = s.cells_grad.At(batch, site.time);
+    const T *y_grad = s.y_grad.At(batch, site.position),
+            *cells_grad = s.cells_grad.At(batch, site.position);
     const T* gates = s.gates + site.row * s.gate_pitch;
-    O* gate_grads = s.gate_grads + site.row * kGateGrads * hidden;
+    O* gate_grads = s.gate_grads + site.row * s.grad_pitch;
     O *operand = s.operand + batch * s.GateWidth(),
       *unprojected = s.unprojected + site.row * hidden;
     Acc* state = s.state + batch * hidden;

@@ -92,9 +92,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     warp == 4 ? FetchVectors(memory, r.seq_len, chunks, memory.kScalesAt + kScaleBytes)
               : AnnounceVectors(memory, r.seq_len, chunks, warp - 5);
   } else {
-    persistent::CellWarp<T, O, kPrecision, Link>(r, Link(memory, chunks), buffers.largest, first,
-                                                 rows)
-        .template Run<kBackward>();
+    persistent::RunCells<kPrecision, kBackward>(r, Link(memory, chunks), buffers.largest, first,
+                                                rows);
   }
 #endif
 }

@@ -22,7 +22,7 @@ namespace seqfuse::gpu::persistent {
 
 inline constexpr int kPrefetchSteps = 4;  // how far ahead a step's inputs are brought into L2
 
-template <typename T, typename O, Precision kPrecision, typename Link>
+template <typename T, typename O, Precision kPrecision, typename Link, bool kPacked>
 class CellWarp {
  public:
   // The block's group has this many rows of the batch, from `first` on.
@@ -153,7 +153,7 @@ class CellWarp {
 
   // Where a thread's cells are at one step.
   struct Site {
-    int step, chunk, length, time;
+    int step, chunk, length, position;
     unsigned row;
     bool active;
   };
@@ -184,13 +184,19 @@ class CellWarp {
   __device__ Site SiteOf(int step, int chunk) const {
     const int length = own_rows_[chunk * kChunkRows].length;
     const bool active = static_cast<unsigned>(step) < static_cast<unsigned>(length);
-    const int time = r_.reverse & active ? length - 1 - step : step;
+    int position = r_.reverse & active ? length - 1 - step : step;
+    if (kPacked && active) position = r_.starts[position];
     return {step,
             chunk,
             length,
-            time,
-            unsigned(time * time_rows_ + (batch_ + chunk * kChunkRows) * batch_rows_),
+            position,
+            unsigned(position * time_rows_ + (batch_ + chunk * kChunkRows) * batch_rows_),
             active};
+  }
+
+  // Whether the tensors have a row for it, if only of padding.
+  __device__ bool Exists(const Site& site) const {
+    return HasRow(site.chunk) & (site.active | !kPacked);
   }
 
   // The thread's first unit in a site's row of a matrix.
@@ -201,7 +207,8 @@ class CellWarp {
 
   // From a row of `gates` to the one that is kPrefetchSteps later in the forward pass.
   __device__ int64_t GatesAhead() const {
-    return (r_.reverse ? -kPrefetchSteps : kPrefetchSteps) * (time_rows_ * r_.gate_pitch);
+    return (r_.reverse ? -kPrefetchSteps : kPrefetchSteps) *
+           ((kPacked ? r_.step_rows : time_rows_) * r_.gate_pitch);
   }
 
   __device__ Site FetchInputs(int step, int chunk, Pending<T> (&loaded)[4]) const {
@@ -219,7 +226,7 @@ class CellWarp {
   __device__ void StoreOutputs(const Site& site, const float (&h)[kCount],
                                const float (&state)[kCount],
                                const float (&saved)[kCount][rnn::kSaved]) const {
-    const bool has_row = HasRow(site.chunk);
+    const bool has_row = Exists(site);
     const auto h_of = [&](int i) { return h[i]; };
     for (int i = 0; i < kCount; ++i) {
       if (site.active) State(site.chunk, i) = state[i];
@@ -275,10 +282,10 @@ class CellWarp {
     }
     link_.PublishGrads(round, chunk, recurrent);
 
-    O* gate_grads = Place(r_.gate_grads, site, rnn::kGateGrads * hidden_);
+    O* gate_grads = Place(r_.gate_grads, site, r_.grad_pitch);
 #pragma unroll
     for (int gate = 0; gate < rnn::kGateGrads; ++gate)
-      units_.Store(HasRow(chunk) & (site.step >= 0), gate_grads + gate * hidden_,
+      units_.Store(Exists(site) & (site.step >= 0), gate_grads + gate * hidden_,
                    [&](int i) { return grads[gate][i]; });
     for (int i = 0; i < kCount; ++i) {
       if (site.active) State(chunk, i) = state_grad[i];
@@ -291,9 +298,9 @@ class CellWarp {
     Grads grads{SiteOf(steps_ - 1 - round, chunk)};
     const Site& site = grads.site;
     const T* gates = Place(r_.gates, site, r_.gate_pitch);
-    const unsigned batch = batch_ + site.chunk * kChunkRows, time = site.time;
-    const T *y_grad = r_.y_grad.At(batch, time) + unit_,
-            *cells_grad = r_.cells_grad.At(batch, time) + unit_;
+    const unsigned batch = batch_ + site.chunk * kChunkRows, position = site.position;
+    const T *y_grad = r_.y_grad.At(batch, position) + unit_,
+            *cells_grad = r_.cells_grad.At(batch, position) + unit_;
 #pragma unroll
     for (int value = 0; value < rnn::kSaved; ++value)
       grads.saved[value] = units_.Load(site.active, gates + value * hidden_);
@@ -302,7 +309,9 @@ class CellWarp {
     grads.h =
         units_.Load(site.active & (site.step == site.length - 1), r_.h + StateIndex(chunk, 0));
     const bool wanted = site.active & (site.step >= kPrefetchSteps) & HasUnit(0);
-    const int quarter = thread_ % 4, ahead = r_.reverse ? kPrefetchSteps : -kPrefetchSteps;
+    const int quarter = thread_ % 4;
+    const int ahead =
+        (r_.reverse ? kPrefetchSteps : -kPrefetchSteps) * (kPacked ? int(r_.step_rows) : 1);
     PrefetchIf(wanted, gates + (quarter * hidden_ - GatesAhead()));
     PrefetchIf(wanted & (quarter == 0), gates + (4 * hidden_ - GatesAhead()));
     PrefetchIf(wanted & (quarter == 1), y_grad + ahead * r_.y_grad.time_stride);
@@ -328,5 +337,17 @@ class CellWarp {
   Row* const own_rows_;
   float grad_sums_[rnn::kGateGrads][kCount] = {};  // over all steps and chunks
 };
+
+// Looking up a packed batch's rows would cost the others up to a tenth, so it has code of its own.
+template <Precision kPrecision, bool kBackward, typename T, typename O, typename Link>
+__device__ __forceinline__ void RunCells(const rnn::Recurrence<T, O>& r, const Link& link,
+                                         const uint32_t* largest, int first, int rows) {
+  if (r.starts) {
+    CellWarp<T, O, kPrecision, Link, true>(r, link, largest, first, rows).template Run<kBackward>();
+  } else {
+    CellWarp<T, O, kPrecision, Link, false>(r, link, largest, first, rows)
+        .template Run<kBackward>();
+  }
+}
 
 }  // namespace seqfuse::gpu::persistent

@@ -29,8 +29,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     using Link = ClusterLink<kPrecision, kBackward>;
     const Link link(plan, r.seq_len, rows);
     if (link.Chunks() > 0)
-      persistent::CellWarp<T, O, kPrecision, Link>(r, link, largest, first, rows)
-          .template Run<kBackward>();
+      persistent::RunCells<kPrecision, kBackward>(r, link, largest, first, rows);
   }
 #endif
 }

@@ -129,7 +129,7 @@ struct Launcher {
     context.Fill(largest, 0, sizeof(*largest));
     const dim3 block(32, kRowThreads / 32);
     Launch(context, persistent::FindLargest,
-           {GridOf(CeilDiv(r.GateWidth() + r.batch_size, block.y)), block}, problem.sizes,
+           {GridOf(CeilDiv(r.GateWidth() + r.batch_size, block.y)), block}, rnn::Sizes(r),
            problem.weight_hh, problem.initial_h, largest);
     return largest;
   }
@@ -143,6 +143,11 @@ struct Backend {
   Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
 
   Matrix Share(const Matrix& b, int64_t rows) { return Gemm.Share(b, rows); }
+
+  // A span's launches take as long as about 2^30 multiply-adds, and pass over the weights.
+  int64_t CutCost(const rnn::Sizes& sizes) const {
+    return std::clamp<int64_t>((1 << 30) / (sizes.GateWidth() * sizes.hidden), 256, 4096);
+  }
 
   // With many rows a thread takes several columns, which spreads the cost of finding its row.
   template <typename Task>
@@ -160,10 +165,12 @@ struct Backend {
     const RnnChoice choice =
         ChooseRnn(context.device.index, r, kPrecision, problem.projects, backward);
     const bool persistent = !std::holds_alternative<Stepwise>(choice);
-    if (backward && persistent && !std::holds_alternative<wide::Plan>(choice) &&
+    if (backward && persistent && !problem.sizes.packed_rows &&
+        !std::holds_alternative<wide::Plan>(choice) &&
         (problem.bias_ih_grad || problem.bias_hh_grad)) {
       r.gate_grad_sums = context.Workspace<float>(r.batch_size * rnn::kGateGrads * r.hidden);
     }
+    const Context::Scope buffers(context);
     std::visit(Launcher<T, O, kPrecision>{context, r, problem, backward}, choice);
     return persistent;
   }
@@ -172,9 +179,12 @@ struct Backend {
 template <typename T, typename O, Precision kPrecision>
 void RunLayer(Context& context, const rnn::Problem& problem) {
   const bool tf32 = kPrecision == Precision::kTf32;
-  const bool deep =
-      problem.backward && tf32 && problem.sizes.Rows() * problem.sizes.hidden >= (1 << 23);
-  Backend<kPrecision> backend{context, {context, tf32, deep}};
+  // cuBLAS needs room to split the long inner dimension of the weights' gradients.
+  const int64_t size = problem.sizes.Rows() * problem.sizes.hidden;
+  const int mebibytes = size < (1 << 20)                                ? 4
+                        : problem.backward && tf32 && size >= (1 << 23) ? 32
+                                                                        : 8;
+  Backend<kPrecision> backend{context, {context, tf32, size_t(mebibytes) << 20}};
   rnn::Layer<Backend<kPrecision>, T, O>(backend, problem).Run();
 }
 

@@ -31,9 +31,8 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
   } else {
     using Link = GridLink<kExchanged, kUnits>;
-    CellWarp<T, O, kPrecision, Link> warp(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
-                                          buffers.largest, blockIdx.y * plan.group_rows, rows);
-    warp.template Run<kBackward>();
+    RunCells<kPrecision, kBackward>(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
+                                    buffers.largest, blockIdx.y * plan.group_rows, rows);
   }
 }
 

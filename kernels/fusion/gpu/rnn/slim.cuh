@@ -32,8 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     using Link = SlimLink<kPrecision, kBackward>;
     const Link link(memory, rows);
     if (link.Chunks() > 0)
-      persistent::CellWarp<T, O, kPrecision, Link>(r, link, buffers.largest, first, rows)
-          .template Run<kBackward>();
+      persistent::RunCells<kPrecision, kBackward>(r, link, buffers.largest, first, rows);
   }
 #endif
 }
