@@ -1,6 +1,8 @@
 // Sums whose order is fixed, so that results repeat bit for bit.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/funcs/any_pointer.h"
 #include "kernels/funcs/arithmetic.h"
 #include "kernels/funcs/launch.cuh"
@@ -24,37 +26,40 @@ struct SumTargets {
   FloatPointer vectors[kCount];  // null ones are skipped
 };
 
-inline constexpr int kSumColumns = 8;  // one 32-byte sector of floats
-inline constexpr int kSumRows = 128;
+inline constexpr int kSumThreads = 1024;
 
+// The block's x axis covers columns, and its y axis shares their rows.
 template <typename T, int kCount>
-__global__ void __launch_bounds__(kSumColumns* kSumRows)
+__global__ void __launch_bounds__(kSumThreads)
     SumPartialsKernel(const T* partials, int64_t rows, int64_t width,
                       const __grid_constant__ SumTargets<kCount> targets) {
-  __shared__ T sums[kSumRows][kSumColumns];
+  __shared__ T sums[kSumThreads];
   const FloatPointer& target = targets.vectors[blockIdx.y];
   if (!target) return;
-  const int64_t column = int64_t{blockIdx.x} * kSumColumns + threadIdx.x;
+  const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   T sum = 0;
   if (column < width) {
-#pragma unroll 4
-    for (int64_t row = threadIdx.y; row < rows; row += kSumRows) {
+#pragma unroll 8
+    for (int64_t row = threadIdx.y; row < rows; row += blockDim.y) {
       sum += partials[(row * kCount + blockIdx.y) * width + column];
     }
   }
-  sums[threadIdx.y][threadIdx.x] = sum;
-  for (int half = kSumRows / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.y < half) sums[threadIdx.y][threadIdx.x] += sums[threadIdx.y + half][threadIdx.x];
-  }
-  if (threadIdx.y == 0 && column < width) target.Store(column, sums[0][threadIdx.x]);
+  sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y > 0 || column >= width) return;
+#pragma unroll 16
+  for (int share = 1; share < blockDim.y; ++share) sum += sums[share * blockDim.x + threadIdx.x];
+  target.Store(column, sum);
 }
 
 // Sums `partials` [rows, kCount, width] over its rows into kCount dense vectors.
 template <typename T, int kCount>
 void SumPartials(const Context& context, const T* partials, int64_t rows, int64_t width,
                  const SumTargets<kCount>& targets) {
-  const LaunchShape shape{dim3(CeilDiv(width, kSumColumns), kCount), dim3(kSumColumns, kSumRows)};
+  // A thread takes about eight rows. With many, a block keeps to one 32-byte sector of each.
+  const int columns = rows > 256 ? 8 : kWarpSize;
+  const int shares = std::clamp<int64_t>(CeilDiv(rows, 8), 1, kSumThreads / columns);
+  const LaunchShape shape{dim3(CeilDiv(width, columns), kCount), dim3(columns, shares)};
   Launch(context, SumPartialsKernel<T, kCount>, shape, partials, rows, width, targets);
 }
 

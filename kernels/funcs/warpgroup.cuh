@@ -86,10 +86,10 @@ __device__ __forceinline__ void StartProduct(Accumulator& c, Operand a, Operand 
 }
 
 // The same with each warp's 16 rows of a in registers, as in mma.cuh.
-template <typename T, typename Accumulator>
+template <typename T, bool kTransposeB = false, typename Accumulator>
 __device__ __forceinline__ void StartProduct(Accumulator& c, const uint4& a, Operand b, bool adds) {
-  SEQFUSE_WGMMA_OF_T("{%18, %19, %20, %21}, %17, adds, 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z),
-                     "r"(a.w))
+  SEQFUSE_WGMMA_OF_T("{%18, %19, %20, %21}, %17, adds, 1, 1, %22", "r"(a.x), "r"(a.y), "r"(a.z),
+                     "r"(a.w), "n"(int{kTransposeB}))
 }
 
 #undef SEQFUSE_WGMMA_OF_T

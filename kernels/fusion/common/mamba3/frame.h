@@ -85,7 +85,12 @@ class Frame {
     work.q_parts = PartsFor<Part>(work.grads.q, work.groups, work.key_dim);
     work.k_parts = PartsFor<Part>(work.grads.k, work.groups, work.key_dim);
     work.angle_parts = PartsFor<Acc>(work.grads.angles, work.angle_heads, work.angles);
-    work.terms = New<Acc>(slices * kTerms * Tokens() * work.heads);
+    // The terms have been used by the time that the angles' parts are summed.
+    const bool lends = work.angle_parts.values.data != work.grads.angles.values.data &&
+                       work.grads.angles.values.dtype == DTypeOf<Acc>() &&
+                       work.angle_heads * work.angles >= slices * kTerms * work.heads;
+    work.terms = lends ? static_cast<Acc*>(work.grads.angles.values.data)
+                       : New<Acc>(slices * kTerms * Tokens() * work.heads);
     const int64_t heads = Rows() * work.heads, count = heads * (2 * work.key_dim + 1);
     work.q_bias_parts = New<Acc>(count);
     work.k_bias_parts = work.q_bias_parts + heads * work.key_dim;

@@ -15,13 +15,14 @@ struct ChunkedParams {
   Problem problem;
   Segments segments;
 
-  int slices;  // of a head. The key inputs' gradients have a head for each
+  int slices;  // of a head
+  KeyShares shares;
 
-  // [slots, heads, slices + parts, rows of a slice, kKeys]. A segment takes a state S to S P + Q.
-  // The pass that summarises finds Q, and in further slices P, which starts from the identity and
-  // has no v or dy. Chaining then turns Q into the state after the segment. The backward pass does
-  // the same in reverse.
-  float* summaries;
+  // A segment takes a state S to S P + Q. The pass that summarises finds Q, and in further slices
+  // P, which starts from the identity and has no v or dy. Chaining then turns Q into the state
+  // after the segment. The backward pass does the same in reverse.
+  float* summaries;  // Q: [slots, heads, slices, rows of a slice, kKeys]
+  float* maps;       // P: [slots, heads, kKeys, kKeys]
   bool summarising;
 };
 
@@ -92,11 +93,11 @@ class Block : public Geometry<kKeys> {
     if (threadIdx.x < 2 * kMostTiles) {
       const int tile = threadIdx.x % kMostTiles;
       const bool writes = threadIdx.x >= kMostTiles;
-      const TokenView& view =
-          tile == kY ? p.y : (writes ? p.grads : p.inputs)[tile == kWideW ? kW : tile];
+      const bool shares = kKeys > 64 && writes && !IsValue(tile) && Slice() > 0;
+      const TokenView* views = shares ? params_.shares.of : writes ? p.grads : p.inputs;
+      const TokenView& view = tile == kY ? p.y : views[tile == kWideW ? kW : tile];
       const int size = view.values.dtype == DType::kFloat32 ? 4 : 2;
-      const int64_t head =
-          writes && !IsValue(tile) ? int64_t{head_} * params_.slices + Slice() : head_;
+      const int64_t head = shares ? int64_t{head_} * (params_.slices - 1) + Slice() - 1 : head_;
       const int channel = IsValue(tile) ? Slice() * kRows : tile == kWideW ? kKeys / 2 : 0;
       const int64_t first = view.Offset({span_.batch, span_.begin, head}) + channel;
       (writes ? cursors_.writes : cursors_.reads)[tile] = {
@@ -268,8 +269,11 @@ class Block : public Geometry<kKeys> {
   }
 
   __device__ StateMatrix Summary(int64_t slot) const {
-    const int64_t index = (slot * p.heads + head_) * (params_.slices + kParts) + Slice();
-    return {params_.summaries + index * kRows * kKeys, kKeys, 1, kRows, kKeys};
+    const int64_t head = slot * p.heads + head_;
+    const int64_t index =
+        FindsMap() ? head * kParts + Slice() - params_.slices : head * params_.slices + Slice();
+    return {(FindsMap() ? params_.maps : params_.summaries) + index * kRows * kKeys, kKeys, 1,
+            kRows, kKeys};
   }
 
   __device__ uint4* Saved(int chunk) const {

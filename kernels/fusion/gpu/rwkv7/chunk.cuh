@@ -26,6 +26,22 @@ struct Range {
 enum { kScaledA, kScaledR, kScaledB, kScaledK, kScaledTiles };
 enum { kAb, kAk, kRb, kRk, kPairings };  // kAb's tile holds the transpose of (I - Aab)^-1
 
+// The four scaled tiles make a panel of warpgroup.cuh for each 64 channels.
+struct ScaledTile {
+  Tile<64> first;
+
+  __device__ Left AsLeft(unsigned index) const { return Around(index).AsLeft(index % 4); }
+  __device__ Left AsLeftT(unsigned index) const { return Around(index).AsLeftT(index % 4); }
+  __device__ Right AsRight(unsigned index) const { return Around(index).AsRight(index % 4); }
+  __device__ Right AsRightT(unsigned index) const { return Around(index).AsRightT(index % 4); }
+  __device__ void StoreT(const Left& left, unsigned index) const {
+    Around(index).StoreT(left, index % 4);
+  }
+
+ private:
+  __device__ Tile<64> Around(unsigned index) const { return first + index / 4 * kScaledTiles; }
+};
+
 template <int kKeys>
 struct ChunkMemory {
   char scaled[kScaledTiles * Tile<kKeys>::kBytes];
@@ -34,7 +50,9 @@ struct ChunkMemory {
   float decays[kKeys];       // of the whole chunk
   Cursors cursors;
 
-  __device__ Tile<kKeys> Scaled(int index) { return Tile<kKeys>{scaled} + index; }
+  __device__ auto Scaled(int index) {
+    return std::conditional_t<kKeys == 64, Tile<64>, ScaledTile>{Tile<64>{scaled} + index};
+  }
   __device__ Tile<16> Pairing(int index) { return Tile<16>{pairings} + index; }
 };
 
@@ -154,8 +172,7 @@ template <typename T, int kKeys>
 __device__ __forceinline__ bool PairChunk(int chunk, ChunkMemory<kKeys>& memory) {
   const int role = unsigned(WarpIndex() + chunk) % Geometry<kKeys>::kWarps;
   if (role >= kPairings) return false;
-  const Tile<kKeys> left = memory.Scaled(kScaledA + role / 2),
-                    right = memory.Scaled(kScaledB + role % 2);
+  const auto left = memory.Scaled(kScaledA + role / 2), right = memory.Scaled(kScaledB + role % 2);
   Square pairs;
 #pragma unroll
   for (int i = 0; i < kKeys / 16; ++i) pairs.AddProduct<T>(left.AsLeft(i), right.AsRight(i));

@@ -17,26 +17,28 @@ inline constexpr int kChainRows = kKeys == 256 ? 4 : 1;
 template <int kKeys>
 __global__ void __launch_bounds__(kChainThreads)
     ChainSegments(const Segments segments, int64_t heads, int64_t q_rows, bool backward,
-                  float* summaries) {
+                  float* summaries, const float* maps) {
   constexpr int kOwn = kChainRows<kKeys>, kAtOnce = kKeys < 128 ? kKeys : 128;
   __shared__ float rows[kChainThreads / kKeys][kKeys][kOwn];
   const Span span = segments.spans.Whole(blockIdx.x / heads);
-  const int64_t count = segments.CountIn(span), size = (q_rows + kKeys) * kKeys;
+  const int64_t count = segments.CountIn(span);
   if (count <= 2) return;
   const int64_t slot =
       segments.spans.FirstSlot(span.sequence, segments.length) + (backward ? count - 1 : 0);
   const int row = threadIdx.x / kKeys, column = threadIdx.x % kKeys;
   const int own = blockIdx.y * kChainThreads * kOwn + threadIdx.x;
-  float* summary = summaries + (slot * heads + blockIdx.x % heads) * size;
+  float* summary = summaries + (slot * heads + blockIdx.x % heads) * q_rows * kKeys;
+  maps += (slot * heads + blockIdx.x % heads) * kKeys * kKeys;
   float values[kOwn];
   for (int j = 0; j < kOwn; ++j) values[j] = summary[own + j * kChainThreads];
   for (int64_t done = 2; done < count; ++done) {
-    summary += (backward ? -heads : heads) * size;
+    summary += (backward ? -heads : heads) * q_rows * kKeys;
+    maps += (backward ? -heads : heads) * kKeys * kKeys;
 #pragma unroll
     for (int first = 0; first < kKeys; first += kAtOnce) {
       float map[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) map[i] = summary[(q_rows + first + i) * kKeys + column];
+      for (int i = 0; i < kAtOnce; ++i) map[i] = maps[(first + i) * kKeys + column];
       if (first == 0) {
         __syncthreads();
         for (int j = 0; j < kOwn; ++j)
@@ -64,20 +66,26 @@ void LaunchPass(Context& context, const Problem& problem, const Spans& spans, in
   ChunkedParams params{
       problem, Segments::Plan(spans, problem.heads * slices, kChunk, resident, least), slices};
   const int64_t blocks = params.segments.Slots() * problem.heads;
+  const Context::Scope pass(context);
   if (params.segments.MayCut()) {
     const int64_t q_rows = slices * Sizes::kRows;
-    params.summaries = context.Workspace<float>(blocks * (q_rows + kKeys) * kKeys);
+    params.summaries = context.Workspace<float>(blocks * q_rows * kKeys);
+    const Context::Scope maps(context);
+    params.maps = context.Workspace<float>(blocks * kKeys * kKeys);
     params.summarising = true;
     shape.grid = GridOf(blocks, slices + Sizes::kParts);
     Launch(context, kernel, shape, params);
     Launch(context, ChainSegments<kKeys>,
            {GridOf(spans.count * problem.heads, q_rows * kKeys / kChainThreads / kChainRows<kKeys>),
             dim3(kChainThreads)},
-           params.segments, problem.heads, q_rows, problem.backward, params.summaries);
+           params.segments, problem.heads, q_rows, problem.backward, params.summaries, params.maps);
     params.summarising = false;
   }
+  const bool sums = problem.backward && slices > 1;
+  if (sums) params.shares = NewKeyShares(context, problem, slices - 1);
   shape.grid = GridOf(blocks, slices);
   Launch(context, kernel, shape, params);
+  if (sums) AddKeyShares(context, problem, params.shares, slices - 1);
 }
 
 template <typename T, int kKeys>
@@ -101,10 +109,7 @@ bool RunChunked(Context& context, const Problem& given, const Spans& spans) {
     again.backward = false, again.y = {}, again.last = {};
     LaunchPass<T, kKeys>(context, again, spans, slices);
   }
-  const bool sums = problem.backward && slices > 1;
-  if (sums) SplitKeyGrads(context, problem, slices);
   LaunchPass<T, kKeys>(context, problem, spans, slices);
-  if (sums) SumKeyGrads(context, problem, given, slices);
   return true;
 }
 

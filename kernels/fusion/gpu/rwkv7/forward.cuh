@@ -5,6 +5,7 @@
 // blocks share a multiprocessor, and fill each other's waits.
 #pragma once
 
+#include "kernels/funcs/warpgroup.cuh"
 #include "kernels/fusion/gpu/rwkv7/hard.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -16,6 +17,35 @@ struct ForwardMemory {
   ChunkMemory<kKeys> chunk;
 };
 
+// Two matrices side by side, as the accumulator of a warpgroup's product.
+struct SquarePair {
+  Square* squares;
+
+  __device__ float& operator[](int i) const { return squares[i / 8][i % 8]; }
+};
+
+template <int kSquares>
+__device__ __forceinline__ void PinState(Square (&state)[kSquares]) {
+#pragma unroll
+  for (int i = 0; i < 8 * kSquares; ++i) Pin(state[i / 8][i % 8]);
+}
+
+// Starts to add V^T K + U^T B to the state. A warpgroup's product reads K and B once for its four
+// warps, which spares shared memory.
+template <typename T, int kSquares>
+__device__ __forceinline__ void StartUpdate(Square (&state)[kSquares], const Left& values,
+                                            const Left& u, Operand panels) {
+  PinState(state), OpenProducts();
+#pragma unroll
+  for (int i = 0; i < 2 * kSquares; i += 2) {
+    const int square = i % kSquares, tile = i < kSquares ? kScaledK : kScaledB;
+    const SquarePair pair{state + square};
+    StartProduct<T, true>(pair, (i < kSquares ? values : u).words,
+                          panels.At(square / 4 * 64 + 16 * tile, square % 4 * 16), true);
+  }
+  CloseProducts();
+}
+
 // The grid is [slots * heads, slices], with further slices while summarising.
 template <typename T, int kKeys>
 __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
@@ -23,6 +53,7 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
   constexpr int kSquares = kKeys / 16;
   constexpr float kGauge = Range<T>::kGauge;
   auto& shared = *reinterpret_cast<ForwardMemory<kKeys>*>(DynamicShared());
+  static_assert(offsetof(ForwardMemory<kKeys>, chunk) % 1024 == 0);  // as a panel must be
   ChunkMemory<kKeys>& memory = shared.chunk;
   const Block<T, kKeys> block(params, memory.cursors);
   if (!block.Start()) return;
@@ -33,6 +64,7 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
   const auto tiles_of = [&](int chunk) { return Tiles<kKeys>{shared.inputs[chunk & 1]}; };
 
   if (chunks > 0) block.template Fetch<false>(0, tiles_of(0));
+  const Operand panels = Operand::Of(memory.scaled);
   Square state[kSquares];
   block.Enter(state, 1 / kGauge);
   for (int chunk = 0;; ++chunk) {
@@ -45,6 +77,7 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
     Factors factors;
     bool hard = ScaleChunk(block, tiles, memory, factors);
 
+    PublishOperands();
     __syncthreads();
     hard |= PairChunk<T>(chunk, memory);
     Square x, y;
@@ -64,15 +97,19 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
       continue;
     }
     const Left values = tiles.Value(kV).AsLeftT(warp), u = Solve<T>(x, values, memory);
+    if constexpr (kHasWarpgroups) StartUpdate<T>(state, values, u, panels);
     y.AddProduct<T>(values, memory.Pairing(kRk).AsRight());
     y.AddProduct<T>(u, memory.Pairing(kRb).AsRight());
+    y_tile.StoreT(y.Round<T>(), warp);
+    AwaitProducts(), PinState(state);
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) {
-      state[i].template AddProduct<T>(values, memory.Scaled(kScaledK).AsRightT(i));
-      state[i].template AddProduct<T>(u, memory.Scaled(kScaledB).AsRightT(i));
+      if constexpr (!kHasWarpgroups) {
+        state[i].template AddProduct<T>(values, memory.Scaled(kScaledK).AsRightT(i));
+        state[i].template AddProduct<T>(u, memory.Scaled(kScaledB).AsRightT(i));
+      }
       ApplyDecays(state[i], memory.decays + 16 * i);
     }
-    y_tile.StoreT(y.Round<T>(), warp);
   }
   block.Leave(state, kGauge);
   if (saves) block.ClearLastCheckpoint();

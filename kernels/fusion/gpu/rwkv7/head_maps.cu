@@ -13,27 +13,35 @@ namespace {
 using rwkv7::HeadProblem;
 
 constexpr int kThreads = 128;
+constexpr int kMostAcross = 64;  // threads of a walking block that share a token
 
 struct Layout {
   int lanes;  // of a group
   int64_t rows;
-  float* partials;  // [rows, kGrads, heads, head_dim]
+  int band;         // the rows that share a block, a power of two
+  unsigned strips;  // blocks across a token
+  float* partials;  // [bands, kGrads, heads, head_dim], or for MapElements [rows, ...]
 };
 
 // A thread's place, and its way through the tokens. All threads take the same number of turns.
 struct Walker {
   int lane;
+  bool has_head;
   int64_t row, turns;
   Site site;
   int64_t batch_size, seq_len, batch_jump, step_jump;
 
   template <typename Problem>
   __device__ Walker(const Problem& p, const Layout& layout) : seq_len(p.seq_len) {
-    const int64_t group = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / layout.lanes;
-    lane = threadIdx.x % layout.lanes, row = group / p.heads;
+    const int across = kThreads / layout.band;
+    const int64_t head =
+        (int64_t{blockIdx.x % layout.strips} * across + threadIdx.x % across) / layout.lanes;
+    lane = threadIdx.x % layout.lanes;
+    row = int64_t{blockIdx.x / layout.strips} * layout.band + threadIdx.x / across;
     turns = CeilDiv(p.batch_size * seq_len, layout.rows);
-    site = {row / seq_len, row % seq_len, group % p.heads};
-    batch_size = row < layout.rows ? p.batch_size : 0;
+    site = {row / seq_len, row % seq_len, head < p.heads ? head : 0};
+    has_head = head < p.heads;
+    batch_size = has_head && row < layout.rows ? p.batch_size : 0;
     batch_jump = layout.rows / seq_len, step_jump = layout.rows % seq_len;
   }
 
@@ -177,12 +185,19 @@ __global__ void __launch_bounds__(kThreads)
     lane.Run(map, offset, exists);
   }
 
-  if (!lane.HasChannels() || walker.row >= layout.rows) return;
+  __shared__ float sums[kGrads * kWidth][kThreads];
 #pragma unroll
-  for (int i = 0; i < kGrads * kWidth; ++i) {
-    const int64_t row = (walker.row * kGrads + i / kWidth) * p.heads + walker.site.head;
-    layout.partials[row * p.head_dim + lane.channel + i % kWidth] =
-        lane.grads[i % kWidth][i / kWidth];
+  for (int i = 0; i < kGrads * kWidth; ++i)
+    sums[i][threadIdx.x] = lane.grads[i % kWidth][i / kWidth];
+  __syncthreads();
+  if (!lane.HasChannels() || !walker.has_head) return;
+  const int across = kThreads / layout.band;
+  for (int i = threadIdx.x / across; i < kGrads * kWidth; i += layout.band) {
+    float sum = 0;
+    for (int from = threadIdx.x % across; from < kThreads; from += across) sum += sums[i][from];
+    const int64_t row =
+        (int64_t{blockIdx.x / layout.strips} * kGrads + i / kWidth) * p.heads + walker.site.head;
+    layout.partials[row * p.head_dim + lane.channel + i % kWidth] = sum;
   }
 }
 
@@ -233,18 +248,23 @@ void LaunchWalking(Context& context, void (*kernel)(HeadProblem<MapOf>, Layout),
   constexpr int kGrads = MapOf<float>::kGrads;
   const int64_t width = p.heads * p.head_dim, tokens = p.batch_size * p.seq_len;
   LaunchShape shape{dim3(1), dim3(kThreads)};
-  const int64_t resident = int64_t{ResidentBlocks(context, kernel, shape)} * kThreads;
-  Layout layout{lanes, std::min(std::max<int64_t>(resident / (p.heads * lanes), 1), tokens)};
+  const int64_t resident = ResidentBlocks(context, kernel, shape);
+  const int across = NextPowerOfTwo(std::min<int64_t>(p.heads * lanes, kMostAcross));
+  Layout layout{lanes, 0, kThreads / across, unsigned(CeilDiv(p.heads * lanes, across))};
+  const int64_t bands =
+      std::min(std::max<int64_t>(resident / layout.strips, 1), CeilDiv(tokens, layout.band));
+  layout.rows = std::min(bands * layout.band, tokens);
+  const int64_t sums = vectorised ? bands : layout.rows;
   if constexpr (kGrads > 0) {
-    layout.partials = context.Workspace<float>(layout.rows * kGrads * width);
-    if (!vectorised) context.Fill(layout.partials, 0, layout.rows * kGrads * width * sizeof(float));
+    layout.partials = context.Workspace<float>(sums * kGrads * width);
+    if (!vectorised) context.Fill(layout.partials, 0, sums * kGrads * width * sizeof(float));
   }
-  shape.grid = GridOf(CeilDiv(layout.rows * p.heads * lanes, kThreads));
+  shape.grid = GridOf(bands * layout.strips);
   if (tokens > 0) Launch(context, kernel, shape, p, layout);
   if constexpr (kGrads > 0) {
     SumTargets<kGrads> targets;
     std::copy_n(p.grads, kGrads, targets.vectors);
-    SumPartials(context, layout.partials, layout.rows, width, targets);
+    SumPartials(context, layout.partials, sums, width, targets);
   }
 }
 

@@ -17,10 +17,15 @@ bool RunStep(const Context& context, const Problem& problem);
 template <typename T, int kKeys>
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 
-// Points the key inputs' gradients to a workspace with a head for each slice, and afterwards adds
-// those up.
-void SplitKeyGrads(Context& context, Problem& problem, int slices);
-void SumKeyGrads(const Context& context, const Problem& split, const Problem& whole, int slices);
+// Each slice of a head's state gives its own share of the key inputs' gradients. The first slice
+// writes to the gradients themselves, and the others to these, which have a head for each.
+struct KeyShares {
+  TokenView of[kKeyInputs];
+};
+
+KeyShares NewKeyShares(Context& context, const Problem& problem, int others);
+void AddKeyShares(const Context& context, const Problem& problem, const KeyShares& shares,
+                  int others);
 
 // Everything else.
 void RunRecurrent(Context& context, const Problem& problem, const Spans& spans);
