@@ -59,6 +59,7 @@ def cells(make: _Maker, peer: str, shape: tuple[int, int], graph: bool) -> dict[
     rates, peaks = [], []
     for ours in (True, False):
         torch.compiler.reset()
+        torch._C._cuda_clearCublasWorkspaces()  # or only the first contender would pay for them
         before = torch.cuda.memory_allocated()
         try:
             run = _run_of(make, ours, shape)
