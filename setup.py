@@ -13,6 +13,7 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+FLAG_VARIABLES = ("CXXFLAGS", "CUDAFLAGS", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
 def find_nvcc() -> str | None:
@@ -61,7 +62,9 @@ class CMakeBuild(build_ext):
         tree = ROOT / "build" / f"cmake-{sys.implementation.cache_tag}"
         options = cmake_options()
         # When the compiler changes, CMake drops its cache and the other options with it.
-        compilers = " ".join(value for key, value in options.items() if key.endswith("_COMPILER"))
+        parts = [value for key, value in options.items() if key.endswith("_COMPILER")]
+        # It would not notice a change to these variables, and keep the objects built before.
+        compilers = " ".join([*parts, *(os.environ.get(name, "") for name in FLAG_VARIABLES)])
         stamp = tree / "compilers.txt"
         if not stamp.exists() or stamp.read_text() != f"{ROOT} {compilers}":
             shutil.rmtree(tree, ignore_errors=True)
