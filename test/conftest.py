@@ -61,8 +61,11 @@ def is_thorough(item):
     chosen = params.get("runner") or params.get("eager")
     if marker := item.get_closest_marker("thorough"):
         return "mode" not in marker.kwargs or marker.kwargs["mode"] == chosen[1]
-    by_dtype = item.originalname in ("test_case", "test_random_cases")
-    return by_dtype and chosen in runners.SLOWEST and params["dtype"] != "bfloat16"
+    slowest = {
+        "test_case": runners.SLOWEST,
+        "test_random_cases": [*runners.SLOWEST, ("jax", "eager", "cpu")],  # it compiles each shape
+    }
+    return chosen in slowest.get(item.originalname, ()) and params["dtype"] != "bfloat16"
 
 
 def pytest_collection_modifyitems(config, items):

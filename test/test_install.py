@@ -8,11 +8,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 from pathlib import Path
 
 import pytest
 import runners
 from processes import ROOT, run
+
+import seqfuse
 
 NO_FRAMEWORKS = "import sys; sys.modules.update(paddle=None, torch=None, jax=None, keras=None); "
 # Unoptimised kernels are slow, so this makes each timed call once.
@@ -22,6 +25,13 @@ demo.milliseconds = lambda work: (work(), 1.0)[1]
 demo.main()
 """
 PIP_INSTALL = ("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index")
+GENERATED_AND_DATA_FILES = (
+    "py.typed",
+    "_core.pyi",
+    "_specs.py",
+    "jax/adapter/hosts/xla/handler.cc",
+    "keras/functional",
+)
 
 
 def test_importing_the_package_imports_no_framework():
@@ -106,10 +116,27 @@ def test_a_missing_compiler_is_named(source, without_nvcc):
     assert "needs g++ 11 or newer. Install it" in output + errors
 
 
+def test_the_sdist_has_every_source_file(source, tmp_path):
+    folders = ["codegen", "hosts", "infermeta", "kernels", "python", "yaml"]
+    listing = ["git", "ls-files", "CMakeLists.txt", "pyproject.toml", "setup.py", *folders]
+    needed = subprocess.check_output(listing, cwd=source, text=True).splitlines()
+    code = "import sys; from setuptools.build_meta import build_sdist; build_sdist(sys.argv[1])"
+    run("-c", code, tmp_path, cwd=source)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert "kernels/funcs/context.h" in needed
+    assert set(needed) - packed == set()
+
+
+@pytest.mark.parametrize("name", GENERATED_AND_DATA_FILES)
+def test_the_imported_package_is_whole(name):
+    assert (Path(seqfuse.__file__).parent / name).exists()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "route", ["wheel from sdist", pytest.param("git", marks=pytest.mark.thorough)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("route", ["wheel from sdist", "git"])
 def test_an_installed_copy_runs_the_demo(route, source, without_nvcc, tmp_path):
     runners.require_host("paddle")
     package = f"git+{source.as_uri()}"
@@ -128,13 +155,4 @@ def test_an_installed_copy_runs_the_demo(route, source, without_nvcc, tmp_path):
     info, _ = run("-S", "-m", "seqfuse", "info", **options)
     assert f"in {site}" in info
     assert "built without nvcc" in info
-    assert all(
-        (site / "seqfuse" / name).exists()
-        for name in (
-            "py.typed",
-            "_core.pyi",
-            "_specs.py",
-            "jax/adapter/hosts/xla/handler.cc",
-            "keras/functional",
-        )
-    )
+    assert all((site / "seqfuse" / name).exists() for name in GENERATED_AND_DATA_FILES)
