@@ -62,14 +62,14 @@ class CMakeBuild(build_ext):
         tree = ROOT / "build" / f"cmake-{sys.implementation.cache_tag}"
         options = cmake_options()
         # When the compiler changes, CMake drops its cache and the other options with it.
-        parts = [value for key, value in options.items() if key.endswith("_COMPILER")]
+        compilers = [value for key, value in options.items() if key.endswith("_COMPILER")]
         # It would not notice a change to these variables, and keep the objects built before.
-        compilers = " ".join([*parts, *(os.environ.get(name, "") for name in FLAG_VARIABLES)])
-        stamp = tree / "compilers.txt"
-        if not stamp.exists() or stamp.read_text() != f"{ROOT} {compilers}":
+        toolchain = " ".join([*compilers, *(os.environ.get(name, "") for name in FLAG_VARIABLES)])
+        stamp = tree / "toolchain.txt"
+        if not stamp.exists() or stamp.read_text() != f"{ROOT} {toolchain}":
             shutil.rmtree(tree, ignore_errors=True)
             tree.mkdir(parents=True)
-            stamp.write_text(f"{ROOT} {compilers}")
+            stamp.write_text(f"{ROOT} {toolchain}")
         definitions = [f"-D{key}={value}" for key, value in options.items()]
         for arguments in (
             ["-S", str(ROOT), "-B", str(tree), "-G", "Ninja", *definitions],

@@ -116,6 +116,20 @@ def test_a_missing_compiler_is_named(source, without_nvcc):
     assert "needs g++ 11 or newer. Install it" in output + errors
 
 
+@pytest.mark.parametrize("variable", ["CXXFLAGS", "CUDAFLAGS", "NVCC_APPEND_FLAGS"])
+def test_objects_are_kept_only_while_the_flags_stay(variable, source, tmp_path):
+    idle_cmake = tmp_path / "cmake"
+    idle_cmake.write_text("#!/bin/sh\n")
+    idle_cmake.chmod(0o755)
+    options = {"cwd": source, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    run("setup.py", "build_ext", **options, **{variable: "-O0"})
+    (tree,) = source.glob("build/cmake-*")
+    (tree / "kernel.o").touch()
+    for flags, kept in [("-O0", True), (None, False)]:
+        run("setup.py", "build_ext", **options, **{variable: flags})
+        assert (tree / "kernel.o").exists() == kept
+
+
 def test_the_sdist_has_every_source_file(source, tmp_path):
     folders = ["codegen", "hosts", "infermeta", "kernels", "python", "yaml"]
     listing = ["git", "ls-files", "CMakeLists.txt", "pyproject.toml", "setup.py", *folders]
