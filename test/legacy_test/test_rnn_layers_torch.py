@@ -128,10 +128,11 @@ def test_each_kernel_on_a_packed_batch(eager, cell, path, dtype, precision, hidd
         for outer, inner in [(max(lengths), 130), (2, hidden), (2, hidden)]
     )
     states = h if cell == "GRU" else (h, c)
-    wide = tree_map(lambda each: each.double(), (x, states))
+    # The reference runs on the CPU, so that racecheck need not follow cuDNN's many launches.
+    wide = tree_map(lambda each: each.cpu().double(), (x, states))
     assert_same(
         outputs_and_grads(ours, x, states, packer(lengths)),
-        outputs_and_grads(theirs.double(), *wide, packer(lengths)),
+        outputs_and_grads(theirs.cpu().double(), *wide, packer(lengths)),
         rnn_cases.PRECISION_TOLERANCES[precision] if dtype == "float32" else TOLERANCES[dtype],
     )
 
