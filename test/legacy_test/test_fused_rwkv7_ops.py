@@ -113,6 +113,16 @@ def test_a_shift_with_more_spans_than_the_gpu_has_warps(eager, mixes):
     TestFusedTokenShift().check(eager, "float16", shift_case((3, 2051, 1032), mixes, True))
 
 
+@pytest.mark.runners(modes=["eager"], devices=["gpu"])
+@pytest.mark.parametrize("dtype", GPU_DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "mixes"), [((5, 1, 72), 6), ((2, 7, 40), 3), ((3, 901, 1032), 2)]
+)
+def test_the_mixes_of_a_dense_batch_take_turns(eager, dtype, shape, mixes):
+    """The largest x has several stretches, and the last of them is not full."""
+    TestFusedTokenShift().check(eager, dtype, shift_case(shape, mixes, True))
+
+
 def test_bad_bounds_of_a_shift_raise_or_give_nan(eager, monkeypatch):
     test = TestFusedTokenShift()
     inputs = test.rounded(shift_case((1, 3, 8), 1, True, [0, 1, 6]), "float32")

@@ -43,6 +43,8 @@ def test_the_ops_around_it(eager):
     check_last_row(lambda x: eager.F.fused_rwkv7_key(x, x, weight, weight), [x])
     check_last_row(lambda x: [eager.F.fused_rwkv7_output(*[x] * 5, *[weight] * 3)], [x])
     check_last_row(lambda x: eager.F.fused_token_shift(x, weight.flatten()), [x.flatten(2)])
+    mus = [weight.flatten(), -weight.flatten()]
+    check_last_row(lambda x: eager.F.fused_token_shift(x, mus)[0], [x.flatten(2)])
 
 
 def mamba3_inputs(batch_size, seq_len):
