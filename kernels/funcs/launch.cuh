@@ -71,6 +71,30 @@ void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchS
   Check(cudaGetLastError(), "launching a kernel");
 }
 
+// Returns when the stream's previous kernel has ended and its writes can be read.
+__device__ __forceinline__ void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For a kernel that begins with AwaitPreviousKernel. On Hopper its start overlaps that one's end.
+template <typename... Parameters, typename... Arguments>
+void LaunchEarly(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
+                 const Arguments&... arguments) {
+  constexpr int kFirstDriver = 12030;  // whose graphs can hold such a launch
+  int driver;
+  Check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+  if (driver < kFirstDriver || !RunsHopperCode(kernel))
+    return Launch(context, kernel, shape, arguments...);
+  AllowSharedMemory(context.device.index, kernel, shape);
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, &early, 1};
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
 // For a kernel whose blocks wait for each other: it starts only when all of them can run at once.
 template <typename... Parameters>
 void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
