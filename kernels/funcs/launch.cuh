@@ -78,7 +78,15 @@ __device__ __forceinline__ void AwaitPreviousKernel() {
 #endif
 }
 
-// For a kernel that begins with AwaitPreviousKernel. On Hopper its start overlaps that one's end.
+// Once every block has called this or ended, a kernel from LaunchEarly may start.
+__device__ __forceinline__ void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// For a kernel that calls AwaitPreviousKernel before it touches what that one writes. On Hopper its
+// start overlaps that one's end.
 template <typename... Parameters, typename... Arguments>
 void LaunchEarly(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
                  const Arguments&... arguments) {

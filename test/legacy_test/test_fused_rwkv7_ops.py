@@ -123,6 +123,23 @@ def test_the_mixes_of_a_dense_batch_take_turns(eager, dtype, shape, mixes):
     TestFusedTokenShift().check(eager, dtype, shift_case(shape, mixes, True))
 
 
+@pytest.mark.runners(modes=["eager"], devices=["gpu"])
+@pytest.mark.parametrize("dtype", GPU_DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "unused"),
+    [
+        ((1, 8, 8), ()),  # one token too short to lend
+        ((1, 9, 8), ()),
+        ((3, 40, 24), (1,)),
+        ((2, 37, 264), (0,)),
+        ((1, 4096, 8), ()),  # the most sums that it takes
+        ((1, 4097, 8), ()),
+    ],
+)
+def test_the_sums_for_one_mu_borrow_the_gradient_of_x(eager, dtype, shape, unused):
+    TestFusedTokenShift().check(eager, dtype, replace(shift_case(shape, 1, True), unused=unused))
+
+
 def test_bad_bounds_of_a_shift_raise_or_give_nan(eager, monkeypatch):
     test = TestFusedTokenShift()
     inputs = test.rounded(shift_case((1, 3, 8), 1, True, [0, 1, 6]), "float32")

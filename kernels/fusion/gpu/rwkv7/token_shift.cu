@@ -1,9 +1,10 @@
 // Runs common/rwkv7/token_shift.h on the GPU. A thread stays with a few channels, so that it keeps
 // their mu and the sums of its gradient, and takes every `rows`-th span.
 #include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/fast_divisor.h"
 #include "kernels/funcs/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
+#include "kernels/fusion/gpu/rwkv7/plain_shift.h"
+#include "kernels/fusion/gpu/rwkv7/shift_loan.cuh"
 
 namespace seqfuse::gpu {
 namespace {
@@ -17,6 +18,7 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 template <typename T, int kCount>
 struct Channels {
   using Acc = float;
+  using Element = T;
   static constexpr int kWidth = kCount;
   using Fetched = AlignedVector<std::conditional_t<std::is_void_v<T>, float, T>, kWidth>;
 
@@ -55,13 +57,14 @@ struct Layout {
   Spans spans;
   int64_t span, rows;
   unsigned strips;  // blocks across the channels
-  float* partials;  // [CeilDiv(rows, kWarps), kMixes, channels]
+  float* partials;  // [CeilDiv(rows, kWarps), kMixes, channels], or null with a loan
+  Loan loan;
 };
 
-// Adds the warps' sums up, and stores them as row `band` of `partials`.
-template <int kMixes, int kWidth>
-__device__ void StoreSums(const float (&sums)[kMixes][kWidth], float* partials, int64_t band,
-                          int64_t first_channel, int64_t channels) {
+// Adds the warps' sums up, and stores each at `place(mix, channel)`.
+template <int kMixes, int kWidth, typename Place>
+__device__ void StoreSums(const float (&sums)[kMixes][kWidth], int64_t first_channel,
+                          int64_t channels, const Place& place) {
   constexpr int kAcross = kWarpSize * kWidth;
   __shared__ float shared[kWarps][kAcross];
 #pragma unroll
@@ -74,7 +77,7 @@ __device__ void StoreSums(const float (&sums)[kMixes][kWidth], float* partials, 
     for (int i = threadIdx.x; i < kAcross && first_channel + i < channels; i += kThreads) {
       float sum = 0;
       for (const auto& row : shared) sum += row[i];
-      partials[(band * kMixes + mix) * channels + first_channel + i] = sum;
+      *place(mix, first_channel + i) = sum;
     }
   }
 }
@@ -86,16 +89,26 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t band = blockIdx.x / layout.strips, row = band * kWarps + threadIdx.x / kWarpSize;
   const int64_t first_channel = int64_t{blockIdx.x % layout.strips} * kWarpSize * kWidth;
   const Mover mover{first_channel + threadIdx.x % kWarpSize * kWidth};
+  constexpr bool kBorrows = kBackward && kMixes == 1;
   float mu_grads[kMixes][kWidth] = {};
   if (row < layout.rows && mover.first < p.channels) {
     const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.Spoiled());
     const int64_t slots = layout.spans.Slots(layout.span);
     for (int64_t slot = row; slot < slots; slot += layout.rows) {
+      if (kBorrows && slot >= layout.loan.first_slot && slot < layout.loan.end_slot) continue;
       const Span span = layout.spans.AtSlot(slot, layout.span);
       if (span.Exists()) kBackward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
     }
   }
-  if constexpr (kBackward) StoreSums(mu_grads, layout.partials, band, first_channel, p.channels);
+  if constexpr (kBackward) {
+    LetNextKernelStart();
+    StoreSums(mu_grads, first_channel, p.channels, [&](int mix, int64_t channel) {
+      if constexpr (kBorrows) {
+        if (layout.loan) return BorrowedSum<typename Mover::Element>(p, layout.loan, band, channel);
+      }
+      return layout.partials + (band * kMixes + mix) * p.channels + channel;
+    });
+  }
 }
 
 template <typename Mover, int kMixes>
@@ -113,89 +126,20 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   const int64_t slots = spans.Slots(layout.span);
   layout.rows = p.backward ? std::min(slots, most_rows) : slots;
   const int64_t bands = CeilDiv(layout.rows, kWarps);
-  if (p.backward) layout.partials = context.Workspace<float>(bands * kMixes * p.channels);
   shape.grid = GridOf(bands * layout.strips);
+  if constexpr (kMixes == 1) {
+    using T = typename Mover::Element;
+    if (p.backward && (layout.loan = LoanFor<T>(spans, layout.span, bands))) {
+      Launch(context, kernel, shape, p, layout);
+      return LaunchRepay<T>(context, p, layout.loan);
+    }
+  }
+  if (p.backward) layout.partials = context.Workspace<float>(bands * kMixes * p.channels);
   if (bands > 0) Launch(context, kernel, shape, p, layout);
   if (!p.backward) return;
   SumTargets<kMixes> targets;
   std::copy_n(p.mu_grads, kMixes, targets.vectors);
   SumPartials(context, layout.partials, bands, p.channels, targets);
-}
-
-// The tokens of a thread in ShiftPlainly. With one mix, reading x twice would show.
-SEQFUSE_HOST_DEVICE constexpr int StepsOf(bool several_mixes) { return several_mixes ? 2 : 4; }
-
-// The forward pass of a plain call, which has nothing to set up. A thread takes 16 bytes of each
-// token in a run, for the mix `blockIdx.y`.
-//
-// Memory takes one stream of writes faster than several. So the mixes take turns on each stretch of
-// x, `blockIdx.z`, which stays in L2 because their stores are marked to leave it first.
-template <typename T, bool kSeveral>
-__global__ void __launch_bounds__(kThreads)
-    ShiftPlainly(const __grid_constant__ ShiftProblem p, FastDivisor columns, FastDivisor runs,
-                 uint32_t count) {
-  constexpr int kWidth = kWidestAccess / sizeof(T), kSteps = StepsOf(kSeveral);
-  using Vector = AlignedVector<T, kWidth>;
-  const int mix = kSeveral ? blockIdx.y : 0;
-  const uint32_t at = (blockIdx.z * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
-  if (at >= count) return;
-  const auto [run, column] = columns.Divide(at);
-  const auto [batch, index] = runs.Divide(run);
-  const int step = index * kSteps, steps_left = int(p.seq_len) - step;
-  const int64_t channel = int64_t{column} * kWidth;
-  const T* from = p.x.At<T>({batch, step, 0}) + channel;
-  Vector tokens[1 + kSteps] = {};  // from the token before the run on
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i) {
-    if (i == 0 || i < steps_left) tokens[1 + i] = Vector::LoadInput(from + i * p.x.step_stride);
-  }
-  if (step > 0 || p.previous)
-    tokens[0] = Vector::LoadInput(step > 0 ? from - p.x.step_stride
-                                           : p.previous.At<T>({batch, 0, 0}) + channel);
-  const Vector mu = Vector::LoadInput(p.mus[mix].At<T>({}) + channel);
-  T* to = p.mixed[mix].At<T>({}) + p.mixed[0].Offset({batch, step, 0}) + channel;
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i, to += p.channels) {
-    float x[kWidth], before[kWidth], mixed[kWidth];
-    tokens[1 + i].Widen(x), tokens[i].Widen(before), mu.Widen(mixed);
-    for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mixed[c];
-    const Vector rounded = Vector::Round(mixed);
-    kSeveral ? __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(rounded)) : rounded.Store(to);
-    if (i + 1 < steps_left) continue;
-    if (mix == 0) tokens[1 + i].Store(p.last.At<T>({batch, 0, 0}) + channel);
-    return;
-  }
-}
-
-// A stretch of x takes a twelfth of L2. The floor keeps their number within a grid's z axis.
-int BlocksInStretch(const Context& context) {
-  const int bytes = DeviceAttribute(cudaDevAttrL2CacheSize, context.device.index) / 12;
-  return std::max(bytes / (kThreads * StepsOf(true) * kWidestAccess), 256);
-}
-
-// Returns false if the call is not plain.
-template <typename T>
-bool LaunchPlainly(const Context& context, const ShiftProblem& p) {
-  constexpr int kWidth = kWidestAccess / sizeof(T);
-  const auto is_plain = [&](const TokenView& view) {
-    return !view || (view.values.dtype == p.dtype && view.HasVectors(kWidestAccess));
-  };
-  const int64_t count = p.batch_size * p.seq_len * p.channels / kWidth;
-  if (p.backward || p.packed || p.channels % kWidth || count == 0 || count > (1 << 30))
-    return false;
-  if (!is_plain(p.x) || !is_plain(p.previous) || !std::all_of(p.mus, p.mus + kMostMixes, is_plain))
-    return false;
-  for (int mix = 0; mix < p.mixes; ++mix) {
-    if (!p.mus[mix]) return false;
-  }
-  const bool several = p.mixes > 1;
-  const int64_t columns = p.channels / kWidth, runs = CeilDiv(p.seq_len, StepsOf(several)),
-                threads = p.batch_size * runs * columns, blocks = CeilDiv(threads, kThreads);
-  const int64_t stretches = several ? CeilDiv(blocks, BlocksInStretch(context)) : 1;
-  Launch(context, several ? ShiftPlainly<T, true> : ShiftPlainly<T, false>,
-         {dim3(CeilDiv(blocks, stretches), p.mixes, stretches), dim3(kThreads)}, p,
-         FastDivisor(columns), FastDivisor(runs), uint32_t(threads));
-  return true;
 }
 
 template <typename T, int kMixes>
@@ -213,7 +157,7 @@ void RunShift(Context& context, const ShiftProblem& p) {
     using T = decltype(type);
     if constexpr (std::is_same_v<T, double>) {
       throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-    } else if (p.channels > 0 && !LaunchPlainly<T>(context, p)) {
+    } else if (p.channels > 0 && !RunPlainShift(context, p)) {
       const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
       (p.mixes == 1 ? LaunchFor<T, 1> : LaunchFor<T, kMostMixes>)(context, p, spans);
     }
