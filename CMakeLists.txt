@@ -64,5 +64,7 @@ function(install_adapter destination)
     install(FILES ${file} DESTINATION ${destination}/${folder})
   endforeach()
 endfunction()
-install_adapter(_paddle/adapter hosts/paddle/adapter.cc hosts/paddle/direct.h hosts/paddle/tensors.h)
+install_adapter(_paddle/adapter hosts/paddle/adapter.cc hosts/paddle/attributes.h
+                hosts/paddle/eager.h hosts/paddle/memory.cc hosts/paddle/memory.h
+                hosts/paddle/python.h hosts/paddle/tensors.h)
 install_adapter(jax/adapter hosts/xla/handler.cc)

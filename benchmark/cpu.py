@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from paddle.utils.cpp_extension import extension_utils
 
 from examples.demo import mamba3, rope, rwkv7
 from seqfuse._adapters.frameworks import paddle_flags, paddle_library
-from seqfuse._paddle import op
+from seqfuse._paddle.eager import run_custom_op
 from seqfuse.incubate import nn
+from seqfuse.incubate.nn.functional import fused_rope
 
 from . import report
 from .row import OURS, Figures, speedup_cell
@@ -39,15 +40,15 @@ RECURRENT_SHAPES = [(128, 1, 512), (128, 16, 256), (64, 64, 512)]  # length, bat
 
 
 def _race(
-    ours: Callable[[], object], peer: Callable[[], object], repeats: int = 1
+    ours: Callable[[], object], peer: Callable[[], object], calls: int = 1, rounds: int = 7
 ) -> dict[str, str]:
+    """Each contender makes this many calls."""
     times: tuple[list[float], list[float]] = [], []
-    for _ in range(8):
+    for _ in range(1 + rounds):
         for work, own in zip((ours, peer), times, strict=True):
             start = time.perf_counter()
-            for _ in range(repeats):
-                work()
-            own.append((time.perf_counter() - start) / repeats * 1e6)
+            work()
+            own.append((time.perf_counter() - start) / calls * 1e6)
     mine, theirs = (statistics.median(each[1:]) for each in times)
     return {
         OURS: f"{mine:.1f}",
@@ -78,21 +79,32 @@ def _load_bare_op() -> None:
         extension_utils.load_op_meta_info_and_register_op(library)
 
 
-def _host_time(training: bool) -> dict[str, str]:
+def _host_time(training: bool, offsets: Sequence[int]) -> dict[str, str]:
+    """There is a call for each offset."""
     _load_bare_op()
     q, k = paddle.randn([2, 1, 1, 2, 8])
-    ours = partial(nn.functional.fused_rope, q, k, style="half")
-    bare = partial(op.run_custom_op, "bare", q, k)
     q.stop_gradient = k.stop_gradient = not training
-    return _race(ours, bare, repeats=1000)
+
+    def ours() -> None:
+        for offset in offsets:
+            fused_rope(q, k, style="half", offset=offset)
+
+    def bare() -> None:
+        for _ in offsets:
+            run_custom_op("bare", q, k)
+
+    return _race(ours, bare, len(offsets), rounds=50)
 
 
 def rows() -> Iterator[Figures]:
-    # It comes first, since each op in use adds to the time of all.
-    for name, training in (("`fused_rope`", False), ("`fused_rope`, recorded for backward", True)):
-        yield Figures(
-            "A tiny eager call, against a bare custom op", name, partial(_host_time, training)
-        )
+    # These come first, since each op in use adds to the time of all.
+    for name, training, offsets in (
+        ("", False, [0] * 1000),
+        (", recorded for backward", True, [0] * 1000),
+        (", recorded, with a new offset each time", True, range(1000)),
+    ):
+        cells = partial(_host_time, training, offsets)
+        yield Figures("A tiny eager call, against a bare custom op", f"`fused_rope`{name}", cells)
     for training in (False, True):
         table = f"Against plain Paddle ops, {'training' if training else 'forward'}"
         for show in (*rope.shows(), *rwkv7.shows(), *mamba3.shows()):

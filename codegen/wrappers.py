@@ -21,8 +21,11 @@ def wrapper_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.py") if not path.name.startswith("_"))
 
 
-def binding_parameters(op: Op) -> list[str]:
-    """The annotated parameters of an op's generated binding."""
+def binding_parameters(op: Op, positional: bool = False) -> list[str]:
+    """The annotated parameters of an op's generated binding.
+
+    A required attribute after a default needs a keyword. With `positional` the defaults go instead.
+    """
     parameters, after_default = [], False
     for position, tensor in enumerate(op.inputs):
         if all(later.optional for later in op.inputs[position:]):
@@ -36,6 +39,8 @@ def binding_parameters(op: Op) -> list[str]:
         after_default |= attr.default is not None
         default = "" if attr.default is None else f" = {attr.default!r}"
         parameters.append(f"{attr.name}: {attr.type.python}{default}")
+    if positional and "*" in parameters:
+        return [each.partition(" = ")[0] for each in parameters if each != "*"]
     return parameters
 
 

@@ -25,10 +25,10 @@ def test_it_warns_once_and_is_forced_by_the_environment():
     assert errors.count("runs in the framework's own ops, which is slow") == 1
 
 
-@pytest.mark.runners(modes=["eager"], devices=["cpu"])
+@pytest.mark.runners(hosts=["torch", "jax"], modes=["eager"], devices=["cpu"])
 def test_a_device_without_kernels_takes_it(runner, monkeypatch):
+    """Paddle decides when it is imported, so test_paddle_host.py has its test."""
     target, value = {
-        "paddle": ("seqfuse._paddle.op._ROCM", True),
         "torch": ("seqfuse.torch._op._KERNEL_DEVICES", ("meta",)),
         "jax": ("jax.default_backend", lambda: "tpu"),
     }[runner.host]

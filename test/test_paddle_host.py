@@ -1,10 +1,12 @@
 """What Paddle programs rely on besides an op's values."""
 
+import gc
 import inspect
 import itertools
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +20,10 @@ paddle = runners.require_host("paddle")
 
 from codegen.paddle_registrations import registrations  # noqa: E402
 from codegen.parse import read_ops  # noqa: E402
-from seqfuse._adapters.frameworks import paddle_adapter  # noqa: E402
+from seqfuse._adapters.frameworks import paddle_adapter, paddle_flags  # noqa: E402
 from seqfuse._paddle import registry  # noqa: E402
 from seqfuse.incubate.nn import functional as F  # noqa: E402
+from seqfuse.incubate.nn.functional import _ops  # noqa: E402
 
 DATA = ROOT / "test" / "data"
 Q = np.sin(np.arange(96, dtype=np.float32)).reshape(2, 3, 2, 8)
@@ -66,6 +69,16 @@ def test_a_program_for_paddles_own_op_runs_after_install():
     )
     for result in json.loads(output):
         assert_close(np.array(result), expected, 1e-5)
+
+
+def test_a_build_for_rocm_takes_the_fallback():
+    _, errors = run(
+        "-c",
+        "import paddle; paddle.is_compiled_with_rocm = lambda: True; paddle.set_device('cpu')\n"
+        "from seqfuse.incubate.nn import functional as F\n"
+        "x = paddle.ones([1, 1, 1, 2]); assert F.fused_rope(x, style='half')[0].equal_all(x)",
+    )
+    assert "own ops, which is slow: SeqFuse has no kernels for ROCm" in errors
 
 
 def test_our_signature_starts_with_paddles():
@@ -118,7 +131,88 @@ def test_each_choice_of_inputs_gets_its_gradients_from_few_aliases():
         sum((y * y).sum() for y in outputs if y is not None).backward()
         for name in names[: 1 + chosen[0]]:  # a rotation keeps the norm
             assert_close(tensors[name].grad.numpy(), 2 * Q, 1e-5)
-    assert all(len(made) <= 3 for made in registry._aliases.values())
+    assert max(registry._tailored.values(), default=0) <= 2
+
+
+def rope_gradient(**options):
+    q = paddle.to_tensor(Q, stop_gradient=False)
+    (F.fused_rope(q, **options)[0] * paddle.to_tensor(Q[::-1].copy())).sum().backward()
+    return q.grad.numpy()
+
+
+def test_each_recorded_call_keeps_its_own_attributes():
+    """There are more choices than tailored aliases, and each is used twice."""
+    paddle.set_device("cpu")
+    choices = [
+        {"style": "half"},
+        {"style": "half", "offset": 2**40 + 1, "inv_freq": [2**-30, 2**-31]},
+        {"style": "interleaved", "base": 7},
+        {"style": "half", "inv_freq": np.array([1 / 3, 1e-300]), "offset": 1000, "scale": -0.1},
+        {"style": "half", "offset": np.int32(5), "base": np.float32(3)},
+    ]
+    for options in 2 * choices:
+        _, backward = rope.fused_rope(Q.astype(np.float64), **options)
+        assert_close(rope_gradient(**options), backward(Q[::-1].astype(np.float64))["q"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"offset": True}, TypeError, "offset must be an int, a list"),
+        ({"offset": -(2**63)}, ValueError, "offset must fit in 64 bits"),
+        ({"scale": True}, TypeError, "scale must be a number, but is of type bool"),
+        ({"base": -1}, ValueError, "base must be positive"),
+        ({"rotary_dim": 3}, ValueError, "rotary_dim .* must be even"),
+    ],
+)
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_bad_attribute_is_refused_after_a_good_call(options, error, message, recorded):
+    paddle.set_device("cpu")
+    q = paddle.to_tensor(Q, stop_gradient=not recorded)
+    F.fused_rope(q, style="half")
+    with pytest.raises(error, match=f"^fused_rope: {message}"):
+        F.fused_rope(q, style="half", **options)
+
+
+def test_a_kept_graph_runs_backward_twice():
+    paddle.set_device("cpu")
+    q = paddle.to_tensor(Q, stop_gradient=False)
+    for _ in range(2):  # the first call of a kind takes another path
+        loss = F.fused_rope(q, style="half")[0].square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert_close(q.grad.numpy(), 8 * Q, 1e-5)
+
+
+def test_a_call_under_no_grad_is_not_recorded():
+    paddle.set_device("cpu")
+    q = paddle.to_tensor(Q, stop_gradient=False)
+    assert not F.fused_rope(q, style="half")[0].stop_gradient
+    with paddle.no_grad():
+        assert F.fused_rope(q, style="half")[0].stop_gradient
+
+
+@pytest.mark.parametrize("stop_gradient", [False, True])
+def test_eager_calls_keep_no_reference_to_their_arguments(stop_gradient):
+    paddle.set_device("cpu")
+    q, scale = paddle.to_tensor(Q, stop_gradient=stop_gradient), float("1.25")
+
+    def counts_after_calls():
+        out, _ = F.fused_rope(q, style="half", scale=scale)
+        with pytest.raises(ValueError, match="num_kv_heads"):
+            F.fused_rope(q, q[0], style="half", scale=scale)
+        gc.collect()
+        return [sys.getrefcount(x) for x in (q, scale, out)]
+
+    assert counts_after_calls() == counts_after_calls() == counts_after_calls()
+
+
+def test_a_wrapped_binding_takes_keywords_and_defaults():
+    paddle.set_device("cpu")
+    x = paddle.to_tensor(Q[0])
+    expected = F.fused_token_shift(x, x[0, 0])[0].numpy()
+    for outputs in (_ops.fused_token_shift(x, x[0, 0]), _ops.fused_token_shift(x, mu0=x[0, 0])):
+        np.testing.assert_array_equal(outputs[1].numpy(), expected)
 
 
 def all_rotary_ops(ops, q, weight, outputs_of=lambda result: result):
@@ -187,7 +281,8 @@ def test_the_adapter_compiles_against_the_headers_of_a_cuda_build():
     includes = [f"-isystem{top / folder}" for folder in ("include", "include/cccl")]
     adapter = paddle_adapter()
     flags = ["-std=c++17", "-DPADDLE_WITH_CUDA", "-fsyntax-only", f"-I{adapter.sources}"]
-    command = ["g++", *flags, *includes, *adapter.arguments[:-1]]
+    source = adapter.sources / "hosts" / "paddle" / "adapter.cc"
+    command = ["g++", *flags, *includes, *paddle_flags(), source]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
 

@@ -65,6 +65,24 @@ bool Parse(std::string_view text, std::vector<Number>& values) {
   return true;
 }
 
+void Print(bool value, std::string& text) { text += value ? "True" : "False"; }
+void Print(const std::string& value, std::string& text) { text += value; }
+
+// With the fewest digits that read back as the same value.
+template <typename Number>
+void Print(Number value, std::string& text) {
+  char digits[32];
+  text.append(digits, std::to_chars(digits, std::end(digits), value).ptr);
+}
+
+template <typename Number>
+void Print(const std::vector<Number>& values, std::string& text) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (i > 0) text += ',';
+    Print(values[i], text);
+  }
+}
+
 }  // namespace
 
 Call::Call(const OpDef& op) : op(op), inputs(op.inputs.size()), outputs(op.outputs.size()) {
@@ -84,6 +102,12 @@ void Call::SetAttribute(std::string_view setting) {
   }
   throw ValueError(op.name, ": there is no attribute '", name,
                    "'. If a newer SeqFuse saved this program, upgrade SeqFuse");
+}
+
+std::string SettingOf(const char* name, const Attribute& value) {
+  std::string text = std::string(name) + '=';
+  std::visit([&](const auto& held) { Print(held, text); }, value);
+  return text;
 }
 
 const OpDef& FindOp(std::string_view name) {

@@ -56,6 +56,9 @@ struct SEQFUSE_API Call {
   std::vector<Tensor> outputs;
 };
 
+// What Call::SetAttribute reads.
+SEQFUSE_API std::string SettingOf(const char* name, const Attribute& value);
+
 SEQFUSE_API const std::vector<OpDef>& AllOps();  // generated
 SEQFUSE_API const OpDef& FindOp(std::string_view name);
 

@@ -7,17 +7,17 @@
 // placeholder of one element instead, and its list starts with "@absent=" and their names. The
 // gradients of placeholders are placeholders too. No op sees any of them.
 //
-// Each slot costs an eager call time, so an eager alias may leave out some inputs and their
-// gradients. Then its list starts with "@omitted=" and a number with a bit for each.
+// Slots and attributes cost an eager call time. So a tailored alias leaves out some inputs and
+// their gradients, and has no attribute: it stands for one choice of their values.
 #include <array>
-#include <charconv>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "hosts/core/op.h"
-#include "hosts/paddle/direct.h"
+#include "hosts/paddle/eager.h"
 #include "hosts/paddle/tensors.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
@@ -70,24 +70,36 @@ auto Translating(const Action& action) {
   }
 }
 
-// A call, and which of its slots hold placeholders.
+// What a tailored alias stands for.
+struct Tailoring {
+  std::optional<Call> call;  // with the attributes; none for a derivative that does not exist
+  uint64_t omitted = 0;      // a bit for each input of the forward op
+};
+
+constexpr int kMostTailored = 2;  // of one registration; python/_paddle/registry.py keeps to it
+Tailoring tailorings[std::size(kRegistrations)][kMostTailored];
+
+// A call, and which of its slots hold placeholders or are left out.
 class SlottedCall {
  public:
   SlottedCall(const Registration& registration, const Attrs& attrs)
       : call(OpOf(registration)), registration_(registration) {
-    constexpr std::string_view kAbsent = "@absent=", kOmitted = "@omitted=";
+    constexpr std::string_view kAbsent = "@absent=";
     for (std::string_view setting :
          paddle::any_cast<const std::vector<std::string>&>(attrs.at(0))) {
       if (setting.substr(0, kAbsent.size()) == kAbsent) {
         absent_ = Concat(",", setting.substr(kAbsent.size()), ",");
-      } else if (setting.substr(0, kOmitted.size()) == kOmitted) {
-        std::from_chars(setting.data() + kOmitted.size(), setting.data() + setting.size(),
-                        omitted_);
       } else {
         call.SetAttribute(setting);
       }
     }
   }
+
+  SlottedCall(const Registration& registration, const Tailoring& tailoring)
+      : call(CallOf(registration, tailoring)),
+        registration_(registration),
+        omitted_(tailoring.omitted),
+        tailored_(true) {}
 
   // `describe(position, index)` sets the op's input at `index` from Paddle's at `position`.
   template <typename Describe>
@@ -103,6 +115,7 @@ class SlottedCall {
     }
   }
 
+  bool IsTailored() const { return tailored_; }
   bool IsOmitted(const Slot& slot) const { return slot.IsAmong(omitted_); }
 
   bool IsPlaceholder(const Slot& slot) const {
@@ -132,13 +145,19 @@ class SlottedCall {
     return FindOp(registration.op);
   }
 
+  static const Call& CallOf(const Registration& registration, const Tailoring& tailoring) {
+    if (!tailoring.call) Refuse(registration);
+    return *tailoring.call;
+  }
+
   const Registration& registration_;
   std::string absent_;  // names, each between commas
   uint64_t omitted_ = 0;
+  bool tailored_ = false;
 };
 
-void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& kernel) {
-  SlottedCall slotted(registration, kernel.Attrs());
+void RunKernel(const Registration& registration, SlottedCall& slotted,
+               paddle::CustomOpKernelContext& kernel) {
   Call& call = slotted.call;
   std::vector<const paddle::Tensor*> given(call.inputs.size());
   slotted.ReadInputs([&](size_t position, int index) {
@@ -146,6 +165,11 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
     Read(*given[index], call.inputs[index]);
   });
   PaddleContext context(*given[LeadingInput(call)], call.outputs.size());
+  // The outputs of an eager forward call are new, so they can take the memory themselves. Only
+  // Paddle 3 has tailored aliases.
+  const bool fills_results = slotted.IsTailored() && registration.order == 0;
+  for (size_t i = 0; fills_results && i < call.outputs.size(); ++i)
+    context.outputs[i].set_impl(kernel.MutableOutputAt(i)->impl());
   Run(context, call);
 
   size_t position = 0;
@@ -160,11 +184,20 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
       context.Fill(output.data, 0, output.bytes());  // or a check for NaN might find one
     }
     if (output) {
-      paddle::AssignTensorImpl(context.outputs[slot.index], result);
+      if (!fills_results) paddle::AssignTensorImpl(context.outputs[slot.index], result);
     } else if (registration.order == 0) {
       result->set_impl(nullptr);  // which Python sees as a tensor with no axes
     }
   }
+}
+
+template <typename Settings>
+void RunWith(const Registration& registration, const Settings& settings,
+             paddle::CustomOpKernelContext& kernel) {
+  Translating([&] {
+    SlottedCall slotted(registration, settings);
+    RunKernel(registration, slotted, kernel);
+  });
 }
 
 // Paddle infers shapes and dtypes apart. `describe(position, input, optional)` sets what is known.
@@ -179,7 +212,7 @@ auto Infer(const Registration& registration, const Attrs& attrs, const Describe&
   InferMeta(call);
   std::vector<decltype(extract(Tensor{}))> results;
   for (const Slot& slot : registration.outputs) {
-    if (call.op.outputs[slot.index].overwrites >= 0 || slotted.IsOmitted(slot)) continue;
+    if (call.op.outputs[slot.index].overwrites >= 0) continue;
     const bool placeholder = slotted.IsPlaceholder(slot);
     results.push_back(extract(placeholder ? SlottedCall::Placeholder() : call.outputs[slot.index]));
   }
@@ -218,7 +251,11 @@ std::vector<std::string> NamesOf(std::initializer_list<Slot> slots, uint64_t omi
 template <size_t kIndex>
 struct Entries {
   static void Kernel(paddle::CustomOpKernelContext* kernel) {
-    Translating([&] { RunKernel(kRegistrations[kIndex], *kernel); });
+    RunWith(kRegistrations[kIndex], kernel->Attrs(), *kernel);
+  }
+  template <int kWhich>
+  static void Tailored(paddle::CustomOpKernelContext* kernel) {
+    RunWith(kRegistrations[kIndex], tailorings[kIndex][kWhich], *kernel);
   }
   static Shapes Shape(const Shapes& shapes, const std::vector<Shapes>&, const Attrs& attrs) {
     return Translating([&] { return InferShapes(kRegistrations[kIndex], shapes, attrs); });
@@ -241,28 +278,38 @@ std::unordered_map<std::string, std::string> InplaceMap(const Registration& regi
 }
 
 struct Functions {
-  paddle::KernelFunc kernel;
+  paddle::KernelFunc kernel, tailored[kMostTailored];
   paddle::InferShapeFunc shape;
   paddle::InferDtypeFunc dtype;
 };
 
 template <size_t... kIndices>
 constexpr std::array<Functions, sizeof...(kIndices)> FunctionsOf(std::index_sequence<kIndices...>) {
-  return {{{Entries<kIndices>::Kernel, Entries<kIndices>::Shape, Entries<kIndices>::DType}...}};
+  return {{{Entries<kIndices>::Kernel,
+            {Entries<kIndices>::template Tailored<0>, Entries<kIndices>::template Tailored<1>},
+            Entries<kIndices>::Shape,
+            Entries<kIndices>::DType}...}};
+}
+
+constexpr auto kFunctions = FunctionsOf(std::make_index_sequence<std::size(kRegistrations)>());
+
+paddle::OpMetaInfoBuilder Builder(const Registration& registration, const char* name,
+                                  uint64_t omitted = 0) {
+  paddle::OpMetaInfoBuilder builder(name, registration.order);
+  builder.Inputs(NamesOf(registration.inputs, omitted))
+      .Outputs(NamesOf(registration.outputs, omitted))
+      .SetInplaceMap(InplaceMap(registration));
+  return builder;
 }
 
 // Declares an op and its derivatives to Paddle under a name, or without one all ops under their
 // own.
-bool Declare(const char* op = nullptr, const char* name = nullptr, uint64_t omitted = 0) {
-  constexpr auto kFunctions = FunctionsOf(std::make_index_sequence<std::size(kRegistrations)>());
+bool Declare(const char* op = nullptr, const char* name = nullptr) {
   for (size_t i = 0; i < kFunctions.size(); ++i) {
     const Registration& registration = kRegistrations[i];
     if (op && std::string_view(op) != registration.name) continue;
-    paddle::OpMetaInfoBuilder(op ? name : registration.name, registration.order)
-        .Inputs(NamesOf(registration.inputs, omitted))
-        .Outputs(NamesOf(registration.outputs, omitted))
+    Builder(registration, op ? name : registration.name)
         .Attrs({"attributes: std::vector<std::string>"})
-        .SetInplaceMap(InplaceMap(registration))
         .SetKernelFn(kFunctions[i].kernel)
         .SetInferShapeFn(kFunctions[i].shape)
         .SetInferDtypeFn(kFunctions[i].dtype);
@@ -270,23 +317,37 @@ bool Declare(const char* op = nullptr, const char* name = nullptr, uint64_t omit
   return true;
 }
 
+// The settings are valid, and a null pointer ends them.
+void DeclareTailored(std::string_view op, const char* name, int which, uint64_t omitted,
+                     const char* const* settings) {
+  for (size_t i = 0; i < kFunctions.size(); ++i) {
+    const Registration& registration = kRegistrations[i];
+    if (op != registration.name) continue;
+    if (*registration.op) {
+      tailorings[i][which].omitted = omitted;
+      Call& call = tailorings[i][which].call.emplace(FindOp(registration.op));
+      for (const char* const* setting = settings; *setting; ++setting) call.SetAttribute(*setting);
+    }
+    Builder(registration, name, omitted).SetKernelFn(kFunctions[i].tailored[which]);
+  }
+}
+
 [[maybe_unused]] const bool kDeclared = Declare();
 
 }  // namespace
 }  // namespace seqfuse::paddle_host
 
-// python/_paddle/registry.py says why.
-extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name,
-                                                  uint64_t omitted) {
-  seqfuse::paddle_host::Declare(op, name, omitted);
+// python/_paddle/registry.py says why there are aliases.
+extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name) {
+  seqfuse::paddle_host::Declare(op, name);
 }
 
-extern "C" SEQFUSE_API PyObject* seqfuse_direct_function(PyObject* index) {
-  using namespace seqfuse::paddle_host::direct;
-  return FunctionFor<Call>(index);
+extern "C" SEQFUSE_API void seqfuse_declare_tailored(const char* op, const char* name, int which,
+                                                     uint64_t omitted,
+                                                     const char* const* settings) {
+  seqfuse::paddle_host::DeclareTailored(op, name, which, omitted, settings);
 }
 
-extern "C" SEQFUSE_API PyObject* seqfuse_checking_function(PyObject* index) {
-  using namespace seqfuse::paddle_host::direct;
-  return FunctionFor<Check>(index);
+extern "C" SEQFUSE_API PyObject* seqfuse_eager_function(PyObject* binding) {
+  return seqfuse::paddle_host::eager::FunctionFor(binding);
 }

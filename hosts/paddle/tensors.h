@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "hosts/paddle/memory.h"
 #include "kernels/funcs/context.h"
 #include "paddle/common/ddim.h"
-#include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/tensor.h"
 
 // paddle::Tensor::stream(), which only Paddle's CUDA builds have. Naming its symbol here lets the
@@ -53,7 +53,7 @@ inline paddle::DataType ToPaddle(DType dtype) {
 
 // False for None and for an unused output's gradient.
 inline bool IsPresent(const paddle::Tensor& tensor) {
-  return tensor.defined() && (tensor.initialized() || tensor.numel() == 0);
+  return tensor.initialized() || (tensor.defined() && tensor.numel() == 0);
 }
 
 inline Device DeviceOf(const paddle::Tensor& tensor) {
@@ -70,14 +70,16 @@ inline Device DeviceOf(const paddle::Tensor& tensor) {
 }
 
 inline void Read(const paddle::Tensor& from, Tensor& to) {
-  if (!IsPresent(from)) return;
+  const bool has_data = from.initialized();
+  if (!has_data && !IsPresent(from)) return;
   if (!from.is_dense_tensor()) throw TypeError(to.name, " must be a dense tensor");
-  to.SetShape(from.dims().Get(), from.dims().size());
+  const auto& dims = from.dims();
+  to.SetShape(dims.Get(), dims.size());
   if (const auto& strides = from.strides(); strides.size() == to.rank) {
     std::copy_n(strides.Get(), to.rank, to.strides);
   }
   to.dtype = FromPaddle(from.dtype());
-  if (from.initialized()) to.data = const_cast<void*>(from.data());
+  if (has_data) to.data = const_cast<void*>(from.data());
   to.device = DeviceOf(from);
 }
 
@@ -99,23 +101,24 @@ class PaddleContext : public Context {
                        ", which Paddle 2 does not allow. Paddle 3 does");
     }
 #endif
-    outputs[index] = Empty(paddle::IntArray(output.dims, output.rank), output.dtype);
-    if (output.numel() > 0) output.data = outputs[index].data();
+    void* data =
+        Allocate(outputs[index], output.dims, output.rank, ToPaddle(output.dtype), Place());
+    if (output.numel() > 0) output.data = data;
   }
 
+  // On Paddle 3, a dense tensor without memory that is put here beforehand becomes the output.
   std::vector<paddle::Tensor> outputs;
 
  protected:
   void* AllocateWorkspace(int64_t bytes) override {
-    return workspaces_.emplace_back(Empty(paddle::IntArray(&bytes, 1), DType::kUInt8)).data();
+    return Allocate(workspaces_.emplace_back(), &bytes, 1, paddle::DataType::UINT8, Place());
   }
 
   void ReleaseWorkspace() override { workspaces_.pop_back(); }
 
  private:
-  paddle::Tensor Empty(const paddle::IntArray& shape, DType dtype) const {
-    const paddle::Place place = device.kind == Device::kGpu ? leader_.place() : paddle::CPUPlace();
-    return paddle::experimental::empty(shape, ToPaddle(dtype), place);
+  paddle::Place Place() const {
+    return device.kind == Device::kGpu ? leader_.place() : paddle::CPUPlace();
   }
 
   const paddle::Tensor& leader_;

@@ -23,7 +23,7 @@ class Adapter:
     version: str
     supported: str  # the versions, for an error
     sources: Path  # the folder that includes start from
-    arguments: tuple[str, ...]  # for the compiler, with the source file
+    arguments: tuple[str, ...]  # for the compiler, with the source files
     build: tuple[object, ...] = ()  # whatever tells two builds of one version apart
 
     def cached(self) -> Path | None:
@@ -44,7 +44,7 @@ class Adapter:
     def _arguments(self) -> list[str]:
         return [
             *("-std=c++17", f"-I{self.sources}", *self.arguments),
-            *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s"),
+            *("-O2", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-s"),
             *(f"-L{_PACKAGE}", "-lseqfuse", "-Xlinker", "-rpath", "-Xlinker", str(_PACKAGE)),
         ]
 

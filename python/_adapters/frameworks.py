@@ -27,7 +27,8 @@ def paddle_library() -> Path:
 
 def paddle_adapter() -> Adapter:
     paddle, sources, library = require("paddle"), _PACKAGE / "_paddle" / "adapter", paddle_library()
-    arguments = (*paddle_flags(), str(sources / "hosts" / "paddle" / "adapter.cc"), str(library))
+    files = [str(sources / "hosts" / "paddle" / name) for name in ("adapter.cc", "memory.cc")]
+    arguments = (*paddle_flags(), *files, str(library))
     build = (paddle.version.commit, library.stat().st_size)
     return Adapter("Paddle", paddle.__version__, "2.6.2 and 3.3", sources, arguments, build)
 

@@ -36,7 +36,7 @@ def force_fallback(enabled: bool = True) -> Iterator[None]:
     It does not change a program that was traced or compiled before.
     """
     global forced
-    before, forced = forced, enabled
+    before, forced = forced, bool(enabled)
     try:
         yield
     finally:

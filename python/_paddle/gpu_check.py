@@ -7,9 +7,14 @@ with no error.
 from __future__ import annotations
 
 import functools
+import warnings
+from typing import Any
 
 import numpy as np
 import paddle
+from paddle.base import core
+
+pending = bool(paddle.is_compiled_with_cuda())  # until a call on a GPU has been through `warn`
 
 
 @functools.cache
@@ -38,3 +43,19 @@ def gpu_problem(index: int | None = None) -> str | None:
         "the rest of a program is. Install a Paddle 3 GPU wheel: "
         "https://www.paddlepaddle.org.cn/install/quick"
     )
+
+
+def warn(tensor: Any) -> None:
+    """Gives the problem as a warning, if a call on this tensor uses a GPU."""
+    global pending
+    if isinstance(tensor, paddle.Tensor) and paddle.base.framework.in_dygraph_mode():
+        if not tensor.place.is_gpu_place() or core.is_cuda_graph_capturing():
+            return
+        problem = gpu_problem(tensor.place.gpu_device_id())
+    elif paddle.get_device().startswith("gpu"):
+        problem = gpu_problem()
+    else:
+        return
+    pending = False
+    if problem:
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)

@@ -79,6 +79,10 @@ def dtype_name(tensor: Tensor) -> str:
     return "bfloat16" if name == "uint16" else name
 
 
+def meta_of(tensor: Any) -> tuple[list[int], str] | None:
+    return None if tensor is None else (list(tensor.shape), dtype_name(tensor))
+
+
 def indices(values: Sequence[int], like: Tensor) -> Tensor:
     """An int64 tensor on the device of `like`."""
     place = like.place if paddle.in_dynamic_mode() else None

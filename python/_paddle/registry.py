@@ -2,16 +2,17 @@
 
 Every eager call of any custom op copies the descriptions of all that are registered for eager use,
 which for SeqFuse's would take most of its time. So where Paddle allows it, the ops are registered
-only for static programs, and each gets an eager alias at its first eager call. No program records
-an alias.
+only for static programs, and get eager aliases when they are called. No program records an alias.
 
-An absent input costs time as well, so an op's first aliases have only the inputs of their calls.
+Absent inputs and attributes cost time as well. A model calls an op in few ways, so the first ways
+get tailored aliases, which have neither.
 """
 
 from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Sequence
 
 from paddle.base import core
 from paddle.base.framework import OpProtoHolder
@@ -24,14 +25,14 @@ _REGISTER_STATICALLY = "_ZN6paddle9inference25RegisterAllCustomOperatorEb"
 
 _PATH = str(paddle_adapter().path())
 _adapter = ctypes.PyDLL(_PATH)
-# These take an op's place in `_core.all_ops()`; hosts/paddle/direct.h explains the rest.
-_Factory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-direct_function = _Factory(("seqfuse_direct_function", _adapter))
-checking_function = _Factory(("seqfuse_checking_function", _adapter))
+eager_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
+    ("seqfuse_eager_function", _adapter)
+)
 _register_statically = getattr(_adapter, _REGISTER_STATICALLY, None)
 _lock = threading.Lock()
-_aliases: dict[str, set[int]] = {}  # by op, what each of them omits
-_MOST_TAILORED = 2  # for one op, since every alias slows every call
+_general: set[str] = set()
+_tailored: dict[str, int] = {}  # their number, by op
+_MOST_TAILORED = 2  # as in hosts/paddle/adapter.cc; every alias slows every call
 
 if _register_statically:
     for _use_pir in (False, True):
@@ -41,16 +42,29 @@ else:
     extension_utils.load_op_meta_info_and_register_op(_PATH)
 
 
-def eager_alias(op: str, absent: int) -> tuple[str, int]:
-    """The name to call, and the inputs that it omits. Both numbers have a bit for each input."""
+def general_alias(op: str) -> str:
+    """The name for any eager call."""
     if not _register_statically:
-        return op, 0
+        return op
+    alias = f"{op}__eager"
     with _lock:
-        made = _aliases.setdefault(op, set())
-        omitted = absent if absent in made or len(made) < _MOST_TAILORED else 0
-        alias = f"{op}__eager{omitted}"
-        if omitted not in made:
-            _adapter.seqfuse_declare_alias(op.encode(), alias.encode(), ctypes.c_uint64(omitted))
+        if op not in _general:
+            _adapter.seqfuse_declare_alias(op.encode(), alias.encode())
             core.load_op_meta_info_and_register_op(_PATH)
-            made.add(omitted)
-    return alias, omitted
+            _general.add(op)
+    return alias
+
+
+def tailored_alias(op: str, omitted: int, settings: Sequence[str]) -> str | None:
+    """A new name for calls with these valid settings, or None. `omitted` has a bit per input."""
+    with _lock:
+        which = _tailored.get(op, 0)
+        if not _register_statically or which == _MOST_TAILORED:
+            return None
+        _tailored[op], alias = which + 1, f"{op}__eager{which}"
+        texts = (ctypes.c_char_p * (len(settings) + 1))(*[text.encode() for text in settings])
+        _adapter.seqfuse_declare_tailored(
+            op.encode(), alias.encode(), which, ctypes.c_uint64(omitted), texts
+        )
+        core.load_op_meta_info_and_register_op(_PATH)
+    return alias

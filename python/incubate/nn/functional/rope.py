@@ -11,40 +11,34 @@ from numpy.typing import NDArray
 from . import _ops
 from ._ops import Tensor, attributes, host, wrapper
 
+_ALL = -1  # the ops' rotary_dim for None
 
-def _options(
-    op: str,
-    like: Tensor,
-    inv_freq: Any,
-    rotary_dim: int | None,
-    offset: Any,
-    mrope_sections: Sequence[int] | None,
-) -> dict[str, Any]:
-    """Sorts arguments that may be tensors or plain values into the op's inputs and attributes."""
-    options: dict[str, Any] = {}
-    if rotary_dim is not None:
-        options["rotary_dim"] = attributes.as_int(op, "rotary_dim", rotary_dim)
-        if rotary_dim < 0:
-            raise ValueError(f"{op}: rotary_dim must be None or at least 0, but is {rotary_dim}")
-    if inv_freq is not None:
-        inv_freq = host.traced(inv_freq)
-        if host.is_tensor(inv_freq):
-            options["inv_freq"] = inv_freq
-        else:
-            options["frequencies"] = attributes.as_floats(op, "inv_freq", inv_freq)
-            if not options["frequencies"] and options.setdefault("rotary_dim", 0):
-                raise ValueError(f"{op}: inv_freq must have rotary_dim / 2 values, but is empty")
-    if type(offset) is int or attributes.is_int(offset):
-        options["offset"] = offset
-    elif host.is_tensor(offset):
-        options["offsets"] = offset
-    elif not isinstance(offset, (list, tuple, np.ndarray)):
+
+def _frequencies(op: str, inv_freq: Any, rotary_dim: Any) -> tuple[Any, Sequence[float], int]:
+    """inv_freq as the op's input or else as its attribute, and rotary_dim."""
+    if rotary_dim is None:
+        rotary_dim = _ALL
+    elif (rotary_dim := attributes.as_int(op, "rotary_dim", rotary_dim)) < 0:
+        raise ValueError(f"{op}: rotary_dim must be None or at least 0, but is {rotary_dim}")
+    if inv_freq is None or host.is_tensor(inv_freq := host.traced(inv_freq)):
+        return inv_freq, (), rotary_dim
+    frequencies = attributes.as_floats(op, "inv_freq", inv_freq)
+    if not frequencies and rotary_dim > 0:
+        raise ValueError(f"{op}: inv_freq must have rotary_dim / 2 values, but is empty")
+    return None, frequencies, rotary_dim if frequencies else 0
+
+
+def _offsets(op: str, offset: Any, like: Tensor) -> tuple[Any, int]:
+    """offset as the op's input, or else as its attribute."""
+    if attributes.is_int(offset):
+        return None, offset
+    if host.is_tensor(offset):
+        return offset, 0
+    if not isinstance(offset, (list, tuple, np.ndarray)):
         raise attributes.wrong_type(op, "offset", "an int, a list of ints or a tensor", offset)
-    elif host.is_tensor(like):
-        options["offsets"] = host.indices(attributes.as_ints(op, "offset", offset), like)
-    if mrope_sections is not None:
-        options["mrope_sections"] = mrope_sections
-    return options
+    if not host.is_tensor(like):
+        return None, 0  # the op refuses it
+    return host.indices(attributes.as_ints(op, "offset", offset), like), 0
 
 
 @wrapper
@@ -88,18 +82,29 @@ def fused_rope(
     k_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor | None]:
+    table, frequencies, channels = (
+        (None, (), _ALL)
+        if inv_freq is None and rotary_dim is None
+        else _frequencies("fused_rope", inv_freq, rotary_dim)
+    )
+    offsets, start = (None, offset) if type(offset) is int else _offsets("fused_rope", offset, q)
     return _ops.fused_rope(
         q,
         k,
-        position_ids=position_ids,
-        cu_seqlens=cu_seqlens,
-        q_norm=q_norm,
-        k_norm=k_norm,
-        style=style,
-        base=base,
-        scale=scale,
-        norm_eps=norm_eps,
-        **_options("fused_rope", q, inv_freq, rotary_dim, offset, mrope_sections),
+        table,
+        position_ids,
+        offsets,
+        cu_seqlens,
+        q_norm,
+        k_norm,
+        style,
+        base,
+        frequencies,
+        channels,
+        scale,
+        start,
+        () if mrope_sections is None else mrope_sections,
+        norm_eps,
     )
 
 
@@ -122,17 +127,30 @@ def fused_qkv_rope(
     k_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    table, frequencies, channels = (
+        (None, (), _ALL)
+        if inv_freq is None and rotary_dim is None
+        else _frequencies("fused_qkv_rope", inv_freq, rotary_dim)
+    )
+    offsets, start = (
+        (None, offset) if type(offset) is int else _offsets("fused_qkv_rope", offset, qkv)
+    )
     return _ops.fused_qkv_rope(
         qkv,
-        position_ids=position_ids,
-        cu_seqlens=cu_seqlens,
-        q_norm=q_norm,
-        k_norm=k_norm,
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
-        style=style,
-        base=base,
-        scale=scale,
-        norm_eps=norm_eps,
-        **_options("fused_qkv_rope", qkv, inv_freq, rotary_dim, offset, mrope_sections),
+        table,
+        position_ids,
+        offsets,
+        cu_seqlens,
+        q_norm,
+        k_norm,
+        num_heads,
+        num_kv_heads,
+        style,
+        base,
+        frequencies,
+        channels,
+        scale,
+        start,
+        () if mrope_sections is None else mrope_sections,
+        norm_eps,
     )

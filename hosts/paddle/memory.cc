@@ -1,0 +1,28 @@
+// It is compiled apart because, with PADDLE_WITH_CUDA, these headers need cuDNN's and cuBLAS's.
+#include "hosts/paddle/memory.h"
+
+#ifdef SEQFUSE_PADDLE_2
+#include "paddle/phi/api/include/api.h"
+#else
+#include "paddle/phi/api/include/context_pool.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
+#endif
+
+namespace seqfuse::paddle_host {
+
+void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::DataType dtype,
+               const paddle::Place& place) {
+#ifdef SEQFUSE_PADDLE_2  // where the size of a DenseTensor depends on how Paddle was built
+  tensor = paddle::experimental::empty(paddle::IntArray(dims, rank), dtype, place);
+  return tensor.data();
+#else
+  // Paddle's `empty` does the same, but spends most of its time on finding its kernel.
+  if (!tensor.impl()) tensor.set_impl(std::make_shared<phi::DenseTensor>());
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  dense.Resize(phi::DDim(dims, rank));
+  return paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(&dense, dtype);
+#endif
+}
+
+}  // namespace seqfuse::paddle_host
