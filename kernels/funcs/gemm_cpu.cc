@@ -28,6 +28,22 @@ const SharedLibrary& OpenBlas() {
   return library;
 }
 
+// OpenBLAS would first copy the panel, which for so few rows takes longer than the product.
+constexpr int kMostPlainRows = 3;
+
+template <typename T>
+SEQFUSE_VECTORISED void RowTimesPanel(const T* row, const T* panel, int64_t depth, T* out) {
+  // Left to itself, the compiler would vectorise along the depth.
+  typedef T Vector __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
+  constexpr int kVectors = kPanelColumns * sizeof(T) / sizeof(Vector);
+  Vector sums[kVectors] = {};
+  for (int64_t i = 0; i < depth; ++i, panel += kPanelColumns) {
+    for (int v = 0; v < kVectors; ++v)
+      sums[v] += row[i] * reinterpret_cast<const Vector*>(panel)[v];
+  }
+  for (int v = 0; v < kVectors; ++v) reinterpret_cast<Vector*>(out)[v] = sums[v];
+}
+
 template <typename T>
 void Multiply(const Context& context, const Matrix& out, const Matrix& a, const Panels& b) {
   static const auto gemm =
@@ -44,6 +60,14 @@ void Multiply(const Context& context, const Matrix& out, const Matrix& a, const 
     const Matrix right = b.Columns(column, columns);
     const int b_pitch = b.data ? right.pitch : whole_pitch;
     const bool direct = out.dtype == a.dtype && a.columns > 0;
+    if (direct && b.data && !a.transposed && rows <= kMostPlainRows && columns == kPanelColumns) {
+      for (int i = 0; i < rows; ++i) {
+        RowTimesPanel(static_cast<const T*>(a.Rows(row + i, 1).data),
+                      static_cast<const T*>(right.data), depth,
+                      static_cast<T*>(block.Rows(i, 1).data));
+      }
+      return;
+    }
     std::vector<T> wide(direct ? 0 : rows * columns);
     if (a.columns > 0) {
       gemm(kRowMajor, a.transposed ? kTransposed : kPlain, right.transposed ? kTransposed : kPlain,

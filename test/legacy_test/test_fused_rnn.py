@@ -206,6 +206,14 @@ def test_one_token_in_a_wide_layer(eager, cell, optional, dtype, batch_size, inp
 
 
 @each_cell
+@pytest.mark.runners(modes=["eager"], devices=["cpu"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("batch_size", [1, 3, 4])
+def test_few_rows_times_whole_and_partial_panels(eager, cell, dtype, batch_size):
+    TESTS[cell].check(eager, dtype, make_case(cell, (batch_size, 9, 4, 70)))
+
+
+@each_cell
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(("batch_size", "time_major"), [(1, False), (3, True)])
 def test_y_serves_as_the_previous_h(eager, cell, reverse, batch_size, time_major):
