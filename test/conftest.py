@@ -7,8 +7,6 @@ import os
 
 import pytest
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers' idle threads would hold each other up
-    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", SEQFUSE_NUM_THREADS="2")
 os.environ.setdefault("KERAS_BACKEND", "torch")
 os.environ.update(JAX_ENABLE_X64="1", JAX_NUM_CPU_DEVICES="4")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is most of JAX's time here
@@ -36,6 +34,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The workers' idle threads would hold each other up. They must start with these, since a plugin
+    # may load NumPy's BLAS before this file.
+    if config.getoption("numprocesses", None):
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", SEQFUSE_NUM_THREADS="2")
     runners.chosen_hosts = config.getoption("host") or list(runners.MODES)
     config.addinivalue_line("markers", "runners(hosts, modes, devices): limits `runner`")
     config.addinivalue_line("markers", "slow: builds the package or runs a whole model")
