@@ -41,6 +41,15 @@ def _offsets(op: str, offset: Any, like: Tensor) -> tuple[Any, int]:
     return host.indices(attributes.as_ints(op, "offset", offset), like), 0
 
 
+def _options(
+    op: str, like: Tensor, inv_freq: Any, rotary_dim: Any, offset: Any
+) -> tuple[Any, Sequence[float], int, Any, int]:
+    """The results of `_frequencies` and `_offsets`."""
+    if inv_freq is None and rotary_dim is None and type(offset) is int:  # to save host time
+        return None, (), _ALL, None, offset
+    return *_frequencies(op, inv_freq, rotary_dim), *_offsets(op, offset, like)
+
+
 @wrapper
 def fused_rotary_position_embedding(
     q: Tensor,
@@ -82,12 +91,9 @@ def fused_rope(
     k_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor | None]:
-    table, frequencies, channels = (
-        (None, (), _ALL)
-        if inv_freq is None and rotary_dim is None
-        else _frequencies("fused_rope", inv_freq, rotary_dim)
+    table, frequencies, channels, offsets, start = _options(
+        "fused_rope", q, inv_freq, rotary_dim, offset
     )
-    offsets, start = (None, offset) if type(offset) is int else _offsets("fused_rope", offset, q)
     return _ops.fused_rope(
         q,
         k,
@@ -127,13 +133,8 @@ def fused_qkv_rope(
     k_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    table, frequencies, channels = (
-        (None, (), _ALL)
-        if inv_freq is None and rotary_dim is None
-        else _frequencies("fused_qkv_rope", inv_freq, rotary_dim)
-    )
-    offsets, start = (
-        (None, offset) if type(offset) is int else _offsets("fused_qkv_rope", offset, qkv)
+    table, frequencies, channels, offsets, start = _options(
+        "fused_qkv_rope", qkv, inv_freq, rotary_dim, offset
     )
     return _ops.fused_qkv_rope(
         qkv,
