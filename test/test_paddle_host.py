@@ -4,6 +4,7 @@ import gc
 import inspect
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -72,13 +73,15 @@ def test_a_program_for_paddles_own_op_runs_after_install():
 
 
 def test_a_build_for_rocm_takes_the_fallback():
-    _, errors = run(
+    output, errors = run(
         "-c",
         "import paddle; paddle.is_compiled_with_rocm = lambda: True; paddle.set_device('cpu')\n"
         "from seqfuse.incubate.nn import functional as F\n"
-        "x = paddle.ones([1, 1, 1, 2]); assert F.fused_rope(x, style='half')[0].equal_all(x)",
+        f"print(F.fused_rope(paddle.to_tensor({Q.tolist()}), style='half')[0].tolist())",
     )
-    assert "own ops, which is slow: SeqFuse has no kernels for ROCm" in errors
+    assert re.search("RuntimeWarning: .* which is slow: SeqFuse has no kernels for ROCm", errors)
+    (expected, _), _ = rope.fused_rope(Q.astype(np.float64), style="half")
+    assert_close(np.array(json.loads(output)), expected, 1e-5)
 
 
 def test_our_signature_starts_with_paddles():

@@ -35,9 +35,13 @@ def absent_among(inputs: Sequence[Any]) -> int:
 
 
 class EagerOp:
-    def __init__(self, spec: Spec, custom_op: Callable[[int], str]) -> None:
-        """`custom_op` gives the registered name for a call that lacks some inputs."""
+    def __init__(self, spec: Spec, custom_op: Callable[[int], str], may_lack: list[int]) -> None:
+        """`custom_op` gives the registered name for a call that lacks some inputs.
+
+        `may_lack` has the indices of the optional outputs.
+        """
         self._spec, self._custom_op, self._core = spec, custom_op, _core.find_op(spec.name)
+        self._may_lack = may_lack
         targets, inputs = spec.differentiable, range(len(spec.inputs))
         self._constant = sum(1 << index for index in inputs if targets and index not in targets)
         self._forms: list[_Form] = []
@@ -70,9 +74,7 @@ class EagerOp:
         return function
 
     def run(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Sequence[Any]:
-        """Any call whose arguments have the right types."""
-        if outputs := self.shortcut(*inputs, *attrs):
-            return outputs
+        """A call that the shortcut declined, and whose arguments have the right types."""
         spec, absent = self._spec, absent_among(inputs)
         for index in spec.overwritten.values():
             if not inputs[index].is_contiguous():  # Paddle would update a copy
@@ -90,11 +92,15 @@ class EagerOp:
         else:
             arguments = [form.name, *[x for x in given if x is not None]]
         try:
-            return [y if y is not None and y.shape else None for y in run_custom_op(*arguments)]
+            outputs: list[Any] = run_custom_op(*arguments)
         except ValueError as error:
             if ours := _OUR_ERROR.search(str(error)):
                 raise _ERROR_TYPES[ours[1]](ours[2]) from None
             raise
+        for index in self._may_lack:  # Paddle returns an absent output as a tensor with no axes
+            if outputs[index] is not None and not outputs[index].shape:
+                outputs[index] = None
+        return outputs
 
     def _form(self, inputs: Sequence[Any], absent: int, attrs: tuple[Any, ...]) -> _Form:
         for form in self._forms:

@@ -42,15 +42,18 @@ class Op:
         self._costly = sum(1 << index for index in costly)
         self._input_slots = input_slots
         self._output_slots = output_slots
-        self.eager = eager.EagerOp(spec, self._custom_op)
+        may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
+        self.eager = eager.EagerOp(spec, self._custom_op, may_lack)
 
     def call(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Sequence[Tensor | None]:
+        if gpu_check.pending:
+            gpu_check.warn(inputs[self._leads[0]])
+        if len(self._leads) > 1 and autocasting():
+            inputs = self._promote(inputs)
         if outputs := self.eager.shortcut(*inputs, *attrs):
             return outputs
         self._spec.check_inputs(inputs, is_tensor, "a Paddle tensor")
-        if gpu_check.pending:
-            gpu_check.warn(inputs[self._leads[0]])
-        inputs, dynamic = self._promote(inputs), in_dygraph_mode()
+        dynamic = in_dygraph_mode()
         if dynamic and self._overwritten and expects_backward(inputs):
             raise needs_no_grad(self._name)
         if any(map(_is_dist, inputs)):
@@ -120,9 +123,7 @@ class Op:
 
     def _promote(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Under `auto_cast`, data inputs of mixed precision meet in float32."""
-        leads = [index for index in self._leads if inputs[index] is not None]
-        if len(leads) < 2 or not autocasting():
-            return inputs
+        leads = [index for index in self._leads if is_tensor(inputs[index])]
         dtypes = {dtype_name(inputs[index]) for index in leads}
         if len(dtypes) < 2 or not dtypes <= {"float16", "bfloat16", "float32"}:
             return inputs
