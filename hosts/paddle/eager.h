@@ -34,8 +34,17 @@ inline bool IsLinked() {
 }
 
 // The items of the tuples that python/_paddle/eager.py makes and explains.
-enum Binding { kOpIndex, kForms, kRunCustomOp, kFallback, kGpuCheck, kResults, kOtherwise };
-enum Form { kName, kAbsent, kConstant, kAttrs };
+enum Binding {
+  kOpIndex,
+  kConstant,
+  kForms,
+  kRunCustomOp,
+  kFallback,
+  kGpuCheck,
+  kResults,
+  kOtherwise
+};
+enum Form { kName, kAbsent, kAttrs };
 
 class EagerCall {
  public:
@@ -64,10 +73,11 @@ class EagerCall {
       updates = true;
     }
     if (!recorded && !updates) return RunDirectly();
+    if (Bits(Bound(kConstant)) & tracked) return {};
     PyObject* forms = Bound(kForms);
     for (ssize_t i = 0, size = PyList_Size(forms); i < size; ++i) {
       PyObject* form = PyList_GetItem(forms, i);
-      if (Bits(form, kAbsent) != absent || Bits(form, kConstant) & tracked) continue;
+      if (Bits(PyTuple_GetItem(form, kAbsent)) != absent) continue;
       PyObject *name = PyTuple_GetItem(form, kName), *attrs = PyTuple_GetItem(form, kAttrs);
       if (IsNone(attrs)) {
         const Owned settings = Settings();
@@ -107,9 +117,7 @@ class EagerCall {
     return results;
   }
 
-  static uint64_t Bits(PyObject* form, Form item) {
-    return PyLong_AsLongLong(PyTuple_GetItem(form, item));
-  }
+  static uint64_t Bits(PyObject* number) { return PyLong_AsLongLong(number); }
 
   bool HasAttributes(PyObject* values) const {
     for (size_t i = 0; i < op_.attrs.size(); ++i) {

@@ -22,11 +22,10 @@ ROCM = paddle.is_compiled_with_rocm()
 
 
 class _Form(NamedTuple):
-    """The custom op for some calls. hosts/paddle/eager.h reads it. A number has a bit per input."""
+    """The custom op for some calls. hosts/paddle/eager.h reads it."""
 
     name: str
-    absent: int
-    constant: int  # these get no gradient
+    absent: int  # a bit for each input
     attrs: tuple[Any, ...] | None  # those of a tailored alias
 
 
@@ -43,6 +42,7 @@ class EagerOp:
         self._spec, self._custom_op, self._core = spec, custom_op, _core.find_op(spec.name)
         self._may_lack = may_lack
         targets, inputs = spec.differentiable, range(len(spec.inputs))
+        # A bit for each input that gets no gradient.
         self._constant = sum(1 << index for index in inputs if targets and index not in targets)
         self._forms: list[_Form] = []
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
@@ -67,9 +67,9 @@ class EagerOp:
         self, results: int | tuple[int, ...], otherwise: Callable[..., Any] | None
     ) -> Callable[..., Any]:
         """That of hosts/paddle/eager.h. It returns these outputs, or else calls `otherwise`."""
-        place = _core.all_ops().index(self._core)
+        op = _core.all_ops().index(self._core), self._constant, self._forms
         function: Callable[..., Any] = registry.eager_function(
-            (place, self._forms, run_custom_op, _fallback, gpu_check, results, otherwise)
+            (*op, run_custom_op, _fallback, gpu_check, results, otherwise)
         )
         return function
 
@@ -109,9 +109,9 @@ class EagerOp:
         self._core.infer_meta([meta_of(x) for x in inputs], attrs)  # so a bad call takes no alias
         op = self._custom_op(absent)
         if name := registry.tailored_alias(op, absent, self._spec.settings(attrs)):
-            form = _Form(name, absent, self._constant, attrs)
+            form = _Form(name, absent, attrs)
         else:
-            form = _Form(registry.general_alias(op), absent, self._constant, None)
+            form = _Form(registry.general_alias(op), absent, None)
         self._forms.append(form)
         return form
 
