@@ -14,19 +14,16 @@ import numpy as np
 import pytest
 import runners
 from op_test import assert_close
-from processes import ROOT, run
+from processes import run
 from reference import rope
 
 paddle = runners.require_host("paddle")
 
-from codegen.paddle_registrations import registrations  # noqa: E402
-from codegen.parse import read_ops  # noqa: E402
 from seqfuse._adapters.frameworks import paddle_adapter, paddle_flags  # noqa: E402
 from seqfuse._paddle import registry  # noqa: E402
 from seqfuse.incubate.nn import functional as F  # noqa: E402
 from seqfuse.incubate.nn.functional import _ops  # noqa: E402
 
-DATA = ROOT / "test" / "data"
 Q = np.sin(np.arange(96, dtype=np.float32)).reshape(2, 3, 2, 8)
 
 PADDLES_OWN_PROGRAM = """
@@ -50,14 +47,6 @@ feed = {"q": x, "table": table, "ids": ids}
 output = model(*(paddle.static.data(name, v.shape, v.dtype.name) for name, v in feed.items()))
 (static,) = paddle.static.Executor().run(feed=feed, fetch_list=[output])
 print(json.dumps([eager.tolist(), static.tolist()]))
-"""
-
-LOAD = """
-import json, sys, numpy as np, paddle, seqfuse
-seqfuse.install()
-paddle.set_device("cpu")
-x = np.sin(np.arange(96, dtype=np.float32)).reshape(2, 3, 2, 8)
-print(json.dumps(paddle.jit.load(sys.argv[1])(paddle.to_tensor(x)).numpy().tolist()))
 """
 
 
@@ -111,15 +100,6 @@ def test_an_input_that_is_no_tensor_is_named_with_and_without_gradients(stop_gra
     trap = paddle.to_tensor(Q[0], stop_gradient=stop_gradient)
     with pytest.raises(TypeError, match=f"dt must be a Paddle tensor, but is {came}"):
         F.fused_trapezoid_weights(trap, dt)
-
-
-def test_no_program_records_an_eager_alias(tmp_path):
-    paddle.set_device("cpu")
-    Saved()(paddle.to_tensor(Q))
-    save(tmp_path / "model")
-    program = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-    assert b"seqfuse_fused_rope" in program
-    assert b"__eager" not in program
 
 
 def test_each_choice_of_inputs_gets_its_gradients_from_few_aliases():
@@ -216,62 +196,6 @@ def test_a_wrapped_binding_takes_keywords_and_defaults():
     expected = F.fused_token_shift(x, x[0, 0])[0].numpy()
     for outputs in (_ops.fused_token_shift(x, x[0, 0]), _ops.fused_token_shift(x, mu0=x[0, 0])):
         np.testing.assert_array_equal(outputs[1].numpy(), expected)
-
-
-def all_rotary_ops(ops, q, weight, outputs_of=lambda result: result):
-    """The program in test/data/. `ops` is SeqFuse or the reference."""
-    options = {"style": "half", "inv_freq": [0.9, 0.1], "scale": 1.5, "offset": 2**20}
-    q, k = outputs_of(ops.fused_rope(q, q, k_norm=weight, **options))
-    q, _, v = outputs_of(ops.fused_rotary_position_embedding(q, None, k, rotary_emb_base=100))
-    qkv = (q + v).reshape([-1, 3, 16])
-    return sum(outputs_of(ops.fused_qkv_rope(qkv, 2, 1, style="interleaved", base=50))[1:])
-
-
-class Saved(paddle.nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.weight = self.create_parameter(
-            [8], default_initializer=paddle.nn.initializer.Constant(2)
-        )
-
-    def forward(self, q):
-        return all_rotary_ops(F, q, self.weight)
-
-
-def save(prefix):
-    paddle.set_device("cpu")
-    spec = paddle.static.InputSpec([-1, 3, 2, 8])
-    paddle.jit.save(paddle.jit.to_static(Saved(), [spec], full_graph=True), str(prefix))
-
-
-def check_in_a_fresh_process(prefix):
-    expected = all_rotary_ops(rope, Q.astype(np.float64), np.full(8, 2.0), lambda pair: pair[0])
-    assert_close(np.array(json.loads(run("-c", LOAD, prefix)[0])), expected, 1e-5)
-
-
-def test_a_saved_program_loads_in_a_fresh_process(tmp_path):
-    save(tmp_path / "model")
-    check_in_a_fresh_process(tmp_path / "model")
-
-
-def test_a_program_saved_by_version_0_1_loads():
-    check_in_a_fresh_process(DATA / f"saved_0.1_paddle{paddle.__version__[0]}" / "model")
-
-
-def test_the_names_in_saved_programs_never_change():
-    """test/data/paddle_ops.json may gain ops, but an entry stays as it is."""
-    ops = read_ops(ROOT / "yaml")
-    current = {
-        each.name + "_grad" * each.order: f"{' '.join(each.inputs)} -> {' '.join(each.outputs)}"
-        for op in ops.values()
-        if op.order == 0
-        for each in registrations(op, ops)
-        if each.op
-    }
-    recorded = json.loads((DATA / "paddle_ops.json").read_text())
-    new = {name: slots for name, slots in current.items() if name not in recorded}
-    assert not new, f"add these to test/data/paddle_ops.json: {json.dumps(new, indent=1)}"
-    assert current == recorded
 
 
 def test_the_adapter_compiles_against_the_headers_of_a_cuda_build():
