@@ -130,7 +130,7 @@ def measure(row: Row, bytes_per_microsecond: float) -> dict[str, Any]:
         "table": row.table,
         "name": row.name,
         "note": row.note,
-        "limit_us": round(row.traffic / bytes_per_microsecond, 2) if row.traffic else None,
+        "limit_us": round(row.limit(bytes_per_microsecond), 2),
         "copy_us": round(times["copy"], 2) if row.traffic else None,
         "us": {name: round(times[name], 2) for name in runs},
         "peak_bytes": {name: peak_bytes(run) for name, run in runs.items()},

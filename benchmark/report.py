@@ -41,9 +41,9 @@ def _cells(row: Record, peers: list[str]) -> dict[str, str]:
         absent = "missing" if name in row["missing"] else ""
         cells[name] = _time(row["us"][name]) if name in row["us"] else absent
     cells["Speed-up"] = speedup_cell(ratio) if ratio else ""
-    if row["limit_us"]:
+    if row["copy_us"] is not None:
         cells["Of a copy"] = f"{row['copy_us'] / ours:.0%}"
-        cells["Of the limit"] = f"{row['limit_us'] / ours:.0%}"
+    cells["Of the limit"] = f"{row['limit_us'] / ours:.0%}"
     # A graph's replay allocates nothing, so its memory is that of the call that it recorded.
     peaks = [
         row["peak_bytes"][name.removesuffix(", graph")] / 2**20 for name in (OURS, peer) if name
@@ -72,7 +72,7 @@ def markdown(result: Record) -> str:
         )
         peers = [name for name in dict.fromkeys(names) if name != OURS]
         table = [_cells(row, peers) for row in rows]
-        header = list(table[0])
+        header = list(dict.fromkeys(key for cells in table for key in cells))
         lines += ["", f"### {title}", "", f"| {' | '.join(header)} |"]
         lines.append("|---|" + "--:|" * (len(header) - 1))
         lines += [f"| {' | '.join(cells.get(key, '') for key in header)} |" for cells in table]

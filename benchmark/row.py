@@ -30,10 +30,15 @@ class Row:
     contenders: Mapping[str, Contender]  # OURS, and the peers
     tolerance: float  # of the relative L2 difference from `exact`, or else from each peer
     traffic: int = 0  # the bytes that a memory-bound op cannot avoid moving
+    latency: float = 0  # or the microseconds that a serial op cannot avoid waiting
     note: str = ""  # such as the path that our op takes
     peers_may_decline: bool = False  # with NotImplementedError, when they first run
     # Makes a part of each result in float64, from the contenders' seed; and the index of that part.
     exact: tuple[Run, tuple[slice, ...]] | None = None
+
+    def limit(self, bytes_per_microsecond: float) -> float:
+        """The least microseconds that the row could take."""
+        return max(self.traffic / bytes_per_microsecond, self.latency)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import runners
 
 torch = runners.require_host("torch")
 
-from benchmark import measure, triton_tuning  # noqa: E402
+from benchmark import measure, report, triton_tuning  # noqa: E402
 from benchmark.__main__ import run_family  # noqa: E402
-from benchmark.row import Figures  # noqa: E402
+from benchmark.row import OURS, Figures, Row  # noqa: E402
 
 
 def wrong():
@@ -47,3 +47,21 @@ def test_the_chosen_rows_are_saved(tmp_path):
     assert run_family("made_up", "good", tmp_path) == (2, [])
     rows = json.loads((tmp_path / "made_up.json").read_text())["rows"]
     assert [row["cells"] for row in rows] == [{"Time": "1"}, {"Time": "3"}]
+
+
+def test_a_table_keeps_the_columns_that_its_first_row_lacks_or_has_as_zero():
+    def row(name, limit, copy):
+        times, peaks = {OURS: 4.0, "Peer": 8.0}, {OURS: 0, "Peer": 0}
+        figures = {"limit_us": limit, "copy_us": copy, "us": times, "peak_bytes": peaks}
+        return {"table": "Table", "name": name, "note": "", "missing": {}, **figures}
+
+    rows = [row("tiny", 0.0, None), row("large", 2.0, 3.0)]
+    text = report.markdown({"title": "", "machine": "", "versions": {}, "rows": rows})
+    header, _, *lines = (line.split(" | ") for line in text.replace(" |\n", "\n").splitlines()[6:])
+    cells = [dict(zip(header, line, strict=True)) for line in lines]
+    assert [(x["Of a copy"], x["Of the limit"]) for x in cells] == [("", "0%"), ("75%", "50%")]
+
+
+def test_the_limit_of_a_row():
+    assert Row("Table", "streams", {}, 0, traffic=6000).limit(3000) == 2
+    assert Row("Table", "waits", {}, 0, latency=5).limit(3000) == 5

@@ -106,7 +106,7 @@ def _exact_trapezoid() -> Sequence[Tensor]:
     return [x.cuda() for x in F.bwd_dtrap_ddt(*(x.cpu().double() for x in _trapezoid_inputs()))]
 
 
-def _traffic(shape: _Shape, training: bool) -> int:
+def traffic_of(shape: _Shape, training: bool) -> int:
     inputs = 2 * 2 * shape[4] + shape[2] * (2 * 2 * shape[3] + 4 * ANGLES + 10)
     output = 2 * shape[2] * shape[3]
     return shape[0] * shape[1] * (3 * inputs + 2 * output if training else inputs + output)
@@ -126,7 +126,7 @@ def rows() -> Iterator[Row]:
             ", ".join(map(str, shape)),
             {name: partial(scan_of, name, shape, direction) for name in (OURS, PEER)},
             tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
-            traffic=_traffic(shape, training),
+            traffic=traffic_of(shape, training),
             exact=(partial(exact_scan, shape), ()) if training else None,
         )
     batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
@@ -137,7 +137,7 @@ def rows() -> Iterator[Row]:
             f"{', '.join(map(str, STEP_SHAPE))}, {'pool' if in_place else 'new state'}",
             {name: partial(_step, name, in_place) for name in (OURS, PEER)},
             tolerance=1e-2,
-            traffic=2 * state + _traffic(STEP_SHAPE, False),
+            traffic=2 * state + traffic_of(STEP_SHAPE, False),
         )
     yield Row(
         "`bwd_dtrap_ddt`",

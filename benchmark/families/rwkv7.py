@@ -154,6 +154,10 @@ def _rows_around() -> Iterator[Row]:
         )
 
 
+def traffic_of(shape: _Shape, training: bool) -> int:
+    return 2 * math.prod(shape) * (20 if training else 7)
+
+
 def rehearse() -> None:
     for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
         scan_of(FLA, (shape[0], 256, *shape[2:]), direction)()
@@ -168,7 +172,7 @@ def rows() -> Iterator[Row]:
             ", ".join(map(str, shape)),
             {name: partial(scan_of, name, shape, direction) for name in (OURS, FLA)},
             tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
-            traffic=2 * math.prod(shape) * (20 if training else 7),
+            traffic=traffic_of(shape, training),
             exact=(partial(exact_scan, shape), SAMPLE) if training else None,
         )
     for in_place in (False, True):

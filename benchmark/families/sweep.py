@@ -78,11 +78,18 @@ def _scan_row(
     name: str,
     scan_of: Callable[[str], Run],
     peer: str,
+    traffic: int,
     exact: tuple[Run, tuple[slice, ...]],
 ) -> Row:
     contenders = {key: partial(scan_of, key) for key in (OURS, peer)}
     return Row(
-        f"Other shapes of `{op}`", name, contenders, 1e-2, peers_may_decline=True, exact=exact
+        f"Other shapes of `{op}`",
+        name,
+        contenders,
+        1e-2,
+        traffic,
+        peers_may_decline=True,
+        exact=exact,
     )
 
 
@@ -93,6 +100,7 @@ def _rwkv7_row(shape: Any, direction: str, dtype: torch.dtype, bounds: Tensor | 
         _name(*shape, str(dtype).removeprefix("torch."), direction, *packed),
         partial(rwkv7.scan_of, shape=shape, direction=direction, dtype=dtype, bounds=bounds),
         rwkv7.FLA,
+        rwkv7.traffic_of(shape, direction == "training"),
         (partial(rwkv7.exact_scan, shape, dtype, bounds), rwkv7.SAMPLE),
     )
 
@@ -113,6 +121,7 @@ def _mamba3_row(shape: Any, direction: str, bounds: Tensor | None = None) -> Row
         _name(*shape, direction, *["packed"] * (bounds is not None)),
         partial(mamba3.scan_of, shape=shape, direction=direction, bounds=bounds),
         mamba3.PEER,
+        mamba3.traffic_of(shape, direction == "training"),
         (partial(mamba3.exact_scan, shape, bounds), ())
         if direction == "training"
         else (partial(mamba3.exact_first_output, shape), (slice(1),)),
