@@ -52,7 +52,9 @@ class _Lstm(Module):
 
 def _on(layer: Any, functional: Any) -> Any:
     """The layer with other ops in the place of SeqFuse's."""
-    layer._kit = layer._kit._replace(functional=functional)
+    for module in layer.modules():
+        if hasattr(module, "_kit"):
+            module._kit = module._kit._replace(functional=functional)
     return layer
 
 
@@ -70,6 +72,9 @@ def _rwkv7_peer() -> Any:
 
     log_decay = torch.compile(lambda w: -math.exp(-0.5) * w.sigmoid(), dynamic=False)
 
+    def output(*arguments: Any) -> Tensor:
+        return rwkv7.plain_output(*arguments[:-1])[0]  # which has the default eps built in
+
     def scan(r: Tensor, w: Tensor, *rest: Any, **_: Any) -> Any:
         *tokens, state = rest
         run = fused_recurrent_rwkv7 if r.shape[1] == 1 else rwkv7.fla_scan(training=True)
@@ -78,7 +83,7 @@ def _rwkv7_peer() -> Any:
     return SimpleNamespace(
         fused_token_shift=torch.compile(shift, dynamic=False),
         fused_rwkv7_key=torch.compile(rwkv7.plain_key, dynamic=False),
-        fused_rwkv7_output=torch.compile(lambda *x: rwkv7.plain_output(*x)[0], dynamic=False),
+        fused_rwkv7_output=torch.compile(output, dynamic=False),
         generalized_delta_rule=scan,
     )
 

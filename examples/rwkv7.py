@@ -98,7 +98,8 @@ def model_of(weights: Weights) -> RWKV7Model:
         if key != "v1" or layers > 1
     }
     inner = shape("blocks.0.ffn.key.weight")[0]
-    model = RWKV7Model(vocabulary, hidden, layers, inner, head_dim=head_dim, **ranks)
+    with paddle.LazyGuard():  # large orthogonal matrices take long to draw, and all are replaced
+        model = RWKV7Model(vocabulary, hidden, layers, inner, head_dim=head_dim, **ranks)
     own = model.state_dict()
     if extra := sorted(set(weights) - {*own, *(f"blocks.0.att.v{i}" for i in range(3))}):
         raise ValueError(f"it has an unknown tensor {extra[0]}")

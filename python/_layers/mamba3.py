@@ -2,13 +2,48 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from .toolkit import Tensor, Toolkit, Uniform, check_divides, check_sizes, check_tokens
+from . import mamba3_activation as activation
+from .toolkit import (
+    Constant,
+    Factory,
+    Tensor,
+    Toolkit,
+    Uniform,
+    as_eps,
+    check_divides,
+    check_sizes,
+    check_tokens,
+)
 
-_NORM_EPS = 1e-5
+
+class RMSNorm:
+    """Normalises the last axis, and gates it if z is given. The weight may span several heads."""
+
+    _kit: Toolkit
+
+    def __init__(self, shape: list[int], eps: float, factory: Factory) -> None:
+        super().__init__()
+        self.weight_shape, self.eps = shape, eps
+        factory.add(self, weight=Constant((math.prod(shape),), 1.0))
+
+    def forward(self: Any, x: Tensor, z: Tensor | None = None) -> Tensor:
+        kit = self._kit
+        wide, weight = kit.widened(x), kit.widened(self.weight)
+        if len(self.weight_shape) > 1:
+            weight = weight.reshape(self.weight_shape)
+        y = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt() * weight
+        if kit.is_tensor(z):  # Paddle's default tracer breaks the graph at `z is None`
+            y = y * kit.ops.silu(kit.widened(z))
+        return kit.cast_like(y, x)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight_shape}, eps={self.eps}"
 
 
 class Block:
@@ -26,9 +61,18 @@ class Block:
         dt_init_floor: The least first dt.
         A_floor: The least rate of decay.
         is_outproj_norm: Whether to normalise each head before its gate.
+        A_activation: What makes the rate of decay positive: "softplus" or "heavy_tail". By default
+            fresh weights use softplus, and a checkpoint must record its own.
+        norm_eps: The eps of `B_norm`, `C_norm` and `norm`.
+        chunk_size: As in `mamba_ssm`. No result depends on it.
+        layer_idx: As in `mamba_ssm`. The layer only keeps it.
+        device: The parameters' device. By default the framework's.
+        dtype: The parameters' dtype. By default the framework's.
     """
 
     _kit: Toolkit
+    _norm_type: type[RMSNorm]
+    _parameters: Any
 
     def __init__(
         self,
@@ -43,10 +87,19 @@ class Block:
         dt_init_floor: float = 1e-4,
         A_floor: float = 1e-4,
         is_outproj_norm: bool = False,
+        *,
+        A_activation: str | None = None,
+        norm_eps: float = 1e-5,
+        chunk_size: int = 64,
+        layer_idx: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__()
-        name, kit = "Mamba3", self._kit
+        name = "Mamba3"
         check_sizes(name, d_model=d_model, d_state=d_state, headdim=headdim, ngroups=ngroups)
+        check_sizes(name, chunk_size=chunk_size)
+        check_sizes(name, 0, layer_idx=layer_idx)
         inner, angles = int(expand * d_model), int(d_state * rope_fraction) // 2
         check_sizes(name, 1, **{"expand * d_model": inner})
         check_divides(name, "headdim", headdim, "expand * d_model", inner)
@@ -57,24 +110,42 @@ class Block:
             raise ValueError(f"{name}: rope_fraction {problem}")
         if not 0 < dt_min <= dt_max:
             raise ValueError(f"{name}: dt_min must be above 0 and at most dt_max, but is {dt_min}")
+        eps, factory = as_eps(name, norm_eps), self._kit.factory(name, device, dtype)
         self.d_model, self.d_state, self.headdim, self.ngroups = d_model, d_state, headdim, ngroups
         self.nheads, self.A_floor, self.is_outproj_norm = heads, A_floor, is_outproj_norm
+        self.chunk_size, self.layer_idx = chunk_size, layer_idx
+        self._stated_activation = None if A_activation is None else activation.checked(A_activation)
         self._widths = [*[inner] * 2, *[ngroups * d_state] * 2, *[heads] * 3, angles]
 
         dt = np.maximum(np.geomspace(dt_min, dt_max, 2 * heads + 1)[1::2], dt_init_floor)
-        self.in_proj = kit.linear(Uniform((sum(self._widths), d_model), d_model**-0.5))
-        self.dt_bias = kit.parameter(dt + np.log(-np.expm1(-dt)))  # the inverse of softplus
-        self.B_bias = kit.parameter(np.ones((heads, 1, d_state)))
-        self.C_bias = kit.parameter(np.ones((heads, 1, d_state)))
-        self.B_norm = kit.holder(weight=np.ones(d_state))
-        self.C_norm = kit.holder(weight=np.ones(d_state))
-        self.D = kit.parameter(np.ones(heads))
+        self.in_proj = factory.linear(Uniform((sum(self._widths), d_model), d_model**-0.5))
+        factory.add(self, dt_bias=dt + np.log(-np.expm1(-dt)))  # the inverse of softplus
+        bias = Constant((heads, 1, d_state), 1.0)
+        factory.add(self, B_bias=bias, C_bias=bias)
+        self.B_norm = self._norm_type([d_state], eps, factory)
+        self.C_norm = self._norm_type([d_state], eps, factory)
+        factory.add(self, D=Constant((heads,), 1.0))
         if is_outproj_norm:
-            self.norm = kit.holder(weight=np.ones(inner))
-        self.out_proj = kit.linear(Uniform((d_model, inner), inner**-0.5))
+            self.norm = self._norm_type([heads, headdim], eps, factory)
+        self.out_proj = factory.linear(Uniform((d_model, inner), inner**-0.5))
+        self._mark_no_weight_decay()
+        self._start_activation()
+
+    @property
+    def A_activation(self) -> str | None:
+        """The one that was stated, or else that of the weights, if known. Setting it states it."""
+        return self._stated_activation or self._weights_activation()
+
+    @A_activation.setter
+    def A_activation(self, name: str) -> None:
+        self._stated_activation = activation.checked(name)
+        self._record_activation(name)
 
     def forward(
-        self, u: Tensor, state: Sequence[Tensor] | None = None, cu_seqlens: Tensor | None = None
+        self: Any,
+        u: Tensor,
+        state: Sequence[Tensor] | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Returns the output, and the scan's state for the next call.
 
@@ -84,11 +155,10 @@ class Block:
         check_tokens(kit, "Mamba3", "u", u, self.d_model)
         z, v, k, q, dt, decay, trap, angles = kit.split(self.in_proj(u), self._widths)
         dt = kit.ops.softplus(kit.widened(dt) + kit.widened(self.dt_bias))
-        adt = -dt * kit.ops.softplus(kit.widened(decay)).clip(min=self.A_floor)
+        adt = -dt * self._activated(kit.widened(decay)).clip(min=self.A_floor)
         groups, heads = [self.ngroups, self.d_state], [self.nheads, self.headdim]
-        q = kit.cast_like(self._normed(q.unflatten(2, groups), self.C_norm.weight), v)
-        k = kit.cast_like(self._normed(k.unflatten(2, groups), self.B_norm.weight), v)
-        v, z = v.unflatten(2, heads), z.unflatten(2, heads)
+        q, k = self.C_norm(kit.split_heads(q, groups)), self.B_norm(kit.split_heads(k, groups))
+        v, z = kit.split_heads(v, heads), kit.split_heads(z, heads)
         y, after = kit.functional.fused_mamba3_scan(
             q,
             k,
@@ -106,10 +176,30 @@ class Block:
             cu_seqlens,
         )
         if self.is_outproj_norm:
-            normed = self._normed(y, self.norm.weight.reshape(heads))
-            y = kit.cast_like(normed * kit.ops.silu(kit.widened(z)), y)
+            y = self.norm(y, z)
         return self.out_proj(y.flatten(2)), after
 
-    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
-        x = self._kit.widened(x)
-        return x * ((x * x).mean(-1, keepdim=True) + _NORM_EPS).rsqrt() * self._kit.widened(weight)
+    def extra_repr(self) -> str:
+        sizes = f"d_state={self.d_state}, headdim={self.headdim}, ngroups={self.ngroups}"
+        return f"{self.d_model}, {sizes}, A_activation={self.A_activation!r}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self._mark_no_weight_decay()
+
+    def _mark_no_weight_decay(self) -> None:
+        """A copy of a parameter has none of its attributes, so each new one is marked."""
+        for name in ("dt_bias", "D"):
+            if hasattr(self._parameters.get(name), "__dict__"):  # a static graph's value has none
+                self._parameters[name]._no_weight_decay = True
+
+    # Each framework keeps the weights' activation where its checkpoints can carry it.
+
+    def _start_activation(self) -> None:
+        raise NotImplementedError
+
+    def _record_activation(self, name: str) -> None:
+        raise NotImplementedError
+
+    def _weights_activation(self) -> str | None:
+        raise NotImplementedError

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .toolkit import Tensor, Toolkit, Uniform, check_divides, check_sizes, check_tokens
+from .toolkit import (
+    Constant,
+    Factory,
+    Orthogonal,
+    Tensor,
+    Toolkit,
+    as_eps,
+    check_divides,
+    check_sizes,
+    check_tokens,
+)
 
 # How fast the share of the token before falls from the first channel to the last.
 _SHIFT_POWERS = {"x_r": 0.2, "x_w": 0.9, "x_k": 0.7, "x_v": 0.7, "x_a": 0.9, "x_g": 0.2}
@@ -27,6 +37,30 @@ def _check_depth(layer: str, layer_id: int, num_layers: int | None) -> int:
     return num_layers or layer_id + 1
 
 
+class OutputNorm:
+    """A time mix's `ln_x`: the group norm, fused with the bonus and the gate that follow it."""
+
+    _kit: Toolkit
+
+    def __init__(
+        self, heads: int, head_dim: int, eps: float, gain: float, factory: Factory
+    ) -> None:
+        super().__init__()
+        self.num_groups, self.num_channels, self.eps = heads, heads * head_dim, eps
+        shape = (self.num_channels,)
+        factory.add(self, weight=Constant(shape, gain), bias=Constant(shape, 0.0))
+
+    def forward(
+        self: Any, y: Tensor, r: Tensor, k: Tensor, v: Tensor, g: Tensor, r_k: Tensor
+    ) -> Tensor:
+        heads = [self.num_groups, self.num_channels // self.num_groups]
+        weight, bias = self.weight.reshape(heads), self.bias.reshape(heads)
+        return self._kit.functional.fused_rwkv7_output(y, r, k, v, g, r_k, weight, bias, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
+
+
 class TimeMix:
     """RWKV-7's time mixing: the `att` of a block.
 
@@ -39,9 +73,13 @@ class TimeMix:
         rate_rank: The same for `a1` and `a2`.
         value_rank: The same for `v1` and `v2`.
         gate_rank: The same for `g1` and `g2`.
+        norm_eps: The eps of `ln_x`.
+        device: The parameters' device. By default the framework's.
+        dtype: The parameters' dtype. By default the framework's.
     """
 
     _kit: Toolkit
+    _norm_type: type[OutputNorm]
 
     def __init__(
         self,
@@ -54,17 +92,21 @@ class TimeMix:
         rate_rank: int | None = None,
         value_rank: int | None = None,
         gate_rank: int | None = None,
+        norm_eps: float = 64e-5,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__()
-        name, kit, size = "RWKV7TimeMix", self._kit, hidden_size
+        name, size = "RWKV7TimeMix", hidden_size
         check_sizes(name, hidden_size=size, head_dim=head_dim, decay_rank=decay_rank)
         check_sizes(name, rate_rank=rate_rank, value_rank=value_rank, gate_rank=gate_rank)
         check_divides(name, "head_dim", head_dim, "hidden_size", size)
         depth = _check_depth(name, layer_id, num_layers)
+        eps, factory = as_eps(name, norm_eps), self._kit.factory(name, device, dtype)
         self.hidden_size, self.head_dim, self.layer_id = size, head_dim, layer_id
 
         for key, power in _SHIFT_POWERS.items():
-            setattr(self, key, kit.parameter(_shift(size, power * (1 - layer_id / depth))))
+            factory.add(self, **{key: _shift(size, power * (1 - layer_id / depth))})
         ramp = np.linspace(0, 1, size)
         within = np.tile(np.linspace(-1, 1, head_dim), size // head_dim)
         zigzag = within * np.abs(within)
@@ -80,17 +122,17 @@ class TimeMix:
                 continue
             rank = given or 32 * max(round(growth * size**0.5 / 32), 1)
             if offset is not None:
-                setattr(self, f"{key}0", kit.parameter(_row(offset)))
-            setattr(self, f"{key}1", kit.parameter(np.zeros((size, rank))))
-            setattr(self, f"{key}2", kit.parameter(Uniform((rank, size), 0.1 * (3 / size) ** 0.5)))
-        self.k_k = kit.parameter(_row(0.76 - 0.1 * ramp))
-        self.k_a = kit.parameter(np.full((1, 1, size), 1.02))
-        self.r_k = kit.parameter(np.full((size // head_dim, head_dim), -0.04))
-        self.receptance = kit.linear(Uniform((size, size), 0.5 / size**0.5))
-        self.key = kit.linear(Uniform((size, size), 0.05 / size**0.5))
-        self.value = kit.linear(Uniform((size, size), 0.5 / size**0.5))
-        self.output = kit.linear(np.zeros((size, size)))
-        self.ln_x = kit.holder(weight=np.ones(size), bias=np.zeros(size))
+                factory.add(self, **{f"{key}0": _row(offset)})
+            up = Orthogonal((rank, size), 0.1 * max(rank / size, 1) ** 0.5)
+            factory.add(self, **{f"{key}1": Constant((size, rank), 0.0), f"{key}2": up})
+        heads = size // head_dim
+        factory.add(self, k_k=_row(0.76 - 0.1 * ramp), k_a=Constant((1, 1, size), 1.02))
+        factory.add(self, r_k=Constant((heads, head_dim), -0.04))
+        self.receptance = factory.linear(Orthogonal((size, size), 1.0))
+        self.key = factory.linear(Orthogonal((size, size), 0.1))
+        self.value = factory.linear(Orthogonal((size, size), 1.0))
+        self.output = factory.linear(Constant((size, size), 0.0))
+        self.ln_x = self._norm_type(heads, head_dim, eps, ((layer_id + 1) / depth) ** 0.7, factory)
 
     def forward(
         self: Any,
@@ -121,14 +163,16 @@ class TimeMix:
         else:
             v = v + (v_first - v) * ops.sigmoid(self.v0 + x_v @ self.v1 @ self.v2)
 
-        r, w, k, v, rate, g = [each.unflatten(2, heads) for each in (r, w, k, v, rate, g)]
+        r, w, k, v, rate, g = [self._kit.split_heads(each, heads) for each in (r, w, k, v, rate, g)]
         k, a, b = F.fused_rwkv7_key(k, rate, self.k_k.reshape(heads), self.k_a.reshape(heads))
         y, memory = F.generalized_delta_rule(
             r, w, k, v, a, b, memory, decay="logit", cu_seqlens=cu_seqlens
         )
-        weight, bias = self.ln_x.weight.reshape(heads), self.ln_x.bias.reshape(heads)
-        out = F.fused_rwkv7_output(y, r, k, v, g, self.r_k, weight, bias)
+        out = self.ln_x(y, r, k, v, g, self.r_k)
         return self.output(out.flatten(2)), v_first, (last, memory)
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, head_dim={self.head_dim}, layer_id={self.layer_id}"
 
 
 class ChannelMix:
@@ -139,6 +183,8 @@ class ChannelMix:
         intermediate_size: By default 4 * hidden_size.
         layer_id: The block's index, which only shapes the first values.
         num_layers: As in `RWKV7TimeMix`.
+        device: The parameters' device. By default the framework's.
+        dtype: The parameters' dtype. By default the framework's.
     """
 
     _kit: Toolkit
@@ -149,24 +195,31 @@ class ChannelMix:
         intermediate_size: int | None = None,
         layer_id: int = 0,
         num_layers: int | None = None,
+        *,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__()
-        name, kit = "RWKV7ChannelMix", self._kit
+        name = "RWKV7ChannelMix"
         check_sizes(name, hidden_size=hidden_size, intermediate_size=intermediate_size)
         depth, inner = (
             _check_depth(name, layer_id, num_layers),
             intermediate_size or 4 * hidden_size,
         )
-        self.hidden_size = hidden_size
-        self.x_k = kit.parameter(_shift(hidden_size, (1 - layer_id / depth) ** 4))
-        self.key = kit.linear(Uniform((inner, hidden_size), 0.5 / hidden_size**0.5))
-        self.value = kit.linear(np.zeros((hidden_size, inner)))
+        factory = self._kit.factory(name, device, dtype)
+        self.hidden_size, self.intermediate_size = hidden_size, inner
+        factory.add(self, x_k=_shift(hidden_size, (1 - layer_id / depth) ** 4))
+        self.key = factory.linear(Orthogonal((inner, hidden_size), 1.0))
+        self.value = factory.linear(Constant((hidden_size, inner), 0.0))
 
     def forward(
-        self, x: Tensor, state: Tensor | None = None, cu_seqlens: Tensor | None = None
+        self: Any, x: Tensor, state: Tensor | None = None, cu_seqlens: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, and the state for the next call: each sequence's last token."""
         check_tokens(self._kit, "RWKV7ChannelMix", "x", x, self.hidden_size)
         mixed, last = self._kit.functional.fused_token_shift(x, self.x_k, state, cu_seqlens)
         hidden = self._kit.ops.relu(self.key(mixed))
         return self.value(hidden * hidden), last
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, intermediate_size={self.intermediate_size}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,11 @@ from .. import _attributes as attributes
 Tensor = Any  # the framework's
 
 
+class Constant(NamedTuple):
+    shape: tuple[int, ...]
+    value: float
+
+
 class Uniform(NamedTuple):
     """Random values from -bound to bound, from the framework's generator."""
 
@@ -20,19 +26,36 @@ class Uniform(NamedTuple):
     bound: float
 
 
-Start: TypeAlias = Uniform | NDArray[np.floating[Any]]  # a parameter's first values
+class Orthogonal(NamedTuple):
+    """A random matrix whose singular values all equal gain, from the framework's generator."""
+
+    shape: tuple[int, int]
+    gain: float
+
+
+# A parameter's first values.
+Start: TypeAlias = Constant | Uniform | Orthogonal | NDArray[np.floating[Any]]
+
+
+class Factory(Protocol):
+    """Makes parameters of one device and dtype, whose starts `reset_parameters` restores."""
+
+    def add(self, layer: Any, **starts: Start) -> None:
+        """Gives the layer a parameter for each name."""
+
+    def linear(self, start: Start) -> Any:
+        """A layer with a `weight` of [out, in], and no bias."""
 
 
 class Toolkit(NamedTuple):
     functional: Any  # SeqFuse's
     ops: Any  # the framework's `nn.functional`
     is_tensor: Callable[[object], bool]
-    parameter: Callable[[Start], Tensor]
-    linear: Callable[[Start], Any]  # a layer with a `weight` of [out, in], and no bias
-    holder: Callable[..., Any]  # a layer that only holds parameters, from their starts by name
+    factory: Callable[[str, Any, Any], Factory]  # from the layer's name, the device and the dtype
     widened: Callable[[Tensor], Tensor]
     cast_like: Callable[[Tensor, Tensor], Tensor]
     split: Callable[[Tensor, list[int]], Any]  # along the last axis
+    split_heads: Callable[[Tensor, list[int]], Tensor]  # makes two axes of the last of three
     swap_last: Callable[[Tensor], Tensor]  # swaps the last two of three axes
 
 
@@ -45,6 +68,13 @@ def check_sizes(layer: str, least: int = 1, **sizes: int | None) -> None:
 def check_divides(layer: str, name: str, size: int, whole_name: str, whole: int) -> None:
     if whole % size:
         raise ValueError(f"{layer}: {name} must divide {whole_name} = {whole}, but is {size}")
+
+
+def as_eps(layer: str, value: float) -> float:
+    eps = attributes.as_float(layer, "norm_eps", value)
+    if not 0 < eps < math.inf:
+        raise ValueError(f"{layer}: norm_eps must be finite and above 0, but is {eps}")
+    return eps
 
 
 def check_tokens(kit: Toolkit, layer: str, name: str, x: Tensor, width: int) -> None:

@@ -1,55 +1,14 @@
 """The RWKV-7 and Mamba-3 layers."""
 
-import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
 import runners
+from mixer_cases import X, assert_same_results, each_layer, layers_of, make, results_of
 from op_test import TOLERANCES, assert_close
 
-LAYERS = {
-    "first_time_mix": ("RWKV7TimeMix", {"head_dim": 16}),
-    "time_mix": ("RWKV7TimeMix", {"head_dim": 16, "layer_id": 2, "gate_rank": 8}),
-    "channel_mix": ("RWKV7ChannelMix", {}),
-    "mamba3": ("Mamba3", {"d_state": 16, "headdim": 16}),
-    "normed_mamba3": (
-        "Mamba3",
-        {"d_state": 8, "headdim": 8, "ngroups": 2, "is_outproj_norm": True},
-    ),
-}
-each_layer = pytest.mark.parametrize("name", LAYERS)
-X = np.random.default_rng(0).standard_normal((2, 21, 32), "float32")
-
 pytestmark = runners.kernels_in_paddle_and_torch
-
-
-def layers_of(runner):
-    if not runner.own_kernels_work:
-        pytest.skip("this Paddle's own GPU kernels cannot run a layer")
-    return importlib.import_module(
-        f"seqfuse.{'incubate' if runner.host == 'paddle' else 'torch'}.nn"
-    )
-
-
-def make(runner, name):
-    """The layer with the same random weights in every host, and a function that calls it."""
-    kind, options = LAYERS[name]
-    layer = getattr(layers_of(runner), kind)(32, **options)
-    random = np.random.default_rng(1)
-    weights = {
-        key: runner.tensor(random.standard_normal(tuple(value.shape), "float32") / 4)
-        for key, value in sorted(layer.state_dict().items())
-    }
-    if runner.host == "paddle":
-        assert layer.set_state_dict(weights) == ([], [])
-    else:
-        layer.to(runner.place).load_state_dict(weights)
-
-    def call(x, **options):
-        results = layer(x, x, **options) if kind == "RWKV7TimeMix" else layer(x, **options)
-        return results[0], results[-1]
-
-    return layer, call
 
 
 @each_layer
@@ -73,15 +32,6 @@ def test_a_packed_batch_equals_its_sequences(eager, name):
     assert_close(eager.array(packed).reshape(X.shape), eager.array(call(eager.tensor(X))[0]), 1e-5)
 
 
-def results_of(runner, layer, call):
-    """The output, and the gradients of the input and of every parameter."""
-    x = runner.tensor(X, requires_grad=True)
-    y, _ = call(x)
-    parameters = [value for _, value in sorted(layer.named_parameters())]
-    seed = runner.tensor(X.astype(runner.array(y).dtype))
-    return runner.arrays([y, *runner.gradients([y], [x, *parameters], [seed])])
-
-
 @each_layer
 @pytest.mark.runners(hosts=["torch"])
 def test_the_hosts_and_devices_agree(eager, name):
@@ -98,8 +48,54 @@ def test_a_compiled_layer_equals_the_eager_one(eager, name):
         runners.require_host("paddle").jit.to_static(layer, full_graph=True)
     else:
         layer.compile(fullgraph=True, backend="aot_eager")
-    for actual, wanted in zip(results_of(eager, layer, call), expected, strict=True):
-        assert_close(actual, wanted, 1e-5)
+    assert_same_results(results_of(eager, layer, call), expected)
+
+
+@each_layer
+@pytest.mark.runners(hosts=["paddle"])
+def test_paddles_default_tracer_makes_one_graph(eager, name):
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+    from paddle.jit.sot.symbolic.compile_cache import FallbackWrapper
+
+    layer, call = make(eager, name)
+    x = eager.tensor(X)
+
+    def results():
+        _, state = call(x[:, :5])
+        later = [call(x[:, :length], state=state)[0] for length in (1, 2, 3)]
+        return [*results_of(eager, layer, call), *eager.arrays(later)]
+
+    expected = results()
+    OpcodeExecutorCache().clear()
+    runners.require_host("paddle").jit.to_static(layer, full_graph=False)
+    run = FallbackWrapper.__call__
+    with mock.patch.object(FallbackWrapper, "__call__", autospec=True, side_effect=run) as graphs:
+        assert_same_results(results(), expected)
+    assert graphs.call_count == 5  # one for each call
+
+
+@each_layer
+@pytest.mark.parametrize("shape", [(2, 0, 32), (0, 3, 32)])
+def test_no_tokens(eager, name, shape):
+    if not eager.has_empty_tensors:
+        pytest.skip("this Paddle's custom ops cannot return an empty tensor")
+    y, _ = make(eager, name)[1](eager.tensor(np.zeros(shape, "float32")))
+    assert tuple(y.shape) == shape
+
+
+@pytest.mark.parametrize("name", ["time_mix", "mamba3", "normed_mamba3"])
+def test_a_change_of_eps_equals_a_change_of_scale(eager, name):
+    """A norm gives the same for x and eps as for 10 x and 100 eps."""
+    layer, call = make(eager, name, norm_eps=0.5)
+    norms = [each for each in layer.children() if hasattr(each, "eps")]
+    assert [each.eps for each in norms] == [0.5] * {"mamba3": 2, "normed_mamba3": 3}.get(name, 1)
+    x = eager.tensor(X)
+    expected = eager.array(call(x)[0])
+    assert np.abs(expected - eager.array(make(eager, name)[1](x)[0])).max() > 0.01
+    for norm in norms:
+        norm.eps = 50.0
+        norm.register_forward_pre_hook(lambda _, inputs: (10 * inputs[0], *inputs[1:]))
+    assert_close(eager.array(call(x)[0]), expected, 1e-5)
 
 
 @each_layer
@@ -135,9 +131,16 @@ def test_bad_arguments(eager):
         (lambda: nn.RWKV7ChannelMix(32, layer_id=2, num_layers=2), "num_layers must be at least 3"),
         (lambda: nn.Mamba3(96, ngroups=2), "ngroups must divide the number of heads = 3"),
         (lambda: nn.Mamba3(32, rope_fraction=2), "rope_fraction must turn"),
+        (lambda: nn.Mamba3(32, A_activation="relu"), 'Mamba3: A_activation must be "softplus" or'),
+        (lambda: nn.Mamba3(32, chunk_size=0), "Mamba3: chunk_size must be at least 1"),
+        (lambda: nn.Mamba3(32, norm_eps=np.nan), "Mamba3: norm_eps must be finite and above 0"),
+        (lambda: nn.RWKV7TimeMix(64, norm_eps=-1), "RWKV7TimeMix: norm_eps must be finite"),
+        (lambda: nn.RWKV7ChannelMix(8, device="abacus"), "RWKV7ChannelMix: device must name"),
         (lambda: nn.Mamba3(64)(x), r"u must be \[batch_size, seq_len, 64\], but its shape is"),
     ]:
         with pytest.raises(ValueError, match=message):
             make_or_call()
+    with pytest.raises(TypeError, match=r"Mamba3: dtype must be .*float16"):
+        nn.Mamba3(32, dtype=runners.require_host(eager.host).int32)
     with pytest.raises(TypeError, match="v_first must be a tensor, but is None"):
         nn.RWKV7TimeMix(32, 16, 1)(x)

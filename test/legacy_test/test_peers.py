@@ -150,9 +150,10 @@ def test_mamba_ssms_bwd_dtrap_ddt(eager, dtype, mamba_ssm):
 @pytest.mark.parametrize("options", [{}, {"is_outproj_norm": True, "ngroups": 2}], ids=str)
 def test_mamba_ssms_module(eager, options, mamba_ssm):
     torch.manual_seed(0)
-    theirs, ours = (
-        each.Mamba3(256, **options).cuda() for each in (mamba_ssm.load("modules.mamba3"), nn)
-    )
+    module = mamba_ssm.load("modules.mamba3")
+    activation = "heavy_tail" if hasattr(module, "heavy_tail_activation") else "softplus"
+    theirs = module.Mamba3(256, **options).cuda()
+    ours = nn.Mamba3(256, **options, A_activation=activation).cuda()
     with torch.no_grad():
         for parameter in theirs.parameters():
             parameter.mul_(1 + torch.randn_like(parameter) / 3)

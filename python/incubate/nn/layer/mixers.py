@@ -2,40 +2,19 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from typing import Any
+
 import paddle
-from paddle.nn import initializer
 
 from ...._layers import mamba3, rwkv7
-from ...._layers.toolkit import Start, Toolkit, Uniform
+from ...._layers import mamba3_activation as activation
+from ...._layers.toolkit import Toolkit
 from ...._paddle import host
 from ...._paddle.host import Tensor
 from .. import functional
-
-
-def _parameter(start: Start) -> Tensor:
-    if isinstance(start, Uniform):
-        first = initializer.Uniform(-start.bound, start.bound)
-    elif start.min() == start.max():  # which keeps a large matrix out of a static program
-        first = initializer.Constant(float(start.flat[0]))
-    else:
-        first = initializer.Assign(start.astype("float32"))
-    return paddle.create_parameter(
-        list(start.shape), paddle.get_default_dtype(), default_initializer=first
-    )
-
-
-class _Holder(paddle.nn.Layer):  # type: ignore[misc]
-    def __init__(self, **starts: Start) -> None:
-        super().__init__()
-        for name, start in starts.items():
-            self.add_parameter(name, _parameter(start))
-
-
-class _Linear(_Holder):
-    """Paddle's own holds its weight as [in, out], so a square one would load transposed."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return paddle.matmul(x, self.weight, transpose_y=True)
+from ._mamba3_loading import CheckedLoad
+from ._mixer_base import Factory, Layer
 
 
 def _cast_like(x: Tensor, model: Tensor) -> Tensor:
@@ -46,6 +25,12 @@ def _split(x: Tensor, widths: list[int]) -> Tensor:
     return x.split(widths, -1)
 
 
+@host.public
+def _split_heads(x: Tensor, heads: list[int]) -> Tensor:
+    """`unflatten` fails if two sizes are unknown. Here each becomes 0, which keeps x's."""
+    return x.reshape([*(max(size, 0) for size in x.shape[:2]), *heads])
+
+
 def _swap_last(x: Tensor) -> Tensor:
     return x.transpose([0, 2, 1])
 
@@ -54,26 +39,100 @@ _KIT = Toolkit(
     functional,
     paddle.nn.functional,
     host.is_tensor,
-    _parameter,
-    lambda start: _Linear(weight=start),
-    _Holder,
+    Factory,
     host.widened,
     _cast_like,
     _split,
+    _split_heads,
     _swap_last,
 )
 
 
-class RWKV7TimeMix(rwkv7.TimeMix, paddle.nn.Layer):  # type: ignore[misc]
-    __doc__ = rwkv7.TimeMix.__doc__
+class OutputNorm(rwkv7.OutputNorm, Layer):
     _kit = _KIT
 
 
-class RWKV7ChannelMix(rwkv7.ChannelMix, paddle.nn.Layer):  # type: ignore[misc]
+class RMSNorm(mamba3.RMSNorm, Layer):
+    _kit = _KIT
+
+
+class RWKV7TimeMix(rwkv7.TimeMix, Layer):
+    __doc__ = rwkv7.TimeMix.__doc__
+    _kit, _norm_type = _KIT, OutputNorm
+
+
+class RWKV7ChannelMix(rwkv7.ChannelMix, Layer):
     __doc__ = rwkv7.ChannelMix.__doc__
     _kit = _KIT
 
 
-class Mamba3(mamba3.Block, paddle.nn.Layer):  # type: ignore[misc]
+class Mamba3(mamba3.Block, Layer):
     __doc__ = mamba3.Block.__doc__
-    _kit = _KIT
+    _kit, _norm_type = _KIT, RMSNorm
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._record_activation(self._stated_activation or activation.FRESH)
+
+    def _start_activation(self) -> None:
+        """Paddle's state dicts have no metadata, so the record is a buffer."""
+        self._has_record = paddle.in_dynamic_mode()  # a static program cannot hold one
+        if self._has_record:
+            index = activation.NAMES.index(self._stated_activation or activation.FRESH)
+            place = self.dt_bias.place if self.dt_bias._is_initialized() else None
+            record = paddle.to_tensor([index], "int32", place)
+            record.name = f"{self.dt_bias.name}.{activation.INDEX_KEY}"
+            self.register_buffer(activation.INDEX_KEY, record)
+
+    def _record_activation(self, name: str) -> None:
+        if self._has_record:
+            record = self.A_activation_index  # which `to` casts with the weights
+            record.copy_(paddle.to_tensor([activation.NAMES.index(name)]).cast(record.dtype), True)
+
+    def _weights_activation(self) -> str:
+        if not self._has_record:
+            return activation.FRESH
+        return activation.of_index(self.A_activation_index.cast("float32").tolist(), "")
+
+    def _activated(self, x: Tensor) -> Tensor:
+        if self._stated_activation is not None or not self._has_record:
+            return activation.apply(self._kit, self._stated_activation or activation.FRESH, x)
+        # The choice is in the graph, so a program that was traced before a load follows it too.
+        softplus = activation.apply(self._kit, "softplus", x)
+        heavy_tail = activation.apply(self._kit, "heavy_tail", x)
+        return paddle.where(self.A_activation_index.cast("bool"), heavy_tail, softplus)
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        """Only `set_state_dict` passes use_hook=False, and this is all it calls of a sublayer."""
+        prefix, found = (
+            structured_name_prefix,
+            OrderedDict() if destination is None else destination,
+        )
+        if not use_hook and self._has_record:
+            found[prefix + activation.INDEX_KEY] = self.A_activation_index  # before the weights
+        elif not use_hook and self._stated_activation is None:
+            raise activation.unknown("a static program cannot take A_activation from a checkpoint")
+        found = super()._state_dict_impl(
+            found,
+            include_sublayers,
+            prefix,
+            include_non_persistable_buffer,
+            use_hook,
+            *rest,
+            **options,
+        )
+        if not use_hook and self._has_record:
+            weights = [*self._parameters, "in_proj.weight"]
+            CheckedLoad(self._stated_activation, self._record_activation, prefix).watch(
+                found, weights
+            )
+        return found

@@ -1,0 +1,89 @@
+"""How the mixing layers make and reset their parameters in PyTorch."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from ..._layers.toolkit import Constant, Orthogonal, Start, Uniform
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _values(start: Start, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(start, Constant):
+        return torch.full(start.shape, start.value, device=device, dtype=dtype)
+    if isinstance(start, Uniform | Orthogonal):
+        wide = torch.promote_types(dtype, torch.float32)  # QR has no half form
+        values = torch.empty(start.shape, device=device, dtype=wide)
+        if isinstance(start, Uniform):
+            return values.uniform_(-start.bound, start.bound).to(dtype)
+        return torch.nn.init.orthogonal_(values, start.gain).to(dtype)  # type: ignore[arg-type]
+    return torch.tensor(start, device=device, dtype=dtype)
+
+
+def _fill(parameter: Any, start: Start) -> None:
+    if parameter.is_meta:
+        return
+    values = _values(start, parameter.device, parameter.dtype)
+    if hasattr(parameter, "device_mesh"):  # a DTensor: each rank takes its part of one draw
+        from torch.distributed.tensor import distribute_tensor
+
+        values = distribute_tensor(values, parameter.device_mesh, parameter.placements)
+    with torch.no_grad():
+        parameter.copy_(values)
+
+
+def _reset(module: torch.nn.Module) -> None:
+    for name, start in vars(module).get("_starts", {}).items():
+        _fill(getattr(module, name), start)
+
+
+class Module(torch.nn.Module):
+    def reset_parameters(self) -> None:
+        """Gives the parameters their first values, those of the layer's own submodules too."""
+        for module in (self, *self.children()):
+            _reset(module)
+
+
+class _ResetLinear:
+    """The `reset_parameters` of one Linear. A subclass would not do: quantisers match exact types.
+
+    A strong reference would be a cycle, which keeps a deleted model's weights in memory.
+    """
+
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        self._linear: Any = weakref.ref(linear)
+
+    def __call__(self) -> None:
+        _reset(self._linear())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ResetLinear, (self._linear(),)
+
+
+class Factory:
+    def __init__(self, layer: str, device: Any, dtype: Any) -> None:
+        if dtype is not None and dtype not in _DTYPES:
+            wanted = "torch.float16, bfloat16, float32 or float64"
+            raise TypeError(f"{layer}: dtype must be {wanted}, but is {dtype!r}")
+        try:
+            self._device = None if device is None else torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"{layer}: device must name a device, but is {device!r}") from error
+        self._dtype = dtype
+
+    def add(self, layer: Any, **starts: Start) -> None:
+        vars(layer).setdefault("_starts", {}).update(starts)
+        for name, start in starts.items():
+            empty = torch.empty(start.shape, device=self._device, dtype=self._dtype)
+            layer.register_parameter(name, torch.nn.Parameter(empty))
+            _fill(getattr(layer, name), start)  # accelerate may have moved it to the meta device
+
+    def linear(self, start: Start) -> torch.nn.Linear:
+        linear = torch.nn.Linear(start.shape[1], start.shape[0], bias=False, device="meta")
+        self.add(linear, weight=start)
+        vars(linear)["reset_parameters"] = _ResetLinear(linear)
+        return linear
