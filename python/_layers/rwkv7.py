@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _attributes as attributes
 from .toolkit import (
     Constant,
     Factory,
@@ -124,7 +125,7 @@ class TimeMix:
             if offset is not None:
                 factory.add(self, **{f"{key}0": _row(offset)})
             up = Orthogonal((rank, size), 0.1 * max(rank / size, 1) ** 0.5)
-            factory.add(self, **{f"{key}1": Constant((size, rank), 0.0), f"{key}2": up})
+            factory.add(self, **{f"{key}1": Constant((size, rank), 0.0)}, **{f"{key}2": up})
         heads = size // head_dim
         factory.add(self, k_k=_row(0.76 - 0.1 * ramp), k_a=Constant((1, 1, size), 1.02))
         factory.add(self, r_k=Constant((heads, head_dim), -0.04))
@@ -149,9 +150,13 @@ class TimeMix:
         check_tokens(self._kit, "RWKV7TimeMix", "x", x, self.hidden_size)
         if self.layer_id > 0:
             check_tokens(self._kit, "RWKV7TimeMix", "v_first", v_first, self.hidden_size)
-        F, ops = self._kit.functional, self._kit.ops
+        F, ops, split = self._kit.functional, self._kit.ops, self._kit.split_heads
         heads = [self.hidden_size // self.head_dim, self.head_dim]
-        previous, memory = (None, None) if state is None else state
+        previous, memory = None, None
+        if isinstance(state, (tuple, list)):  # Paddle 2.6's tracer stops at a tuple's `is None`
+            previous, memory = state
+        elif state is not None:
+            raise attributes.wrong_type("RWKV7TimeMix", "state", "a pair of tensors", state)
         mus = [self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]
         (x_r, x_w, x_k, x_v, x_a, x_g), last = F.fused_token_shift(x, mus, previous, cu_seqlens)
         r, k, v = self.receptance(x_r), self.key(x_k), self.value(x_v)
@@ -163,7 +168,9 @@ class TimeMix:
         else:
             v = v + (v_first - v) * ops.sigmoid(self.v0 + x_v @ self.v1 @ self.v2)
 
-        r, w, k, v, rate, g = [self._kit.split_heads(each, heads) for each in (r, w, k, v, rate, g)]
+        # Paddle 2.6's default tracer skips a function that has a comprehension.
+        r, w, k = split(r, heads), split(w, heads), split(k, heads)
+        v, rate, g = split(v, heads), split(rate, heads), split(g, heads)
         k, a, b = F.fused_rwkv7_key(k, rate, self.k_k.reshape(heads), self.k_a.reshape(heads))
         y, memory = F.generalized_delta_rule(
             r, w, k, v, a, b, memory, decay="logit", cu_seqlens=cu_seqlens

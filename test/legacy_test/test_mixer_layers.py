@@ -53,7 +53,7 @@ def test_a_compiled_layer_equals_the_eager_one(eager, name):
 
 @each_layer
 @pytest.mark.runners(hosts=["paddle"])
-def test_paddles_default_tracer_makes_one_graph(eager, name):
+def test_paddles_default_tracer_makes_one_graph(eager, name, monkeypatch):
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
     from paddle.jit.sot.symbolic.compile_cache import FallbackWrapper
 
@@ -67,6 +67,7 @@ def test_paddles_default_tracer_makes_one_graph(eager, name):
 
     expected = results()
     OpcodeExecutorCache().clear()
+    monkeypatch.setenv("MIN_GRAPH_SIZE", "0")  # Paddle 2.6 would run a short layer eagerly
     runners.require_host("paddle").jit.to_static(layer, full_graph=False)
     run = FallbackWrapper.__call__
     with mock.patch.object(FallbackWrapper, "__call__", autospec=True, side_effect=run) as graphs:
@@ -142,5 +143,7 @@ def test_bad_arguments(eager):
             make_or_call()
     with pytest.raises(TypeError, match=r"Mamba3: dtype must be .*float16"):
         nn.Mamba3(32, dtype=runners.require_host(eager.host).int32)
+    with pytest.raises(TypeError, match="RWKV7TimeMix: state must be a pair of tensors"):
+        nn.RWKV7TimeMix(32, 16)(x, state=x)
     with pytest.raises(TypeError, match="v_first must be a tensor, but is None"):
         nn.RWKV7TimeMix(32, 16, 1)(x)

@@ -20,7 +20,7 @@ def _values(start: Start, device: torch.device, dtype: torch.dtype) -> torch.Ten
         values = torch.empty(start.shape, device=device, dtype=wide)
         if isinstance(start, Uniform):
             return values.uniform_(-start.bound, start.bound).to(dtype)
-        return torch.nn.init.orthogonal_(values, start.gain).to(dtype)  # type: ignore[arg-type]
+        return torch.nn.init.orthogonal_(values, start.gain).to(dtype)
     return torch.tensor(start, device=device, dtype=dtype)
 
 

@@ -63,7 +63,7 @@ class Mamba3(mamba3.Block, Module):
         self._mark_no_weight_decay()
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)
+        super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
         self._mark_no_weight_decay()
         return self
 

@@ -70,8 +70,10 @@ class Layer(paddle.nn.Layer):  # type: ignore[misc]
         for layer in (self, *self.children()):
             for name, start in vars(layer).get("_starts", {}).items():
                 parameter = getattr(layer, name)
-                place = parameter.place if parameter._is_initialized() else None
-                _fill(parameter, start, place)
+                if parameter._is_initialized():
+                    _fill(parameter, start, parameter.place)
+                else:  # from `LazyGuard`
+                    parameter.initialize()
 
 
 class Linear(Layer):

@@ -16,6 +16,15 @@ from .. import functional
 from ._mamba3_loading import CheckedLoad
 from ._mixer_base import Factory, Layer
 
+# Paddle 2.6's default tracer would translate its graphs to PIR, which aborts at a custom op there.
+if paddle.__version__.startswith("2."):
+    paddle.set_flags({"FLAGS_enable_pir_with_pt_in_dy2st": False})
+
+
+@host.public  # Paddle 2.6's default tracer cannot follow a dtype's name
+def _widened(x: Tensor) -> Tensor:
+    return host.widened(x)
+
 
 def _cast_like(x: Tensor, model: Tensor) -> Tensor:
     return x.cast(model.dtype)
@@ -40,7 +49,7 @@ _KIT = Toolkit(
     paddle.nn.functional,
     host.is_tensor,
     Factory,
-    host.widened,
+    _widened,
     _cast_like,
     _split,
     _split_heads,
@@ -92,7 +101,8 @@ class Mamba3(mamba3.Block, Layer):
     def _weights_activation(self) -> str:
         if not self._has_record:
             return activation.FRESH
-        return activation.of_index(self.A_activation_index.cast("float32").tolist(), "")
+        # `jit.save` reads every attribute in static mode, where no op may run on the buffer.
+        return activation.NAMES[bool(self._buffers[activation.INDEX_KEY].numpy().any())]
 
     def _activated(self, x: Tensor) -> Tensor:
         if self._stated_activation is not None or not self._has_record:
