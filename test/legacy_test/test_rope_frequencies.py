@@ -1,4 +1,4 @@
-"""test_rope_transformers.py checks the values of every kind of scaling."""
+"""test_rope_transformers.py checks every kind of scaling, and test_rope_configs.py every model."""
 
 import numpy as np
 import pytest
@@ -46,3 +46,70 @@ def test_without_scaling(eager, base, scaling, expected_base):
 def test_bad_scaling(eager, scaling, error, message):
     with pytest.raises(error, match=f"^rope_frequencies: .*{message}"):
         eager.F.rope_frequencies(4, scaling=scaling)
+
+
+LINEAR = {"rope_type": "linear", "factor": 4}
+LLAMA = {"model_type": "llama"}
+
+
+@pytest.mark.parametrize(
+    ("config", "channels", "base", "factor"),
+    [
+        ({"text_config": {"rope_parameters": {**LINEAR, "rope_theta": 1e6}}}, 16, 1e6, 4),
+        ({"rotary_pct": 0.25, "rotary_emb_base": 40000}, 4, 4e4, 1),
+        ({"rotary_dim": 8}, 8, 1e4, 1),
+        ({"rope_pct": 0.5, "rope_theta": 100}, 8, 100, 1),
+        ({"rotary_emb_fraction": 0.5, "rotary_emb_interleaved": True}, 8, 1e4, 1),
+        ({"qk_rope_head_dim": 8, "qk_nope_head_dim": 8}, 8, 1e4, 1),
+        ({"qk_rope_head_dim": 16, "partial_rotary_factor": 0.5}, 16, 1e4, 1),
+        ({"model_type": "dbrx", "attn_config": {"rope_theta": 5e5}}, 16, 5e5, 1),
+        ({"model_type": "llava", "text_config": LLAMA, "rope_theta": 7}, 16, 1e4, 1),
+        ({"model_type": "qwen3_5", "text_config": {"rope_theta": 100}}, 4, 100, 1),
+        ({"llm_config": {"model_type": "mixtral"}, "vision_config": {"rope_theta": 7}}, 16, 1e6, 1),
+        ({"model_type": "pair", "encoder": LLAMA, "decoder": LLAMA}, 16, 1e4, 1),
+        ({"model_type": "modernbert", "global_rope_theta": 9, "local_rope_theta": 9}, 16, 9, 1),
+        ({"rope_theta": 100, "layer_rope_theta": [100, 0]}, 16, 100, 1),
+        ({"rope_theta": 7, "rope_parameters": {"rope_theta": 100}}, 16, 100, 1),
+        ({**LLAMA, "alpha": 8, "type": "chat", "use_dynamic_ntk": False}, 16, 1e4, 1),
+    ],
+)
+def test_spellings(eager, config, channels, base, factor):
+    inv_freq, scale = eager.F.rope_frequencies(16, scaling=config)
+    np.testing.assert_allclose(inv_freq * factor, base ** -(np.arange(0, channels, 2) / channels))
+    assert scale == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"rope_ratio": 500}, "unknown key 'rope_ratio'"),
+        ({"use_dynamic_ntk": True}, "unknown key 'use_dynamic_ntk'"),
+        ({"text_config": {"rotary_scaling_factor": 2}}, "text_config.*'rotary_scaling_factor'"),
+        ({**LINEAR, "attn_factor": 2}, "unknown key 'attn_factor'"),
+        ({"rope_scaling": {**LINEAR, "twist": 2}}, "unknown key 'twist'"),
+        ({**LINEAR, "alpha": 2}, "'alpha' belongs to 'dynamic'"),
+        ({"rope_theta": 1e6, "rope_local_base_freq": 1e4}, "rope_local_base_freq.*one layer's"),
+        ({"global_rope_theta": 16e4, "local_rope_theta": 1e4}, "local_rope_theta"),
+        ({"rope_local_base_freq": 1e4, "rope_scaling": LINEAR}, "'rope_local_base_freq' makes"),
+        ({"rope_scaling": LINEAR, "rope_scaling_layers": [1]}, "'rope_scaling_layers' makes"),
+        ({"rope_theta": 9, "per_layer_config": {"1": {"rope_theta": 8}}}, "'per_layer_config'"),
+        ({"rope_theta": [100, 200]}, "rope_theta.*one layer's"),
+        ({"rope_theta": 100, "attn_config": {"rope_theta": 200}}, "attn_config.rope_theta"),
+        ({"rope_parameters": {"rope_theta": 9}, "rope_scaling": LINEAR}, "differ; keep one"),
+        ({"model_type": "gemma3_text", "rope_scaling": LINEAR}, "'rope_parameters' of each type"),
+        ({"model_type": "unheard_of"}, "'rope_theta' .* pass its base"),
+        ({"model_type": "pair", "a": LLAMA, "b": {"rope_theta": 9}}, r"\['a', 'b'\]; pass one"),
+        ({"rotary_dim": 8, "rotary_pct": 0.25}, "'rotary_dim'.* leaves 4 channels"),
+        ({"qk_rope_head_dim": 64}, "'qk_rope_head_dim'.* from 1 to dim = 16, but is 64"),
+        ({"rotary_pct": -1}, "'rotary_pct'.* must be positive"),
+        ({"rope_theta": 100, "patch_size": 16}, "'patch_size'"),
+    ],
+)
+def test_a_config_without_one_known_answer(eager, config, message):
+    with pytest.raises(ValueError, match=f"^rope_frequencies: .*{message}"):
+        eager.F.rope_frequencies(16, scaling=config)
+
+
+def test_a_base_stands_in_for_a_missing_key(eager):
+    inv_freq, _ = eager.F.rope_frequencies(4, 100, {"model_type": "unheard_of"})
+    np.testing.assert_allclose(inv_freq, [1, 0.1])

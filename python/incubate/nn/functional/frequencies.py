@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqfuse import _rope_config
+from seqfuse._rope_config import positive
+
 from ._ops import attributes
 
-_OP = "rope_frequencies"
+_OP = _rope_config.OP
 _Frequencies = NDArray[np.float64]
 
 
@@ -21,18 +24,37 @@ class _Config:
     kind: str
     head_dim: int
     base: float
-    scaling: Mapping[str, Any]  # without its null values
+    scaling: Mapping[str, Any]  # as `_rope_config.read` gives it
     max_position_embeddings: int | None
     seq_len: int | None
 
     def number(self, key: str, default: float | None = None) -> float:
         if key not in self.scaling and default is None:
             raise ValueError(f"{_OP}: '{self.kind}' scaling needs the key '{key}'")
-        return _positive(f"scaling['{key}']", self.scaling.get(key, default))
+        return positive(f"scaling['{key}']", self.scaling.get(key, default))
 
     @property
     def dim(self) -> int:
         """How many channels turn."""
+        key = next((key for key in _rope_config.WIDTHS if key in self.scaling), None)
+        if key is None:
+            return self.partial_dim
+        dim = attributes.as_int(_OP, f"scaling['{key}']", self.scaling[key])
+        if not 0 < dim <= self.head_dim:
+            raise ValueError(
+                f"{_OP}: scaling['{key}'] must be from 1 to dim = {self.head_dim}, but is {dim}"
+            )
+        # With latent attention, the caller's dim may be the whole head or the part that turns.
+        has_both = "partial_rotary_factor" in self.scaling and key != "qk_rope_head_dim"
+        if has_both and dim != self.partial_dim:
+            raise ValueError(
+                f"{_OP}: scaling['{key}'] is {dim}, but the model's partial_rotary_factor leaves "
+                f"{self.partial_dim} channels; make them agree"
+            )
+        return dim
+
+    @property
+    def partial_dim(self) -> int:
         dim = int(self.head_dim * self.number("partial_rotary_factor", 1.0))
         if not 0 < dim <= self.head_dim:
             raise ValueError(
@@ -58,15 +80,12 @@ class _Config:
             return self.number("factor")
         return self.longest / self.trained_length
 
+    @property
+    def is_long(self) -> bool:
+        return (self.seq_len or 0) > self.trained_length
+
     def plain(self, base: float | None = None) -> _Frequencies:
         return (base or self.base) ** (-np.arange(0, self.dim, 2, dtype=np.float64) / self.dim)
-
-
-def _positive(name: str, value: object) -> float:
-    number = attributes.as_float(_OP, name, value)
-    if not 0 < number < math.inf:
-        raise ValueError(f"{_OP}: {name} must be positive and finite, but is {value}")
-    return number
 
 
 def _slow_down(frequencies: _Frequencies, factor: float, share: _Frequencies) -> _Frequencies:
@@ -84,8 +103,11 @@ def _linear(config: _Config) -> tuple[_Frequencies, float]:
 
 
 def _dynamic(config: _Config) -> tuple[_Frequencies, float]:
-    excess = max((config.seq_len or 0) / config.longest - 1, 0)
-    growth = 1 + config.number("factor") * excess
+    if config.scaling.get("alpha"):  # Hunyuan's growth is fixed
+        growth = config.number("alpha")
+    else:
+        excess = max((config.seq_len or 0) / config.longest - 1, 0)
+        growth = 1 + config.number("factor") * excess
     return config.plain(config.base * growth ** (config.dim / max(config.dim - 2, 1))), 1.0
 
 
@@ -133,9 +155,8 @@ def _longrope(config: _Config) -> tuple[_Frequencies, float]:
         values = attributes.as_floats(_OP, name, config.scaling[key])
         if len(values) != len(plain):
             raise ValueError(f"{_OP}: {name} must have {len(plain)} values, but has {len(values)}")
-        divisors[key] = np.array([_positive(f"each item of {name}", value) for value in values])
-    is_long = (config.seq_len or 0) > config.trained_length
-    frequencies = plain / divisors["long_factor" if is_long else "short_factor"]
+        divisors[key] = np.array([positive(f"each item of {name}", value) for value in values])
+    frequencies = plain / divisors["long_factor" if config.is_long else "short_factor"]
     if "attention_factor" in config.scaling:
         return frequencies, config.number("attention_factor")
     growth = math.log(max(config.stretch, 1)) / math.log(max(config.trained_length, 2))
@@ -150,6 +171,7 @@ def _proportional(config: _Config) -> tuple[_Frequencies, float]:
 
 _KINDS: dict[str, Callable[[_Config], tuple[_Frequencies, float]]] = {
     "default": _default,
+    "deepseek_yarn": _yarn,
     "dynamic": _dynamic,
     "linear": _linear,
     "llama3": _llama3,
@@ -157,31 +179,9 @@ _KINDS: dict[str, Callable[[_Config], tuple[_Frequencies, float]]] = {
     "mrope": _default,  # Qwen2-VL's name; its `mrope_section` is fused_rope's `mrope_sections`
     "proportional": _proportional,
     "su": _longrope,  # Phi-3's first name for it
+    "xdrope": _dynamic,  # Hunyuan-VL's name
     "yarn": _yarn,
 }
-
-
-def _without_nulls(scaling: object) -> dict[str, Any]:
-    if not isinstance(scaling, Mapping):
-        raise attributes.wrong_type(_OP, "scaling", "a dict or None", scaling)
-    return {key: value for key, value in scaling.items() if value is not None}
-
-
-def _settings(scaling: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The scaling's own keys, also when it is a whole config.json."""
-    settings = _without_nulls({} if scaling is None else scaling)
-    for key in ("rope_parameters", "rope_scaling"):
-        if key in settings:
-            inner = _settings(settings.pop(key))
-            # Phi-3 keeps this length at the top, and there it wins.
-            if "original_max_position_embeddings" in settings:
-                inner.pop("original_max_position_embeddings", None)
-            settings.update(inner)
-    layers = [key for key, value in settings.items() if isinstance(value, Mapping)]
-    layers = [key for key in layers if {"rope_type", "rope_theta"} & settings[key].keys()]
-    if layers and not {"rope_type", "type"} & settings.keys():
-        raise ValueError(f"{_OP}: scaling has settings for each of {layers}; pass one of them")
-    return settings
 
 
 def rope_frequencies(
@@ -195,11 +195,12 @@ def rope_frequencies(
     """Work out `inv_freq` and `scale` for `fused_rope` from a Hugging Face configuration.
 
     Args:
-        dim: The size of a head. A `partial_rotary_factor` in `scaling` reduces it.
-        base: By default the `rope_theta` in `scaling`, else 10000.
-        scaling: The `rope_scaling` or `rope_parameters` of a config.json, or the whole of that
-            file. Its `rope_type` or `type` is default, linear, dynamic, yarn, llama3, longrope or
-            proportional. Null values and other keys are ignored.
+        dim: The size of a head. `scaling` may say that only a part of it turns.
+        base: By default the one in `scaling`, or its `model_type`'s, or without either 10000.
+        scaling: A whole config.json, or its `rope_scaling` or `rope_parameters`. Its `rope_type` or
+            `type` is default, linear, dynamic, yarn, llama3, longrope or proportional. A rotary key
+            that is unknown, or several embeddings that differ, raise ValueError. See
+            [Reading a config](rotary.md#reading-a-config).
         max_position_embeddings: The model's, unless `scaling` holds it. dynamic needs it; yarn,
             llama3 and longrope use it for a `factor` or an original length that is left out.
         seq_len: The length in use, on which dynamic and longrope depend.
@@ -210,17 +211,23 @@ def rope_frequencies(
     """
     if attributes.as_int(_OP, "dim", dim) < 2 or dim % 2:
         raise ValueError(f"{_OP}: dim must be even and positive, but is {dim}")
-    settings = _settings(scaling)
-    if "factor" in settings and not {"rope_type", "type"} & settings.keys():
-        raise ValueError(f"{_OP}: scaling has a 'factor', and so needs the key 'rope_type'")
-    kind = settings.get("rope_type", settings.get("type", "default"))
+    settings = _rope_config.read({} if scaling is None else scaling, needs_base=base is None)
+    kind = settings["rope_type"]
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise ValueError(f"{_OP}: unknown kind of scaling {kind!r}; known: {', '.join(_KINDS)}")
-    if max_position_embeddings is None:
-        max_position_embeddings = settings.get("max_position_embeddings")
-    if max_position_embeddings is not None:
-        _positive("max_position_embeddings", max_position_embeddings)
-    if seq_len is not None:
-        seq_len = attributes.as_int(_OP, "seq_len", seq_len)
-    base = _positive("base", settings.get("rope_theta", 10000.0) if base is None else base)
-    return _KINDS[kind](_Config(kind, int(dim), base, settings, max_position_embeddings, seq_len))
+        raise ValueError(
+            f"{_OP}: 'rope_type' has the unknown kind of scaling {kind!r}; known: "
+            f"{', '.join(_KINDS)}. For another, pass your own inv_freq to the op"
+        )
+    if settings.get("alpha") and _KINDS[kind] is not _dynamic:
+        raise ValueError(f"{_OP}: 'alpha' belongs to 'dynamic' scaling, and not to '{kind}'")
+    longest = max_position_embeddings
+    longest = settings.get("max_position_embeddings") if longest is None else longest
+    if longest is not None:
+        positive("max_position_embeddings", longest)
+    length = None if seq_len is None else attributes.as_int(_OP, "seq_len", seq_len)
+    base = positive("base", settings["rope_theta"] if base is None else base)
+    config = _Config(kind, int(dim), base, settings, longest, length)
+    inv_freq, scale = _KINDS[kind](config)
+    if settings.keys() & {"short_mscale", "long_mscale"}:
+        scale = config.number("long_mscale" if config.is_long else "short_mscale")
+    return inv_freq, scale
