@@ -27,6 +27,17 @@ from seqfuse.incubate.nn import functional as F
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Cache = dict[int, tuple[paddle.Tensor, paddle.Tensor]]  # each layer's keys and values
 
+# The keys that change the maths, with the values that this example implements. Any may be absent.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "sliding_window": (None,),
+    "attention_chunk_size": (None,),
+    "per_layer_config": (None, {}),
+    "quantization_config": (None,),
+    "auto_map": (None,),  # the checkpoint brings its own code
+}
+
 
 def find_model(name: str) -> Path:
     """A local folder, or a download from the Hugging Face hub."""
@@ -40,6 +51,45 @@ def find_model(name: str) -> Path:
         raise ValueError(f"'{name}' is no folder, and cannot be downloaded: {error}") from None
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    """The config with its defaults. It refuses a model that this example would get wrong."""
+    try:
+        config: dict[str, Any] = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    kind = config.get("model_type") if isinstance(config, dict) else None
+    if kind not in ("llama", "qwen3"):
+        raise ValueError(f"the model_type must be llama or qwen3, but is {kind}")
+    for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"):
+        if not isinstance(config.get(key), int) or config[key] < 1:
+            raise ValueError(f"{key} must be a positive integer, but is {config.get(key)!r}")
+    if kind == "qwen3":
+        config = {"head_dim": 128, "num_key_value_heads": 32, "sliding_window": 4096, **config}
+        first = config.get("max_window_layers", 28)
+        if not config.get("use_sliding_window") or first >= config["num_hidden_layers"]:
+            config["sliding_window"] = None
+    for key, values in IMPLEMENTED.items():
+        if key in config and config[key] not in values:
+            raise ValueError(f"{key} = {config[key]!r} is not implemented, only {values[0]!r}")
+    if others := set(config.get("layer_types") or ()) - {"full_attention"}:
+        raise ValueError(f"layer_types {sorted(others)} are not implemented, only full_attention")
+    return config
+
+
+def weight_names(config: dict[str, Any]) -> set[str]:
+    """What a checkpoint with this config holds, without the prefix "model."."""
+    attention = [f"self_attn.{part}_proj" for part in "qkvo"]
+    mlp = [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    if config["model_type"] == "qwen3":
+        norms += ["self_attn.q_norm", "self_attn.k_norm"]
+    names = [f"{name}.weight" for name in (*attention, *mlp, *norms)]
+    for key, linears in (("attention_bias", attention), ("mlp_bias", mlp)):
+        names += [f"{name}.bias" for name in linears if config.get(key)]
+    layers = {f"layers.{i}.{name}" for i in range(config["num_hidden_layers"]) for name in names}
+    return layers | {"embed_tokens.weight", "norm.weight", "lm_head.weight"}
+
+
 class Llama:
     """Runs Llama and Qwen3 checkpoints in float32."""
 
@@ -47,27 +97,31 @@ class Llama:
         for pattern in ("config.json", "tokenizer.json", "*.safetensors"):
             if not any(folder.glob(pattern)):
                 raise ValueError(f"{folder} has no {pattern}")
-        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-        if self.config.get("model_type") not in ("llama", "qwen3"):
-            kind = self.config.get("model_type")
-            raise ValueError(f"the model_type must be llama or qwen3, but is {kind}")
+        self.config = read_config(folder / "config.json")
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.heads = self.config["num_attention_heads"]
         self.kv_heads = self.config.get("num_key_value_heads") or self.heads
         self.head_dim = self.config.get("head_dim") or self.config["hidden_size"] // self.heads
         self.eps = self.config.get("rms_norm_eps", 1e-6)
+        if 2 * len(F.rope_frequencies(self.head_dim, scaling=self.config)[0]) != self.head_dim:
+            raise ValueError("a partial_rotary_factor below 1 is not implemented")
 
         arrays = {}
         for path in folder.glob("*.safetensors"):
-            arrays.update(safetensors.numpy.load_file(path))
+            for name, array in safetensors.numpy.load_file(path).items():
+                if not name.endswith("rotary_emb.inv_freq"):  # which old checkpoints hold
+                    arrays[name.removeprefix("model.")] = array
+        if self.config.get("tie_word_embeddings") and "embed_tokens.weight" in arrays:
+            arrays.setdefault("lm_head.weight", arrays["embed_tokens.weight"])
+        if odd := sorted(arrays.keys() ^ weight_names(self.config)):
+            verb = "has" if odd[0] in arrays else "lacks"
+            raise ValueError(f"the checkpoint {verb} {odd[0]}, and so does not fit its config.json")
         for name in [name for name in arrays if ".q_proj." in name]:
             parts = [arrays.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
             arrays[name.replace("q_proj", "qkv_proj")] = np.concatenate(parts)
         self.weights = {
-            name.removeprefix("model."): paddle.to_tensor(array.astype("float32"))
-            for name, array in arrays.items()
+            name: paddle.to_tensor(array.astype("float32")) for name, array in arrays.items()
         }
-        self.weights.setdefault("lm_head.weight", self.weights["embed_tokens.weight"])
 
     def linear(self, name: str, x: paddle.Tensor) -> paddle.Tensor:
         y = paddle.matmul(x, self.weights[f"{name}.weight"], transpose_y=True)
@@ -142,7 +196,7 @@ def main() -> None:
     paddle.set_device("cpu" if seqfuse.paddle_gpu_problem() else "gpu")
     try:
         model = Llama(find_model(arguments.model))
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         sys.exit(f"error: {error}")
     prompt = model.tokenizer.encode(arguments.prompt).ids
     if not prompt:
