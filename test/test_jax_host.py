@@ -200,3 +200,45 @@ def test_a_fresh_process_with_one_device_and_no_float64():
         "(jax.numpy.ones((1, 1, 1, 2))).sum())"
     )
     assert run("-c", code)[0].strip() == "2.0"
+
+
+WIDE = np.array([2**32], "int64")
+Q, X = np.ones((1, 1, 1, 2), "float32"), np.ones((1, 1, 2), "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        (
+            "fused_rope: position_ids",
+            lambda: F.fused_rope(Q, style="half", position_ids=WIDE[None]),
+        ),
+        ("fused_rope: offset", lambda: F.fused_rope(Q, style="half", offset=[2**32])),
+        ("fused_rope: offset", lambda: F.fused_rope(Q, style="half", offset=-WIDE)),
+        (
+            "fused_token_shift: cu_seqlens",
+            lambda: F.fused_token_shift(X, X, cu_seqlens=np.array([0, 2**32 + 1])),
+        ),
+        (
+            "fused_gru: sequence_length",
+            lambda: F.fused_gru(X, *np.ones((2, 6, 2), "float32"), sequence_length=WIDE),
+        ),
+        (
+            "generalized_delta_rule_step: state_indices",
+            lambda: F.generalized_delta_rule_step(*[X] * 6, Q * Q.mT, state_indices=WIDE),
+        ),
+    ],
+)
+def test_integers_that_need_x64_are_refused_without_it(name, call):
+    with jax.enable_x64(False):
+        for function in (call, jax.jit(call)):
+            with pytest.raises(ValueError, match=f"^{name}s? must fit in int32 .* -?42949672"):
+                function()
+
+
+@pytest.mark.parametrize(("x64", "position"), [(False, 2**31 - 1), (True, 2**32)])
+def test_int64_positions_that_fit_give_their_angle(x64, position):
+    expected = rope.fused_rope(Q.astype(float), style="half", offset=position)[0][0]
+    with jax.enable_x64(x64):
+        for options in ({"position_ids": np.array([[position]])}, {"offset": [position]}):
+            assert_close(np.asarray(F.fused_rope(Q, style="half", **options)[0]), expected, 1e-5)

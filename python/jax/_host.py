@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 Tensor: TypeAlias = jax.Array
@@ -40,7 +39,8 @@ def expects_backward(tensors: Sequence[object]) -> bool:
 
 
 def indices(values: Sequence[int], like: Tensor) -> Tensor:
-    return jnp.asarray(values, int)
+    """A NumPy array, which the op narrows only if the values fit."""
+    return np.array(values, "int64")  # type: ignore[return-value]
 
 
 def is_half(tensor: Any) -> bool:

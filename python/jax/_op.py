@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from .. import _fallback
@@ -27,7 +28,10 @@ class Op:
     def call(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Tensors:
         spec = self._spec
         spec.check_inputs(inputs, _host.is_tensor, "a JAX array")
-        arrays = tuple(None if x is None else jnp.asarray(x) for x in inputs)
+        arrays = tuple(
+            None if x is None else as_array(spec.public_name, name, x)
+            for name, x in zip(spec.inputs, inputs, strict=True)
+        )
         if _partitioning.explicit_mesh(arrays) is None:
             return self._call_locally(attrs, arrays)
         return _partitioning.run_explicitly(
@@ -94,6 +98,17 @@ class Op:
 @functools.cache
 def op_named(name: str) -> Op:
     return Op(name)
+
+
+def as_array(op: str, name: str, x: Any) -> jax.Array:
+    """Unless x64 is on, JAX would cut NumPy's integers to 32 bits without a word."""
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        if (lost := x[x != x.astype(dtype)]).size:
+            raise ValueError(
+                f"{op}: {name} must fit in {dtype} while jax_enable_x64 is off, but holds {lost[0]}"
+            )
+    return jnp.asarray(x)
 
 
 def _has_kernels() -> bool:

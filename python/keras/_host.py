@@ -45,7 +45,8 @@ def expects_backward(tensors: Sequence[object]) -> bool:
 
 
 def indices(values: Sequence[int], like: Tensor) -> Tensor:
-    return np.array(values, "int32")
+    """In 64 bits only where they need it, since not every backend has that type."""
+    return np.array(values, "int32" if all(abs(value) < 2**31 for value in values) else "int64")
 
 
 def is_half(tensor: Any) -> bool:
