@@ -88,6 +88,28 @@ def test_a_variable_outside_a_layer_is_refused():
         F.fused_token_shift(keras.Input((None, 8)), keras.Variable(np.ones(8, "float32")))
 
 
+@pytest.mark.parametrize("symbolic", [False, True], ids=["eager", "functional"])
+@pytest.mark.parametrize(
+    "options",
+    [{"position_ids": np.array([[2**32]])}, {"offset": [2**32]}, {"offset": np.array([2**32])}],
+    ids=["position_ids", "list", "array"],
+)
+def test_integers_beyond_32_bits_keep_their_value_or_are_refused(options, symbolic):
+    def turned():
+        q = np.ones((1, 1, 1, 2), "float32")
+        x = keras.Input(batch_shape=q.shape) if symbolic else q
+        y = F.fused_rope(x, style="half", **options)[0]
+        return keras.ops.convert_to_numpy(keras.Model(x, y)(q) if symbolic else y)
+
+    if BACKEND == "jax":
+        message = f"fused_rope: {next(iter(options))}s? must fit in int32"
+        jax = importlib.import_module("jax")
+        with jax.enable_x64(False), pytest.raises(ValueError, match=message):
+            turned()
+    sin, cos = np.sin(2.0**32), np.cos(2.0**32)
+    assert_close(turned().ravel(), np.array([cos - sin, cos + sin]), 1e-5)
+
+
 @trains
 def test_a_layer_written_for_rwkv_ops_trains_alike():
     with mock.patch.dict(os.environ, KERNEL_TYPE="native"):
@@ -125,13 +147,14 @@ def test_the_other_backends(backend):
     if not importlib.util.find_spec(backend):
         pytest.skip(f"{backend} is not installed")
     ops = sorted(map(str, ROOT.glob("test/legacy_test/test_[fg]*.py")))
-    chosen = "keras-saved-cpu or test_keras_host"
+    chosen = "keras-saved-cpu or test_keras_host or test_keras_masks"
     output, _ = run(
         "-m",
         "pytest",
         "-q",
         "--host=keras",
         __file__,
+        ROOT / "test/test_keras_masks.py",
         *ops,
         "-k",
         chosen,

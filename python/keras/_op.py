@@ -14,6 +14,7 @@ from .._spec import Meta
 from .._specs import SPECS
 from ._arrays import KerasArrays
 from ._host import Tensor, dtype_name, is_tensor
+from ._masks import Padding, Run, Tensors
 
 _BACKEND = keras.config.backend()
 if _BACKEND in ("jax", "torch"):
@@ -27,35 +28,57 @@ class Op:
     def call(self, inputs: Sequence[Tensor], attrs: tuple[Any, ...]) -> Sequence[Tensor]:
         spec = self.spec
         spec.check_inputs(inputs, is_tensor, "a Keras tensor")
-        if not any(isinstance(x, keras.KerasTensor) for x in inputs):
-            return self.run(inputs, attrs)
-        node = FusedOp(spec.name, dict(zip(spec.attrs, attrs, strict=True)))
         given = {name: x for name, x in zip(spec.inputs, inputs, strict=True) if x is not None}
-        for name, x in given.items():
-            if isinstance(x, keras.Variable):
-                raise TypeError(
-                    f"{spec.public_name}: {name} is a variable, which a functional model would "
-                    "take as a constant. Call the op in a layer that owns it"
-                )
-        outputs = node(
-            **{
-                name: x if isinstance(x, keras.KerasTensor) else _tensor(x)
-                for name, x in given.items()
-            }
-        )
+        if any(isinstance(x, keras.KerasTensor) for x in inputs):
+            outputs = self.record(given, attrs)
+        else:
+            outputs = self.run_masked(given, attrs, lambda tensors: self.run(tensors, attrs))
         return [outputs.get(name) for name in spec.outputs]
 
-    def infer(self, inputs: Sequence[Tensor], attrs: Sequence[Any]) -> list[Meta | None]:
+    def record(self, inputs: Tensors, attrs: tuple[Any, ...]) -> Tensors:
+        """Adds a node to a functional model."""
+        for name, x in inputs.items():
+            if isinstance(x, keras.Variable):
+                raise TypeError(
+                    f"{self.spec.public_name}: {name} is a variable, which a functional model "
+                    "would take as a constant. Call the op in a layer that owns it"
+                )
+        node = FusedOp(self.spec.name, dict(zip(self.spec.attrs, attrs, strict=True)))
+        return node(**self.converted(inputs))
+
+    def run_masked(self, inputs: Tensors, attrs: tuple[Any, ...], run: Run) -> Tensors:
+        padding = Padding(self.spec, inputs, dict(zip(self.spec.attrs, attrs, strict=True)))
+        inputs = self.converted(inputs)
+        if not padding.masks:
+            return run(inputs)
+        if any(isinstance(x, keras.KerasTensor) for x in inputs.values()):
+            return padding.pass_on(run(inputs))  # the node meets the mask again when it runs
+        self.infer(inputs, attrs)  # so that an error speaks of the caller's shapes
+        return padding.pass_on(padding.run(padding, inputs, run))
+
+    def converted(self, inputs: Tensors) -> Tensors:
+        return {name: _tensor(self.spec.public_name, name, x) for name, x in inputs.items()}
+
+    def infer(self, inputs: Tensors, attrs: Sequence[Any]) -> list[Meta | None]:
         metas = [
             None
             if x is None
-            else ([-1 if size is None else size for size in x.shape], dtype_name(x))
-            for x in inputs
+            else ([size if isinstance(size, int) else -1 for size in x.shape], dtype_name(x))
+            for x in map(inputs.get, self.spec.inputs)
         ]
         return _core.find_op(self.spec.name).infer_meta(metas, attrs)
 
-    def run(self, given: Sequence[Tensor], attrs: tuple[Any, ...]) -> Sequence[Tensor]:
-        spec, inputs = self.spec, [None if x is None else _tensor(x) for x in given]
+    def by_name(self, outputs: Sequence[Tensor]) -> Tensors:
+        pairs = zip(self.spec.outputs, outputs, strict=True)
+        return {
+            name: y for name, y in pairs if y is not None and name not in self.spec.intermediate
+        }
+
+    def run(self, inputs: Tensors, attrs: tuple[Any, ...]) -> Tensors:
+        return self.by_name(self._run_on_backend(inputs, attrs))
+
+    def _run_on_backend(self, given: Tensors, attrs: tuple[Any, ...]) -> Sequence[Tensor]:
+        spec, inputs = self.spec, [given.get(name) for name in self.spec.inputs]
         if _BACKEND == "jax":
             from ..jax._op import op_named
 
@@ -65,7 +88,7 @@ class Op:
 
             attrs = attrs if _host.expects_backward(inputs) else spec.without_saving(attrs)
             return _op.Op.by_name[spec.name].call(inputs, attrs)
-        metas = self.infer(inputs, attrs)
+        metas = self.infer(given, attrs)
         _fallback.warn_once(spec.public_name, f"Keras' {_BACKEND} backend")
         return _fallback.run(KerasArrays(), spec, inputs, attrs, metas)
 
@@ -75,10 +98,17 @@ def op_named(name: str) -> Op:
     return Op(name)
 
 
-def _tensor(x: Tensor) -> Tensor:
-    """A variable comes in its layer's compute dtype."""
+def _tensor(op: str, name: str, x: Tensor) -> Tensor:
+    """A variable comes in its layer's compute dtype. Integers keep their values."""
     x = x.value if isinstance(x, keras.Variable) else x
-    return x if keras.ops.is_tensor(x) else keras.ops.convert_to_tensor(x)
+    if isinstance(x, keras.KerasTensor) or keras.ops.is_tensor(x):
+        return x
+    if _BACKEND == "jax":
+        from ..jax._op import as_array
+
+        return as_array(op, name, x)
+    is_wide = x.dtype.kind in "iu" and (x != x.astype("int32")).any()
+    return keras.ops.convert_to_tensor(x, x.dtype.name if is_wide else None)
 
 
 @keras.saving.register_keras_serializable(package="seqfuse")
@@ -97,25 +127,24 @@ class FusedOp(keras.Operation):  # type: ignore[misc]
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "op": self._op, "attributes": self._attributes}
 
-    def call(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return self._by_name(op_named(self._op).run(*self._arguments(inputs)))
+    def __call__(self, **inputs: Tensor) -> Tensors:
+        """Reads the masks here, since under a `RematScope` they do not reach `call`."""
+        run = super().__call__
+        return op_named(self._op).run_masked(inputs, self._attrs(), lambda tensors: run(**tensors))
 
-    def compute_output_spec(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return self._by_name(
+    def call(self, **inputs: Tensor) -> Tensors:
+        return op_named(self._op).run(inputs, self._attrs())
+
+    def compute_output_spec(self, **inputs: Tensor) -> Tensors:
+        op = op_named(self._op)
+        return op.by_name(
             [
                 meta
                 and keras.KerasTensor([None if size < 0 else size for size in meta[0]], meta[1])
-                for meta in op_named(self._op).infer(*self._arguments(inputs))
+                for meta in op.infer(inputs, self._attrs())
             ]
         )
 
-    def _arguments(self, inputs: dict[str, Tensor]) -> tuple[list[Tensor], tuple[Any, ...]]:
-        spec = SPECS[self._op]
-        values = [self._attributes[name] for name in spec.attrs]
-        attrs = tuple(tuple(value) if isinstance(value, list) else value for value in values)
-        return [inputs.get(name) for name in spec.inputs], attrs
-
-    def _by_name(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
-        spec = SPECS[self._op]
-        pairs = zip(spec.outputs, outputs, strict=True)
-        return {name: y for name, y in pairs if y is not None and name not in spec.intermediate}
+    def _attrs(self) -> tuple[Any, ...]:
+        values = [self._attributes[name] for name in SPECS[self._op].attrs]
+        return tuple(tuple(value) if isinstance(value, list) else value for value in values)
