@@ -32,6 +32,16 @@ def find_nvcc() -> str | None:
     return nvcc
 
 
+def check_version(nvcc: str) -> None:
+    printed = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    release = re.search(r"release (\d+)\.(\d+)", printed)
+    if release and (int(release[1]), int(release[2])) < (12, 4):
+        sys.exit(
+            f"error: the GPU kernels need CUDA 12.4 or newer, but {nvcc} is {release[0]}. Name a "
+            "newer nvcc in CUDACXX, or set SEQFUSE_WITH_CUDA=0 to build for the CPU only"
+        )
+
+
 def cmake_options() -> dict[str, str]:
     import pybind11
 
@@ -42,7 +52,8 @@ def cmake_options() -> dict[str, str]:
             "`dnf install gcc-c++`), or name another C++ compiler in CXX"
         )
     architectures = os.environ.get("SEQFUSE_CUDA_ARCHITECTURES") or "80;90a-real"
-    nvcc = find_nvcc()
+    if nvcc := find_nvcc():
+        check_version(nvcc)
     print(f"SeqFuse: GPU kernels by {nvcc}" if nvcc else "SeqFuse: no nvcc, CPU kernels only")
     return {
         "CMAKE_BUILD_TYPE": "Release",

@@ -25,6 +25,7 @@ FORWARD_FIELDS = (
     "serves",
     "data_transform.skip_transform",
     "dynamic_attrs",
+    "learnable",
     "linear_in",
     "save_attr",
     "sharding",
@@ -97,6 +98,7 @@ def _forward(entry: Entry) -> Op:
         doc="" if "serves" in entry else entry.text("doc"),
         serves=entry.text("serves") if "serves" in entry else "",
         save_attr="".join(entry.names("save_attr", flags)[:1]),
+        learnable=tuple(map(tensors.index, entry.names("learnable", tensors))),
         splits=read_splits(entry, tensors, outputs, flags),
     )
 

@@ -96,6 +96,7 @@ class Op:
     doc: str = ""
     serves: str = ""  # the op whose wrapper calls this one, which is then not public itself
     save_attr: str = ""  # the bool attribute that asks for the intermediates
+    learnable: tuple[int, ...] = ()  # the inputs that only the fallback differentiates
     splits: tuple[dict[str, Axis], ...] = ()  # for each dimension, by the forward op's tensors
 
     @property

@@ -1,6 +1,7 @@
 #include "infermeta/check.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace seqfuse {
 namespace {
@@ -31,6 +32,15 @@ void Match(const Tensor& tensor, Shape shape) {
 }
 
 }  // namespace
+
+void ExpectFinite(const char* name, double value) {
+  if (!std::isfinite(value)) throw ValueError(name, " must be finite, but is ", value);
+}
+
+void ExpectEpsilon(const char* name, double value) {
+  if (value >= 0 && std::isfinite(value)) return;
+  throw ValueError(name, " must be at least 0 and finite, but is ", value);
+}
 
 void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names) {
   if (!tensor || tensor.dtype == DType::kUnknown) return;

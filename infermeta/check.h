@@ -33,6 +33,9 @@ using Shape = std::initializer_list<Axis>;
 void ExpectAnyShape(const Tensor& tensor, std::initializer_list<Shape> shapes);
 inline void ExpectShape(const Tensor& tensor, Shape shape) { ExpectAnyShape(tensor, {shape}); }
 
+void ExpectFinite(const char* name, double value);
+void ExpectEpsilon(const char* name, double value);  // of a norm
+
 // `names` spells the dtypes for the error.
 void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names);
 void ExpectFloating(const Tensor& tensor);

@@ -14,6 +14,7 @@ class RuleDims {
   RuleDims(const Args& args, bool is_step)
       : r_(args.r), head_first_(args.head_first), is_step_(is_step) {
     rwkv7::DecayOf(args.decay);
+    ExpectFinite("scale", args.scale);
     if (is_step) seq_len = {"1", 1};
     ExpectFloating(args.r);
     ExpectCompanion(args.w, args.r);

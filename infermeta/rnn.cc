@@ -75,11 +75,14 @@ LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
   return dims;
 }
 
+// float64 is never narrowed.
+DType FinalDType(const Tensor& x, bool float32) { return float32 ? StateDType(x) : x.dtype; }
+
 template <typename Args, typename Outs>
 void SetOutputs(const Args& args, LayerDims& dims, Outs& outs) {
   dims.SetSequence(outs.y, dims.output.size, args.x.dtype);
   if (args.save) dims.SetSequence(outs.saved, dims.saved().size, args.x.dtype);
-  SetMeta(outs.h, {dims.sequences().size, dims.output.size}, args.x.dtype);
+  SetMeta(outs.h, {dims.sequences().size, dims.output.size}, FinalDType(args.x, args.float32_h));
 }
 
 template <typename Args, typename Outs>
@@ -88,7 +91,7 @@ void SetGrads(const Args& args, LayerDims& dims, Outs& outs) {
   dims.ExpectSequence(args.saved, saved, args.x);
   dims.ExpectSequence(args.y, dims.output, args.x);
   dims.ExpectSequence(args.y_grad, dims.output, args.x);
-  ExpectDTypeOf(args.h_grad, args.x);
+  ExpectCompanion(args.h_grad, args.x);
   ExpectShape(args.h_grad, {dims.sequences(), dims.output});
   SetLike(outs.x_grad, args.x);
   SetLike(outs.weight_ih_grad, args.weight_ih);
@@ -113,14 +116,14 @@ void FusedGruGradInferMeta(const FusedGruGradArgs& args, FusedGruGradOuts& outs)
 void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
   SetOutputs(args, dims, outs);
-  SetMeta(outs.c, {dims.sequences().size, dims.hidden.size}, args.x.dtype);
+  SetMeta(outs.c, {dims.sequences().size, dims.hidden.size}, FinalDType(args.x, args.float32_c));
   if (args.return_cells) dims.SetSequence(outs.cells, dims.hidden.size, args.x.dtype);
 }
 
 void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& outs) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
   SetGrads(args, dims, outs);
-  ExpectDTypeOf(args.c_grad, args.x);
+  ExpectCompanion(args.c_grad, args.x);
   ExpectShape(args.c_grad, {dims.sequences(), dims.hidden});
   dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
   SetLike(outs.weight_ho_grad, args.weight_ho);

@@ -65,7 +65,8 @@ void CheckTables(const Args& args, const Tensor& q, const Tensor& k, const Tenso
   Dim one{"1", 1}, table_len{"table_len"}, rotary_dim{"rotary_dim"};
   for (const Tensor* table : {&args.sin, &args.cos}) {
     ExpectFloating(*table);
-    ExpectAnyShape(*table, {{table_len, rotary_dim}, {one, table_len, one, rotary_dim}});
+    ExpectAnyShape(*table,
+                   {{table_len, rotary_dim}, {OrOne(dims.batch_size), table_len, one, rotary_dim}});
   }
   ExpectRotaryDim(rotary_dim, dims.head_dim);
   if (!args.position_ids && table_len.known() && table_len.size < dims.seq_len.size) {
@@ -78,7 +79,7 @@ void CheckTables(const Args& args, const Tensor& q, const Tensor& k, const Tenso
 template <typename Args>
 int64_t CheckFrequencies(const Args& args, const Dim& head_dim) {
   ExpectPositive("base", args.base);
-  if (!std::isfinite(args.scale)) throw ValueError("scale must be finite, but is ", args.scale);
+  ExpectFinite("scale", args.scale);
   for (double frequency : args.frequencies) {
     if (!std::isfinite(frequency)) throw ValueError("inv_freq must be finite, but has ", frequency);
   }
@@ -87,7 +88,12 @@ int64_t CheckFrequencies(const Args& args, const Dim& head_dim) {
   }
   Dim pairs{"rotary_dim / 2"};
   if (!args.frequencies.empty()) pairs = {pairs.name, int64_t(args.frequencies.size()), "inv_freq"};
-  ExpectFloating(args.inv_freq);
+  if (args.inv_freq.dtype == DType::kFloat16 || args.inv_freq.dtype == DType::kBFloat16) {
+    throw TypeError("inv_freq must be float32 or float64, but is ", args.inv_freq.dtype,
+                    ", whose rounding gives wrong angles at far positions. Casting a model rounds "
+                    "its buffers too: pass the NumPy array from rope_frequencies instead");
+  }
+  ExpectOneOf(args.inv_freq, {DType::kFloat32, DType::kFloat64}, "float32 or float64");
   ExpectShape(args.inv_freq, {pairs});
 
   Dim rotary_dim = head_dim;
@@ -113,6 +119,7 @@ void CheckPositions(const Args& args, HeadDims& dims, int64_t pairs) {
 
   const std::vector<int64_t>& sections = args.mrope_sections;
   if (sections.empty()) {
+    if (args.mrope_interleaved) throw ValueError("mrope_interleaved needs mrope_sections");
     return ExpectShape(args.position_ids, {OrOne(dims.batch_size), dims.seq_len});
   }
   if (!args.position_ids) {
@@ -142,9 +149,7 @@ void CheckOptions(const Args& args, HeadDims& dims) {
   if (args.style != "half" && args.style != "interleaved") {
     throw ValueError("style must be 'half' or 'interleaved', but is '", args.style, "'");
   }
-  if (!(args.norm_eps >= 0 && std::isfinite(args.norm_eps))) {
-    throw ValueError("norm_eps must be at least 0 and finite, but is ", args.norm_eps);
-  }
+  ExpectEpsilon("norm_eps", args.norm_eps);
   for (const Tensor* weight : {&args.q_norm, &args.k_norm}) {
     ExpectFloating(*weight);
     ExpectShape(*weight, {dims.head_dim});

@@ -59,7 +59,7 @@ void FusedRwkv7KeyGradInferMeta(const FusedRwkv7KeyGradArgs& args, FusedRwkv7Key
 }
 
 void FusedRwkv7OutputInferMeta(const FusedRwkv7OutputArgs& args, FusedRwkv7OutputOuts& outs) {
-  if (!(args.eps >= 0)) throw ValueError("eps must be at least 0, but is ", args.eps);
+  ExpectEpsilon("eps", args.eps);
   CheckHeads({&args.y, &args.r, &args.k, &args.v, &args.g}, {&args.r_k, &args.weight, &args.bias});
   SetLike(outs.out, args.y);
 }

@@ -22,6 +22,14 @@ def needs_no_grad(op: str) -> RuntimeError:
     )
 
 
+def has_no_memory(op: str, name: str) -> ValueError:
+    return ValueError(f"{op}: {name} has no memory: it was freed, offloaded or never initialised")
+
+
+def cannot_capture(op: str, name: str) -> ValueError:
+    return ValueError(f"{op}: while a CUDA graph is captured, {name} must be a tensor on the GPU")
+
+
 def is_int(value: object) -> bool:
     """True for a compiler's symbolic ints too, and false for bools."""
     if isinstance(value, (int, np.integer)):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ._attributes import wrong_type
+from ._precision import TF32_SWITCHES
 
 Meta = tuple[Sequence[Any], str]  # a shape and a dtype's name
 
@@ -68,6 +69,7 @@ class Spec(NamedTuple):
     defaults: dict[str, Any]
     dynamic: tuple[str, ...]
     save_attr: str
+    learnable: tuple[int, ...]
     outputs: tuple[str, ...]
     intermediate: tuple[str, ...]
     overwritten: dict[int, int]
@@ -92,12 +94,25 @@ class Spec(NamedTuple):
         pairs = zip(self.attrs, attrs, strict=True)
         return tuple([False if name == self.save_attr else value for name, value in pairs])
 
+    def with_precision(self, attrs: Sequence[Any], resolve: Callable[[str], str]) -> Sequence[Any]:
+        """The attributes with the present setting in place of the name of a TF32 switch."""
+        if "precision" not in self.attrs:
+            return attrs
+        index = self.attrs.index("precision")
+        if attrs[index] not in TF32_SWITCHES:
+            return attrs
+        return (*attrs[:index], resolve(attrs[index]), *attrs[index + 1 :])
+
     def settings(self, attrs: Sequence[Any]) -> list[str]:
         """The attributes as `Call::SetAttribute` reads them."""
         return [
             f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
             for name, value in zip(self.attrs, attrs, strict=True)
         ]
+
+    def no_tangent(self) -> RuntimeError:
+        name = self.public_name.partition("_grad")[0]
+        return RuntimeError(f"{name}: this call has no forward-mode derivative")
 
     def no_gradient(self) -> RuntimeError:
         order = "second derivative" if self.name.endswith("_grad") else "gradient"

@@ -116,6 +116,15 @@ def test_a_missing_compiler_is_named(source, without_nvcc):
     assert "needs g++ 11 or newer. Install it" in output + errors
 
 
+def test_an_old_cuda_is_refused_before_anything_is_compiled(source, tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.0, V12.0.140'\n")
+    nvcc.chmod(0o755)
+    options = {"cwd": source, "CUDACXX": nvcc, "SEQFUSE_WITH_CUDA": None}
+    _, errors = run("setup.py", "build_ext", fails=True, **options)
+    assert f"need CUDA 12.4 or newer, but {nvcc} is release 12.0" in errors
+
+
 @pytest.mark.parametrize("variable", ["CXXFLAGS", "CUDAFLAGS", "NVCC_APPEND_FLAGS"])
 def test_objects_are_kept_only_while_the_flags_stay(variable, source, tmp_path):
     idle_cmake = tmp_path / "cmake"

@@ -1,5 +1,6 @@
 """What Paddle programs rely on besides an op's values."""
 
+import contextlib
 import gc
 import inspect
 import itertools
@@ -12,12 +13,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rnn_cases
 import runners
-from op_test import assert_close
+from op_test import assert_close, widened
 from processes import run
-from reference import rope
+from reference import rnn, rope
 
 paddle = runners.require_host("paddle")
+
+from runners.paddle_runner import static_program  # noqa: E402
 
 from seqfuse._adapters.frameworks import paddle_adapter, paddle_flags  # noqa: E402
 from seqfuse._paddle import registry  # noqa: E402
@@ -86,11 +90,11 @@ def test_our_signature_starts_with_paddles():
 
 def test_an_input_that_gets_no_gradient_keeps_that_of_its_other_uses():
     paddle.set_device("cpu")
-    q, table = (paddle.to_tensor(x, stop_gradient=False) for x in (Q, Q[0, :, 0]))
-    doubled = 2 * table
-    out, _, _ = F.fused_rotary_position_embedding(q, sin=doubled, cos=doubled)
+    x, mask = (paddle.to_tensor(x, stop_gradient=False) for x in (Q, Q[:, :, 0, 0]))
+    doubled = 2 * mask
+    out, _ = F.generalized_delta_rule(*[x] * 6, mask=doubled)
     (out.sum() + doubled.sum()).backward()
-    np.testing.assert_array_equal(table.grad.numpy(), np.full((3, 8), 2))
+    np.testing.assert_array_equal(mask.grad.numpy(), np.full((2, 3), 2))
 
 
 @pytest.mark.parametrize("stop_gradient", [False, True])
@@ -220,3 +224,110 @@ def test_the_first_gpu_call_warns_if_paddles_own_kernels_are_broken(eager):
     imports = "import numpy, paddle; from seqfuse.incubate.nn import functional as F"
     _, errors = run("-c", f"{imports}; {call}; {call}")
     assert errors.count("Install a Paddle 3 GPU wheel") == (not eager.own_kernels_work)
+
+
+@pytest.mark.parametrize(
+    "options", [{"q_norm": Q[0, 0, 0]}, {"position_ids": np.ones((2, 3), int)}]
+)
+def test_a_second_backward_pass_through_a_freed_graph_names_retain_graph(options):
+    paddle.set_device("cpu")
+    q, options = (
+        paddle.to_tensor(Q, stop_gradient=False),
+        {k: paddle.to_tensor(x) for k, x in options.items()},
+    )
+    out, seed = F.fused_rope(q, style="half", **options)[0], paddle.to_tensor(Q)
+    out.backward(seed)
+    with pytest.raises(ValueError, match="pass retain_graph=True"):
+        out.backward(seed)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("cause", ["lazy", "cleared", "freed"])
+def test_a_weight_without_memory_is_named(cause, recorded):
+    paddle.set_device("cpu")
+    with paddle.LazyGuard() if cause == "lazy" else contextlib.nullcontext():
+        weight = paddle.nn.Linear(8, 8).bias
+    if cause != "lazy":
+        weight._clear_data() if cause == "cleared" else weight.get_tensor()._clear()
+    with paddle.set_grad_enabled(recorded), pytest.raises(ValueError, match="q_norm has no memory"):
+        F.fused_rope(paddle.to_tensor(Q), style="half", q_norm=weight)
+
+
+def test_a_weight_that_is_freed_before_the_backward_pass_is_named():
+    paddle.set_device("cpu")
+    weight = paddle.nn.Linear(8, 8).bias
+    out = F.fused_rope(paddle.to_tensor(Q), style="half", q_norm=weight)[0]
+    weight.get_tensor()._clear()
+    with pytest.raises(ValueError, match="q_norm has no memory"):
+        out.backward(paddle.to_tensor(Q))
+
+
+def test_a_sparse_tensor_is_named():
+    paddle.set_device("cpu")
+    with pytest.raises(TypeError, match="fused_rope: q must be a dense tensor"):
+        F.fused_rope(paddle.to_tensor(Q).to_sparse_coo(4), style="half")
+
+
+@pytest.mark.runners(hosts=["paddle"], modes=["eager"], devices=["gpu"])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_batches_come_straight_from_a_data_loader(eager, recorded):
+    case = rnn_cases.make_case("gru", (4, 5, 6, 8), (), np.array([5, 2, 0, 3]), precision="fp32")
+    inputs = {k: x.astype("float32") if x.dtype.kind == "f" else x for k, x in case.inputs.items()}
+    (expected, _), backward = rnn.fused_gru(**widened(inputs))
+
+    class Rows(paddle.io.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, row):
+            return inputs["x"][row], inputs["sequence_length"][row]
+
+    ((x, lengths),) = paddle.io.DataLoader(Rows(), batch_size=4)
+    assert x.place.is_cuda_pinned_place()
+    x.stop_gradient = not recorded
+    weights = [eager.tensor(inputs[name], recorded) for name in ("weight_ih", "weight_hh")]
+    y, h = F.fused_gru(x, *weights, sequence_length=lengths, precision="fp32")
+    assert_close(eager.array(y), expected, 1e-5)
+    if recorded:
+        seed = np.ones(y.shape, "float32")
+        grads = paddle.grad([y], [x, weights[0]], [eager.tensor(seed)])
+        wanted = backward(seed, np.zeros(h.shape))
+        for grad, name in zip(grads, ["x", "weight_ih"], strict=True):
+            assert_close(grad.numpy(), wanted[name], 1e-5)
+    # With nothing but pinned memory, the op runs on the current GPU.
+    assert F.fused_trapezoid_weights(x.detach(), x.detach())[0].place.is_gpu_place()
+
+
+@pytest.mark.runners(hosts=["paddle"], modes=["eager"], devices=["gpu"])
+def test_a_list_of_offsets_cannot_be_captured(eager):
+    q, graph = eager.tensor(Q), paddle.device.cuda.graphs.CUDAGraph()
+    graph.capture_begin()
+    try:
+        F.fused_rope(q, style="half")
+        with pytest.raises(ValueError, match="captured, offset must be a tensor on the GPU"):
+            F.fused_rope(q, style="half", offset=[1, 2])
+    finally:
+        graph.capture_end()
+
+
+class Tables(paddle.nn.Layer):
+    def forward(self, q, positions):
+        angles = positions.cast("float32").unsqueeze(-1) * paddle.arange(8, dtype="float32")
+        return F.fused_rotary_position_embedding(q, sin=angles.sin(), cos=angles.cos())[0]
+
+
+@pytest.mark.parametrize("tool", ["save", "to_static", "static"])
+def test_tables_that_are_not_learned_stay_with_the_kernel(tool, tmp_path):
+    paddle.set_device("cpu")
+    specs = [paddle.static.InputSpec([2, 3, 2, 8]), paddle.static.InputSpec([2, 3], "int64")]
+    if tool == "save":
+        paddle.jit.save(Tables(), str(tmp_path / "model"), specs)
+        program = paddle.jit.load(str(tmp_path / "model")).program()
+    elif tool == "to_static":
+        layer = paddle.jit.to_static(Tables(), full_graph=True)
+        layer(paddle.to_tensor(Q, stop_gradient=False), paddle.ones([2, 3], "int64"))
+        program = layer.forward.main_program
+    else:
+        with static_program() as program:
+            Tables()(*(paddle.static.data(f"x{i}", x.shape, x.dtype) for i, x in enumerate(specs)))
+    assert "seqfuse_fused_rotary_position_embedding" in str(program)

@@ -33,11 +33,12 @@
         dtrap: Like trap.
 
 # `packing` is for the PyTorch layers, and is no argument of the public functions. With it x is one
-# row of tokens, laid out as kernels/fusion/common/rnn/packing.h describes.
+# row of tokens, laid out as kernels/fusion/common/rnn/packing.h describes. `float32_h` and
+# `float32_c` ask for final states in float32 beside a half x, and the wrappers set them.
 - op : fused_gru
   args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
           Tensor initial_h, Tensor sequence_length, bool reverse = false, bool time_major = false,
-          str precision = "tf32", bool save = true, int64_t[] packing = {})
+          str precision = "tf32", bool save = true, int64_t[] packing = {}, bool float32_h = false)
   output : Tensor(y), Tensor(h), Tensor(saved)
   optional : bias_ih, bias_hh, initial_h, sequence_length, saved
   intermediate : saved
@@ -68,13 +69,15 @@
 
     Returns:
         y: `[batch_size, seq_len, hidden_size]`.
-        h: `[batch_size, hidden_size]`, after each row's last step.
+        h: `[batch_size, hidden_size]`, after each row's last step. It has initial_h's dtype.
+            Without one it has x's, or float32 under autocast.
 
 - op : fused_lstm
   args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
           Tensor initial_h, Tensor initial_c, Tensor sequence_length, Tensor weight_ho,
           bool reverse = false, bool time_major = false, str precision = "tf32",
-          bool return_cells = false, bool save = true, int64_t[] packing = {})
+          bool return_cells = false, bool save = true, int64_t[] packing = {},
+          bool float32_h = false, bool float32_c = false)
   output : Tensor(y), Tensor(h), Tensor(c), Tensor(cells), Tensor(saved)
   optional : bias_ih, bias_hh, initial_h, initial_c, sequence_length, weight_ho, cells, saved
   intermediate : saved
@@ -109,15 +112,17 @@
         reverse: Whether to run from each row's last valid token to its first.
         time_major: Whether the first two axes of x, y and cells are swapped.
         precision: Of the matrix products of float32 tensors on the GPU: `"tf32"`, `"fp32"` or
-            `"bf16"`. Half tensors use their own type.
+            `"bf16"`. By default it follows the framework's TF32 switch. Half tensors use their own
+            type.
         return_cells: Whether to return c for every token.
         save: Whether to keep the gates for a backward pass, which otherwise computes them again.
             By default, whenever an input needs a gradient.
 
     Returns:
         y: `[batch_size, seq_len, output_size]`.
-        h: `[batch_size, output_size]`, after each row's last step.
-        c: `[batch_size, hidden_size]`, likewise.
+        h: `[batch_size, output_size]`, after each row's last step. It has initial_h's dtype, or
+            without one x's.
+        c: `[batch_size, hidden_size]`, likewise. Under autocast it is float32.
         cells: `[batch_size, seq_len, hidden_size]`, or None without `return_cells`.
 
 - op : fused_mamba3_pool_step
@@ -249,7 +254,7 @@
           Tensor q_norm, Tensor k_norm, int64_t num_heads, int64_t num_kv_heads, str style,
           double base = 10000.0, double[] frequencies = {}, int64_t rotary_dim = -1,
           double scale = 1.0, int64_t offset = 0, int64_t[] mrope_sections = {},
-          double norm_eps = 1e-6)
+          double norm_eps = 1e-6, bool mrope_interleaved = false)
   output : Tensor(out_q), Tensor(out_k), Tensor(out_v)
   optional : inv_freq, position_ids, offsets, cu_seqlens, q_norm, k_norm
   infer_meta :
@@ -260,6 +265,7 @@
   data_transform :
     skip_transform : inv_freq, offsets
   dynamic_attrs : offset
+  learnable : inv_freq
   linear_in : qkv
   sharding :
     batch_size :
@@ -288,7 +294,8 @@
   args : (Tensor q, Tensor k, Tensor inv_freq, Tensor position_ids, Tensor offsets,
           Tensor cu_seqlens, Tensor q_norm, Tensor k_norm, str style, double base = 10000.0,
           double[] frequencies = {}, int64_t rotary_dim = -1, double scale = 1.0,
-          int64_t offset = 0, int64_t[] mrope_sections = {}, double norm_eps = 1e-6)
+          int64_t offset = 0, int64_t[] mrope_sections = {}, double norm_eps = 1e-6,
+          bool mrope_interleaved = false)
   output : Tensor(out_q), Tensor(out_k)
   optional : k, inv_freq, position_ids, offsets, cu_seqlens, q_norm, k_norm, out_k
   infer_meta :
@@ -299,6 +306,7 @@
   data_transform :
     skip_transform : inv_freq, offsets
   dynamic_attrs : offset
+  learnable : inv_freq
   linear_in : q, k
   sharding :
     batch_size :
@@ -321,7 +329,8 @@
             `"interleaved"` pairs (2i, 2i + 1), as GPT-J does.
         base: Without `inv_freq`, `inv_freq[i] = base ** (-2 * i / rotary_dim)`.
         inv_freq: `[rotary_dim / 2]`: a NumPy array or a list, which keeps float64 precision, or a
-            tensor on q's device or the CPU. It gets no gradient. See `rope_frequencies`.
+            float32 or float64 tensor on q's device or the CPU. If it needs a gradient, the call runs
+            in the framework's own ops. See `rope_frequencies`.
         rotary_dim: How many leading channels turn; the others pass through. By default twice the
             length of `inv_freq`, else `head_dim`.
         scale: Multiplies sin and cos.
@@ -332,6 +341,8 @@
         cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
             seq_len. batch_size must be 1.
         mrope_sections: How many pairs follow each axis of `position_ids`, in order. At most 4 axes.
+        mrope_interleaved: Whether the axes take turns, as in Qwen3-VL: pair i follows axis
+            `i % num_axes` until that axis has its number of pairs, and all other pairs follow axis 0.
         q_norm: `[head_dim]` RMSNorm weights, applied to each head of q before the turn. They may
             have any floating-point dtype, and get a gradient.
         k_norm: The same for k.
@@ -352,14 +363,16 @@
   kernel :
     func : fused_rotary_position_embedding
     data_type : q, k, v
+  learnable : sin, cos
   linear_in : q, k, v
   sharding :
     batch_size :
       1 if time_major else 0 : q, k, v, out_q, out_k, out_v
       0 : position_ids
+      -4 : sin, cos
     num_heads :
       2 : q, k, v, out_q, out_k, out_v
-    broadcasts : position_ids
+    broadcasts : position_ids, sin, cos
   backward : fused_rotary_position_embedding_grad
   doc : |
     Rotate q, k and v by sin and cos tables: a drop-in for Paddle's function of this name.
@@ -373,8 +386,10 @@
         q: `[batch_size, seq_len, num_heads, head_dim]`.
         k: `[batch_size, seq_len, num_k_heads, head_dim]`, or None.
         v: `[batch_size, seq_len, num_v_heads, head_dim]`, or None. It is rotated too.
-        sin: `[table_len, rotary_dim]` or `[1, table_len, 1, rotary_dim]`, of any floating-point
-            dtype. Channels from rotary_dim on pass through. It gets no gradient.
+        sin: `[table_len, rotary_dim]`, `[batch_size, table_len, rotary_dim]` or
+            `[batch_size, table_len, 1, rotary_dim]`, of any floating-point dtype. A batch_size of 1
+            broadcasts. Channels from rotary_dim on pass through. If it needs a gradient, the call
+            runs in the framework's own ops.
         cos: Like sin.
         position_ids: `[batch_size, seq_len]`, int32 or int64, also with `time_major`: each token's
             row in the tables. A batch_size of 1 broadcasts. By default token t takes row t.

@@ -156,13 +156,27 @@ class SlottedCall {
   bool tailored_ = false;
 };
 
+// Sharding may free a weight between the forward and the backward pass.
+void ExpectMemory(const paddle::Tensor& given, const Tensor& read) {
+  const bool is_gradient = std::string_view(read.name).find("_grad") != std::string_view::npos;
+  if (read || is_gradient || !given.defined() || given.dims().size() < 1) return;
+  throw ValueError(read.name, " has no memory: it was freed after the forward pass");
+}
+
 void RunKernel(const Registration& registration, SlottedCall& slotted,
                paddle::CustomOpKernelContext& kernel) {
   Call& call = slotted.call;
   std::vector<const paddle::Tensor*> given(call.inputs.size());
   slotted.ReadInputs([&](size_t position, int index) {
-    given[index] = &kernel.InputAt(kernel.InputRangeAt(position).first);
+    const auto [begin, end] = kernel.InputRangeAt(position);
+    if (begin == end) {  // Paddle does not check this for a custom op
+      throw RuntimeError(
+          "an earlier backward pass has freed the saved tensors. Detach what is carried from one "
+          "step to the next, or pass retain_graph=True to the earlier pass");
+    }
+    given[index] = &kernel.InputAt(begin);
     Read(*given[index], call.inputs[index]);
+    if (registration.order > 0) ExpectMemory(*given[index], call.inputs[index]);
   });
   PaddleContext context(*given[LeadingInput(call)], call.outputs.size());
   // The outputs of an eager forward call are new, so they can take the memory themselves. Only

@@ -59,12 +59,17 @@ class EagerCall {
     const paddle::imperative::Tracer* tracer = paddle::imperative::GetCurrentTracer().get();
     if (!tracer || IsSet(Bound(kFallback), kForced)) return {};
     uint64_t absent = 0, tracked = 0;
+    unsigned devices = 0;  // a bit for each kind
     for (size_t i = 0; i < op_.inputs.size(); ++i) {
       const bool given = !IsNone(inputs_[i]);
       if (given ? !IsPlain(inputs_[i]) : !op_.inputs[i].optional) return {};
+      if (given && !op_.inputs[i].skip_transform) {
+        devices |= 1 << DeviceOf(CastPyArg2Tensor(inputs_[i], i)).kind;
+      }
       absent |= uint64_t{!given} << i;
       tracked |= uint64_t{given && !IsSet(inputs_[i], kStops)} << i;
     }
+    if (__builtin_popcount(devices) > 1) return {};
     const bool recorded = tracked && tracer->HasGrad();
     bool updates = false;
     for (const OpDef::Output& output : op_.outputs) {
@@ -96,8 +101,9 @@ class EagerCall {
   bool IsPlain(PyObject* input) const {
     if (!PyCheckTensor(input)) return false;
     const paddle::Tensor& tensor = CastPyArg2Tensor(input, 0);
-    if (!tensor.is_dense_tensor()) return false;
-    const Device::Kind kind = IsPresent(tensor) ? DeviceOf(tensor).kind : Device::kCpu;
+    if (!tensor.is_dense_tensor() || !IsPresent(tensor)) return false;
+    if (tensor.place().GetType() == phi::AllocationType::GPUPINNED) return false;
+    const Device::Kind kind = DeviceOf(tensor).kind;
     if (kind != Device::kGpu) return kind == Device::kCpu;
     static PyObject* const kPending = Interned("pending");
     return !IsSet(Bound(kGpuCheck), kPending);

@@ -23,6 +23,7 @@ __device__ __forceinline__ float Sigmoid(float x) {
   return gpu::Reciprocal(1 + gpu::Exp2(float(-M_LOG2E) * x));
 }
 __device__ __forceinline__ float Tanh(float x) { return tanhf(x); }
+__device__ __forceinline__ float Quotient(float x, float y) { return x * gpu::Reciprocal(y); }
 
 #else
 
@@ -56,6 +57,8 @@ SEQFUSE_HOST_DEVICE float Tanh(float x) {
   const float less_one = (power - 1) + power * rest;
   return less_one / (less_one + 2);
 }
+
+SEQFUSE_HOST_DEVICE float Quotient(float x, float y) { return x / y; }
 
 #endif
 

@@ -109,7 +109,8 @@ void LaunchCooperative(const Context& context, void (*kernel)(Parameters...),
                        const LaunchShape& shape, const Parameters&... arguments) {
   AllowSharedMemory(context.device.index, kernel, shape);
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
-  Check(cudaLaunchCooperativeKernel(kernel, shape.grid, shape.block, pointers, shape.shared_bytes,
+  Check(cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), shape.grid, shape.block,
+                                    pointers, shape.shared_bytes,
                                     static_cast<cudaStream_t>(context.stream)),
         "launching a cooperative kernel");
 }

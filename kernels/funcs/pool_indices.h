@@ -21,6 +21,26 @@ struct PoolIndices {
     const int64_t index = indices[batch * stride];
     return index >= kSkipped && index < pool_size ? index : kBad;
   }
+
+#ifdef __CUDACC__
+  // `row`, which is that of `batch`, or kBad if another of the batch has it too. The whole block
+  // calls this, with the same arguments.
+  __device__ int64_t IfUnique(int64_t row, int64_t batch, int64_t batch_size) const {
+    if (!indices || row < 0) return row;
+    bool repeated = false;
+    for (int64_t other = threadIdx.x; other < batch_size; other += blockDim.x) {
+      repeated |= (indices[other * stride] == row) & (other != batch);
+    }
+    return __syncthreads_or(repeated) ? kBad : row;
+  }
+#endif
 };
+
+namespace gpu {
+
+// A copy in which each repeated row is kBad, for kernels that do not call IfUnique.
+PoolIndices WithoutRepeats(Context& context, const PoolIndices& pool, int64_t batch_size);
+
+}  // namespace gpu
 
 }  // namespace seqfuse

@@ -43,11 +43,13 @@ def force_fallback(enabled: bool = True) -> Iterator[None]:
         forced = before
 
 
-def warn_once(op: str, device: str) -> None:
+def warn_once(op: str, device: str, cause: str = "") -> None:
     global _warned
     if not _warned:
         _warned = True
-        cause = "the fallback is forced" if forced else f"SeqFuse has no kernels for {device}"
+        cause = (
+            "the fallback is forced" if forced else cause or f"SeqFuse has no kernels for {device}"
+        )
         message = f"{op} runs in the framework's own ops, which is slow: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -74,7 +76,8 @@ def run(
         if x is not None and name in spec.skip_transform:
             x = xp.move(x, leader)
         if x is not None and "float" in xp.dtype(x):
-            x = xp.detach(x) if spec.gradient and index not in spec.differentiable else x
+            if spec.gradient and index not in (*spec.differentiable, *spec.learnable):
+                x = xp.detach(x)
             x = x if name in spec.skip_transform else xp.cast(x, call.dtype)
         arguments[name] = x
     results = list(_FUNCTIONS[spec.name](call, **arguments))

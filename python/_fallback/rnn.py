@@ -55,6 +55,7 @@ def _layer(
     time_major: bool,
     precision: str,
     packing: Sequence[int],
+    **_output_dtypes: bool,
 ) -> tuple[Tensors, Tensors]:
     """`initial` has each part of the state, or None, and its size."""
     xp = call.xp

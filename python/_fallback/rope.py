@@ -58,6 +58,21 @@ def _geometric(base: float, rotary_dim: int) -> list[float]:
     return [base ** (-channel / rotary_dim) for channel in range(0, rotary_dim, 2)]
 
 
+def _look_up(call: Call, table: Tensor, rows: Tensor) -> Tensor:
+    """Each token's row of a table, as `[batch_size or 1, seq_len, rotary_dim]`."""
+    xp = call.xp
+    table = table[None] if len(table.shape) == 2 else table[:, :, 0]
+    count, length, width = xp.shape(table)
+    rule = "position_ids must be at least 0 and below table_len = {end}"
+    valid = call.check_range(rows, 0, length, rule)
+    rows = call.indices(rows, valid) + call.arange(count)[:, None] * length
+    batch_size, seq_len = xp.shape(rows)
+    is_empty = 0 in tuple(table.shape)[:2]
+    table = call.zeros(1, width) if is_empty else call.reshape(table, count * length, width)
+    found = xp.take(table, call.reshape(rows, batch_size * seq_len))
+    return call.spoiled(valid, call.reshape(found, batch_size, seq_len, width))
+
+
 def fused_rotary_position_embedding(
     call: Call,
     q: Tensor,
@@ -77,22 +92,20 @@ def fused_rotary_position_embedding(
         angles = by_channel(call, angles, True)
         tables = [xp.ops.sin(angles), xp.ops.cos(angles)]
     else:
-        tables = [table if len(table.shape) == 2 else table[0, :, 0] for table in (sin, cos)]
         rows = rows if position_ids is None else position_ids
-        rule = "position_ids must be at least 0 and below table_len = {end}"
-        valid = call.check_range(rows, 0, xp.shape(tables[0])[0], rule)
-        batch_size, seq_len = xp.shape(rows)
-        flat = call.reshape(call.indices(rows, valid), batch_size * seq_len)
-        width = tables[0].shape[-1]
-        tables = [table if table.shape[0] != 0 else call.zeros(1, width) for table in tables]
-        tables = [
-            call.spoiled(valid, call.reshape(xp.take(table, flat), batch_size, seq_len, width))
-            for table in tables
-        ]
+        tables = [_look_up(call, table, rows) for table in (sin, cos)]
     sin, cos = [(xp.swap(table, 0, 1) if time_major else table)[:, :, None] for table in tables]
     return tuple(
         [None if x is None else turn(call, x, sin, cos, use_neox_rotary_style) for x in (q, k, v)]
     )
+
+
+def _axes_of_pairs(sections: Sequence[int], interleaved: bool) -> list[int]:
+    """The axis of `position_ids` that each pair follows."""
+    if not interleaved:
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+    turns = [divmod(pair, len(sections)) for pair in range(sum(sections))]
+    return [axis if done < sections[axis] else 0 for done, axis in turns]
 
 
 def _positions(
@@ -102,13 +115,14 @@ def _positions(
     offsets: Tensor,
     packing: Packing | None,
     mrope_sections: Sequence[int],
+    mrope_interleaved: bool,
 ) -> Tensor:
     """`[batch_size or 1, seq_len, pairs or 1]`"""
     xp = call.xp
     if position_ids is None:
         positions = (packing.positions if packing else call.arange(seq_len))[None, :, None]
     elif mrope_sections:
-        axes = [axis for axis, count in enumerate(mrope_sections) for _ in range(count)]
+        axes = _axes_of_pairs(mrope_sections, mrope_interleaved)
         positions = xp.ops.stack([position_ids[axis] for axis in axes or [0]], -1)
     else:
         positions = position_ids[..., None]
@@ -141,10 +155,13 @@ def fused_rope(
     offset: int,
     mrope_sections: Sequence[int],
     norm_eps: float,
+    mrope_interleaved: bool,
 ) -> Tensors:
     xp, seq_len, head_dim = call.xp, call.xp.shape(q)[1], q.shape[-1]
     packing = None if cu_seqlens is None else Packing(call, cu_seqlens, seq_len)
-    positions = _positions(call, seq_len, position_ids, offsets, packing, mrope_sections)
+    positions = _positions(
+        call, seq_len, position_ids, offsets, packing, mrope_sections, mrope_interleaved
+    )
     if inv_freq is None:
         frequencies = frequencies or _geometric(base, head_dim if rotary_dim < 0 else rotary_dim)
         angles = _angles(call, positions, offset, frequencies)

@@ -129,7 +129,8 @@ def on_pools(
         for pool in pools
     ]
     y, *after = step(tuple([xp.take(pool, rows) for pool in padded]))
-    y = call.spoiled(valid, call.choose(used, y))
+    alike = (rows[:, None] == rows[None]) & used[:, None] & used[None]
+    y = call.spoiled(valid & (call.count(alike, 1) < 2), call.choose(used, y))
     if state_indices.shape[0] == 0:
         return y, *pools
     chooses = (call.arange(size)[:, None] == rows[None]) & used[None]  # by row, then by token

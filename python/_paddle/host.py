@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import paddle
 from paddle.base import core
+
+from .._precision import precision_for
 
 Tensor: TypeAlias = paddle.Tensor
 TENSOR_TYPES = (
@@ -16,14 +19,20 @@ TENSOR_TYPES = (
     paddle.pir.Value,
 )
 
+_HALVES = ("FLOAT16", "BFLOAT16", "FP16", "BF16")  # in Paddle's two enums of dtypes
+
 # After a graph break, `to_static` would trace through the ops' own Python, and trip over it.
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).parent.parent
 core.eval_frame_skip_file_prefix(
     tuple(
         str(_PACKAGE / part)
         for part in ("_paddle", "_fallback", "_attributes.py", "_spec.py", "incubate/nn/functional")
     )
 )
+
+# Paddle 2.6's default tracer would translate its graphs to PIR, which aborts at a custom op there.
+if paddle.__version__.startswith("2."):
+    paddle.set_flags({"FLAGS_enable_pir_with_pt_in_dy2st": False})
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -60,6 +69,14 @@ def autocasting() -> bool:
     return state is not None and bool(state._amp_level != core.AmpLevel.O0)
 
 
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return paddle.amp.auto_cast(enable=False) if autocasting() else contextlib.nullcontext()
+
+
+def autocasts(tensor: Tensor) -> bool:
+    return autocasting()
+
+
 def autocast(tensor: Tensor) -> Tensor:
     """A float32 tensor in the precision of `auto_cast`, if that is on."""
     if is_tensor(tensor) and autocasting() and dtype_name(tensor) == "float32":
@@ -72,6 +89,19 @@ def expects_backward(tensors: Sequence[object]) -> bool:
         if tensor is not None and not getattr(tensor, "stop_gradient", True):
             return bool(paddle.is_grad_enabled())
     return False
+
+
+def default_precision(switch: str) -> str:
+    """A static program keeps the setting that it was built with."""
+    library, flags = "cudnn" if switch == "rnn" else "cublas", core.globals()
+    flag = f"FLAGS_{library}_allow_tf32"  # which only the newer GPU builds have
+    allowed = getattr(core, f"get_{library}_switch", lambda: True)()
+    return precision_for(allowed and (flag not in flags or flags[flag]))
+
+
+def is_capturing(like: Tensor) -> bool:
+    """Whether a CUDA graph is being captured, into which no values from the CPU can go."""
+    return bool(core.is_cuda_graph_capturing())
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -90,9 +120,16 @@ def indices(values: Sequence[int], like: Tensor) -> Tensor:
 
 
 def is_half(tensor: Any) -> bool:
-    return is_tensor(tensor) and dtype_name(tensor) in ("float16", "bfloat16")
+    return is_tensor(tensor) and tensor.dtype.name in _HALVES
 
 
 def widened(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return tensor.cast("float32") if is_half(tensor) else tensor
+
+
+def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
+    """Before the last axis. A static program lacks it for float16 on the CPU."""
+    if paddle.in_dynamic_mode():
+        return tensor.unsqueeze(axis)
+    return tensor.reshape([*[0] * axis, 1, tensor.shape[axis]])  # 0 keeps a size

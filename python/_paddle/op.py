@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +12,20 @@ from paddle.base.framework import in_dygraph_mode, in_pir_mode
 from paddle.base.layer_helper import LayerHelper
 
 from .. import _core, _fallback, _mesh
-from .._attributes import needs_no_grad
+from .._attributes import has_no_memory, needs_no_grad
 from .._spec import Meta
 from .._specs import SPECS
-from . import eager, gpu_check
+from . import eager, gpu_check, places
 from .arrays import PaddleArrays, device_of
-from .host import Tensor, autocasting, dtype_name, expects_backward, is_tensor, meta_of
+from .host import (
+    Tensor,
+    autocasting,
+    dtype_name,
+    expects_backward,
+    is_tensor,
+    meta_of,
+    without_autocast,
+)
 
 _HAS_MESHES = hasattr(core, "dtensor_to_local")
 
@@ -64,10 +72,25 @@ class Op:
             return _mesh.run(
                 ENGINE, self._spec, self.call, inputs, attrs, self._infer(inputs, attrs)
             )
+        if dynamic:
+            self._check_memory(inputs)
+            inputs = places.on_one_place(self._spec, inputs)
         device = "ROCm" if eager.ROCM else device_of(inputs[self._leads[0]])
-        if _fallback.forced or device not in ("cpu", "gpu"):
-            return self._fall_back(inputs, attrs, device)
+        learned = [index for index in self._spec.learnable if _is_learned(inputs[index])]
+        if learned or _fallback.forced or device not in ("cpu", "gpu"):
+            cause = f"{self._inputs[learned[0]]} needs a gradient" if learned else ""
+            return self._fall_back(inputs, attrs, device, cause)
         return self.eager.run(inputs, attrs) if dynamic else self._append_op(list(inputs), attrs)
+
+    def _check_memory(self, inputs: Sequence[Any]) -> None:
+        """Paddle's custom ops take a tensor without memory for None."""
+        for name, x in zip(self._inputs, inputs, strict=True):
+            if x is None:
+                continue
+            if x.is_sparse() or x.is_selected_rows():
+                raise TypeError(f"{self._name}: {name} must be a dense tensor, but is sparse")
+            if not x._is_initialized() and 0 not in x.shape:
+                raise has_no_memory(self._name, name)
 
     def _custom_op(self, absent: int) -> str:
         return self._full_op if self._costly & ~absent else self._lean_op
@@ -112,10 +135,12 @@ class Op:
     def _infer(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> list[Meta | None]:
         return self._core.infer_meta([meta_of(x) for x in inputs], attrs)
 
-    def _fall_back(self, inputs: Sequence[Any], attrs: tuple[Any, ...], device: str) -> list[Any]:
+    def _fall_back(
+        self, inputs: Sequence[Any], attrs: tuple[Any, ...], device: str, cause: str
+    ) -> list[Any]:
         metas = self._infer(inputs, attrs)
-        _fallback.warn_once(self._name, device)
-        with paddle.amp.auto_cast(enable=False) if autocasting() else contextlib.nullcontext():
+        _fallback.warn_once(self._name, device, cause)
+        with without_autocast():
             outputs = _fallback.run(PaddleArrays(), self._spec, inputs, attrs, metas)
         for index, source in self._overwritten.items():
             outputs[index] = paddle.assign(outputs[index], inputs[source])
@@ -128,6 +153,19 @@ class Op:
         if len(dtypes) < 2 or not dtypes <= {"float16", "bfloat16", "float32"}:
             return inputs
         return tuple([x.cast("float32") if index in leads else x for index, x in enumerate(inputs)])
+
+
+def _is_learned(tensor: Any) -> bool:
+    """`jit.save` marks all that comes from a program's inputs as needing a gradient."""
+    if not expects_backward([tensor]):
+        return False
+    if in_dygraph_mode() or tensor.persistable:
+        return True
+    callers = {
+        (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        for frame, _ in traceback.walk_stack(None)
+    }
+    return ("paddle.jit.api", "save") not in callers
 
 
 def _is_dist(tensor: Any) -> bool:

@@ -8,8 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
+from .._precision import precision_for
+
 Tensor: TypeAlias = jax.Array
 
+_WITHIN_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -50,3 +53,22 @@ def is_half(tensor: Any) -> bool:
 def widened(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return tensor.astype("float32") if is_half(tensor) else tensor
+
+
+def autocasts(tensor: Tensor) -> bool:
+    return False
+
+
+def is_capturing(like: Tensor) -> bool:
+    """XLA captures whole programs, with their constants."""
+    return False
+
+
+def default_precision(switch: str) -> str:
+    """On a GPU, JAX multiplies float32 in TF32 unless it is asked for more."""
+    asked = jax.default_matmul_precision.value
+    return precision_for(asked in _WITHIN_TF32)
+
+
+def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
+    return jax.numpy.expand_dims(tensor, axis)

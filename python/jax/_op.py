@@ -39,11 +39,15 @@ class Op:
         )
 
     def _call_locally(self, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
-        spec, inputs = self._spec, _kernel.varying_alike(inputs)
+        inputs = _kernel.varying_alike(inputs)
         if not _fallback.forced and _has_kernels():
             return self._differentiated(attrs, False, inputs)  # type: ignore[no-any-return]
+        return self._fall_back(attrs, "", inputs)
+
+    def _fall_back(self, attrs: tuple[Any, ...], cause: str, inputs: Tensors) -> Tensors:
+        spec = self._spec
         metas = _kernel.infer(spec, inputs, attrs)
-        _fallback.warn_once(spec.public_name, jax.default_backend())
+        _fallback.warn_once(spec.public_name, jax.default_backend(), cause)
         return tuple(_fallback.run(JaxArrays(), spec, inputs, attrs, metas))
 
     def _primal(self, attrs: tuple[Any, ...], saves: bool, inputs: Tensors) -> Tensors:
@@ -56,6 +60,13 @@ class Op:
         self, attrs: tuple[Any, ...], saves: bool, primals: Tensors
     ) -> tuple[Tensors, Any]:
         gradient, inputs = self._spec.gradient, tuple(x and x.value for x in primals)
+        for index in self._spec.learnable:
+            if primals[index] and primals[index].perturbed:
+                cause = f"{self._spec.inputs[index]} needs a gradient"
+                outputs, pullback = jax.vjp(
+                    functools.partial(self._fall_back, attrs, cause), inputs
+                )
+                return outputs, pullback
         outputs = self._differentiated(attrs, True, inputs)  # which a second derivative meets again
         saved = (
             gradient.saved(inputs, outputs) if gradient and gradient.exists_for(inputs) else None
@@ -65,6 +76,11 @@ class Op:
     def _backward(
         self, attrs: tuple[Any, ...], saves: bool, saved: Any, grads: Tensors
     ) -> tuple[Tensors]:
+        if callable(saved):  # the fallback's own backward pass
+            dense = [
+                jnp.zeros(g.shape, g.dtype) if isinstance(g, SymbolicZero) else g for g in grads
+            ]
+            return saved(tuple(dense))  # type: ignore[no-any-return]
         gradient, results = self._spec.gradient, [None] * len(self._spec.inputs)
         grads = tuple(None if isinstance(grad, SymbolicZero) else grad for grad in grads)
         if any(grad is not None for grad in grads):

@@ -56,3 +56,20 @@ def is_half(tensor: Any) -> bool:
 def widened(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return keras.ops.cast(tensor, "float32") if is_half(tensor) else tensor
+
+
+def autocasts(tensor: Tensor) -> bool:
+    return False
+
+
+def is_capturing(like: Tensor) -> bool:
+    return False
+
+
+def default_precision(switch: str) -> str:
+    """The switch's name. A saved model reads the backend's switch whenever it runs."""
+    return switch
+
+
+def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
+    return tensor[(*[slice(None)] * axis, None)]

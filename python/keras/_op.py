@@ -21,6 +21,13 @@ if _BACKEND in ("jax", "torch"):
     importlib.import_module(f"...{_BACKEND}", __name__)
 
 
+def _read_switch(switch: str) -> str:
+    """The backend's TF32 switch. Only two backends run the kernels."""
+    if _BACKEND not in ("jax", "torch"):
+        return "fp32"
+    return importlib.import_module(f"...{_BACKEND}._host", __name__).default_precision(switch)  # type: ignore[no-any-return]
+
+
 class Op:
     def __init__(self, name: str) -> None:
         self.spec = SPECS[name]
@@ -66,6 +73,7 @@ class Op:
             else ([size if isinstance(size, int) else -1 for size in x.shape], dtype_name(x))
             for x in map(inputs.get, self.spec.inputs)
         ]
+        attrs = self.spec.with_precision(attrs, lambda _: "fp32")  # no shape depends on it
         return _core.find_op(self.spec.name).infer_meta(metas, attrs)
 
     def by_name(self, outputs: Sequence[Tensor]) -> Tensors:
@@ -79,6 +87,7 @@ class Op:
 
     def _run_on_backend(self, given: Tensors, attrs: tuple[Any, ...]) -> Sequence[Tensor]:
         spec, inputs = self.spec, [given.get(name) for name in self.spec.inputs]
+        attrs = tuple(spec.with_precision(attrs, _read_switch))
         if _BACKEND == "jax":
             from ..jax._op import op_named
 

@@ -4,6 +4,6 @@ from .._frameworks import require
 
 require("torch")
 
-from . import functional, nn  # noqa: E402
+from . import _flops, functional, nn  # noqa: E402, F401
 
 __all__ = ["functional", "nn"]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._fallback.arrays import Arrays
+from ._host import is_transformed
 from ._kernel import DTYPES, dtype_name
 
 
@@ -33,7 +34,7 @@ class TorchArrays(Arrays):
 
     def read(self, x: Tensor) -> NDArray[Any] | None:
         readable = not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
-        return x.numpy() if readable else None
+        return x.numpy() if readable and not is_transformed() else None
 
     def move(self, x: Tensor, like: Tensor) -> Tensor:
         narrows = x.dtype == torch.float64 and not self.has_float64(like)

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 
 from .. import _core, _shapes
+from .._attributes import has_no_memory
+from .._spec import Meta
+from .._specs import SPECS
+from ._host import is_tracing
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -23,7 +27,7 @@ def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.devic
         tensor = torch.empty(shape, dtype=DTYPES[dtype], device=device)
         return tensor, tensor.data_ptr()
 
-    capsules = [None if tensor is None else torch._C._to_dlpack(tensor) for tensor in inputs]
+    capsules = [None if x is None else _capsule(op, index, x) for index, x in enumerate(inputs)]
     if device.type == "cuda":
         return op.run(
             capsules, attrs, allocate, torch._C._cuda_getCurrentRawStream(device.index), 0
@@ -31,11 +35,42 @@ def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.devic
     return op.run(capsules, attrs, allocate, 0, torch.get_num_threads())
 
 
+def _capsule(op: _core.Op, index: int, tensor: torch.Tensor) -> Any:
+    try:
+        room = tensor.untyped_storage().nbytes()
+        fits = room >= tensor.nbytes or room >= _extent(tensor)
+        capsule = torch._C._to_dlpack(tensor)
+    except (RuntimeError, BufferError) as error:
+        kind = f"has the layout {tensor.layout} and the dtype {tensor.dtype}"
+        name = SPECS[op.name].inputs[index]
+        raise TypeError(f"{op.public_name}: {name} must be a dense tensor, but {kind}") from error
+    if not fits:
+        raise has_no_memory(op.public_name, SPECS[op.name].inputs[index])
+    return capsule
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes of its storage that a tensor with elements reaches."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in pairs)
+    return (last + 1) * tensor.itemsize
+
+
+def metas(op: _core.Op, inputs: Tensors, attrs: Sequence[Any]) -> list[Meta | None]:
+    return _shapes.infer(
+        op, [None if x is None else (_shape(x), dtype_name(x)) for x in inputs], attrs
+    )
+
+
+def _shape(tensor: torch.Tensor) -> Sequence[Any]:
+    """`torch.jit.trace` gives sizes as tensors."""
+    return [int(size) for size in tensor.shape] if is_tracing() else tensor.shape
+
+
 def infer(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.device) -> Tensors:
-    metas = [None if x is None else (x.shape, dtype_name(x)) for x in inputs]
     return tuple(
         None if meta is None else torch.empty(meta[0], dtype=DTYPES[meta[1]], device=device)
-        for meta in _shapes.infer(op, metas, attrs)
+        for meta in metas(op, inputs, attrs)
     )
 
 

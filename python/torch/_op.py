@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import _core, _fallback, _mesh
 from .._attributes import needs_no_grad, wrong_type
-from .._spec import Meta
+from .._spec import Gradient, Meta
 from .._specs import SPECS
-from . import _kernel
+from . import _host, _kernel
 from ._arrays import TorchArrays
 from ._kernel import Tensors
 
@@ -30,6 +31,11 @@ class Op:
         self._spec = spec = SPECS[name]
         self._core = _core.find_op(name)
         self.by_name[name] = self
+        self._visible_sources = [
+            position
+            for kind, position, _ in (spec.gradient.sources if spec.gradient else ())
+            if kind == "output" and spec.outputs[position] not in spec.intermediate
+        ]
 
         count, overwritten = len(spec.inputs), spec.overwritten
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -41,7 +47,10 @@ class Op:
             return fresh[0] if self._single else fresh
 
         def kernel(*arguments: Any) -> Any:
-            return returned(self.run(arguments[:count], arguments[count:]))
+            if forward_ad._current_level >= 0 and "_grad" not in name:  # `call` does not come here
+                raise spec.no_tangent()
+            attrs = spec.with_precision(arguments[count:], _host.read_switch)
+            return returned(self.run(arguments[:count], attrs))
 
         def fake(*arguments: Any) -> Any:
             return returned(self._infer(arguments[:count], arguments[count:]))
@@ -52,6 +61,18 @@ class Op:
         def backward(ctx: Any, *grads: Any) -> Any:
             return (*self.backward(ctx, grads), *[None] * len(spec.attrs))
 
+        def traced(*arguments: Any) -> list[torch.Tensor]:
+            inputs, attrs = (
+                arguments[:count],
+                spec.with_precision(arguments[count:], _host.read_switch),
+            )
+            attrs = attrs if _host.expects_backward(inputs) else spec.without_saving(attrs)
+            return [torch.empty(()) if y is None else y for y in self.call(inputs, attrs)]
+
+        # `torch.jit.trace` takes no optional outputs. In this form an absent one has no axes.
+        if "_grad" not in name:
+            _LIBRARY.define(f"traced_{name}{schema.partition(' -> ')[0]} -> Tensor[]")
+            _LIBRARY.impl(f"traced_{name}", traced, "CompositeImplicitAutograd")
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, fake, lib=_LIBRARY)
         if not overwritten:
@@ -77,13 +98,30 @@ class Op:
 
             return _mesh.run(ENGINE, spec, self.call, inputs, attrs, self._metas(inputs, attrs))
         device = self._device(inputs)
-        if (_fallback.forced or device.type not in _KERNEL_DEVICES) and "_grad" not in spec.name:
-            return self._fall_back(inputs, attrs, device)
+        if "_grad" not in spec.name:
+            cause = self._beyond_the_kernels(inputs, needs_grad)
+            if cause or _fallback.forced or device.type not in _KERNEL_DEVICES:
+                return self._fall_back(inputs, attrs, device, cause)
+        elif forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+            raise spec.no_tangent()
         if not plain or _is_intercepted():
-            return self._dispatch(inputs, attrs)
+            return (
+                self._trace(inputs, attrs) if _host.is_tracing() else self._dispatch(inputs, attrs)
+            )
         if needs_grad:
             return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
         return self.run(inputs, attrs)
+
+    def _beyond_the_kernels(self, inputs: Tensors, needs_grad: bool) -> str:
+        """Why only PyTorch's own ops can serve this call, if that is so."""
+        if _host.is_transformed():
+            return "the kernels support neither `torch.func` nor forward-mode differentiation"
+        if _host.is_exporting_to_onnx():
+            return "ONNX has no such op"
+        for index in self._spec.learnable if needs_grad else ():
+            if (tensor := inputs[index]) is not None and tensor.requires_grad:
+                return f"{self._spec.inputs[index]} needs a gradient"
+        return ""
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         outputs = _kernel.run(self._core, inputs, attrs, self._device(inputs))
@@ -101,6 +139,29 @@ class Op:
         if gradient and ctx.differentiable:
             ctx.save_for_backward(*gradient.saved(inputs, outputs))
 
+    def watched(self, ctx: Any, outputs: Tensors) -> Tensors:
+        """The outputs to save. A program may change one in place, and backward then makes it again.
+
+        So autograd gets an alias with a version counter of its own, and `ctx` gets one with the
+        output's counter and no memory.
+        """
+        aliases, ctx.watched = list(outputs), []
+        for index in self._visible_sources:
+            if (output := outputs[index]) is not None:
+                aliases[index], counter = output.data, output.detach()
+                counter.data = output.new_empty(0)
+                ctx.watched.append((counter, counter._version))
+        return aliases
+
+    def _saved(self, ctx: Any, gradient: Gradient) -> Tensors:
+        saved: Tensors = ctx.saved_tensors
+        if all(counter._version == version for counter, version in getattr(ctx, "watched", ())):
+            return saved
+        pairs = zip(gradient.sources, saved, strict=True)
+        given = {source.position: x for source, x in pairs if source.kind == "input"}
+        inputs = [given.get(index) for index in range(len(self._spec.inputs))]
+        return gradient.saved(inputs, self.run(inputs, ctx.attrs))
+
     def backward(self, ctx: Any, grads: Tensors) -> Tensors:
         gradient = self._spec.gradient
         results: list[torch.Tensor | None] = [None] * len(self._spec.inputs)
@@ -109,7 +170,7 @@ class Op:
         if not gradient or not ctx.differentiable:
             raise self._spec.no_gradient()
         outputs = self.by_name[gradient.op].call(
-            gradient.completed(ctx.saved_tensors, grads), ctx.attrs
+            gradient.completed(self._saved(ctx, gradient), grads), ctx.attrs
         )
         for target, grad in zip(gradient.targets, outputs, strict=True):
             if target is not None and ctx.needs_input_grad[target]:
@@ -123,9 +184,16 @@ class Op:
             outputs.insert(index, inputs[source])
         return outputs
 
-    def _fall_back(self, inputs: Tensors, attrs: Sequence[Any], device: torch.device) -> Tensors:
+    def _trace(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
+        outputs = getattr(torch.ops.seqfuse, f"traced_{self._spec.name}")(*inputs, *attrs)
+        return [y if y.dim() else None for y in outputs]
+
+    def _fall_back(
+        self, inputs: Tensors, attrs: Sequence[Any], device: torch.device, cause: str
+    ) -> Tensors:
+        self._check_devices(inputs)
         metas = self._metas(inputs, attrs)
-        _warn_once(self._spec.public_name, device.type)
+        _warn_once(self._spec.public_name, device.type, cause)
         autocasts = torch.amp.is_autocast_available(device.type)
         with torch.autocast(device.type, enabled=False) if autocasts else contextlib.nullcontext():
             outputs = _fallback.run(TorchArrays(), self._spec, inputs, attrs, metas)
@@ -135,7 +203,9 @@ class Op:
         return outputs
 
     def _metas(self, inputs: Tensors, attrs: Sequence[Any]) -> list[Meta | None]:
-        """InferMeta, in a way that `torch.compile` can trace."""
+        """InferMeta. `torch.compile` can trace it only as a call of the op."""
+        if not torch.compiler.is_dynamo_compiling():
+            return _kernel.metas(self._core, inputs, self._for_infer_meta(attrs))
         blanks = [
             None if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta")
             for x in inputs
@@ -144,9 +214,23 @@ class Op:
         return [None if y is None else (tuple(y.shape), _kernel.dtype_name(y)) for y in outputs]
 
     def _infer(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
-        pairs = zip(self._spec.attrs, attrs, strict=True)
-        fixed = [None if name in self._spec.dynamic else attr for name, attr in pairs]
-        return _kernel.infer(self._core, inputs, fixed, self._device(inputs))
+        self._check_devices(inputs)
+        return _kernel.infer(self._core, inputs, self._for_infer_meta(attrs), self._device(inputs))
+
+    def _for_infer_meta(self, attrs: Sequence[Any]) -> list[Any]:
+        spec = self._spec
+        pairs = zip(spec.attrs, spec.with_precision(attrs, _host.read_switch), strict=True)
+        return [None if name in spec.dynamic else attr for name, attr in pairs]
+
+    def _check_devices(self, inputs: Tensors) -> None:
+        """For the calls that reach no kernel. PyTorch sends one here if any input is on "meta"."""
+        spec, device = self._spec, self._device(inputs)
+        for name, x in zip(spec.inputs, inputs, strict=True):
+            if x is None or x.device == device or (x.is_cpu and name in spec.skip_transform):
+                continue
+            leader = next(spec.inputs[index] for index in spec.leads if inputs[index] is not None)
+            problem = f"must be on {device} like {leader}, but is on {x.device}"
+            raise ValueError(f"{spec.public_name}: {name} {problem}")
 
     def _device(self, inputs: Tensors) -> torch.device:
         for index in self._spec.leads:
@@ -173,7 +257,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensors:
         *inputs, (op, attrs) = arguments
         outputs: Tensors = op.run(inputs, attrs)
-        op.save(ctx, inputs, attrs, outputs)
+        op.save(ctx, inputs, attrs, op.watched(ctx, outputs))
         ctx.op = op
         return outputs
 
@@ -183,15 +267,19 @@ class _Function(torch.autograd.Function):
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_once(op: str, device: str) -> bool:
+def _warn_once(op: str, device: str, cause: str) -> bool:
     """`torch.compile` calls it while tracing."""
-    _fallback.warn_once(op, device)
+    _fallback.warn_once(op, device, cause)
     return True
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory simply holds its values."""
     return type(tensor) in _PLAIN_TYPES and not tensor.is_meta and not tensor.is_neg()
+
+
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _is_intercepted() -> bool:

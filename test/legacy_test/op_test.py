@@ -165,7 +165,7 @@ class OpTest:
         """The op's outputs as a flat tuple."""
         return as_tuple(getattr(F, self.op)(**arguments))
 
-    def dtype_of(self, key, case, dtype):
+    def dtype_of(self, key, case, dtype, before_autocast=None):
         own = "state" if key in self.states else case.dtypes.get(key, dtype)
         return own if own != "state" else "float64" if dtype == "float64" else "float32"
 
@@ -181,7 +181,8 @@ class OpTest:
             pytest.skip(f"{self.op} has no {dtype} on the GPU")
         layout = case.layout or np.asarray
         inputs = {name: layout(x) for name, x in self.rounded(case, dtype).items()}
-        if runner.mode == "autocast" and dtype == "float32" and self.autocasts:
+        casts = dtype if runner.mode == "autocast" and dtype != "float64" else None
+        if casts == "float32" and self.autocasts:
             if not runner.own_kernels_work:
                 pytest.skip("this Paddle's own GPU kernels cannot cast")
             dtype = "bfloat16"
@@ -189,7 +190,9 @@ class OpTest:
                 inputs[name] = inputs[name].astype(DTYPES[dtype]).astype(np.float32)
         expected, backward = self.reference(**widened(inputs), **case.attrs)
         seeds = [
-            None if seed is None else layout(seed.astype(DTYPES[self.dtype_of(index, case, dtype)]))
+            None
+            if seed is None
+            else layout(seed.astype(DTYPES[self.dtype_of(index, case, dtype, casts)]))
             for index, seed in enumerate(_seeds(expected, case))
         ]
         expected_grads = backward(*_dense(seeds, expected))
@@ -215,7 +218,7 @@ class OpTest:
             if wanted is None:
                 assert actual is None, f"{context}output {index} should be None"
             else:
-                compare(f"output {index}", actual, wanted, self.dtype_of(index, case, dtype))
+                compare(f"output {index}", actual, wanted, self.dtype_of(index, case, dtype, casts))
         for name, actual in (grads or {}).items():
             if actual is not None or expected_grads[name].any():  # None stands for zeros
                 compare(f"{name}'s gradient", actual, expected_grads[name], inputs[name].dtype.name)

@@ -47,6 +47,7 @@ def random_options(random, batch_size, seq_len, head_dim, rotary_dim):
         if chance(0.4):
             axes = int(random.integers(1, 5))
             case.attrs["mrope_sections"] = random.multinomial(pairs, [1 / axes] * axes).tolist()
+            case.attrs["mrope_interleaved"] = chance(0.5)
             shape.insert(0, axes)
         case.inputs["position_ids"] = random.integers(-9, 5000, shape).astype(index_type)
     if chance(0.3):

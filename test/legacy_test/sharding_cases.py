@@ -74,6 +74,12 @@ CASES = {
         _at(0, "qkv position_ids"),
         {},
     ),
+    "rope_batch_tables": Sharded(
+        _op("fused_rotary_position_embedding"),
+        {**_normal("q", 4, 5, 2, 8), **_normal("sin cos", 4, 5, 1, 8)},
+        _at(0, "q sin cos"),
+        _at(2, "q"),
+    ),
     "rope_tables": Sharded(
         _op("fused_rotary_position_embedding", time_major=True),
         {**_normal("q v", 5, 4, 2, 8), **_normal("sin cos", 9, 8), "position_ids": _IDS},

@@ -105,3 +105,15 @@ def test_a_bad_index_raises_or_gives_nan(eager, index, key_dim, monkeypatch):
         eager.array(call(eager.F, OP, **tensors)[0])
     for name in STATE:
         np.testing.assert_array_equal(eager.array(tensors[name]), inputs[name])
+
+
+@pytest.mark.runners(devices=["gpu"])
+@pytest.mark.parametrize("dim", [64, 7])
+def test_a_repeated_row_gives_nan_and_stays_as_it_was(eager, dim):
+    inputs = pool_inputs("float32", [1, 2, -1, 1], dim)
+    y, *pools = eager.run_in_place(lambda **x: call(eager.F, OP, **x), inputs, STATE)
+    expected_y, *expected_pools = stepped({**inputs, "state_indices": np.array([-1, 2, -1, -1])})
+    assert np.isnan(y[[0, 3]]).all()
+    assert_close(y[1:3], expected_y[1:3], 1e-5)
+    for pool, expected in zip(pools, expected_pools, strict=True):
+        assert_close(pool, expected, 1e-5)

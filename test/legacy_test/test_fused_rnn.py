@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import rnn_cases
-from op_test import DTYPES, GPU_DTYPES, OpTest, assert_close
+from op_test import DTYPES, GPU_DTYPES, OpTest, assert_close, widened
 from reference import rnn
 from rnn_cases import make_case
 from runners import kernels_in_paddle_and_torch
 
-MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h"], "float32")
+MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h", 1], "float32")
 
 
 class RnnTest(OpTest):
@@ -30,6 +30,20 @@ class RnnTest(OpTest):
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
     def test_float32_weights_beside_half_inputs(self, eager, dtype):
         self.check(eager, dtype, replace(self.cases["ragged"], dtypes=MASTER_WEIGHTS))
+
+    @pytest.mark.parametrize("seq_len", [1, 5])
+    def test_a_float32_state_keeps_its_dtype(self, runner, seq_len):
+        cell = self.op.removeprefix("fused_")
+        states = [*rnn_cases.STATES[cell], *range(1, 1 + len(rnn_cases.STATES[cell]))]
+        case = make_case(cell, (3, seq_len, 8, 24))
+        self.check(runner, "bfloat16", replace(case, dtypes=dict.fromkeys(states, "float32")))
+
+    def dtype_of(self, key, case, dtype, before_autocast=None):
+        if before_autocast and key == 1 and "initial_h" in case.inputs:
+            return super().dtype_of("initial_h", case, before_autocast)
+        if before_autocast and key == (2 if self.op == "fused_lstm" else 1):
+            return "float32"
+        return super().dtype_of(key, case, dtype)
 
 
 class TestFusedLstm(RnnTest):
@@ -178,12 +192,14 @@ def test_one_token_that_saves_nothing(eager, cell, dtype, precision, optional):
 @each_cell
 @pytest.mark.runners(hosts=["torch"])
 @pytest.mark.parametrize("optional", [None, ()], ids=["all", "bare"])
-def test_an_infinite_input_saturates_one_tokens_gates(eager, cell, optional):
-    test, case = TESTS[cell], make_case(cell, (3, 1, 300, 20), optional, save=False)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_an_infinite_input_saturates_one_tokens_gates(eager, cell, optional, dtype):
+    test = TESTS[cell]
+    case = make_case(cell, (3, 1, 300, 20), optional, save=False, precision="fp32")
     outputs = []
     for value in (np.inf, 1e30):
         case.inputs["x"][1, 0, 290] = value
-        inputs = test.rounded(case, "bfloat16")
+        inputs = test.rounded(case, dtype)
         outputs.append(eager.run(lambda **x: test.call(eager.F, **x, **case.attrs), inputs)[0][0])
     assert outputs[0].tobytes() == outputs[1].tobytes()
 
@@ -202,7 +218,9 @@ def test_an_infinite_input_saturates_one_tokens_gates(eager, cell, optional):
     ],
 )
 def test_one_token_in_a_wide_layer(eager, cell, optional, dtype, batch_size, input_size, hidden):
-    TESTS[cell].check(eager, dtype, make_case(cell, (batch_size, 1, input_size, hidden), optional))
+    for precision in ("tf32", "fp32") if dtype == "float32" else ("tf32",):
+        case = make_case(cell, (batch_size, 1, input_size, hidden), optional, precision=precision)
+        TESTS[cell].check(eager, dtype, case)
 
 
 @each_cell
@@ -322,6 +340,17 @@ def test_nan_stays_in_its_row(eager, cell, dtype, precision):
 def test_bad_arguments(runner, change, error, message):
     with pytest.raises(error, match=f"fused_lstm: {message}"):
         runner.call("fused_lstm", **{**float32(make_case("lstm", (2, 5, 4, 3), ())), **change})
+
+
+@pytest.mark.runners(modes=["eager"], devices=["gpu"])
+def test_the_default_precision_follows_the_frameworks_switch(eager):
+    case = make_case("lstm", (4, 5, 256, 256))
+    inputs = float32(case)
+    exact = rnn.fused_lstm(**widened(inputs))[0][0]
+    for allowed in (True, False):
+        with eager.tf32(allowed):
+            error = np.linalg.norm(eager.call("fused_lstm", **inputs)[0] - exact)
+        assert (error > 1e-5 * np.linalg.norm(exact)) == allowed
 
 
 @pytest.mark.runners(devices=["gpu"])

@@ -3,7 +3,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from op_test import Case, OpTest, assert_close, normal
+from op_test import DTYPES, Case, OpTest, assert_close, normal
 from reference import rope
 from rope_options import STYLES, random_options, random_sizes
 from runners import kernels_in_paddle_and_torch
@@ -229,3 +229,34 @@ def test_a_norm_has_no_second_derivative(eager):
     (grad,) = eager.gradients([output], [q], [seed], create_graph=True)
     with pytest.raises((RuntimeError, ValueError), match="has no second derivative"):
         eager.gradients([grad], [q], [eager.tensor(normal(1, 2, 1, 8))])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounded_frequencies_are_refused(eager, dtype):
+    q, inv_freq = np.ones((1, 2, 1, 8), "float32"), np.ones(4, DTYPES[dtype])
+    for given in (eager.tensor(inv_freq), inv_freq):
+        with pytest.raises(TypeError, match=f"inv_freq must be float32 .* is {dtype}, whose round"):
+            eager.F.fused_rope(eager.tensor(q), style="half", inv_freq=given, offset=6000)
+
+
+@pytest.mark.runners(
+    hosts=["paddle", "torch", "jax"], modes=["eager", "static", "compile"], devices=["cpu"]
+)
+@pytest.mark.filterwarnings("ignore:.*needs a gradient")
+@pytest.mark.parametrize("name", ["inv_freq", "sin"])
+def test_frequencies_and_tables_get_their_gradients(runner, name):
+    op = "fused_rope" if name == "inv_freq" else "fused_rotary_position_embedding"
+    options = {"style": "half", "offset": 3} if name == "inv_freq" else {}
+    others = (
+        {"inv_freq": normal(4)}
+        if name == "inv_freq"
+        else {"sin": normal(5, 8), "cos": normal(5, 8)}
+    )
+    inputs, seed = {"q": normal(2, 5, 3, 8), **others}, normal(2, 5, 3, 8)
+    function = getattr(runner.F, op)
+    _, grads = runner.run(lambda **x: function(**x, **options)[:1], inputs, ["q", name], [seed])
+    for key, grad in grads.items():
+        step = 1e-6 * normal(*grad.shape)
+        ends = [{**inputs, key: inputs[key] + each} for each in (step, -step)]
+        after, before = (getattr(rope, op)(**each, **options)[0][0] for each in ends)
+        assert np.vdot(grad, step) == pytest.approx(np.vdot(after - before, seed) / 2, rel=1e-6)

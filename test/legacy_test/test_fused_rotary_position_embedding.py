@@ -30,6 +30,7 @@ class TestFusedRotaryPositionEmbedding(OpTest):
             {"time_major": True, **HALF},
             dtypes={"sin": "float32", "cos": "float32"},
         ),
+        "batch_axis": Case({**heads("qk", 2, 5), **tables(2, 5, 16)}, HALF),
         "k_unused": Case({**heads("qkv", 2, 5), **tables(5, 16)}, unused=(1,)),
     }
 
@@ -42,7 +43,9 @@ class TestFusedRotaryPositionEmbedding(OpTest):
             case.inputs[name] = normal(*leading, random.choice([1, 2, 9]), head_dim, random=random)
         if random.random() < 0.8:
             rows = seq_len + int(random.integers(1, 4))
-            shape = (rows, rotary_dim) if random.random() < 0.5 else (1, rows, 1, rotary_dim)
+            count = batch_size if random.random() < 0.6 else 1
+            shapes = (rows, rotary_dim), (count, rows, rotary_dim), (count, rows, 1, rotary_dim)
+            shape = shapes[random.integers(3)]
             case.inputs.update(sin=normal(*shape, random=random), cos=normal(*shape, random=random))
             case.attrs["use_neox_rotary_style"] = random.random() < 0.5
             if random.random() < 0.5:
@@ -62,6 +65,12 @@ def test_the_gradient_with_an_uneven_table(eager):
     op = getattr(eager.F, OP)
     _, grads = eager.run(lambda **x: op(**x, **HALF), inputs, ["q"], [ones(1, 1, 1, 4)])
     np.testing.assert_allclose(grads["q"].ravel(), [0.1, 0.1, -1, -1], rtol=1e-6)
+
+
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+def test_tables_with_a_batch_axis_in_a_large_call(eager):
+    case = Case({**heads("qk", 3, 700, head_dim=128), **tables(3, 700, 128)}, HALF)
+    TestFusedRotaryPositionEmbedding().check(eager, "bfloat16", case)
 
 
 def test_k_with_another_batch_size(eager):
@@ -110,8 +119,8 @@ def test_options_that_need_tables(eager, options):
         ((3, 10), (3, 10), "at most head_dim = 8, but is 10"),
         ((3, 5), (3, 5), "must be even, but is 5"),
         ((3, 8), (3, 4), r"cos must be .* rotary_dim = 8 \(from sin\), but has 4"),
-        ((2, 3, 1, 8), (2, 3, 1, 8), r"sin must be \[1, table_len, 1, rotary_dim\]"),
-        ((1, 3, 8), (1, 3, 8), r"sin must be \[table_len, rotary_dim\] or"),
+        ((2, 3, 1, 8), (2, 3, 1, 8), r"sin must be \[batch_size or 1, table_len, 1, rotary_dim\]"),
+        ((8,), (8,), r"sin must be \[table_len, rotary_dim\] or"),
     ],
 )
 def test_bad_tables(eager, sin, cos, message):

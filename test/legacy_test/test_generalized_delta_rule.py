@@ -216,3 +216,9 @@ def test_there_is_no_second_derivative(eager):
     grads = eager.gradients([y], [tensors["k"]], [seed], create_graph=True)
     with pytest.raises((RuntimeError, ValueError), match="has no second derivative"):
         eager.gradients(list(grads), [tensors["k"]], [eager.tensor(inputs["k"])])
+
+
+@pytest.mark.parametrize("scale", [np.nan, np.inf])
+def test_the_scale_must_be_finite(eager, scale):
+    with pytest.raises(ValueError, match="generalized_delta_rule: scale must be finite"):
+        eager.call("generalized_delta_rule", *np.ones((6, 1, 2, 1, 4), "float32"), scale=scale)

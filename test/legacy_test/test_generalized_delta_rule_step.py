@@ -128,3 +128,15 @@ def test_a_view_of_a_pool_is_updated_or_refused(eager):
     else:
         getattr(eager.F, OP)(**tensors)
         assert_close(eager.array(layers), np.stack([inputs["state"], stepped(inputs)[1]], 1), 1e-5)
+
+
+@pytest.mark.runners(devices=["gpu"])
+@pytest.mark.parametrize("dim", [64, 7])
+def test_a_repeated_row_gives_nan_and_stays_as_it_was(eager, dim):
+    inputs = pool_inputs("float32", [1, 2, -1, 1], dim)
+    y, *pools = eager.run_in_place(lambda **x: getattr(eager.F, OP)(**x), inputs, ["state"])
+    expected_y, *expected_pools = stepped({**inputs, "state_indices": np.array([-1, 2, -1, -1])})
+    assert np.isnan(y[[0, 3]]).all()
+    assert_close(y[1:3], expected_y[1:3], 1e-5)
+    for pool, expected in zip(pools, expected_pools, strict=True):
+        assert_close(pool, expected, 1e-5)

@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 from transformers.models.gptj import modeling_gptj as gptj  # noqa: E402
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl  # noqa: E402
 from transformers.models.qwen3 import modeling_qwen3 as qwen3  # noqa: E402
+from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl  # noqa: E402
 
 from seqfuse.torch import functional as F  # noqa: E402
 
@@ -59,6 +60,20 @@ def test_mrope_is_qwen2_vls():
         theirs, _ = qwen2_vl.apply_rotary_pos_emb(*arguments)
     ours, _ = rope.fused_rope(q, style="half", position_ids=positions, mrope_sections=sections)
     assert_close(ours[0], theirs.transpose(1, 2).numpy(), FLOAT32)
+
+
+@pytest.mark.parametrize("sections", [[4, 2, 2], [3, 3, 2]])
+def test_interleaved_mrope_and_tables_with_a_batch_axis_are_qwen3_vls(sections):
+    q, positions = normal(2, 5, 3, 16), np.arange(30).reshape(3, 2, 5)
+    parameters = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}
+    config = transformers.Qwen3VLTextConfig(head_dim=16, rope_parameters=parameters)
+    q, positions = torch.tensor(q), torch.tensor(positions)
+    cos, sin = qwen3_vl.Qwen3VLTextRotaryEmbedding(config)(q, positions)
+    theirs = qwen3_vl.apply_rotary_pos_emb(q, q, cos, sin, unsqueeze_dim=2)[0].numpy()
+    options = {"position_ids": positions, "mrope_sections": sections, "mrope_interleaved": True}
+    assert_close(F.fused_rope(q, style="half", **options)[0].numpy(), theirs, FLOAT32)
+    by_tables = F.fused_rotary_position_embedding(q, sin=sin, cos=cos, use_neox_rotary_style=False)
+    assert_close(by_tables[0].numpy(), theirs, FLOAT32)
 
 
 class FusedAttention(qwen3.Qwen3Attention):

@@ -42,6 +42,11 @@ def tables(angles, interleaved):
     return np.sin(angles), np.cos(angles)
 
 
+def _look_up(table, rows):
+    table = table[None] if table.ndim == 2 else table if table.ndim == 3 else table[:, :, 0]
+    return table[np.arange(len(table))[:, None], rows]
+
+
 def fused_rotary_position_embedding(
     q,
     k=None,
@@ -61,7 +66,7 @@ def fused_rotary_position_embedding(
         frequencies = rotary_emb_base ** (-np.arange(0, head_dim, 2) / head_dim)
         sin, cos = tables(np.outer(np.arange(seq_len), frequencies), interleaved=True)
     rows = np.arange(seq_len)[None] if position_ids is None else position_ids
-    sin, cos = (table[rows] if table.ndim == 2 else table[0, :, 0][rows] for table in (sin, cos))
+    sin, cos = (_look_up(table, rows) for table in (sin, cos))
     given = {name: x for name, x in zip("qkv", (q, k, v), strict=True) if x is not None}
     turns = {name: _turn(swap(x), sin, cos, use_neox_rotary_style) for name, x in given.items()}
 
@@ -101,6 +106,7 @@ def fused_rope(
     q_norm=None,
     k_norm=None,
     norm_eps=1e-6,
+    mrope_interleaved=False,
 ):
     if inv_freq is None:
         rotary_dim = q.shape[-1] if rotary_dim is None else rotary_dim
@@ -108,6 +114,11 @@ def fused_rope(
     positions = _positions(*q.shape[:2], position_ids, offset, cu_seqlens)
     if mrope_sections is None:
         by_pair = positions[..., None]
+    elif mrope_interleaved:
+        count = len(mrope_sections)
+        by_pair = positions[0, ..., None].repeat(sum(mrope_sections), -1)
+        for axis in range(1, count):
+            by_pair[..., axis : count * mrope_sections[axis] : count] = positions[axis, ..., None]
     else:
         by_pair = np.moveaxis(np.repeat(positions, mrope_sections, 0), 0, -1)
     interleaved = style == "interleaved"

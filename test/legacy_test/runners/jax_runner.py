@@ -49,6 +49,9 @@ class Runner(BaseRunner):
     def place(self):
         return jax.devices(self.device)[0]
 
+    def tf32(self, allowed):
+        return jax.default_matmul_precision("default" if allowed else "highest")
+
     def tensor(self, array, requires_grad=False):
         return jax.device_put(np.array(array), self.place)
 

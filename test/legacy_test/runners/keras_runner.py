@@ -23,6 +23,10 @@ def missing_gpu():
 
 
 class OtherBackend(BaseRunner):
+    def tf32(self, allowed):
+        backend = importlib.import_module(f"runners.{keras.config.backend()}_runner")
+        return backend.Runner.tf32(self, allowed)
+
     def tensor(self, array, requires_grad=False):
         return keras.ops.convert_to_tensor(array, array.dtype.name)
 

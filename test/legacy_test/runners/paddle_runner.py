@@ -124,6 +124,14 @@ class Runner(BaseRunner):
         self.place = paddle.set_device(device)
         self.own_kernels_work = device == "cpu" or not gpu_problem()
 
+    @contextlib.contextmanager
+    def tf32(self, allowed):
+        paddle.base.core.set_cudnn_switch(allowed)
+        try:
+            yield
+        finally:
+            paddle.base.core.set_cudnn_switch(True)
+
     def tensor(self, array, requires_grad=False):
         self._await_gpu()
         if self.mode == "eager" and self.device == "cpu" and not array.flags.c_contiguous:

@@ -36,6 +36,9 @@ class Runner(BaseRunner):
     def place(self):
         return "cuda" if self.device == "gpu" else "cpu"
 
+    def tf32(self, allowed):
+        return torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed)
+
     def tensor(self, array, requires_grad=False):
         memory, *view = storage_of(array)
         if memory.dtype == ml_dtypes.bfloat16:

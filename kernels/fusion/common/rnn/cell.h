@@ -53,6 +53,32 @@ SEQFUSE_HOST_DEVICE Acc CellForward(Cell cell, const Acc* input, const Acc* recu
   return saved[3] * Squash<kRough>(state);
 }
 
+// A gate's slope depends on its distance from 1, which rounding to a half type would lose. So a
+// sigmoid s above 1/2 is saved as -(1 - s), and a tanh t as t / (1 - |t|). Wider types save both as
+// they are.
+template <typename T, typename Acc>
+SEQFUSE_HOST_DEVICE void EncodeSaved(Cell cell, Acc* saved) {
+  if constexpr (sizeof(T) == 2) {
+    const auto sigmoid = [](float s) { return s > 0.5f ? -(1 - s) : s; };
+    saved[0] = sigmoid(saved[0]);
+    saved[1] = sigmoid(saved[1]);
+    saved[2] = Quotient(saved[2], 1 - fabsf(saved[2]));
+    if (cell == Cell::kLstm) saved[3] = sigmoid(saved[3]);
+  }
+}
+
+template <typename T, typename Acc>
+SEQFUSE_HOST_DEVICE void DecodeSaved(Cell cell, Acc* saved) {
+  if constexpr (sizeof(T) == 2) {
+    const auto sigmoid = [](float code) { return BitCast<int32_t>(code) < 0 ? 1 + code : code; };
+    const float size = fabsf(saved[2]);
+    saved[0] = sigmoid(saved[0]);
+    saved[1] = sigmoid(saved[1]);
+    saved[2] = size == INFINITY ? copysignf(1, saved[2]) : Quotient(saved[2], 1 + size);
+    if (cell == Cell::kLstm) saved[3] = sigmoid(saved[3]);
+  }
+}
+
 // An LSTM's tanh(c').
 template <bool kRough = false, typename Acc>
 SEQFUSE_HOST_DEVICE Acc SquashedCell(const Acc* saved) {

@@ -77,10 +77,18 @@ class Layer {
     Start(p_.initial_h, r_.cell == Cell::kGru ? p_.initial_h : p_.initial_c);
     r_.save = saved;
     r_.gate_pitch = saved ? kSaved * r_.hidden : r_.GateWidth();
-    r_.gates = saved ? saved : context_.Workspace<T>(r_.Rows() * r_.gate_pitch);
+    r_.gates = saved;
+    Matrix inputs;
+    if constexpr (sizeof(O) > sizeof(T)) {
+      r_.wide_inputs = context_.Workspace<O>(r_.Rows() * r_.GateWidth());
+      inputs = Dense(r_.wide_inputs, r_.Rows(), r_.GateWidth());
+    } else {
+      if (!saved) r_.gates = context_.Workspace<T>(r_.Rows() * r_.gate_pitch);
+      inputs = {r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch};
+    }
     // What x holds in the padding stays in rows that nothing reads.
-    backend_.Gemm({r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch},
-                  Sequence<O>(p_.x, p_.input_size, /*copy=*/false), weight_ih_.Transposed());
+    backend_.Gemm(inputs, Sequence<O>(p_.x, p_.input_size, /*copy=*/false),
+                  weight_ih_.Transposed());
     Recur(/*backward=*/false);
   }
 

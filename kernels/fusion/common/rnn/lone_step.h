@@ -26,7 +26,10 @@ SEQFUSE_HOST_DEVICE void FinishLoneStep(const Problem& p, int64_t batch, int64_t
   p.y.values.Store(at, h), p.final_h.Store(at, h);
   if (p.final_c) p.final_c.Store(at, state);
   if (p.cells) p.cells.Store(at, state);
-  for (int i = 0; p.saved && i < kSaved; ++i)
+  if (!p.saved) return;
+  if (p.dtype == DType::kFloat16) EncodeSaved<Float16>(sizes.cell, saved);
+  if (p.dtype == DType::kBFloat16) EncodeSaved<BFloat16>(sizes.cell, saved);
+  for (int i = 0; i < kSaved; ++i)
     p.saved.values.Store((batch * kSaved + i) * sizes.hidden + unit, saved[i]);
 }
 

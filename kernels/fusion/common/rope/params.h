@@ -56,7 +56,9 @@ struct Part {
 struct Positions {
   IndexPointer ids;
   int64_t axis_stride = 0, batch_stride = 0, step_stride = 0;
-  int64_t axis_begins[kMaxAxes - 1] = {INT64_MAX, INT64_MAX, INT64_MAX};  // pairs of axes 1 to 3
+  // The pairs at which axes 1 to 3 begin; or if the axes are interleaved, at which they end.
+  int64_t axis_bounds[kMaxAxes - 1] = {INT64_MAX, INT64_MAX, INT64_MAX};
+  int interleaved_axes = 0;  // their number, or 0 if each axis has one run of pairs
   PackedSequences sequences;
   IndexPointer offsets;
   int64_t offsets_stride = 0;
@@ -82,19 +84,30 @@ struct Positions {
     return start + ids[axis * axis_stride + token.batch * batch_stride + token.step * step_stride];
   }
 
+  SEQFUSE_HOST_DEVICE int AxisOf(int64_t pair) const {
+    if (!interleaved_axes) {
+      return (pair >= axis_bounds[0]) + (pair >= axis_bounds[1]) + (pair >= axis_bounds[2]);
+    }
+    const int axis = unsigned(pair) % interleaved_axes;
+    return axis > 0 && pair < axis_bounds[axis - 1] ? axis : 0;
+  }
+
   SEQFUSE_HOST_DEVICE int64_t Of(const Token& token, int64_t pair, int64_t start) const {
-    const int axis = (pair >= axis_begins[0]) + (pair >= axis_begins[1]) + (pair >= axis_begins[2]);
-    return OnAxis(token, axis, start);
+    return OnAxis(token, AxisOf(pair), start);
   }
 };
 
 struct Table {
   FloatPointer values;
-  int64_t row_stride = 0, channel_stride = 0;
+  int64_t batch_stride = 0, row_stride = 0, channel_stride = 0;
+
+  SEQFUSE_HOST_DEVICE int64_t RowStart(const Token& token, int64_t row) const {
+    return token.batch * batch_stride + row * row_stride;
+  }
 
   template <typename Acc>
-  SEQFUSE_HOST_DEVICE Acc At(int64_t row, int64_t channel) const {
-    return values.Load<Acc>(row * row_stride + channel * channel_stride);
+  SEQFUSE_HOST_DEVICE Acc At(const Token& token, int64_t row, int64_t channel) const {
+    return values.Load<Acc>(RowStart(token, row) + channel * channel_stride);
   }
 };
 
@@ -158,10 +171,10 @@ struct Params : LeanParams {
     if (has_tables && (position < 0 || position >= table_len)) return {NAN, NAN, NAN, NAN};
     Acc cos_a, cos_b, sin_a, sin_b;
     if (has_tables) {
-      cos_a = cos.At<Acc>(position, ChannelA(pair));
-      cos_b = cos.At<Acc>(position, ChannelB(pair));
-      sin_a = sin.At<Acc>(position, ChannelA(pair));
-      sin_b = sin.At<Acc>(position, ChannelB(pair));
+      cos_a = cos.At<Acc>(token, position, ChannelA(pair));
+      cos_b = cos.At<Acc>(token, position, ChannelB(pair));
+      sin_a = sin.At<Acc>(token, position, ChannelA(pair));
+      sin_b = sin.At<Acc>(token, position, ChannelB(pair));
     } else {
       SinCos(
           position * (inv_freq ? inv_freq.Load<double>(pair * inv_freq_stride) : frequencies[pair]),

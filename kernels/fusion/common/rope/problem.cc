@@ -99,7 +99,8 @@ void SetIds(Positions& positions, const Tensor& ids) {
 }
 
 Table TableOf(const Tensor& table) {
-  return {FloatPointer::To(table), table.stride(table.rank == 4 ? 1 : 0), table.stride(-1)};
+  return {FloatPointer::To(table), table.stride(-4), table.stride(table.rank == 4 ? 1 : 0),
+          table.stride(-1)};
 }
 
 void CheckRows(const Context& context, const Tensor& position_ids, int64_t table_len) {
@@ -167,9 +168,13 @@ template <typename Args>
 void SetPositions(const Context& context, Params& params, const Args& args) {
   Positions& positions = params.positions;
   SetIds(positions, args.position_ids);
+  const std::vector<int64_t>& sections = args.mrope_sections;
+  if (args.mrope_interleaved) positions.interleaved_axes = sections.size();
   int64_t begin = 0;
-  for (size_t axis = 1; axis < args.mrope_sections.size(); ++axis) {
-    positions.axis_begins[axis - 1] = begin += args.mrope_sections[axis - 1];
+  for (size_t axis = 1; axis < sections.size(); ++axis) {
+    begin += sections[axis - 1];
+    positions.axis_bounds[axis - 1] =
+        args.mrope_interleaved ? sections[axis] * positions.interleaved_axes : begin;
   }
   positions.sequences = PackedSequences::From(context, args.cu_seqlens, params.seq_len);
   positions.offset = args.offset;

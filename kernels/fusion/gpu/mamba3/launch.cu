@@ -16,12 +16,13 @@ bool SuitsChunks(const Problem& p) {
          p.in.trap.values.dtype != DType::kFloat64;
 }
 
-void Run(Context& context, const Problem& problem) {
+void Run(Context& context, Problem problem) {
   if (problem.dtype == DType::kFloat64) {
     throw TypeError("v must be float32, float16 or bfloat16 on the GPU, but is float64");
   }
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
   if (RunStep(context, problem)) return;
+  problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
   if (spans.count > 0 && SuitsChunks(problem)) {
     if (problem.dtype == DType::kBFloat16 && RunChunked<BFloat16>(context, problem, spans)) return;
     if (problem.dtype == DType::kFloat16 && RunChunked<Float16>(context, problem, spans)) return;

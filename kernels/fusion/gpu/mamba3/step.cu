@@ -86,14 +86,9 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
   constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
   __shared__ StepMemory memory;
   const Site site{blockIdx.y, 0, blockIdx.x};
-  const int64_t own = p.pool[site.batch];
+  int64_t own = p.pool[site.batch];
   const int rows = p.value_dim, columns = p.key_dim, lane = threadIdx.x % kLanes;
   T* y = p.y.At<T>(site);
-  if (own < 0) {
-    for (int row = threadIdx.x; row < rows; row += kThreads)
-      y[row] = T(own == PoolIndices::kBad ? NAN : 0);
-    return;
-  }
   const bool active = lane * kWidth < columns;
   const int column = active ? lane * kWidth : 0;
   const float* from = &p.initial.s.At<float>(own, site.head, 0, column);
@@ -107,8 +102,14 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
     }
   };
   int first = threadIdx.x / kLanes;
-  load(first);
+  if (own >= 0) load(first);
   const float decay = __expf(*p.in.adt.At<float>(site));
+  own = p.pool.IfUnique(own, site.batch, gridDim.y);
+  if (own < 0) {
+    for (int row = threadIdx.x; row < rows; row += kThreads)
+      y[row] = T(own == PoolIndices::kBad ? NAN : 0);
+    return AwaitCopies();
+  }
   PrepareToken<T>(p, site, own, decay, memory);
   __syncthreads();
 

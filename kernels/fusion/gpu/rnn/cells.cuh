@@ -225,7 +225,7 @@ class CellWarp {
 
   __device__ void StoreOutputs(const Site& site, const float (&h)[kCount],
                                const float (&state)[kCount],
-                               const float (&saved)[kCount][rnn::kSaved]) const {
+                               float (&saved)[kCount][rnn::kSaved]) const {
     const bool has_row = Exists(site);
     const auto h_of = [&](int i) { return h[i]; };
     for (int i = 0; i < kCount; ++i) {
@@ -236,6 +236,8 @@ class CellWarp {
                  [&](int i) { return site.active ? state[i] : 0; });
     if (r_.save) {
       T* gates = Place(r_.gates, site, r_.gate_pitch);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) rnn::EncodeSaved<T>(r_.cell, saved[i]);
 #pragma unroll
       for (int value = 0; value < rnn::kSaved; ++value)
         units_.Store(has_row, gates + value * hidden_,
@@ -258,6 +260,7 @@ class CellWarp {
     for (int i = 0; i < kCount; ++i) {
       float saved[rnn::kSaved];
       for (int value = 0; value < rnn::kSaved; ++value) saved[value] = next.saved[value][i];
+      rnn::DecodeSaved<T>(r_.cell, saved);
       slopes[i] = rnn::CellSlopes<float>::Of<kRough>(r_.cell, saved);
       for (float& slope : slopes[i].gates) Pin(slope);
       Pin(slopes[i].into_state);

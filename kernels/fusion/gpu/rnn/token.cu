@@ -100,6 +100,24 @@ __device__ __forceinline__ uint4 LoadOperand(const char* row) {
   return words;
 }
 
+// Operands of type float keep float32's accuracy. An infinity has no high and low parts, so it gets
+// a product of its own, and saturates the gates as it does in the other modes.
+template <typename Operand>
+__device__ __forceinline__ void MultiplyPair(float (*sums)[4], const uint4& left,
+                                             const uint4& pair) {
+  const uint2 right[] = {{pair.x, pair.y}, {pair.z, pair.w}};
+  if constexpr (std::is_same_v<Operand, float>) {
+    const auto finite = [](uint32_t bits) { return isfinite(__uint_as_float(bits)) ? bits : 0; };
+    const uint4 part{finite(left.x), finite(left.y), finite(left.z), finite(left.w)};
+    const uint4 rest{left.x ^ part.x, left.y ^ part.y, left.z ^ part.z, left.w ^ part.w};
+    MmaFloat32<2>(sums, part, right);
+    if (__any_sync(~0u, rest.x | rest.y | rest.z | rest.w)) MultiplyPair<Tf32>(sums, rest, pair);
+  } else {
+    Mma<Operand>(sums[0], left, right[0]);
+    Mma<Operand>(sums[1], left, right[1]);
+  }
+}
+
 // Leaves the warp's share of the sums where the stages were.
 template <typename Operand, int kPairs>
 __device__ __forceinline__ void Multiply(const Plan& plan) {
@@ -124,10 +142,7 @@ __device__ __forceinline__ void Multiply(const Plan& plan) {
         if (row > 0 && 16 * row >= plan.rows) break;
         const uint4 left = LoadOperand<Operand>(values + offset + 16 * row * kPitch);
 #pragma unroll
-        for (int i = 0; i < kPairs; ++i) {
-          Mma<Operand>(sums[row][2 * i], left, {pairs[i].x, pairs[i].y});
-          Mma<Operand>(sums[row][2 * i + 1], left, {pairs[i].z, pairs[i].w});
-        }
+        for (int i = 0; i < kPairs; ++i) MultiplyPair<Operand>(sums[row] + 2 * i, left, pairs[i]);
       }
     }
     // A GRU's have met only zeros for weights so far, which an infinite x would make NaN.
@@ -194,8 +209,7 @@ __global__ void __launch_bounds__(kThreads)
 
 bool Run(const Context& context, const rnn::Problem& p) {
   const rnn::Sizes& sizes = p.sizes;
-  const bool tf32 = p.precision == rnn::Precision::kTf32;
-  if (!tf32 && p.dtype == DType::kFloat32) return false;
+  if (p.precision == rnn::Precision::kBFloat16 && p.dtype == DType::kFloat32) return false;
   if (sizes.batch_size < 1 || sizes.batch_size > kMostRows) return false;
   if (std::max(sizes.hidden, p.input_size) > (1 << 24)) return false;
 
@@ -227,9 +241,10 @@ bool Run(const Context& context, const rnn::Problem& p) {
   plan.restart =
       sizes.cell == rnn::Cell::kGru ? CeilDiv(plan.factors[0].width, kStageBytes) - 1 : -1;
   if (plan.SharedBytes() > size_t(SharedLimit(context.device.index))) return false;
-  const auto kernel = tf32                         ? Kernel<Tf32>
-                      : p.dtype == DType::kFloat16 ? Kernel<Float16>
-                                                   : Kernel<BFloat16>;
+  const auto kernel = p.precision == rnn::Precision::kTf32 ? Kernel<Tf32>
+                      : p.dtype == DType::kFloat32         ? Kernel<float>
+                      : p.dtype == DType::kFloat16         ? Kernel<Float16>
+                                                           : Kernel<BFloat16>;
   const dim3 grid(CeilDiv(sizes.hidden, plan.units), groups);
   Launch(context, kernel, {grid, dim3(kThreads), plan.SharedBytes()}, p, plan, access);
   return true;

@@ -72,11 +72,13 @@ bool CanVectorise(const Params& params, bool narrow) {
     }
   }
   if (!params.has_tables) {
-    return !params.inv_freq || (SizeOf(params.inv_freq.dtype) >= 4 && params.inv_freq_stride == 1);
+    return !params.inv_freq || params.inv_freq_stride == 1;
   }
-  return params.table_len > 0 && params.sin.values.dtype == params.cos.values.dtype &&
-         side_splits(params.sin.values, params.sin.channel_stride, params.sin.row_stride) &&
-         side_splits(params.cos.values, params.cos.channel_stride, params.cos.row_stride);
+  for (const rope::Table& table : {params.sin, params.cos}) {
+    const int64_t strides = table.batch_stride | table.row_stride;
+    if (!side_splits(table.values, table.channel_stride, strides)) return false;
+  }
+  return params.table_len > 0 && params.sin.values.dtype == params.cos.values.dtype;
 }
 
 template <typename T, Mode kMode, bool kNarrow>
@@ -150,7 +152,9 @@ bool SuitsSmallKernel(const Params& params) {
   }
   if (!params.has_tables) return params.ratio != 0;
   return params.sin.row_stride == params.cos.row_stride &&
-         is_near(params.table_len, params.sin.row_stride);
+         params.sin.batch_stride == params.cos.batch_stride &&
+         is_near(params.table_len, params.sin.row_stride) &&
+         is_near(params.batch_size, params.sin.batch_stride);
 }
 
 // Towards the end of the wave the memory accesses count, and in the half style a short head's
@@ -160,21 +164,22 @@ bool PrefersWideSlots(const Params& params) {
 }
 
 template <typename T, typename Table, bool kInterleaved, bool kNarrow>
-auto SmallKernelIn(const rope::Positions& positions) {
+auto SmallKernelIn(const Params& params) {
   using rope_small::Kernel;
-  return positions.ids || positions.offsets ? Kernel<T, Table, kInterleaved, true, kNarrow>
-                                            : Kernel<T, Table, kInterleaved, false, kNarrow>;
+  const bool indexed = params.positions.ids || params.positions.offsets || params.sin.batch_stride;
+  return indexed ? Kernel<T, Table, kInterleaved, true, kNarrow>
+                 : Kernel<T, Table, kInterleaved, false, kNarrow>;
 }
 
 template <typename T, typename Table>
 auto NarrowKernelFor(const Params& params) {
-  return params.interleaved ? SmallKernelIn<T, Table, true, true>(params.positions)
-                            : SmallKernelIn<T, Table, false, true>(params.positions);
+  return params.interleaved ? SmallKernelIn<T, Table, true, true>(params)
+                            : SmallKernelIn<T, Table, false, true>(params);
 }
 
 template <typename T>
 auto SmallKernelFor(const Params& params, bool narrow) {
-  if (!narrow) return SmallKernelIn<T, void, false, false>(params.positions);
+  if (!narrow) return SmallKernelIn<T, void, false, false>(params);
   if (!params.has_tables) return NarrowKernelFor<T, void>(params);
   return params.sin.values.dtype == DType::kFloat32 ? NarrowKernelFor<T, float>(params)
                                                     : NarrowKernelFor<T, T>(params);
@@ -206,6 +211,7 @@ void LaunchSmall(Context& context, const Params& params, bool can_be_wide) {
   if (params.has_tables) {
     small.tables = {params.sin.values.data, params.cos.values.data, int(params.sin.row_stride),
                     int(params.table_len)};
+    small.tables_batch_stride = params.sin.batch_stride;
   } else {
     small.series = {params.ratio, float(params.scale)};
   }

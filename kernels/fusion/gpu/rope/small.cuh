@@ -45,11 +45,11 @@ struct Params {
   };
   int64_t offset;
   IndexPointer ids, offsets;
-  int id_strides[2], offsets_stride;
+  int id_strides[2], offsets_stride, tables_batch_stride;
 };
 
 // `Table` is the tables' type, or void for frequencies in a geometric series. kIndexed says that
-// there are ids or offsets. A block is [lanes, slots].
+// there are ids, offsets or tables with a batch axis. A block is [lanes, slots].
 template <typename T, typename Table, bool kInterleaved, bool kIndexed, bool kNarrow>
 __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Params p) {
   constexpr int kCount = rope_vectorised::WidthOf<T>(kNarrow), kHeads = SlotHeads(kNarrow);
@@ -104,10 +104,10 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
     Row rows[2][2];
     memset(rows, 0xff, sizeof(rows));  // NaN, for a position outside the tables
     if (uint64_t(position) < uint64_t(p.tables.length)) {
-      const Table* sin =
-          static_cast<const Table*>(p.tables.sin) + (int(position) * p.tables.stride + channel);
-      const Table* cos =
-          static_cast<const Table*>(p.tables.cos) + (int(position) * p.tables.stride + channel);
+      const int at = (kIndexed ? int(batch) * p.tables_batch_stride : 0) +
+                     int(position) * p.tables.stride + channel;
+      const Table* sin = static_cast<const Table*>(p.tables.sin) + at;
+      const Table* cos = static_cast<const Table*>(p.tables.cos) + at;
       rows[0][0] = Row::Load(sin), rows[0][1] = Row::Load(sin + gap);
       rows[1][0] = Row::Load(cos), rows[1][1] = Row::Load(cos + gap);
     }

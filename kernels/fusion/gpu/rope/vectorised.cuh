@@ -232,13 +232,14 @@ class Lane {
       const int64_t row = positions.ids ? positions.OnAxis(token, 0, 0) : token.step;
       const bool valid = uint64_t(row) < uint64_t(params_.table_len);
       float sines[kValues], cosines[kValues];
-      const int64_t safe_row = valid ? row : 0;
+      const int64_t sin_row = params_.sin.RowStart(token, valid ? row : 0);
+      const int64_t cos_row = params_.cos.RowStart(token, valid ? row : 0);
       if (IsFloat(params_.sin.values)) {
-        LoadAs<float>(params_.sin.values, safe_row * params_.sin.row_stride, sines);
-        LoadAs<float>(params_.cos.values, safe_row * params_.cos.row_stride, cosines);
+        LoadAs<float>(params_.sin.values, sin_row, sines);
+        LoadAs<float>(params_.cos.values, cos_row, cosines);
       } else {
-        LoadAs<T>(params_.sin.values, safe_row * params_.sin.row_stride, sines);
-        LoadAs<T>(params_.cos.values, safe_row * params_.cos.row_stride, cosines);
+        LoadAs<T>(params_.sin.values, sin_row, sines);
+        LoadAs<T>(params_.cos.values, cos_row, cosines);
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {

@@ -14,7 +14,8 @@ bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) 
   return keys && run(context, problem, spans);
 }
 
-void RunScan(Context& context, const Problem& problem, const Spans& spans) {
+void RunScan(Context& context, Problem problem, const Spans& spans) {
+  problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
   if (!problem.pool.indices) {
     if (problem.dtype == DType::kBFloat16 && RunChunkedIn<BFloat16>(context, problem, spans))
       return;

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
   using Vector = AlignedVector<float, kWidth>;
   constexpr int kGroups = kThreads / kLanes;
   const Site site{blockIdx.z, 0, blockIdx.y};
-  const int64_t sequence = p.pool[site.batch];
+  int64_t sequence = p.pool[site.batch];
   const int first_row = blockIdx.x * kGroups * kRows + threadIdx.x / kLanes, rows = p.value_dim;
   const int lane = threadIdx.x % kLanes;
   // A thread past the edge reads what another one does, so that no branch comes between the loads.
@@ -44,6 +44,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
     read[input] = read[input].Load(p.inputs[input].At<T>(site) + column);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) values[i] = p.inputs[kV].At<T>(site)[row_of(i)];
+  sequence = p.pool.IfUnique(sequence, site.batch, gridDim.z);
 
   float inputs[kKeyInputs][kWidth];
   w.Widen(inputs[kW]);

@@ -5,6 +5,22 @@ from __future__ import annotations
 from . import _ops
 from ._ops import Tensor, host, wrapper
 
+# A state keeps its dtype. One that sums over time would stall in a half type if it were rounded
+# after each call, so autocast makes it float32: an LSTM's c, and a GRU's h.
+
+
+def _gru_dtypes(x: Tensor, h: Tensor | None) -> tuple[bool]:
+    """The op's `float32_h`."""
+    return (host.autocasts(x) if h is None else not host.is_half(h),)
+
+
+def _lstm_dtypes(x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[bool, bool]:
+    """The op's `float32_h` and `float32_c`."""
+    return (
+        h is not None and not host.is_half(h),
+        host.autocasts(x) or (c is not None and not host.is_half(c)),
+    )
+
 
 @wrapper
 def fused_gru(
@@ -18,12 +34,14 @@ def fused_gru(
     sequence_length: Tensor | None = None,
     reverse: bool = False,
     time_major: bool = False,
-    precision: str = "tf32",
+    precision: str | None = None,
     save: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     tensors = host.autocast(x), weight_ih, weight_hh, bias_ih, bias_hh, initial_h
+    precision = host.default_precision("rnn") if precision is None else precision
     save = host.expects_backward(tensors) if save is None else save
-    return _ops.fused_gru(*tensors, sequence_length, reverse, time_major, precision, save)
+    options = reverse, time_major, precision, save
+    return _ops.fused_gru(*tensors, sequence_length, *options, (), *_gru_dtypes(x, initial_h))
 
 
 @wrapper
@@ -40,12 +58,14 @@ def fused_lstm(
     weight_ho: Tensor | None = None,
     reverse: bool = False,
     time_major: bool = False,
-    precision: str = "tf32",
+    precision: str | None = None,
     return_cells: bool = False,
     save: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     tensors = host.autocast(x), weight_ih, weight_hh, bias_ih, bias_hh, initial_h, initial_c
+    precision = host.default_precision("rnn") if precision is None else precision
     save = host.expects_backward([*tensors, weight_ho]) if save is None else save
+    options = reverse, time_major, precision, return_cells, save
     return _ops.fused_lstm(
-        *tensors, sequence_length, weight_ho, reverse, time_major, precision, return_cells, save
+        *tensors, sequence_length, weight_ho, *options, (), *_lstm_dtypes(x, initial_h, initial_c)
     )

@@ -20,6 +20,9 @@ def _frequencies(op: str, inv_freq: Any, rotary_dim: Any) -> tuple[Any, Sequence
         rotary_dim = _ALL
     elif (rotary_dim := attributes.as_int(op, "rotary_dim", rotary_dim)) < 0:
         raise ValueError(f"{op}: rotary_dim must be None or at least 0, but is {rotary_dim}")
+    if isinstance(inv_freq, np.ndarray) and inv_freq.itemsize == 2:
+        problem = f"is {inv_freq.dtype}, whose rounding gives wrong angles at far positions"
+        raise TypeError(f"{op}: inv_freq must be float32 or float64, but {problem}")
     if inv_freq is None or host.is_tensor(inv_freq := host.traced(inv_freq)):
         return inv_freq, (), rotary_dim
     frequencies = attributes.as_floats(op, "inv_freq", inv_freq)
@@ -38,6 +41,8 @@ def _offsets(op: str, offset: Any, like: Tensor) -> tuple[Any, int]:
         raise attributes.wrong_type(op, "offset", "an int, a list of ints or a tensor", offset)
     if not host.is_tensor(like):
         return None, 0  # the op refuses it
+    if host.is_capturing(like):
+        raise attributes.cannot_capture(op, "offset")
     return host.indices(attributes.as_ints(op, "offset", offset), like), 0
 
 
@@ -48,6 +53,11 @@ def _options(
     if inv_freq is None and rotary_dim is None and type(offset) is int:  # to save host time
         return None, (), _ALL, None, offset
     return *_frequencies(op, inv_freq, rotary_dim), *_offsets(op, offset, like)
+
+
+def _with_head_axis(table: Any) -> Any:
+    """The op takes a table with a batch axis as `[batch_size, table_len, 1, rotary_dim]`."""
+    return host.unsqueeze(table, 2) if host.is_tensor(table) and table.ndim == 3 else table
 
 
 @wrapper
@@ -68,6 +78,7 @@ def fused_rotary_position_embedding(
             f"fused_rotary_position_embedding: {what} needs both sin and cos. "
             "fused_rope does this without tables"
         )
+    sin, cos = _with_head_axis(sin), _with_head_axis(cos)
     return _ops.fused_rotary_position_embedding(
         q, k, v, sin, cos, position_ids, use_neox_rotary_style, time_major, rotary_emb_base
     )
@@ -90,6 +101,7 @@ def fused_rope(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
+    mrope_interleaved: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     table, frequencies, channels, offsets, start = _options(
         "fused_rope", q, inv_freq, rotary_dim, offset
@@ -111,6 +123,7 @@ def fused_rope(
         start,
         () if mrope_sections is None else mrope_sections,
         norm_eps,
+        mrope_interleaved,
     )
 
 
@@ -132,6 +145,7 @@ def fused_qkv_rope(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
+    mrope_interleaved: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     table, frequencies, channels, offsets, start = _options(
         "fused_qkv_rope", qkv, inv_freq, rotary_dim, offset
@@ -154,4 +168,5 @@ def fused_qkv_rope(
         start,
         () if mrope_sections is None else mrope_sections,
         norm_eps,
+        mrope_interleaved,
     )

@@ -1,0 +1,57 @@
+"""Tells `FlopCounterMode` the ops' work. Like PyTorch's own formulas, these count products only."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from .._specs import SPECS
+from . import functional  # noqa: F401  (it registers the ops)
+
+_Shapes = Mapping[str, Sequence[int]]  # of the inputs that are given
+
+
+def _rnn(shapes: _Shapes) -> int:
+    weights = [shapes[name] for name in ("weight_ih", "weight_hh", "weight_ho") if name in shapes]
+    return math.prod(shapes["x"][:2]) * sum(map(math.prod, weights))
+
+
+def _delta_rule(shapes: _Shapes) -> int:
+    """The state meets a, b, k and r."""
+    return 4 * math.prod(shapes["v"]) * shapes["k"][-1]
+
+
+def _mamba3(shapes: _Shapes) -> int:
+    """The state meets k and q."""
+    return 2 * math.prod(shapes["v"]) * shapes["k"][-1]
+
+
+# The multiply-adds of the per-token definition.
+_FORWARD: dict[str, Callable[[_Shapes], int]] = {
+    "fused_gru": _rnn,
+    "fused_lstm": _rnn,
+    "fused_mamba3_pool_step": _mamba3,
+    "fused_mamba3_scan": _mamba3,
+    "fused_mamba3_step": _mamba3,
+    "generalized_delta_rule": _delta_rule,
+    "generalized_delta_rule_pool_step": _delta_rule,
+    "generalized_delta_rule_step": _delta_rule,
+}
+
+
+def _register(op: str, multiply_adds: Callable[[_Shapes], int], passes: int) -> None:
+    def formula(*arguments: Any, **_: Any) -> int:
+        pairs = zip(SPECS[op].inputs, arguments, strict=False)
+        return 2 * passes * multiply_adds({name: x for name, x in pairs if x is not None})
+
+    register_flop_formula(getattr(torch.ops.seqfuse, op))(formula)
+
+
+for _op, _multiply_adds in _FORWARD.items():
+    _register(_op, _multiply_adds, 1)
+    if _gradient := SPECS[_op].gradient:  # each product has two factors
+        _register(_gradient.op, _multiply_adds, 2)
