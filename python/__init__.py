@@ -1,16 +1,27 @@
 """Fused CUDA ops for sequence models. Importing this package imports no framework.
 
+`convert(model)` puts them into a Paddle or PyTorch model.
+
 The ops are in `seqfuse.incubate.nn.functional` for Paddle, and in `seqfuse.torch.functional`,
 `seqfuse.jax` and `seqfuse.keras`.
 """
 
 from . import _core
+from ._conversion import convert, revert
 from ._fallback import force_fallback
 from ._libraries import library_folders as _library_folders
 from ._rnn_path import rnn_path
 from ._version import __version__
 
-__all__ = ["__version__", "force_fallback", "install", "paddle_gpu_problem", "rnn_path"]
+__all__ = [
+    "__version__",
+    "convert",
+    "force_fallback",
+    "install",
+    "paddle_gpu_problem",
+    "revert",
+    "rnn_path",
+]
 
 _core.set_library_folders(_library_folders())
 

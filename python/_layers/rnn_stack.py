@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import _attributes as attributes
@@ -12,17 +11,42 @@ Tensor = Any  # the framework's
 Weights = Mapping[str, Tensor]  # the fused op's keyword arguments for one layer and direction
 
 
+WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")  # all but the projection
+
+
+def check_precision(layer: str, precision: object) -> None:
+    if precision not in (None, "tf32", "fp32", "bf16"):
+        wanted = "None, 'tf32', 'fp32' or 'bf16'"
+        raise ValueError(f"{layer}: precision must be {wanted}, but is {precision!r}")
+
+
+def additions(precision: str | None, drop_connect: float = 0) -> str:
+    """What a layer's `repr` has beyond the framework's."""
+    dropping = f", drop_connect={drop_connect}" if drop_connect else ""
+    return dropping + (f", precision={precision!r}" if precision else "")
+
+
+def split_states(layer: str, is_tensor: Callable[[object], bool], states: Any) -> list[Tensor]:
+    """h, or h and c, as a list; empty for None."""
+    if states is None:
+        return []
+    parts = list(states) if isinstance(states, (tuple, list)) else [states]
+    count, wanted = (1, "a tensor") if "GRU" in layer else (2, "a pair of tensors (h, c)")
+    if len(parts) != count or not all(is_tensor(part) for part in parts):
+        raise attributes.wrong_type(layer, "the initial state", wanted, states)
+    return parts
+
+
 class Framework(NamedTuple):
     functional: Any  # SeqFuse's
-    is_tensor: Callable[[object], bool]
     concat: Callable[[list[Tensor], int], Tensor]
     stack: Callable[[list[Tensor], int], Tensor]
+    select: Callable[[Tensor, int], Tensor]  # along the first axis
     dropout: Callable[[Tensor, float], Tensor]
     swap_leading: Callable[[Tensor], Tensor]  # swaps the first two of three axes
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     """A layer's settings. It is made for each call, so that changes to the layer take effect."""
 
     name: str  # "GRU", "LSTM" or "LSTM_fullc"
@@ -34,7 +58,7 @@ class Stack:
     time_major: bool
     dropout: float
     drop_connect: float
-    precision: str
+    precision: str | None
 
     def check(self) -> None:
         for field, least in (
@@ -53,41 +77,7 @@ class Stack:
         for field in ("dropout", "drop_connect"):
             if not 0 <= (rate := attributes.as_float(self.name, field, getattr(self, field))) <= 1:
                 raise ValueError(f"{self.name}: {field} must be from 0 to 1, but is {rate}")
-        if self.precision not in ("tf32", "fp32", "bf16"):
-            raise ValueError(
-                f"{self.name}: precision must be 'tf32', 'fp32' or 'bf16', "
-                f"but is {self.precision!r}"
-            )
-
-    @property
-    def output_size(self) -> int:
-        return self.proj_size or self.hidden_size
-
-    def shapes(self, layer: int) -> dict[str, list[int]]:
-        """Of one direction's weights and biases, but for the projection."""
-        rows = (3 if self.name == "GRU" else 4) * self.hidden_size
-        inputs = self.directions * self.output_size if layer else self.input_size
-        return {
-            "weight_ih": [rows, inputs],
-            "weight_hh": [rows, self.output_size],
-            "bias_ih": [rows],
-            "bias_hh": [rows],
-        }
-
-    def suffixes(self) -> list[tuple[int, str]]:
-        """For each layer and direction, the layer and the suffix of its parameters' names."""
-        ends = ["", "_reverse"][: self.directions]
-        return [(layer, f"_l{layer}{end}") for layer in range(self.num_layers) for end in ends]
-
-    def split_states(self, framework: Framework, states: Any) -> list[Tensor]:
-        """h, or h and c, as a list; empty for None."""
-        if states is None:
-            return []
-        parts = list(states) if isinstance(states, (tuple, list)) else [states]
-        count, wanted = (1, "a tensor") if self.name == "GRU" else (2, "a pair of tensors (h, c)")
-        if len(parts) != count or not all(framework.is_tensor(part) for part in parts):
-            raise attributes.wrong_type(self.name, "the initial state", wanted, states)
-        return parts
+        check_precision(self.name, self.precision)
 
     def run(
         self,
@@ -129,7 +119,7 @@ class Stack:
                 if training and self.drop_connect:
                     given["weight_hh"] = framework.dropout(given["weight_hh"], self.drop_connect)
                 for index, state in enumerate(states):
-                    given[("initial_h", "initial_c")[index]] = state[len(results)]
+                    given[("initial_h", "initial_c")[index]] = framework.select(state, len(results))
                 results.append(op(x, reverse=direction == 1, **given, **options))
             ys = [result[0] for result in results[-self.directions :]]
             x = ys[0] if len(ys) == 1 else framework.concat(ys, -1)

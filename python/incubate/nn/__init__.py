@@ -1,7 +1,18 @@
 """Importing this registers the ops with Paddle, and compiles the adapter if it is not cached."""
 
 from . import functional
+from .layer.cells import GRUCell, LSTMCell
 from .layer.mixers import Mamba3, RWKV7ChannelMix, RWKV7TimeMix
 from .layer.rnn import GRU, LSTM, LSTM_fullc
 
-__all__ = ["GRU", "LSTM", "LSTM_fullc", "Mamba3", "RWKV7ChannelMix", "RWKV7TimeMix", "functional"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "GRUCell",
+    "LSTMCell",
+    "LSTM_fullc",
+    "Mamba3",
+    "RWKV7ChannelMix",
+    "RWKV7TimeMix",
+    "functional",
+]

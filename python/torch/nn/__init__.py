@@ -1,6 +1,16 @@
 """SeqFuse's layers for PyTorch."""
 
+from .cells import GRUCell, LSTMCell
 from .mixers import Mamba3, RWKV7ChannelMix, RWKV7TimeMix
 from .rnn import GRU, LSTM, LSTM_fullc
 
-__all__ = ["GRU", "LSTM", "LSTM_fullc", "Mamba3", "RWKV7ChannelMix", "RWKV7TimeMix"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "GRUCell",
+    "LSTMCell",
+    "LSTM_fullc",
+    "Mamba3",
+    "RWKV7ChannelMix",
+    "RWKV7TimeMix",
+]

@@ -48,7 +48,7 @@ class Module(torch.nn.Module):
             _reset(module)
 
 
-class _ResetLinear:
+class ResetLinear:
     """The `reset_parameters` of one Linear. A subclass would not do: quantisers match exact types.
 
     A strong reference would be a cycle, which keeps a deleted model's weights in memory.
@@ -61,7 +61,7 @@ class _ResetLinear:
         _reset(self._linear())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ResetLinear, (self._linear(),)
+        return ResetLinear, (self._linear(),)
 
 
 class Factory:
@@ -85,5 +85,5 @@ class Factory:
     def linear(self, start: Start) -> torch.nn.Linear:
         linear = torch.nn.Linear(start.shape[1], start.shape[0], bias=False, device="meta")
         self.add(linear, weight=start)
-        vars(linear)["reset_parameters"] = _ResetLinear(linear)
+        vars(linear)["reset_parameters"] = ResetLinear(linear)
         return linear

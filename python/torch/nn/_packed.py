@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _host
 from ..functional import _ops
+from ..functional.rnn import _gru_dtypes, _lstm_dtypes
 
 
 class PackedOps:
@@ -20,9 +21,12 @@ class PackedOps:
         self._packing = torch.stack([steps, sizes], 1).flatten().tolist()
 
     def fused_gru(self, x: Tensor, **options: Any) -> Sequence[Any]:
+        (options["float32_h"],) = _gru_dtypes(x, options.get("initial_h"))
         return self._run(_ops.fused_gru, x, options)
 
     def fused_lstm(self, x: Tensor, **options: Any) -> Sequence[Any]:
+        states = options.get("initial_h"), options.get("initial_c")
+        options["float32_h"], options["float32_c"] = _lstm_dtypes(x, *states)
         return self._run(_ops.fused_lstm, x, options)
 
     def _run(
@@ -30,6 +34,7 @@ class PackedOps:
     ) -> Sequence[Any]:
         tensors = [value for value in (x, *options.values()) if isinstance(value, Tensor)]
         options["save"] = _host.expects_backward(tensors)
+        options["precision"] = options["precision"] or _host.default_precision("rnn")
         return op(_host.autocast(x), **options, packing=self._packing)
 
 

@@ -10,7 +10,7 @@ from ..._layers import mamba3, rwkv7
 from ..._layers import mamba3_activation as activation
 from ..._layers.toolkit import Toolkit
 from .. import _host, functional
-from ._mixer_base import Factory, Module
+from ._mixer_base import Factory, Module, ResetLinear
 
 _KIT = Toolkit(
     functional,
@@ -33,9 +33,37 @@ class RMSNorm(mamba3.RMSNorm, Module):
     _kit = _KIT
 
 
+class _Holder(torch.nn.Module):
+    """The pickles of version 0.1 name this class for a norm."""
+
+
+def _migrate(layer: Any, fresh: torch.nn.Module) -> None:
+    """Gives a layer that version 0.1 pickled what a fresh one of its sizes has besides weights."""
+    for name, blank in fresh.named_children():
+        child = layer._modules[name]
+        child.__class__ = type(blank)
+        vars(child).update({**vars(blank), **vars(child)})
+        if "reset_parameters" in vars(blank):
+            vars(child)["reset_parameters"] = ResetLinear(child)
+    vars(layer).update({**vars(fresh), **vars(layer)})
+
+
 class RWKV7TimeMix(rwkv7.TimeMix, Module):
     __doc__ = rwkv7.TimeMix.__doc__
     _kit, _norm_type = _KIT, OutputNorm
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_starts" not in state:
+            branches = {
+                "decay_rank": "w1",
+                "rate_rank": "a1",
+                "value_rank": "v1",
+                "gate_rank": "g1",
+            }
+            ranks = {k: getattr(self, v).shape[1] for k, v in branches.items() if hasattr(self, v)}
+            sizes = self.hidden_size, self.head_dim, self.layer_id
+            _migrate(self, RWKV7TimeMix(*sizes, None, **ranks, device="meta"))
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         state, prefix, *rest = arguments
@@ -48,11 +76,28 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Module):
     __doc__ = rwkv7.ChannelMix.__doc__
     _kit = _KIT
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_starts" not in state:
+            _migrate(self, RWKV7ChannelMix(self.hidden_size, self.key.out_features, device="meta"))
+
 
 class Mamba3(mamba3.Block, Module):
     __doc__ = mamba3.Block.__doc__
     _kit, _norm_type = _KIT, RMSNorm
     _recorded: str | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_starts" not in state:
+            expand = (self.nheads * self.headdim + 0.5) / self.d_model  # which is rounded down
+            sizes = self.d_model, self.d_state, expand, self.headdim, self.ngroups
+            fraction = (2 * self._widths[-1] + 0.5) / self.d_state
+            options: dict[str, Any] = {
+                "is_outproj_norm": self.is_outproj_norm,
+                "A_activation": "softplus",
+            }
+            _migrate(self, Mamba3(*sizes, fraction, **options, device="meta"))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -1,7 +1,4 @@
-"""Drop-ins for `torch.nn.LSTM` and `torch.nn.GRU`.
-
-They do not derive from those, since `torch.compile` refuses to trace their subclasses.
-"""
+"""Subclasses of `torch.nn.LSTM` and `torch.nn.GRU` that run on SeqFuse's kernels."""
 
 from __future__ import annotations
 
@@ -11,91 +8,99 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._attributes import wrong_type
-from ..._layers.rnn_stack import Framework, Stack
+from ..._attributes import cannot_capture, wrong_type
+from ..._layers.rnn_stack import WEIGHTS, Framework, Stack, additions, split_states
+from ..._layers.stand_in import StandIn
 from .. import _host, functional
-from . import _packed
+from . import _drop_in, _packed
+from ._script import ScriptedGRU, ScriptedLSTM, reordered
 
 
 def _stack(tensors: list[Tensor], axis: int) -> Tensor:
-    return tensors[0].unsqueeze(axis) if len(tensors) == 1 else torch.stack(tensors, axis)
+    """The result is no view, which `detach_` would refuse. A lone state needs no copy for that."""
+    if len(tensors) > 1 or axis or torch.compiler.is_compiling() or _host.is_tracing():
+        return torch.stack(tensors, axis)
+    return _unsafe_view(tensors[0], (1, *tensors[0].shape))  # type: ignore[no-any-return]
 
 
 def _swap_leading(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)
 
 
-def _reordered(states: Tensor, order: Tensor | None) -> Tensor:
-    """Along the batch, which is the last axis but one."""
-    return states if order is None else states.index_select(-2, order)
-
-
+_unsafe_view = torch.ops.aten._unsafe_view.default
 _TORCH = Framework(
-    functional, _host.is_tensor, torch.cat, _stack, torch.nn.functional.dropout, _swap_leading
+    functional, torch.cat, _stack, Tensor.__getitem__, torch.nn.functional.dropout, _swap_leading
 )
 
 
-class _Recurrent(torch.nn.Module):
-    _kind: str
+class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
+    _kind = ""
+    # A converted layer has only these defaults.
+    drop_connect = 0.0
+    precision = None
 
     def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        proj_size: int = 0,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        *,
-        drop_connect: float = 0.0,
-        precision: str = "tf32",
+        self, *args: Any, drop_connect: float = 0.0, precision: str | None = None, **kwargs: Any
     ) -> None:
-        super().__init__()
-        if proj_size and self._kind == "GRU":
-            raise ValueError(f"GRU: proj_size is for LSTM only, but is {proj_size}")
-        self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
-        self.num_layers, self.bidirectional, self.bias = num_layers, bidirectional, bias
-        self.batch_first, self.precision = batch_first, precision
-        self.dropout, self.drop_connect = dropout, drop_connect
-        stack = self._settings(time_major=True)
-        stack.check()
+        super().__init__(*args, **kwargs)
+        self.drop_connect, self.precision = drop_connect, precision
+        self._settings(time_major=True).check()
 
-        self._names: list[dict[str, str]] = []  # for each layer and direction, by the op's name
-        for layer, suffix in stack.suffixes():
-            shapes = {k: v for k, v in stack.shapes(layer).items() if bias or "bias" not in k}
-            if proj_size:
-                shapes["weight_ho"] = [proj_size, hidden_size]
-            self._names.append({name: name.replace("_ho", "_hr") + suffix for name in shapes})
-            for name, shape in shapes.items():
-                values = torch.empty(shape, device=device, dtype=dtype)
-                self.register_parameter(self._names[-1][name], torch.nn.Parameter(values))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        for parameter in self.parameters():
-            torch.nn.init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_names" in state:  # version 0.1 pickled it
+            names = [list(each.values()) for each in state.pop("_names")]
+            flat = [name for each in names for name in each]
+            weights = [state["_parameters"].get(name) for name in flat]
+            state.update(_all_weights=names, _flat_weights_names=flat, _flat_weights=weights)
+            state.update(mode=self._kind.removesuffix("_fullc"), dropout=float(state["dropout"]))
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels take the parameters wherever they are."""
 
-    @property
-    def all_weights(self) -> list[list[Tensor]]:
-        return [[getattr(self, name) for name in names.values()] for names in self._names]
-
     def extra_repr(self) -> str:
-        return f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}"
+        return super().extra_repr() + additions(self.precision, self.drop_connect)
 
     def _settings(self, time_major: bool) -> Stack:
         sizes = self.input_size, self.hidden_size, self.num_layers, 2 if self.bidirectional else 1
         options = time_major, self.dropout, self.drop_connect, self.precision
         return Stack(self._kind, *sizes, self.proj_size, *options)
 
-    def _run(self, input: Any, hx: Any, lengths: Tensor | None) -> tuple[Any, list[Tensor], Any]:
-        states = self._settings(time_major=True).split_states(_TORCH, hx)
+    def _forward(self, input: Any, hx: Any, lengths: Tensor | None) -> Any:
+        if isinstance(self, torch.jit.ScriptModule):  # which has copied `forward`
+            return (
+                self._script_padded(input, hx)
+                if _host.is_tensor(input)
+                else self._script_packed(input, hx)
+            )
+        if isinstance(input, torch.fx.Proxy):
+            return _drop_in.as_one_node(self, input, hx, lengths)
+        if not isinstance(input, (Tensor, PackedSequence)):
+            raise wrong_type(self._kind, "input", "a tensor or a PackedSequence", input)
+        if lengths is None and self._is_for_pytorch(input):
+            return super().forward(input, hx)
+        states = split_states(self._kind, _host.is_tensor, hx)
+        try:
+            y, finals, cells = self._run(input, states, lengths)
+        except (ValueError, TypeError) as error:
+            raise _drop_in.InputError(str(error)) from None
+        if self._kind == "GRU":
+            return y, finals[0]
+        return (y, tuple(finals)) if cells is None else (y, tuple(finals), cells)
+
+    def _is_for_pytorch(self, input: Tensor | PackedSequence) -> bool:
+        """That includes input without axes or steps, which PyTorch refuses in its own words."""
+        if self._kind == "LSTM_fullc" or (self.training and self.drop_connect):
+            return False
+        if isinstance(input, PackedSequence):
+            return _drop_in.is_for_pytorch(input.data)
+        if _drop_in.is_for_pytorch(input) or input.dim() not in (2, 3):
+            return True
+        return input.shape[-2 if self.batch_first else 0] == 0
+
+    def _run(
+        self, input: Any, states: list[Tensor], lengths: Tensor | None
+    ) -> tuple[Any, list[Tensor], Any]:
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ValueError(
@@ -106,8 +111,6 @@ class _Recurrent(torch.nn.Module):
             if torch.compiler.is_compiling():
                 run = torch.compiler.disable(run)
             return run(input, states)
-        if not isinstance(input, Tensor):
-            raise wrong_type(self._kind, "input", "a tensor or a PackedSequence", input)
         if input.dim() != 2:
             return self._run_padded(input, states, lengths, not self.batch_first)
         batched = [state.unsqueeze(1) for state in states]
@@ -119,12 +122,19 @@ class _Recurrent(torch.nn.Module):
         )
 
     def _weights(self) -> list[dict[str, Tensor]]:
-        return [{key: getattr(self, name) for key, name in each.items()} for each in self._names]
+        """By name, since a reparametrisation or a hook may have replaced any of them."""
+        keys = [*WEIGHTS[: 4 if self.bias else 2], "weight_ho"]
+        return [
+            {keys[index]: getattr(self, name) for index, name in enumerate(names)}
+            for names in self._all_weights
+        ]
 
     def _run_padded(
         self, x: Tensor, states: list[Tensor], lengths: Tensor | None, time_major: bool
     ) -> tuple[Tensor, list[Tensor], Any]:
-        if isinstance(lengths, Tensor):
+        if isinstance(lengths, Tensor) and lengths.device != x.device:
+            if _host.is_capturing(x):
+                raise cannot_capture(self._kind, "sequence_length")
             lengths = lengths.to(x.device)
         stack = self._settings(time_major)
         return stack.run(_TORCH, self._weights(), x, states, lengths, self.training)
@@ -158,56 +168,54 @@ class _Recurrent(torch.nn.Module):
             _TORCH._replace(functional=_packed.PackedOps(sizes)),
             self._weights(),
             data.unsqueeze(1),
-            [_reordered(state, to_sorted) for state in states],
+            [reordered(state, to_sorted) for state in states],
             None,
             self.training,
         )
         return (
             packed._replace(data=y.squeeze(1)),
-            [_reordered(state, to_original) for state in finals],
-            None if cells is None else _reordered(_packed.padded_cells(cells, sizes), to_original),
+            [reordered(state, to_original) for state in finals],
+            None if cells is None else reordered(_packed.padded_cells(cells, sizes), to_original),
         )
 
 
-class LSTM(_Recurrent):
+_drop_in.let_dynamo_trace(_Recurrent)
+
+
+class LSTM(_Recurrent, ScriptedLSTM, torch.nn.LSTM):
     """`torch.nn.LSTM` on SeqFuse's kernels, with its arguments, results and checkpoints.
 
     Args:
         drop_connect: The share of each `weight_hh` that is dropped, once per call in training.
         precision: Of the matrix products of float32 tensors on the GPU: "tf32", "fp32" or "bf16".
+            By default it follows cuDNN's TF32 switch.
     """
 
-    _kind = "LSTM"
+    _kind, _stands_in_for = "LSTM", torch.nn.LSTM
 
-    def forward(
-        self, input: Any, hx: Any = None, sequence_length: Tensor | None = None
-    ) -> tuple[Any, ...]:
+    @torch.jit.ignore  # type: ignore[untyped-decorator]
+    def forward(self, input: Any, hx: Any = None, sequence_length: Tensor | None = None) -> Any:
         """Returns `y, (h, c)`. `sequence_length` gives ragged rows with no packing."""
-        y, states, _ = self._run(input, hx, sequence_length)
-        return y, tuple(states)
+        return _Recurrent._forward(self, input, hx, sequence_length)
 
 
 class LSTM_fullc(LSTM):
     """An `LSTM` that also returns every cell state, which is differentiable."""
 
     _kind = "LSTM_fullc"
+    __overloads__ = {}  # noqa: RUF012  (TorchScript has no such op)
 
-    def forward(
-        self, input: Any, hx: Any = None, sequence_length: Tensor | None = None
-    ) -> tuple[Any, ...]:
+    def forward(self, input: Any, hx: Any = None, sequence_length: Tensor | None = None) -> Any:
         """Returns `y, (h, c), cells`: `[seq_len, layers * directions, batch_size, hidden_size]`."""
-        y, states, cells = self._run(input, hx, sequence_length)
-        return y, tuple(states), cells
+        return _Recurrent._forward(self, input, hx, sequence_length)
 
 
-class GRU(_Recurrent):
+class GRU(_Recurrent, ScriptedGRU, torch.nn.GRU):
     """`torch.nn.GRU` on SeqFuse's kernels. `LSTM` describes the added arguments."""
 
-    _kind = "GRU"
+    _kind, _stands_in_for = "GRU", torch.nn.GRU
 
-    def forward(
-        self, input: Any, hx: Tensor | None = None, sequence_length: Tensor | None = None
-    ) -> tuple[Any, Tensor]:
+    @torch.jit.ignore  # type: ignore[untyped-decorator]
+    def forward(self, input: Any, hx: Any = None, sequence_length: Tensor | None = None) -> Any:
         """Returns `y, h`. `sequence_length` gives ragged rows with no packing."""
-        y, states, _ = self._run(input, hx, sequence_length)
-        return y, states[0]
+        return _Recurrent._forward(self, input, hx, sequence_length)

@@ -16,10 +16,6 @@ from .. import functional
 from ._mamba3_loading import CheckedLoad
 from ._mixer_base import Factory, Layer
 
-# Paddle 2.6's default tracer would translate its graphs to PIR, which aborts at a custom op there.
-if paddle.__version__.startswith("2."):
-    paddle.set_flags({"FLAGS_enable_pir_with_pt_in_dy2st": False})
-
 
 @host.public  # Paddle 2.6's default tracer cannot follow a dtype's name
 def _widened(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Drop-ins for `paddle.nn.LSTM` and `paddle.nn.GRU`."""
+"""Subclasses of `paddle.nn.LSTM` and `paddle.nn.GRU` that run on SeqFuse's kernels."""
 
 from __future__ import annotations
 
@@ -6,59 +6,66 @@ from collections.abc import Mapping
 from typing import Any
 
 import paddle
-from paddle.nn import initializer
+from paddle.nn.layer.rnn import RNNBase
 
-from ...._layers.rnn_stack import Framework, Stack
+from ...._layers.rnn_stack import WEIGHTS, Framework, Stack, additions, split_states
+from ...._layers.stand_in import StandIn
 from ...._paddle import host
 from ...._paddle.host import Tensor
 from .. import functional
+from .cells import GRUCell, LSTMCell, keywords_for, weights_of
+
+
+def _stack(tensors: list[Tensor], axis: int) -> Tensor:
+    with host.without_autocast():  # which would round a float32 state
+        return paddle.stack(tensors, axis)
+
+
+def _select(tensor: Tensor, index: int) -> Tensor:
+    with host.without_autocast():
+        return tensor[index]
+
 
 _PADDLE = Framework(
     functional,
-    host.is_tensor,
     paddle.concat,
-    paddle.stack,
+    _stack,
+    _select,
     paddle.nn.functional.dropout,
     lambda tensor: tensor.transpose([1, 0, 2]),
 )
 _DIRECTIONS = {"forward": 1, "bidirect": 2, "bidirectional": 2}
 
 
-class _Cell(paddle.nn.Layer):  # type: ignore[misc]
-    """Holds one layer and direction's parameters, with the names and shapes of Paddle's cells."""
-
-    def __init__(self, stack: Stack, layer: int, attrs: Mapping[str, Any]) -> None:
-        super().__init__(name_scope="gru_cell" if stack.name == "GRU" else "lstm_cell")
-        shapes = stack.shapes(layer)
-        if stack.proj_size:
-            shapes["weight_ho"] = [stack.hidden_size, stack.proj_size]
-        bound = stack.hidden_size**-0.5
-        for name, shape in shapes.items():
-            attr, is_bias = attrs.get(name, attrs["weight_hh"]), name.startswith("bias")
-            if attr is not False:
-                start = initializer.Uniform(-bound, bound)
-                parameter = self.create_parameter(shape, attr, None, is_bias, start)
-            elif is_bias and paddle.__version__.startswith("2."):
-                parameter = None
-            else:  # Paddle 3 keeps a frozen constant, which its checkpoints hold
-                start = initializer.Constant(0.0 if is_bias else 1.0)
-                parameter = self.create_parameter(shape, None, None, is_bias, start)
-                parameter.stop_gradient = True
-            setattr(self, name, parameter)
-
-    def weights(self) -> dict[str, Tensor]:
-        weights = {
-            name: getattr(self, name) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        }
-        if hasattr(self, "weight_ho"):
-            weights["weight_ho"] = self.weight_ho.transpose([1, 0])
-        return weights
+@host.public
+def _run_stack(
+    settings: tuple[Any, ...],
+    weights: list[list[Tensor | None]],
+    x: Tensor,
+    initial_states: Any,
+    lengths: Any,
+    training: bool,
+) -> list[Tensor]:
+    """Returns y, the final states, and for LSTM_fullc the cells. To `to_static` it is one op."""
+    stack = Stack(*settings)
+    states = split_states(stack.name, host.is_tensor, initial_states)
+    if host.is_tensor(lengths) and list(lengths.shape[1:]) == [1]:
+        lengths = lengths.squeeze(1)
+    # A static program cannot tell whether a backward pass will be added to it.
+    save = None if paddle.in_dynamic_mode() or training else False
+    given = [keywords_for(each) for each in weights]
+    y, finals, cells = stack.run(_PADDLE, given, x, states, lengths, training, save)
+    return [y, *finals] if cells is None else [y, *finals, cells]
 
 
-class _Recurrent(paddle.nn.LayerList):  # type: ignore[misc]
+class _Recurrent(RNNBase, metaclass=StandIn):  # type: ignore[misc]
     _kind: str
+    # A converted layer has only these defaults.
+    drop_connect: float = 0.0
+    precision: str | None = None
+    _is_converted, _lacks_a_bias = True, False
 
-    def __init__(
+    def _create(
         self,
         input_size: int,
         hidden_size: int,
@@ -69,49 +76,85 @@ class _Recurrent(paddle.nn.LayerList):  # type: ignore[misc]
         attrs: tuple[Any, ...],
         proj_size: int,
         drop_connect: float,
-        precision: str,
+        precision: str | None,
     ) -> None:
-        super().__init__()
+        """Makes what Paddle's constructor makes, which fails on a missing bias or a projection."""
+        paddle.nn.LayerList.__init__(self)
         if direction not in _DIRECTIONS:
             raise ValueError(
                 f"{self._kind}: direction must be one of {list(_DIRECTIONS)}, but is {direction!r}"
             )
+        self.mode, self.state_components = ("GRU", 1) if self._kind == "GRU" else ("LSTM", 2)
         self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
         self.num_layers, self.num_directions = num_layers, _DIRECTIONS[direction]
-        self.time_major, self.precision = time_major, precision
+        self.time_major, self.precision, self._is_converted = time_major, precision, False
         self.dropout, self.drop_connect = dropout, drop_connect
-        stack = self._stack()
-        stack.check()
+        self.could_use_cudnn = not proj_size
+        self._lacks_a_bias = attrs[2] is False or attrs[3] is False
+        Stack(*self._settings()).check()
 
-        by_name = dict(zip(stack.shapes(0), attrs, strict=True))
+        def cell(inputs: int) -> paddle.nn.Layer:
+            if self._kind == "GRU":
+                return GRUCell(inputs, hidden_size, *attrs)
+            return LSTMCell(inputs, hidden_size, *attrs, proj_size=proj_size)  # type: ignore[misc]
+
         for layer in range(num_layers):
-            self.append(paddle.nn.Layer())
-            for name in self._cell_names():
-                self[layer].add_sublayer(name, _Cell(stack, layer, by_name))
+            inputs = self.num_directions * (proj_size or hidden_size) if layer else input_size
+            if self.num_directions == 1:
+                self.append(paddle.nn.RNN(cell(inputs), False, time_major))
+            else:
+                self.append(paddle.nn.BiRNN(cell(inputs), cell(inputs), time_major))
         # As in Paddle, each parameter has a flat key too.
-        for (_, suffix), cell in zip(stack.suffixes(), self._cells(), strict=True):
-            for name, attr in by_name.items():
+        for suffix, each in zip(self._suffixes(), self._cells(), strict=True):
+            for name, attr in zip(WEIGHTS, attrs, strict=True):
                 if attr is not False or name.startswith("weight"):
-                    setattr(self, name + suffix, getattr(cell, name))
+                    setattr(self, name + suffix, getattr(each, name))
 
-    def _stack(self) -> Stack:
+    def _settings(self) -> tuple[Any, ...]:
+        """The fields of `Stack`."""
         sizes = self.input_size, self.hidden_size, self.num_layers, self.num_directions
-        options = self.time_major, self.dropout, self.drop_connect, self.precision
-        return Stack(self._kind, *sizes, self.proj_size, *options)
+        options = bool(self.time_major), self.dropout, self.drop_connect, self.precision
+        return self._kind, *sizes, getattr(self, "proj_size", 0), *options
 
-    def _cell_names(self) -> list[str]:
-        return ["cell"] if self.num_directions == 1 else ["cell_fw", "cell_bw"]
+    def _suffixes(self) -> list[str]:
+        """Of the flat keys, for each layer and direction."""
+        ends = ["", "_reverse"][: self.num_directions]
+        return ["_l" + str(layer) + end for layer in range(self.num_layers) for end in ends]
 
-    def _cells(self) -> list[_Cell]:
-        return [getattr(layer, name) for layer in self for name in self._cell_names()]
+    def _cells(self) -> list[paddle.nn.Layer]:
+        names = ["cell"] if self.num_directions == 1 else ["cell_fw", "cell_bw"]
+        layers = [getattr(self, str(layer)) for layer in range(self.num_layers)]
+        return [getattr(layer, name) for layer in layers for name in names]
 
-    def _run(self, inputs: Tensor, initial_states: Any, sequence_length: Tensor | None) -> Any:
-        stack = self._stack()
-        states = stack.split_states(_PADDLE, initial_states)
-        weights = [cell.weights() for cell in self._cells()]
-        # A static program cannot tell whether a backward pass will be added to it.
-        save = None if paddle.in_dynamic_mode() or self.training else False
-        return stack.run(_PADDLE, weights, inputs, states, sequence_length, self.training, save)
+    def _weights(self) -> list[list[Tensor | None]]:
+        """As in Paddle, the flat keys count where it would use cuDNN, and else the cells' keys."""
+        if self._lacks_a_bias or not self.could_use_cudnn:
+            return [weights_of(cell) for cell in self._cells()]
+        return [
+            [*[getattr(self, name + end) for name in WEIGHTS], None] for end in self._suffixes()
+        ]
+
+    def _calls_its_cells(self, lengths: Tensor | None) -> bool:
+        """Where Paddle's layer would, if a program can tell.
+
+        It then runs the cells' hooks, and leaves their outputs in the padding.
+        """
+        if self.could_use_cudnn or self._kind == "LSTM_fullc" or self.drop_connect:
+            return False
+        if host.is_tensor(lengths):  # Paddle's default tracer stops at a tensor's `is None`
+            return self._is_converted
+        return (
+            sum([len(x._forward_pre_hooks) + len(x._forward_post_hooks) for x in self._cells()]) > 0
+        )
+
+    def _run(self, inputs: Tensor, initial_states: Any, lengths: Tensor | None) -> list[Tensor]:
+        if self._calls_its_cells(lengths):
+            return list(
+                paddle.utils.flatten(RNNBase.forward(self, inputs, initial_states, lengths))
+            )
+        return _run_stack(
+            self._settings(), self._weights(), inputs, initial_states, lengths, self.training
+        )
 
     def set_state_dict(
         self, state_dict: Mapping[str, Any], use_structured_name: bool = True
@@ -135,18 +178,19 @@ class _Recurrent(paddle.nn.LayerList):  # type: ignore[misc]
         """Does nothing: the kernels take the parameters wherever they are."""
 
     def extra_repr(self) -> str:
-        return f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}"
+        return str(super().extra_repr()) + additions(self.precision, self.drop_connect)
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent, paddle.nn.LSTM):  # type: ignore[misc]
     """`paddle.nn.LSTM` on SeqFuse's kernels, with its arguments, results and checkpoints.
 
     Args:
         drop_connect: The share of each `weight_hh` that is dropped, once per call in training.
         precision: Of the matrix products of float32 tensors on the GPU: "tf32", "fp32" or "bf16".
+            By default it follows cuDNN's TF32 switch.
     """
 
-    _kind = "LSTM"
+    _kind, _stands_in_for = "LSTM", paddle.nn.LSTM
 
     def __init__(
         self,
@@ -163,11 +207,11 @@ class LSTM(_Recurrent):
         proj_size: int = 0,
         name: str | None = None,
         drop_connect: float = 0.0,
-        precision: str = "tf32",
+        precision: str | None = None,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
         attrs = weight_ih_attr, weight_hh_attr, bias_ih_attr, bias_hh_attr
-        super().__init__(
+        self._create(
             *sizes, direction, time_major, dropout, attrs, proj_size, drop_connect, precision
         )
 
@@ -175,8 +219,8 @@ class LSTM(_Recurrent):
         self, inputs: Tensor, initial_states: Any = None, sequence_length: Tensor | None = None
     ) -> tuple[Any, ...]:
         """Returns `y, (h, c)`."""
-        y, states, _ = self._run(inputs, initial_states, sequence_length)
-        return y, tuple(states)
+        y, h, c = self._run(inputs, initial_states, sequence_length)
+        return y, (h, c)
 
 
 class LSTM_fullc(LSTM):
@@ -188,14 +232,14 @@ class LSTM_fullc(LSTM):
         self, inputs: Tensor, initial_states: Any = None, sequence_length: Tensor | None = None
     ) -> tuple[Any, ...]:
         """Returns `y, (h, c), cells`: `[seq_len, layers * directions, batch_size, hidden_size]`."""
-        y, states, cells = self._run(inputs, initial_states, sequence_length)
-        return y, tuple(states), cells
+        y, h, c, cells = self._run(inputs, initial_states, sequence_length)
+        return y, (h, c), cells
 
 
-class GRU(_Recurrent):
+class GRU(_Recurrent, paddle.nn.GRU):  # type: ignore[misc]
     """`paddle.nn.GRU` on SeqFuse's kernels. `LSTM` describes the added arguments."""
 
-    _kind = "GRU"
+    _kind, _stands_in_for = "GRU", paddle.nn.GRU
 
     def __init__(
         self,
@@ -211,15 +255,15 @@ class GRU(_Recurrent):
         bias_hh_attr: Any = None,
         name: str | None = None,
         drop_connect: float = 0.0,
-        precision: str = "tf32",
+        precision: str | None = None,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
         attrs = weight_ih_attr, weight_hh_attr, bias_ih_attr, bias_hh_attr
-        super().__init__(*sizes, direction, time_major, dropout, attrs, 0, drop_connect, precision)
+        self._create(*sizes, direction, time_major, dropout, attrs, 0, drop_connect, precision)
 
     def forward(
         self, inputs: Tensor, initial_states: Any = None, sequence_length: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns `y, h`."""
-        y, states, _ = self._run(inputs, initial_states, sequence_length)
-        return y, states[0]
+        y, h = self._run(inputs, initial_states, sequence_length)
+        return y, h
