@@ -95,10 +95,10 @@ class PaddleContext : public Context {
   }
 
   void AllocateOutput(int index, Tensor& output) override {
-#ifdef SEQFUSE_PADDLE_2
+#ifdef SEQFUSE_NO_EMPTY_OUTPUTS
     if (output.numel() == 0) {
       throw ValueError(output.name, " would be empty, with shape ", output.ShapeString(),
-                       ", which Paddle 2 does not allow. Paddle 3 does");
+                       ", which Paddle 2 and 3.0 do not allow. Paddle 3.1 does");
     }
 #endif
     void* data =

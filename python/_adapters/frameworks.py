@@ -17,6 +17,7 @@ def paddle_flags() -> list[str]:
     return [
         "-DPADDLE_NO_PYTHON",
         *(["-DSEQFUSE_PADDLE_2"] if paddle.__version__.startswith("2.") else []),
+        *(["-DSEQFUSE_NO_EMPTY_OUTPUTS"] if paddle.__version__.startswith(("2.", "3.0.")) else []),
         *("-isystem", str(headers), "-isystem", str(headers / "third_party")),
     ]
 
@@ -30,7 +31,7 @@ def paddle_adapter() -> Adapter:
     files = [str(sources / "hosts" / "paddle" / name) for name in ("adapter.cc", "memory.cc")]
     arguments = (*paddle_flags(), *files, str(library))
     build = (paddle.version.commit, library.stat().st_size)
-    return Adapter("Paddle", paddle.__version__, "2.6.2 and 3.3", sources, arguments, build)
+    return Adapter("Paddle", paddle.__version__, "2.6.2 to 3.3", sources, arguments, build)
 
 
 def jax_adapter() -> Adapter:

@@ -11,6 +11,7 @@ get tailored aliases, which have neither.
 from __future__ import annotations
 
 import ctypes
+import inspect
 import threading
 from collections.abc import Sequence
 
@@ -37,7 +38,8 @@ _MOST_TAILORED = 2  # as in hosts/paddle/adapter.cc; every alias slows every cal
 if _register_statically:
     for _use_pir in (False, True):
         _register_statically(ctypes.c_bool(_use_pir))
-    OpProtoHolder.instance().update_op_proto([])
+    _update = OpProtoHolder.instance().update_op_proto
+    _update(*[[]] * len(inspect.signature(_update).parameters))  # Paddle 3.2 added a list of names
 else:
     extension_utils.load_op_meta_info_and_register_op(_PATH)
 

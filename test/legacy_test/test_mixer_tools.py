@@ -20,8 +20,8 @@ def output_of(runner, layer):
 
 
 def pickled(runner, layer):
-    if runner.host == "paddle" and runners.require_host("paddle").__version__.startswith("2."):
-        pytest.skip("Paddle 2.6 cannot pickle a tensor")
+    if runner.host == "paddle" and runners.require_host("paddle").__version__ < "3.3":
+        pytest.skip("Paddle cannot pickle a parameter before 3.3")
     return pickle.loads(pickle.dumps(layer))
 
 

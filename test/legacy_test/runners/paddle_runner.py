@@ -108,6 +108,17 @@ class Present(paddle.nn.Layer):
         return tuple([output for output in outputs if output is not None])
 
 
+class WithParameter(Present):
+    """Paddle 3.0's predictor needs a parameter, so this returns one more output."""
+
+    def __init__(self, function, names):
+        super().__init__(function, names)
+        self.weight = self.create_parameter([1])
+
+    def forward(self, tensors):
+        return (*Present.forward(self, tensors), 2 * self.weight)
+
+
 def with_gaps(values, model):
     """Puts None back wherever `model` has it."""
     values = iter(values)
@@ -117,7 +128,7 @@ def with_gaps(values, model):
 class Runner(BaseRunner):
     host = "paddle"
     F = functional
-    has_empty_tensors = not IS_PADDLE_2
+    has_empty_tensors = not paddle.__version__.startswith(("2.", "3.0."))
 
     def __init__(self, mode, device):
         super().__init__(mode, device)
@@ -249,7 +260,7 @@ class Runner(BaseRunner):
         model = function(**self.tensors(inputs, ()))
         specs = [spec_of(array, name, known_axes=0) for name, array in inputs.items()]
         layer = paddle.jit.to_static(
-            Present(function, inputs),
+            (WithParameter if paddle.__version__.startswith("3.0.") else Present)(function, inputs),
             [[paddle.static.InputSpec(**spec) for spec in specs]],
             full_graph=True,
         )
