@@ -40,6 +40,13 @@ class Rule(NamedTuple):
     def theirs(self) -> type:
         return original_of(self.ours) or self.ours
 
+    @property
+    def additions(self) -> list[str]:
+        """The attributes that only our class has."""
+        return sorted(
+            name for name in set(dir(self.ours)) - set(dir(self.theirs)) if name[:2] != "__"
+        )
+
 
 class Framework(NamedTuple):
     rules: Sequence[Rule]
@@ -96,6 +103,8 @@ def revert(model: _Model) -> _Model:
             _log.warning("seqfuse.revert left %s alone: %s", name, reason)
             continue
         framework.set_class(layer, original)
+        for attribute in rule.additions:
+            vars(layer).pop(attribute, None)
         rule.after_revert(layer)
         _log.info("seqfuse.revert reverted %s", name)
     return model
@@ -132,6 +141,9 @@ def _own_code(layer: Any, cls: type, rule: Rule) -> str | None:
     for method in ("forward", *rule.bypassed):
         if getattr(cls, method, None) is not getattr(rule.theirs, method, None):
             return f"its class has its own `{method}`"
+    for name in rule.additions:
+        if hasattr(layer, name):
+            return f"it has its own `{name}`, which means something else in SeqFuse's layer"
     if not issubclass(StandIn, type(cls)) and cls is not rule.theirs:
         return f"its class has the metaclass {type(cls).__name__}"
     return _patched(layer, rule)

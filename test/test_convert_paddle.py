@@ -94,9 +94,10 @@ def count_fused(model):
     return sum(isinstance(layer, kinds) for layer in model.sublayers(include_self=True))
 
 
-def saved_program(model, specs, folder):
+def saves_our_ops(model, specs, folder):
     paddle.jit.save(model, str(folder / "model"), specs)
-    return (folder / ("model.pdmodel" if IS_PADDLE_2 else "model.json")).read_bytes()
+    program = folder / ("model.pdmodel" if IS_PADDLE_2 else "model.json")
+    return b"seqfuse_fused" in program.read_bytes()
 
 
 @each_model
@@ -120,11 +121,11 @@ def test_a_model_trains_like_the_original(Model, mode, tmp_path):
 
     model.eval()
     expected = original(*inputs).numpy()
-    assert b"seqfuse" in saved_program(model, Model.specs, tmp_path)
+    assert saves_our_ops(model, Model.specs, tmp_path)
     assert_close(paddle.jit.load(str(tmp_path / "model"))(*inputs).numpy(), expected, 1e-4)
     assert seqfuse.revert(model) is model
     assert count_fused(model) == 0
-    assert b"seqfuse" not in saved_program(model, Model.specs, tmp_path)
+    assert not saves_our_ops(model, Model.specs, tmp_path)
     assert_close(paddle.jit.load(str(tmp_path / "model"))(*inputs).numpy(), expected, 1e-4)
 
 
@@ -161,10 +162,23 @@ def test_a_projected_layer_keeps_its_results_in_the_padding_too(lengths):
     assert_close(layer(*arguments)[0].numpy(), expected, 1e-5)
 
 
+def test_a_reparametrised_layer_reverts_once_it_is_plain_again(caplog):
+    layer, x = seqfuse.convert(nn.LSTM(4, 6, 2)), paddle.randn([3, 5, 4])
+    nn.utils.weight_norm(layer, "weight_hh_l0")
+    layer.weight_hh_l0_g.set_value(2 * layer.weight_hh_l0_g.numpy())
+    expected = layer(x)[0].numpy()
+    assert count_fused(seqfuse.revert(layer)) == 1
+    assert "needs weight_hh_l0 as a parameter" in caplog.text
+    nn.utils.remove_weight_norm(layer, "weight_hh_l0")
+    assert count_fused(seqfuse.revert(layer)) == 0
+    assert_close(layer(x)[0].numpy(), expected, 1e-5)
+
+
 def test_a_subclass_keeps_its_methods_hooks_and_mode():
     class Square(nn.GRU):
         def __init__(self, size):
             super().__init__(size, size, 2, dropout=0.5)
+            self.extra = self.create_parameter([1])
 
     model, x = Square(4), paddle.randn([3, 5, 4])
     model.eval()

@@ -173,7 +173,11 @@ def test_the_log_says_what_was_converted_and_what_was_not(caplog):
 
     patched, shared = nn.LSTMCell(4, 4), nn.GRU(4, 4)
     patched.forward = lambda x: x
-    model = nn.Sequential(Doubled(4, 4), patched, Abstract(4, 4), shared, nn.Sequential(shared))
+    dropping = nn.GRU(4, 4)
+    dropping.drop_connect = 0.5
+    model = nn.Sequential(
+        Doubled(4, 4), patched, Abstract(4, 4), shared, nn.Sequential(shared), dropping
+    )
     with caplog.at_level(logging.INFO, "seqfuse"):
         seqfuse.convert(model)
     assert [message.removeprefix("seqfuse.convert ") for message in caplog.messages] == [
@@ -181,6 +185,8 @@ def test_the_log_says_what_was_converted_and_what_was_not(caplog):
         "left 1 (LSTMCell) alone: its `forward` has been replaced on the layer itself",
         "left 2 (Abstract) alone: its class has the metaclass ABCMeta",
         "converted 3 (GRU)",
+        "left 5 (GRU) alone: it has its own `drop_connect`, which means something else in "
+        "SeqFuse's layer",
     ]
     assert count_fused(model) == 1
 
@@ -199,6 +205,7 @@ def test_revert_leaves_what_pytorch_lacks(caplog):
     seqfuse.revert(model)
     assert [count_fused(layer) for layer in model] == [1, 1, 0]
     assert len(caplog.messages) == 2
+    assert count_fused(seqfuse.convert(model)) == 3
 
 
 def test_a_model_of_transformers():

@@ -43,6 +43,7 @@ class Framework(NamedTuple):
     stack: Callable[[list[Tensor], int], Tensor]
     select: Callable[[Tensor, int], Tensor]  # along the first axis
     dropout: Callable[[Tensor, float], Tensor]
+    call: Callable[..., Sequence[Tensor]]  # an op, with its arguments
     swap_leading: Callable[[Tensor], Tensor]  # swaps the first two of three axes
 
 
@@ -120,7 +121,7 @@ class Stack(NamedTuple):
                     given["weight_hh"] = framework.dropout(given["weight_hh"], self.drop_connect)
                 for index, state in enumerate(states):
                     given[("initial_h", "initial_c")[index]] = framework.select(state, len(results))
-                results.append(op(x, reverse=direction == 1, **given, **options))
+                results.append(framework.call(op, x, reverse=direction == 1, **given, **options))
             ys = [result[0] for result in results[-self.directions :]]
             x = ys[0] if len(ys) == 1 else framework.concat(ys, -1)
 

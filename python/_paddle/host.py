@@ -84,10 +84,15 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_legacy_static() -> bool:
+    """Whether a program of Paddle 2's kind is being built. There `is_grad_enabled` is false."""
+    return not paddle.base.framework.in_dynamic_or_pir_mode()
+
+
 def expects_backward(tensors: Sequence[object]) -> bool:
     for tensor in tensors:
         if tensor is not None and not getattr(tensor, "stop_gradient", True):
-            return bool(paddle.is_grad_enabled())
+            return bool(paddle.is_grad_enabled()) or is_legacy_static()
     return False
 
 

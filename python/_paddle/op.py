@@ -22,6 +22,7 @@ from .host import (
     autocasting,
     dtype_name,
     expects_backward,
+    is_legacy_static,
     is_tensor,
     meta_of,
     without_autocast,
@@ -76,11 +77,19 @@ class Op:
             self._check_memory(inputs)
             inputs = places.on_one_place(self._spec, inputs)
         device = "ROCm" if eager.ROCM else device_of(inputs[self._leads[0]])
-        learned = [index for index in self._spec.learnable if _is_learned(inputs[index])]
-        if learned or _fallback.forced or device not in ("cpu", "gpu"):
-            cause = f"{self._inputs[learned[0]]} needs a gradient" if learned else ""
+        cause = self._beyond_the_kernels(inputs, attrs)
+        if cause or _fallback.forced or device not in ("cpu", "gpu"):
             return self._fall_back(inputs, attrs, device, cause)
         return self.eager.run(inputs, attrs) if dynamic else self._append_op(list(inputs), attrs)
+
+    def _beyond_the_kernels(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> str:
+        """Why only Paddle's own ops can serve this call, if that is so."""
+        for index in self._spec.learnable:
+            if _is_trained(inputs[index]):
+                return f"{self._inputs[index]} needs a gradient"
+        if _in_legacy_control_flow() and self._spec.without_saving(attrs) != attrs:
+            return "this Paddle cannot differentiate a custom op in a static loop or branch"
+        return ""
 
     def _check_memory(self, inputs: Sequence[Any]) -> None:
         """Paddle's custom ops take a tensor without memory for None."""
@@ -155,7 +164,11 @@ class Op:
         return tuple([x.cast("float32") if index in leads else x for index, x in enumerate(inputs)])
 
 
-def _is_learned(tensor: Any) -> bool:
+def _in_legacy_control_flow() -> bool:
+    return is_legacy_static() and paddle.static.default_main_program().current_block().idx > 0
+
+
+def _is_trained(tensor: Any) -> bool:
     """`jit.save` marks all that comes from a program's inputs as needing a gradient."""
     if not expects_backward([tensor]):
         return False

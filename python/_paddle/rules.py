@@ -11,6 +11,7 @@ from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecu
 from paddle.nn.layer.rnn import RNNBase
 
 from .._conversion import Framework, Rule
+from .._layers.rnn_stack import WEIGHTS
 from ..incubate import nn
 from . import eager
 from .arrays import device_of
@@ -36,12 +37,16 @@ def _why_not_convert_cell(cell: Any) -> str | None:
     return _has_no_kernel(cell)
 
 
+def _flat_parameters(layer: Any) -> dict[str, Any]:
+    """In the constructor's order, with None for a weight that is no parameter."""
+    keys = [name + suffix for suffix in nn.LSTM._suffixes(layer) for name in WEIGHTS]
+    return {key: layer._parameters.get(key) for key in keys}
+
+
 def _runs_on_its_flat_keys(layer: Any) -> bool:
-    """Paddle's own op takes the weights that `flatten_parameters` last found."""
-    flat = layer.parameters(include_sublayers=False)
-    held = getattr(layer, "_all_weights", [])
-    count = 4 * layer.num_layers * layer.num_directions
-    return len(flat) == count and set(map(id, flat)) == set(map(id, held))
+    """Paddle's own op takes the weights that `flatten_parameters` last found, then the biases."""
+    flat = sorted(_flat_parameters(layer).items(), key=lambda item: item[0].startswith("bias"))
+    return [id(x) for _, x in flat] == list(map(id, getattr(layer, "_all_weights", [])))
 
 
 def _why_not_convert_layer(layer: Any) -> str | None:
@@ -61,16 +66,25 @@ def _why_not_convert_layer(layer: Any) -> str | None:
 def _why_not_revert(layer: Any) -> str | None:
     if getattr(layer, "drop_connect", 0):
         return "Paddle's layer has no drop_connect"
-    if getattr(layer, "_lacks_a_bias", False) and layer.could_use_cudnn:
-        return "Paddle's layer cannot run without a bias"
+    for key, parameter in (
+        _flat_parameters(layer).items() if getattr(layer, "could_use_cudnn", False) else ()
+    ):
+        if parameter is None:
+            return f"Paddle's own op needs {key} as a parameter"
     if getattr(layer, "proj_size", 0) and not _HAS_PROJECTIONS:
         return f"Paddle {paddle.__version__} has no proj_size"
     return None
 
 
 def _flatten(layer: Any) -> None:
+    """Paddle takes all of a layer's own parameters, by their order."""
     if not _runs_on_its_flat_keys(layer):
-        layer.flatten_parameters()
+        parameters = layer._parameters
+        vars(layer)["_parameters"] = _flat_parameters(layer)
+        try:
+            layer.flatten_parameters()
+        finally:
+            vars(layer)["_parameters"] = parameters
 
 
 def _was_rewritten(layer: Any) -> bool:

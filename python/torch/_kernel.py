@@ -41,7 +41,7 @@ def _capsule(op: _core.Op, index: int, tensor: torch.Tensor) -> Any:
         fits = room >= tensor.nbytes or room >= _extent(tensor)
         capsule = torch._C._to_dlpack(tensor)
     except (RuntimeError, BufferError) as error:
-        kind = f"has the layout {tensor.layout} and the dtype {tensor.dtype}"
+        kind = f"PyTorch gives no memory for this one of {tensor.layout} and {tensor.dtype}"
         name = SPECS[op.name].inputs[index]
         raise TypeError(f"{op.public_name}: {name} must be a dense tensor, but {kind}") from error
     if not fits:

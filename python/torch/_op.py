@@ -49,23 +49,22 @@ class Op:
         def kernel(*arguments: Any) -> Any:
             if forward_ad._current_level >= 0 and "_grad" not in name:  # `call` does not come here
                 raise spec.no_tangent()
-            attrs = spec.with_precision(arguments[count:], _host.read_switch)
-            return returned(self.run(arguments[:count], attrs))
+            return returned(self.run(arguments[:count], arguments[count:]))
 
         def fake(*arguments: Any) -> Any:
             return returned(self._infer(arguments[:count], arguments[count:]))
 
         def save(ctx: Any, inputs: Any, output: Any) -> None:
-            self.save(ctx, inputs[:count], inputs[count:], (output,) if self._single else output)
+            outputs = [output] if self._single else list(output)
+            for index in self._visible_sources:  # a program may change these in place
+                outputs[index] = None if outputs[index] is None else outputs[index].clone()
+            self.save(ctx, inputs[:count], inputs[count:], outputs)
 
         def backward(ctx: Any, *grads: Any) -> Any:
             return (*self.backward(ctx, grads), *[None] * len(spec.attrs))
 
         def traced(*arguments: Any) -> list[torch.Tensor]:
-            inputs, attrs = (
-                arguments[:count],
-                spec.with_precision(arguments[count:], _host.read_switch),
-            )
+            inputs, attrs = arguments[:count], arguments[count:]
             attrs = attrs if _host.expects_backward(inputs) else spec.without_saving(attrs)
             return [torch.empty(()) if y is None else y for y in self.call(inputs, attrs)]
 
@@ -124,6 +123,7 @@ class Op:
         return ""
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
+        attrs = self._spec.with_precision(attrs, _host.read_switch)
         outputs = _kernel.run(self._core, inputs, attrs, self._device(inputs))
         for index, source in self._spec.overwritten.items():
             if (tensor := inputs[source]) is not None:
@@ -157,10 +157,28 @@ class Op:
         saved: Tensors = ctx.saved_tensors
         if all(counter._version == version for counter, version in getattr(ctx, "watched", ())):
             return saved
+        inputs = self._inputs_among(gradient, saved)
+        return gradient.saved(inputs, self.run(inputs, ctx.attrs))
+
+    def _inputs_among(self, gradient: Gradient, saved: Tensors) -> Tensors:
         pairs = zip(gradient.sources, saved, strict=True)
         given = {source.position: x for source, x in pairs if source.kind == "input"}
-        inputs = [given.get(index) for index in range(len(self._spec.inputs))]
-        return gradient.saved(inputs, self.run(inputs, ctx.attrs))
+        return [given.get(index) for index in range(len(self._spec.inputs))]
+
+    def _backward_with_graph(self, ctx: Any, gradient: Gradient, grads: Tensors) -> Tensors:
+        """Differentiates the fallback, whose gradients have gradients."""
+        saved = self._inputs_among(gradient, ctx.saved_tensors)
+        inputs = [None if x is None else x.view_as(x) for x in saved]  # two may be one tensor
+        cause = "the backward pass has create_graph=True"
+        outputs = self._fall_back(inputs, ctx.attrs, self._device(inputs), cause)
+        used: list[Any] = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
+        wanted = {i: x for i, x in enumerate(inputs) if x is not None and x.requires_grad}
+        ends, seeds = zip(*used, strict=True)
+        found = torch.autograd.grad(
+            ends, list(wanted.values()), seeds, create_graph=True, allow_unused=True
+        )
+        by_index = dict(zip(wanted, found, strict=True))
+        return [by_index.get(index) for index in range(len(inputs))]
 
     def backward(self, ctx: Any, grads: Tensors) -> Tensors:
         gradient = self._spec.gradient
@@ -169,6 +187,8 @@ class Op:
             return results
         if not gradient or not ctx.differentiable:
             raise self._spec.no_gradient()
+        if torch.is_grad_enabled() and getattr(ctx, "twice_differentiable", False):
+            return self._backward_with_graph(ctx, gradient, grads)
         outputs = self.by_name[gradient.op].call(
             gradient.completed(self._saved(ctx, gradient), grads), ctx.attrs
         )

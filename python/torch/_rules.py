@@ -18,7 +18,8 @@ def _drops_connections(layer: Any) -> str | None:
 
 
 def _flatten(layer: Any) -> None:
-    layer._init_flat_weights()  # for cuDNN
+    with torch.no_grad():  # or a parametrised weight would keep a graph, and could not be copied
+        layer._init_flat_weights()  # for cuDNN
 
 
 def _set_class(layer: Any, cls: type) -> None:

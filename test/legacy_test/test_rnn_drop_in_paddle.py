@@ -102,6 +102,21 @@ def test_a_cells_state_broadcasts(kind):
     assert_same(ours(x, state), theirs(x, state))
 
 
+def test_an_lstm_cell_takes_stacked_states_and_further_axes():
+    ours, theirs = pair("LSTMCell", 4, 6)
+    x, state = tensor(5, 3, 4), tensor(2, 5, 3, 6)
+    assert_same(ours(x, state), theirs(x, state))
+
+
+@each_cell
+@pytest.mark.skipif(not IS_PADDLE_2, reason="Paddle 3 cannot train its own cells in this loop")
+@pytest.mark.filterwarnings("ignore:.*runs in the framework's own ops")
+def test_a_cell_trains_in_a_static_loop(kind):
+    ours, theirs = (paddle.nn.RNN(cell) for cell in pair(kind, 4, 6))
+    x, static = tensor(3, 5, 4), paddle.jit.to_static(ours, full_graph=True)
+    assert_same(outputs_and_grads(static, x), outputs_and_grads(theirs, x))
+
+
 @each_layer
 def test_a_replaced_weight_is_used(kind):
     x, results = tokens(kind), []

@@ -100,7 +100,9 @@ def test_a_cell_equals_pytorchs(eager, kind, batch, bias):
 
 
 @each_kind
-@pytest.mark.parametrize("change", ["weight_norm", "prune", "assign", "tie", "functional_call"])
+@pytest.mark.parametrize(
+    "change", ["weight_norm", "spectral_norm", "prune", "assign", "tie", "functional_call"]
+)
 def test_a_replaced_weight_is_used(eager, kind, change):
     name, x = "weight_hh" + "_l0" * ("Cell" not in kind), tokens(kind, eager.place, 6)
     results = []
@@ -108,6 +110,9 @@ def test_a_replaced_weight_is_used(eager, kind, change):
         run, weight = layer, getattr(layer, name)
         if change == "weight_norm":
             parametrizations.weight_norm(layer, name).parametrizations[name].original0.data *= 2
+        elif change == "spectral_norm":
+            torch.manual_seed(0)
+            parametrizations.spectral_norm(layer, name)
         elif change == "prune":
             prune.l1_unstructured(layer, name, 0.5)
         elif change == "assign":
@@ -195,8 +200,45 @@ def test_graph_tools(eager, kind, tool):
     else:
         torch.compiler.reset()
         graph = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    assert_same(graph(x), theirs(x), 1e-4)
+    x.requires_grad_()
+    results = [[y, *torch.autograd.grad(y.sum(), x)] for y in (graph(x), theirs(x))]
+    assert_same(*results, 1e-4)
     assert runs_seqfuse(ours, x)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_model_may_change_y_in_place(eager, backend):
+    x, results = tokens("GRU", eager.place).requires_grad_(), []
+    for inplace, layer in zip([True, False], pair("GRU", 4, 6, device=eager.place), strict=True):
+        model = torch.nn.Sequential(Net(layer), torch.nn.ReLU(inplace))
+        torch.compiler.reset()
+        y = torch.compile(model, backend=backend)(x)
+        results.append(torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]))
+    assert_same(*results, 1e-4)
+
+
+@each_kind
+@on_the_cpu
+@pytest.mark.filterwarnings("ignore:.*runs in the framework's own ops")
+def test_second_derivatives(eager, kind):
+    x, results = tokens(kind, width=6).double().requires_grad_(), []
+    for layer in pair(kind, 6, 6, dtype=torch.float64):
+        state = x if "Cell" in kind else x[:1]
+        y = layer(x, (state, state) if "LSTM" in kind else state)[0]
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()]))
+    assert_same(*results, 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer_has_the_latest_weights_and_checks_its_input():
+    layer, x = nn.LSTM(4, 6), tokens("LSTM")
+    layer._parameters["weight_hh_l0"] = torch.nn.Parameter(torch.ones(24, 6))  # as loaders do
+    scripted = torch.jit.script(layer)
+    assert_same(scripted(x), layer(x))
+    for arguments in [(x[..., :3],), (x, (torch.ones(1, 1, 6), torch.ones(1, 1, 6)))]:
+        with pytest.raises(torch.jit.Error, match="Expected"):
+            scripted(*arguments)
 
 
 def test_compiling_pytorchs_own_layers_is_unchanged():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from .. import _host
 
 class InputError(ValueError, RuntimeError):
     """A bad shape, dtype or device. The ops raise the first type, and PyTorch's layers both."""
+
+
+def twice_differentiable(outputs: Sequence[Any]) -> Sequence[Any]:
+    """Gives an eager call of an op second derivatives, as PyTorch's layers have on the CPU."""
+    if not torch.compiler.is_compiling() and hasattr(node := outputs[0].grad_fn, "op"):
+        node.twice_differentiable = True
+    return outputs
 
 
 def is_for_pytorch(x: Tensor) -> bool:

@@ -14,17 +14,23 @@ class Scripted(torch.nn.RNNBase):
 
     drop_connect = 0.0
 
+    def __prepare_scriptable__(self) -> "Scripted":
+        self._update_flat_weights()
+        vars(self).pop("__overloads__", None)  # PyTorch leaves those of an earlier class here
+        return self
+
     def _script_op(self, x: Tensor, sizes: Tensor | None, states: list[Tensor]) -> list[Tensor]:
         """Returns y and the final states. A padded x is time major."""
         if self.training and self.drop_connect > 0:
             raise RuntimeError("TorchScript has no drop_connect: call eval() first")
+        count = self.num_layers * (2 if self.bidirectional else 1)
+        batch_size = x.size(1) if sizes is None else int(sizes[0])
+        widths = [self.proj_size if self.proj_size else self.hidden_size, self.hidden_size]
         if len(states) == 0:
-            count = self.num_layers * (2 if self.bidirectional else 1)
-            batch_size = x.size(1) if sizes is None else int(sizes[0])
-            h = x.new_zeros(
-                [count, batch_size, self.proj_size if self.proj_size else self.hidden_size]
-            )
-            states = [h, x.new_zeros([count, batch_size, self.hidden_size])]
+            states = [x.new_zeros([count, batch_size, width]) for width in widths]
+        self.check_input(x, sizes)
+        for index, state in enumerate(states):
+            self.check_hidden_size(state, (count, batch_size, widths[index]))
         weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
         options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
         if self.mode == "GRU":

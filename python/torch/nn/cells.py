@@ -45,9 +45,10 @@ class _Cell(ScriptedCell, metaclass=StandIn):
         weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
         precision = self.precision or _host.default_precision("matmul")
         try:
-            finals = op(input.unsqueeze(1), *weights, *states, precision=precision)[1:3]
+            outputs = op(input.unsqueeze(1), *weights, *states, precision=precision)
         except (ValueError, TypeError) as error:
             raise _drop_in.InputError(str(error)) from None
+        finals = _drop_in.twice_differentiable(outputs)[1:3]
         finals = finals if batched else [state[0] for state in finals]
         return finals[0] if self._kind == "GRUCell" else tuple(finals)
 

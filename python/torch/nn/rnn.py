@@ -23,13 +23,23 @@ def _stack(tensors: list[Tensor], axis: int) -> Tensor:
     return _unsafe_view(tensors[0], (1, *tensors[0].shape))  # type: ignore[no-any-return]
 
 
+def _call(op: Any, x: Tensor, **options: Any) -> Any:
+    return _drop_in.twice_differentiable(op(x, **options))
+
+
 def _swap_leading(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)
 
 
 _unsafe_view = torch.ops.aten._unsafe_view.default
 _TORCH = Framework(
-    functional, torch.cat, _stack, Tensor.__getitem__, torch.nn.functional.dropout, _swap_leading
+    functional,
+    torch.cat,
+    _stack,
+    Tensor.__getitem__,
+    torch.nn.functional.dropout,
+    _call,
+    _swap_leading,
 )
 
 
@@ -122,11 +132,17 @@ class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
         )
 
     def _weights(self) -> list[dict[str, Tensor]]:
-        """By name, since a reparametrisation or a hook may have replaced any of them."""
+        """A reparametrisation or a hook may have replaced any of them since the last call."""
+        if torch.compiler.is_compiling():
+            flat = [getattr(self, name) for name in self._flat_weights_names]
+        else:
+            self._update_flat_weights()
+            flat = self._flat_weights
+        count = len(self._all_weights[0])
         keys = [*WEIGHTS[: 4 if self.bias else 2], "weight_ho"]
         return [
-            {keys[index]: getattr(self, name) for index, name in enumerate(names)}
-            for names in self._all_weights
+            {keys[index]: flat[first + index] for index in range(count)}
+            for first in range(0, len(flat), count)
         ]
 
     def _run_padded(

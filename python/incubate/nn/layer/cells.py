@@ -29,28 +29,38 @@ def keywords_for(weights: list[Tensor | None]) -> dict[str, Tensor | None]:
     return keywords
 
 
+def should_save(training: bool) -> bool | None:
+    """A static program cannot tell whether a backward pass will be added to it."""
+    return None if paddle.in_dynamic_mode() or training else False
+
+
 @host.public
 def _step(
-    kind: str, x: Tensor, states: Any, weights: list[Tensor | None], precision: str | None
+    kind: str,
+    x: Tensor,
+    states: Any,
+    weights: list[Tensor | None],
+    precision: str | None,
+    training: bool,
 ) -> list[Tensor]:
     """Returns h, or h and c. To `to_static` it is one op."""
-    parts = split_states(kind, host.is_tensor, states)
-    if len(x.shape) != 2 or any(len(h.shape) != 2 or h.shape[0] == 1 != x.shape[0] for h in parts):
-        return _broadcast_step(kind, [x, *parts], weights, precision)
-    return _fused_step(kind, [x, *parts], weights, precision)
+    if kind == "LSTMCell" and host.is_tensor(states) and states.shape[0] == 2:
+        states = paddle.unstack(states)
+    tensors = [x, *split_states(kind, host.is_tensor, states)]
+    rows = {each.shape[0] if len(each.shape) == 2 else None for each in tensors}
+    broadcasts = None in rows or (1 in rows and len(rows) > 1)
+    precision = precision or host.default_precision("matmul")
+    options = {**keywords_for(weights), "precision": precision, "save": should_save(training)}
+    return (_broadcast_step if broadcasts else _fused_step)(kind, tensors, options)
 
 
-def _fused_step(
-    kind: str, tensors: list[Tensor], weights: list[Tensor | None], precision: str | None
-) -> list[Tensor]:
+def _fused_step(kind: str, tensors: list[Tensor], options: dict[str, Any]) -> list[Tensor]:
     op: Any = functional.fused_gru if kind == "GRUCell" else functional.fused_lstm
     states = dict(zip(("initial_h", "initial_c"), tensors[1:], strict=False))
-    precision = precision or host.default_precision("matmul")
-    outputs = op(tensors[0].unsqueeze(1), **keywords_for(weights), **states, precision=precision)
-    return list(outputs[1:3])
+    return list(op(tensors[0].unsqueeze(1), **states, **options)[1:3])
 
 
-def _broadcast_step(kind: str, tensors: list[Tensor], *others: Any) -> list[Tensor]:
+def _broadcast_step(kind: str, tensors: list[Tensor], options: dict[str, Any]) -> list[Tensor]:
     """Paddle's cells take any leading axes, and broadcast them."""
     with host.without_autocast():
         zeros = sum(paddle.zeros_like(each[..., :1], "float32") for each in tensors)
@@ -58,7 +68,7 @@ def _broadcast_step(kind: str, tensors: list[Tensor], *others: Any) -> list[Tens
             (each + paddle.cast(zeros, each.dtype)).reshape([-1, each.shape[-1]])
             for each in tensors
         ]
-    finals, leading = _fused_step(kind, rows, *others), paddle.shape(zeros)[:-1]
+    finals, leading = _fused_step(kind, rows, options), paddle.shape(zeros)[:-1]
     with host.without_autocast():
         return [h.reshape(paddle.concat([leading, paddle.shape(h)[1:]])) for h in finals]
 
@@ -136,7 +146,7 @@ class LSTMCell(_Cell, paddle.nn.LSTMCell):  # type: ignore[misc]
 
     def forward(self, inputs: Tensor, states: Any = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Returns `h, (h, c)`."""
-        h, c = _step("LSTMCell", inputs, states, weights_of(self), self.precision)
+        h, c = _step("LSTMCell", inputs, states, weights_of(self), self.precision, self.training)
         return h, (h, c)
 
 
@@ -162,5 +172,5 @@ class GRUCell(_Cell, paddle.nn.GRUCell):  # type: ignore[misc]
 
     def forward(self, inputs: Tensor, states: Any = None) -> tuple[Tensor, Tensor]:
         """Returns `h, h`."""
-        h = _step("GRUCell", inputs, states, weights_of(self), self.precision)[0]
+        h = _step("GRUCell", inputs, states, weights_of(self), self.precision, self.training)[0]
         return h, h

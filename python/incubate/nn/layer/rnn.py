@@ -13,7 +13,7 @@ from ...._layers.stand_in import StandIn
 from ...._paddle import host
 from ...._paddle.host import Tensor
 from .. import functional
-from .cells import GRUCell, LSTMCell, keywords_for, weights_of
+from .cells import GRUCell, LSTMCell, keywords_for, should_save, weights_of
 
 
 def _stack(tensors: list[Tensor], axis: int) -> Tensor:
@@ -32,6 +32,7 @@ _PADDLE = Framework(
     _stack,
     _select,
     paddle.nn.functional.dropout,
+    lambda op, x, **options: op(x, **options),
     lambda tensor: tensor.transpose([1, 0, 2]),
 )
 _DIRECTIONS = {"forward": 1, "bidirect": 2, "bidirectional": 2}
@@ -51,10 +52,10 @@ def _run_stack(
     states = split_states(stack.name, host.is_tensor, initial_states)
     if host.is_tensor(lengths) and list(lengths.shape[1:]) == [1]:
         lengths = lengths.squeeze(1)
-    # A static program cannot tell whether a backward pass will be added to it.
-    save = None if paddle.in_dynamic_mode() or training else False
     given = [keywords_for(each) for each in weights]
-    y, finals, cells = stack.run(_PADDLE, given, x, states, lengths, training, save)
+    y, finals, cells = stack.run(
+        _PADDLE, given, x, states, lengths, training, should_save(training)
+    )
     return [y, *finals] if cells is None else [y, *finals, cells]
 
 
