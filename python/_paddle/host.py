@@ -19,7 +19,12 @@ TENSOR_TYPES = (
     paddle.pir.Value,
 )
 
-_HALVES = ("FLOAT16", "BFLOAT16", "FP16", "BF16")  # in Paddle's two enums of dtypes
+_HALVES = {  # Paddle has two enums of dtypes
+    core.DataType.FLOAT16,
+    core.DataType.BFLOAT16,
+    core.VarDesc.VarType.FP16,
+    core.VarDesc.VarType.BF16,
+}
 
 # After a graph break, `to_static` would trace through the ops' own Python, and trip over it.
 _PACKAGE = Path(__file__).parent.parent
@@ -125,7 +130,7 @@ def indices(values: Sequence[int], like: Tensor) -> Tensor:
 
 
 def is_half(tensor: Any) -> bool:
-    return is_tensor(tensor) and tensor.dtype.name in _HALVES
+    return is_tensor(tensor) and tensor.dtype in _HALVES
 
 
 def widened(tensor: Any) -> Any:

@@ -88,7 +88,8 @@ class Op:
                 plain = plain and _is_plain(tensor)
             elif tensor is not None or name not in spec.optional:
                 raise wrong_type(spec.public_name, name, "a PyTorch tensor", tensor)
-        inputs = self._promote(inputs)
+        if torch._C._is_any_autocast_enabled():
+            inputs = self._promote(inputs)
         needs_grad = needs_grad and torch.is_grad_enabled()
         if needs_grad and spec.overwritten:
             raise needs_no_grad(spec.public_name)
@@ -96,35 +97,37 @@ class Op:
             from ._dtensor import ENGINE
 
             return _mesh.run(ENGINE, spec, self.call, inputs, attrs, self._metas(inputs, attrs))
-        device = self._device(inputs)
+        device, direct = self._device(inputs), plain and not _is_intercepted()
         if "_grad" not in spec.name:
-            cause = self._beyond_the_kernels(inputs, needs_grad)
+            cause = self._beyond_the_kernels(inputs, needs_grad, direct)
             if cause or _fallback.forced or device.type not in _KERNEL_DEVICES:
                 return self._fall_back(inputs, attrs, device, cause)
         elif forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
             raise spec.no_tangent()
-        if not plain or _is_intercepted():
+        if not direct:
             return (
                 self._trace(inputs, attrs) if _host.is_tracing() else self._dispatch(inputs, attrs)
             )
         if needs_grad:
             return _Function.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
-        return self.run(inputs, attrs)
+        return self.run(inputs, attrs, device)
 
-    def _beyond_the_kernels(self, inputs: Tensors, needs_grad: bool) -> str:
+    def _beyond_the_kernels(self, inputs: Tensors, needs_grad: bool, direct: bool) -> str:
         """Why only PyTorch's own ops can serve this call, if that is so."""
         if _host.is_transformed():
             return "the kernels support neither `torch.func` nor forward-mode differentiation"
-        if _host.is_exporting_to_onnx():
+        if not direct and _host.is_exporting_to_onnx():
             return "ONNX has no such op"
         for index in self._spec.learnable if needs_grad else ():
             if (tensor := inputs[index]) is not None and tensor.requires_grad:
                 return f"{self._spec.inputs[index]} needs a gradient"
         return ""
 
-    def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
+    def run(
+        self, inputs: Tensors, attrs: Sequence[Any], device: torch.device | None = None
+    ) -> Tensors:
         attrs = self._spec.with_precision(attrs, _host.read_switch)
-        outputs = _kernel.run(self._core, inputs, attrs, self._device(inputs))
+        outputs = _kernel.run(self._core, inputs, attrs, device or self._device(inputs))
         for index, source in self._spec.overwritten.items():
             if (tensor := inputs[source]) is not None:
                 torch.autograd.graph.increment_version(tensor)

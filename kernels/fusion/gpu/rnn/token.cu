@@ -126,11 +126,12 @@ __device__ __forceinline__ void Multiply(const Plan& plan) {
       DynamicShared() + warp * 32 + (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
   const char* values =
       DynamicShared() + warp * 32 + (4 * plan.units + lane % 16) * kPitch + lane / 16 * 16;
+  constexpr int kUnroll = std::is_same_v<Operand, float> ? 1 : 2;  // its parts need the registers
   float sums[kRowTiles][2 * kPairs][4] = {};
 #pragma unroll 1
   for (int stage = 0; stage < plan.stages; ++stage) {
     Meet();
-#pragma unroll
+#pragma unroll kUnroll
     for (int byte = 0; byte < kStageBytes; byte += 32 * kWarps) {
       const int offset = stage % kStages * plan.StageBytes() + byte;
       uint4 pairs[kPairs];
