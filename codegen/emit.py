@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from .paddle_registrations import costly_inputs, named_after, registrations
+from .paddle_registrations import costly_inputs, registrations
 from .spec import Attr, Op
 from .wrappers import Function, binding_parameters, public_functions, wrapper_files
 
@@ -53,9 +53,9 @@ def op_table(ops: dict[str, Op]) -> dict[str, str]:
 
 
 def paddle_adapter(ops: dict[str, Op]) -> dict[str, str]:
-    everything = [(op, each) for op in _forward(ops) for each in registrations(op, ops)]
+    everything = [each for op in _forward(ops) for each in registrations(op, ops)]
     path = "python/_paddle/adapter/generated/registrations.inc"
-    return {path: _render("registrations.inc", registrations=everything, named_after=named_after)}
+    return {path: _render("registrations.inc", registrations=everything)}
 
 
 def _torch_schema(op: Op) -> str:

@@ -26,13 +26,6 @@ class Registration:
     refused: tuple[str, ...] = ()  # inputs with which this derivative does not exist
 
 
-def named_after(slot: str, op: Op) -> int:
-    """The forward op's input that a slot holds, or holds a derivative of; or else -1."""
-    names = [tensor.name for tensor in op.inputs]
-    name = slot.partition("@")[0]
-    return names.index(name) if name in names else -1
-
-
 def costly_inputs(op: Op) -> tuple[int, ...]:
     """The optional inputs with which the backward op needs more tensors saved."""
     sources = op.gradient.sources if op.gradient else ()

@@ -24,7 +24,6 @@ paddle = runners.require_host("paddle")
 from runners.paddle_runner import static_program  # noqa: E402
 
 from seqfuse._adapters.frameworks import paddle_adapter, paddle_flags  # noqa: E402
-from seqfuse._paddle import registry  # noqa: E402
 from seqfuse.incubate.nn import functional as F  # noqa: E402
 from seqfuse.incubate.nn.functional import _ops  # noqa: E402
 
@@ -106,7 +105,7 @@ def test_an_input_that_is_no_tensor_is_named_with_and_without_gradients(stop_gra
         F.fused_trapezoid_weights(trap, dt)
 
 
-def test_each_choice_of_inputs_gets_its_gradients_from_few_aliases():
+def test_each_choice_of_inputs_gets_its_gradients():
     paddle.set_device("cpu")
     ids = np.array([[2, 0, 1], [1, 1, 0]])
     optional = {"k": Q, "position_ids": ids, "offset": ids[:, 0]}
@@ -118,7 +117,6 @@ def test_each_choice_of_inputs_gets_its_gradients_from_few_aliases():
         sum((y * y).sum() for y in outputs if y is not None).backward()
         for name in names[: 1 + chosen[0]]:  # a rotation keeps the norm
             assert_close(tensors[name].grad.numpy(), 2 * Q, 1e-5)
-    assert max(registry._tailored.values(), default=0) <= 2
 
 
 def rope_gradient(**options):
@@ -128,7 +126,6 @@ def rope_gradient(**options):
 
 
 def test_each_recorded_call_keeps_its_own_attributes():
-    """There are more choices than tailored aliases, and each is used twice."""
     paddle.set_device("cpu")
     choices = [
         {"style": "half"},

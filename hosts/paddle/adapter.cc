@@ -6,11 +6,7 @@
 // A static program cannot leave out an output, or an input that gets a gradient. It has a
 // placeholder of one element instead, and its list starts with "@absent=" and their names. The
 // gradients of placeholders are placeholders too. No op sees any of them.
-//
-// Slots and attributes cost an eager call time. So a tailored alias leaves out some inputs and
-// their gradients, and has no attribute: it stands for one choice of their values.
 #include <array>
-#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -36,9 +32,6 @@ struct Slot {
   const char* name;  // Paddle's
   int index;         // among the op's inputs or outputs, or -1 if the op does not read it
   bool refused;      // the op is a derivative that does not exist if this input is given
-  int named_after;   // an input of the forward op, or -1
-
-  bool IsAmong(uint64_t inputs) const { return named_after >= 0 && inputs >> named_after & 1; }
 };
 
 // codegen/paddle_registrations.py explains these.
@@ -70,16 +63,7 @@ auto Translating(const Action& action) {
   }
 }
 
-// What a tailored alias stands for.
-struct Tailoring {
-  std::optional<Call> call;  // with the attributes; none for a derivative that does not exist
-  uint64_t omitted = 0;      // a bit for each input of the forward op
-};
-
-constexpr int kMostTailored = 2;  // of one registration; python/_paddle/registry.py keeps to it
-Tailoring tailorings[std::size(kRegistrations)][kMostTailored];
-
-// A call, and which of its slots hold placeholders or are left out.
+// A call, and which of its slots hold placeholders.
 class SlottedCall {
  public:
   SlottedCall(const Registration& registration, const Attrs& attrs)
@@ -95,18 +79,11 @@ class SlottedCall {
     }
   }
 
-  SlottedCall(const Registration& registration, const Tailoring& tailoring)
-      : call(CallOf(registration, tailoring)),
-        registration_(registration),
-        omitted_(tailoring.omitted),
-        tailored_(true) {}
-
   // `describe(position, index)` sets the op's input at `index` from Paddle's at `position`.
   template <typename Describe>
   void ReadInputs(const Describe& describe) {
     size_t position = 0;
     for (const Slot& slot : registration_.inputs) {
-      if (IsOmitted(slot)) continue;
       if (slot.index >= 0 && !IsPlaceholder(slot)) {
         NamingOp(call.op, [&] { describe(position, slot.index); });
         if (slot.refused && call.inputs[slot.index]) Refuse(registration_);
@@ -114,9 +91,6 @@ class SlottedCall {
       ++position;
     }
   }
-
-  bool IsTailored() const { return tailored_; }
-  bool IsOmitted(const Slot& slot) const { return slot.IsAmong(omitted_); }
 
   bool IsPlaceholder(const Slot& slot) const {
     if (absent_.empty()) return false;
@@ -145,15 +119,8 @@ class SlottedCall {
     return FindOp(registration.op);
   }
 
-  static const Call& CallOf(const Registration& registration, const Tailoring& tailoring) {
-    if (!tailoring.call) Refuse(registration);
-    return *tailoring.call;
-  }
-
   const Registration& registration_;
   std::string absent_;  // names, each between commas
-  uint64_t omitted_ = 0;
-  bool tailored_ = false;
 };
 
 // Sharding may free a weight between the forward and the backward pass.
@@ -163,8 +130,8 @@ void ExpectMemory(const paddle::Tensor& given, const Tensor& read) {
   throw ValueError(read.name, " has no memory: it was freed after the forward pass");
 }
 
-void RunKernel(const Registration& registration, SlottedCall& slotted,
-               paddle::CustomOpKernelContext& kernel) {
+void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& kernel) {
+  SlottedCall slotted(registration, kernel.Attrs());
   Call& call = slotted.call;
   std::vector<const paddle::Tensor*> given(call.inputs.size());
   slotted.ReadInputs([&](size_t position, int index) {
@@ -179,16 +146,10 @@ void RunKernel(const Registration& registration, SlottedCall& slotted,
     if (registration.order > 0) ExpectMemory(*given[index], call.inputs[index]);
   });
   PaddleContext context(*given[LeadingInput(call)], call.outputs.size());
-  // The outputs of an eager forward call are new, so they can take the memory themselves. Only
-  // Paddle 3 has tailored aliases.
-  const bool fills_results = slotted.IsTailored() && registration.order == 0;
-  for (size_t i = 0; fills_results && i < call.outputs.size(); ++i)
-    context.outputs[i].set_impl(kernel.MutableOutputAt(i)->impl());
   Run(context, call);
 
   size_t position = 0;
   for (const Slot& slot : registration.outputs) {
-    if (slotted.IsOmitted(slot)) continue;
     paddle::Tensor* result = kernel.MutableOutputAt(kernel.OutputRangeAt(position++).first);
     Tensor& output = call.outputs[slot.index];
     if (call.op.outputs[slot.index].overwrites >= 0) continue;  // Paddle returns the input
@@ -198,20 +159,11 @@ void RunKernel(const Registration& registration, SlottedCall& slotted,
       context.Fill(output.data, 0, output.bytes());  // or a check for NaN might find one
     }
     if (output) {
-      if (!fills_results) paddle::AssignTensorImpl(context.outputs[slot.index], result);
+      paddle::AssignTensorImpl(context.outputs[slot.index], result);
     } else if (registration.order == 0) {
       result->set_impl(nullptr);  // which Python sees as a tensor with no axes
     }
   }
-}
-
-template <typename Settings>
-void RunWith(const Registration& registration, const Settings& settings,
-             paddle::CustomOpKernelContext& kernel) {
-  Translating([&] {
-    SlottedCall slotted(registration, settings);
-    RunKernel(registration, slotted, kernel);
-  });
 }
 
 // Paddle infers shapes and dtypes apart. `describe(position, input, optional)` sets what is known.
@@ -253,11 +205,9 @@ DataTypes InferDTypes(const Registration& registration, const DataTypes& types,
                [](const Tensor& output) { return ToPaddle(output.dtype); });
 }
 
-std::vector<std::string> NamesOf(std::initializer_list<Slot> slots, uint64_t omitted) {
+std::vector<std::string> NamesOf(std::initializer_list<Slot> slots) {
   std::vector<std::string> names;
-  for (const Slot& slot : slots) {
-    if (!slot.IsAmong(omitted)) names.emplace_back(slot.name);
-  }
+  for (const Slot& slot : slots) names.emplace_back(slot.name);
   return names;
 }
 
@@ -265,11 +215,7 @@ std::vector<std::string> NamesOf(std::initializer_list<Slot> slots, uint64_t omi
 template <size_t kIndex>
 struct Entries {
   static void Kernel(paddle::CustomOpKernelContext* kernel) {
-    RunWith(kRegistrations[kIndex], kernel->Attrs(), *kernel);
-  }
-  template <int kWhich>
-  static void Tailored(paddle::CustomOpKernelContext* kernel) {
-    RunWith(kRegistrations[kIndex], tailorings[kIndex][kWhich], *kernel);
+    Translating([&] { RunKernel(kRegistrations[kIndex], *kernel); });
   }
   static Shapes Shape(const Shapes& shapes, const std::vector<Shapes>&, const Attrs& attrs) {
     return Translating([&] { return InferShapes(kRegistrations[kIndex], shapes, attrs); });
@@ -292,29 +238,17 @@ std::unordered_map<std::string, std::string> InplaceMap(const Registration& regi
 }
 
 struct Functions {
-  paddle::KernelFunc kernel, tailored[kMostTailored];
+  paddle::KernelFunc kernel;
   paddle::InferShapeFunc shape;
   paddle::InferDtypeFunc dtype;
 };
 
 template <size_t... kIndices>
 constexpr std::array<Functions, sizeof...(kIndices)> FunctionsOf(std::index_sequence<kIndices...>) {
-  return {{{Entries<kIndices>::Kernel,
-            {Entries<kIndices>::template Tailored<0>, Entries<kIndices>::template Tailored<1>},
-            Entries<kIndices>::Shape,
-            Entries<kIndices>::DType}...}};
+  return {{{Entries<kIndices>::Kernel, Entries<kIndices>::Shape, Entries<kIndices>::DType}...}};
 }
 
 constexpr auto kFunctions = FunctionsOf(std::make_index_sequence<std::size(kRegistrations)>());
-
-paddle::OpMetaInfoBuilder Builder(const Registration& registration, const char* name,
-                                  uint64_t omitted = 0) {
-  paddle::OpMetaInfoBuilder builder(name, registration.order);
-  builder.Inputs(NamesOf(registration.inputs, omitted))
-      .Outputs(NamesOf(registration.outputs, omitted))
-      .SetInplaceMap(InplaceMap(registration));
-  return builder;
-}
 
 // Declares an op and its derivatives to Paddle under a name, or without one all ops under their
 // own.
@@ -322,28 +256,16 @@ bool Declare(const char* op = nullptr, const char* name = nullptr) {
   for (size_t i = 0; i < kFunctions.size(); ++i) {
     const Registration& registration = kRegistrations[i];
     if (op && std::string_view(op) != registration.name) continue;
-    Builder(registration, op ? name : registration.name)
+    paddle::OpMetaInfoBuilder(op ? name : registration.name, registration.order)
+        .Inputs(NamesOf(registration.inputs))
+        .Outputs(NamesOf(registration.outputs))
+        .SetInplaceMap(InplaceMap(registration))
         .Attrs({"attributes: std::vector<std::string>"})
         .SetKernelFn(kFunctions[i].kernel)
         .SetInferShapeFn(kFunctions[i].shape)
         .SetInferDtypeFn(kFunctions[i].dtype);
   }
   return true;
-}
-
-// The settings are valid, and a null pointer ends them.
-void DeclareTailored(std::string_view op, const char* name, int which, uint64_t omitted,
-                     const char* const* settings) {
-  for (size_t i = 0; i < kFunctions.size(); ++i) {
-    const Registration& registration = kRegistrations[i];
-    if (op != registration.name) continue;
-    if (*registration.op) {
-      tailorings[i][which].omitted = omitted;
-      Call& call = tailorings[i][which].call.emplace(FindOp(registration.op));
-      for (const char* const* setting = settings; *setting; ++setting) call.SetAttribute(*setting);
-    }
-    Builder(registration, name, omitted).SetKernelFn(kFunctions[i].tailored[which]);
-  }
 }
 
 [[maybe_unused]] const bool kDeclared = Declare();
@@ -354,12 +276,6 @@ void DeclareTailored(std::string_view op, const char* name, int which, uint64_t 
 // python/_paddle/registry.py says why there are aliases.
 extern "C" SEQFUSE_API void seqfuse_declare_alias(const char* op, const char* name) {
   seqfuse::paddle_host::Declare(op, name);
-}
-
-extern "C" SEQFUSE_API void seqfuse_declare_tailored(const char* op, const char* name, int which,
-                                                     uint64_t omitted,
-                                                     const char* const* settings) {
-  seqfuse::paddle_host::DeclareTailored(op, name, which, omitted, settings);
 }
 
 extern "C" SEQFUSE_API PyObject* seqfuse_eager_function(PyObject* binding) {

@@ -37,14 +37,13 @@ inline bool IsLinked() {
 enum Binding {
   kOpIndex,
   kConstant,
-  kForms,
+  kNames,
   kRunCustomOp,
   kFallback,
   kGpuCheck,
   kResults,
   kOtherwise
 };
-enum Form { kName, kAbsent, kAttrs };
 
 class EagerCall {
  public:
@@ -79,18 +78,9 @@ class EagerCall {
     }
     if (!recorded && !updates) return RunDirectly();
     if (Bits(Bound(kConstant)) & tracked) return {};
-    PyObject* forms = Bound(kForms);
-    for (ssize_t i = 0, size = PyList_Size(forms); i < size; ++i) {
-      PyObject* form = PyList_GetItem(forms, i);
-      if (Bits(PyTuple_GetItem(form, kAbsent)) != absent) continue;
-      PyObject *name = PyTuple_GetItem(form, kName), *attrs = PyTuple_GetItem(form, kAttrs);
-      if (IsNone(attrs)) {
-        const Owned settings = Settings();
-        return settings ? RunCustomOp(name, 0, settings.get()) : nullptr;
-      }
-      if (HasAttributes(attrs)) return RunCustomOp(name, absent, nullptr);
-    }
-    return {};
+    PyObject* name = PyDict_GetItem(Bound(kNames), Own(PyLong_FromLongLong(absent)).get());
+    const Owned settings = name ? Settings() : nullptr;
+    return settings ? RunCustomOp(name, settings.get()) : nullptr;
   }
 
  private:
@@ -124,16 +114,6 @@ class EagerCall {
   }
 
   static uint64_t Bits(PyObject* number) { return PyLong_AsLongLong(number); }
-
-  bool HasAttributes(PyObject* values) const {
-    for (size_t i = 0; i < op_.attrs.size(); ++i) {
-      PyObject* value = PyTuple_GetItem(values, i);
-      if (value == Attr(i)) continue;
-      Attribute wanted = op_.attrs[i].fallback, given = wanted;
-      if (!Convert(value, wanted) || !Convert(Attr(i), given) || given != wanted) return false;
-    }
-    return true;
-  }
 
   // The list of those that differ from their defaults, or null if it declines.
   Owned Settings() const {
@@ -171,18 +151,15 @@ class EagerCall {
         [&](size_t i) { return call.outputs[i] ? ToPyObject(context.outputs[i], false) : None(); });
   }
 
-  Owned RunCustomOp(PyObject* name, uint64_t omitted, PyObject* settings) const {
-    const Owned arguments =
-        Own(PyTuple_New(1 + op_.inputs.size() - __builtin_popcountll(omitted) + !!settings));
+  Owned RunCustomOp(PyObject* name, PyObject* settings) const {
+    const Owned arguments = Own(PyTuple_New(op_.inputs.size() + 2));
     ssize_t next = 0;
     const auto pass = [&](PyObject* item) {
       PyTuple_SetItem(arguments.get(), next++, NewReference(item));
     };
     pass(name);
-    for (size_t i = 0; i < op_.inputs.size(); ++i) {
-      if (!(omitted >> i & 1)) pass(inputs_[i]);
-    }
-    if (settings) pass(settings);
+    for (size_t i = 0; i < op_.inputs.size(); ++i) pass(inputs_[i]);
+    pass(settings);
     Owned outputs(PyObject_CallObject(Bound(kRunCustomOp), arguments.get()));
     if (!outputs) {
       if (!PyErr_ExceptionMatches(PyExc_ValueError)) throw Raised{};

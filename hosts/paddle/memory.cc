@@ -18,7 +18,7 @@ void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::Da
   return tensor.data();
 #else
   // Paddle's `empty` does the same, but spends most of its time on finding its kernel.
-  if (!tensor.impl()) tensor.set_impl(std::make_shared<phi::DenseTensor>());
+  tensor.set_impl(std::make_shared<phi::DenseTensor>());
   auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
   dense.Resize(phi::DDim(dims, rank));
   return paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(&dense, dtype);

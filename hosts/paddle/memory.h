@@ -8,8 +8,7 @@
 namespace seqfuse::paddle_host {
 
 // Makes `tensor` a dense one with uninitialised memory, for the place's current stream, and returns
-// that. On Paddle 3, if it is a dense tensor without memory already, all its handles get the
-// memory.
+// that.
 void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::DataType dtype,
                const paddle::Place& place);
 

@@ -106,7 +106,6 @@ class PaddleContext : public Context {
     if (output.numel() > 0) output.data = data;
   }
 
-  // On Paddle 3, a dense tensor without memory that is put here beforehand becomes the output.
   std::vector<paddle::Tensor> outputs;
 
  protected:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle.base import core
@@ -12,21 +12,12 @@ from paddle.base import core
 from .. import _core, _fallback
 from .._spec import Spec
 from . import gpu_check, registry
-from .host import meta_of
 
 run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
 _ERROR_TYPES = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)}
 
 ROCM = paddle.is_compiled_with_rocm()
-
-
-class _Form(NamedTuple):
-    """The custom op for some calls. hosts/paddle/eager.h reads it."""
-
-    name: str
-    absent: int  # a bit for each input
-    attrs: tuple[Any, ...] | None  # those of a tailored alias
 
 
 def absent_among(inputs: Sequence[Any]) -> int:
@@ -44,7 +35,7 @@ class EagerOp:
         targets, inputs = spec.differentiable, range(len(spec.inputs))
         # A bit for each input that gets no gradient.
         self._constant = sum(1 << index for index in inputs if targets and index not in targets)
-        self._forms: list[_Form] = []
+        self._names: dict[int, str] = {}  # of the custom op, by the bits of the absent inputs
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
         self.shortcut: Callable[..., Sequence[Any] | None] = (
             _decline if ROCM else self._function(tuple(range(len(spec.outputs))), None)
@@ -67,7 +58,7 @@ class EagerOp:
         self, results: int | tuple[int, ...], otherwise: Callable[..., Any] | None
     ) -> Callable[..., Any]:
         """That of hosts/paddle/eager.h. It returns these outputs, or else calls `otherwise`."""
-        op = _core.all_ops().index(self._core), self._constant, self._forms
+        op = _core.all_ops().index(self._core), self._constant, self._names
         function: Callable[..., Any] = registry.eager_function(
             (*op, run_custom_op, _fallback, gpu_check, results, otherwise)
         )
@@ -86,11 +77,9 @@ class EagerOp:
             x.detach() if constant >> index & 1 and not x.stop_gradient else x
             for index, x in enumerate(inputs)
         ]
-        form = self._form(inputs, absent, attrs)
-        if form.attrs is None:
-            arguments = [form.name, *given, spec.settings(attrs)]
-        else:
-            arguments = [form.name, *[x for x in given if x is not None]]
+        if absent not in self._names:
+            self._names[absent] = registry.eager_name(self._custom_op(absent))
+        arguments = [self._names[absent], *given, spec.settings(attrs)]
         try:
             outputs: list[Any] = run_custom_op(*arguments)
         except ValueError as error:
@@ -101,19 +90,6 @@ class EagerOp:
             if outputs[index] is not None and not outputs[index].shape:
                 outputs[index] = None
         return outputs
-
-    def _form(self, inputs: Sequence[Any], absent: int, attrs: tuple[Any, ...]) -> _Form:
-        for form in self._forms:
-            if form.absent == absent and form.attrs in (None, attrs):
-                return form
-        self._core.infer_meta([meta_of(x) for x in inputs], attrs)  # so a bad call takes no alias
-        op = self._custom_op(absent)
-        if name := registry.tailored_alias(op, absent, self._spec.settings(attrs)):
-            form = _Form(name, absent, attrs)
-        else:
-            form = _Form(registry.general_alias(op), absent, None)
-        self._forms.append(form)
-        return form
 
 
 def _decline(*_arguments: Any) -> None:

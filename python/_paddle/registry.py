@@ -3,9 +3,6 @@
 Every eager call of any custom op copies the descriptions of all that are registered for eager use,
 which for SeqFuse's would take most of its time. So where Paddle allows it, the ops are registered
 only for static programs, and get eager aliases when they are called. No program records an alias.
-
-Absent inputs and attributes cost time as well. A model calls an op in few ways, so the first ways
-get tailored aliases, which have neither.
 """
 
 from __future__ import annotations
@@ -13,7 +10,6 @@ from __future__ import annotations
 import ctypes
 import inspect
 import threading
-from collections.abc import Sequence
 
 from paddle.base import core
 from paddle.base.framework import OpProtoHolder
@@ -31,9 +27,7 @@ eager_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
 )
 _register_statically = getattr(_adapter, _REGISTER_STATICALLY, None)
 _lock = threading.Lock()
-_general: set[str] = set()
-_tailored: dict[str, int] = {}  # their number, by op
-_MOST_TAILORED = 2  # as in hosts/paddle/adapter.cc; every alias slows every call
+_aliased: set[str] = set()
 
 if _register_statically:
     for _use_pir in (False, True):
@@ -44,29 +38,14 @@ else:
     extension_utils.load_op_meta_info_and_register_op(_PATH)
 
 
-def general_alias(op: str) -> str:
-    """The name for any eager call."""
+def eager_name(op: str) -> str:
+    """The name under which an op is called eagerly."""
     if not _register_statically:
         return op
     alias = f"{op}__eager"
     with _lock:
-        if op not in _general:
+        if op not in _aliased:
             _adapter.seqfuse_declare_alias(op.encode(), alias.encode())
             core.load_op_meta_info_and_register_op(_PATH)
-            _general.add(op)
-    return alias
-
-
-def tailored_alias(op: str, omitted: int, settings: Sequence[str]) -> str | None:
-    """A new name for calls with these valid settings, or None. `omitted` has a bit per input."""
-    with _lock:
-        which = _tailored.get(op, 0)
-        if not _register_statically or which == _MOST_TAILORED:
-            return None
-        _tailored[op], alias = which + 1, f"{op}__eager{which}"
-        texts = (ctypes.c_char_p * (len(settings) + 1))(*[text.encode() for text in settings])
-        _adapter.seqfuse_declare_tailored(
-            op.encode(), alias.encode(), which, ctypes.c_uint64(omitted), texts
-        )
-        core.load_op_meta_info_and_register_op(_PATH)
+            _aliased.add(op)
     return alias
