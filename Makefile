@@ -6,6 +6,12 @@ BIN := $(VENV)/bin
 PADDLE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 CPP_FILES = $(shell find hosts infermeta kernels -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 
+# A checkout's build is only for the GPUs that are present. Newer ones than Hopper run sm_80's PTX.
+GPUS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| sed -nE 's/^8\..*/80-real/p; s/^9\..*/90a-real/p; s/^[1-9][0-9]\..*/80-virtual/p'))
+export SEQFUSE_CUDA_ARCHITECTURES ?= $(GPUS)
+export SEQFUSE_WITH_CUDA ?= $(if $(SEQFUSE_CUDA_ARCHITECTURES),,0)
+
 .PHONY: demo test bench build docs lint format
 
 demo: $(VENV)/.has-paddle build
@@ -17,8 +23,9 @@ test: $(VENV)/.has-paddle $(VENV)/.has-torch $(VENV)/.has-examples $(VENV)/.has-
 bench: $(VENV)/.has-torch $(VENV)/.has-bench build
 	$(BIN)/python -m benchmark $(ARGS)
 
-# Compiles what has changed, into the checkout.
+# Compiles what has changed, into the checkout. pip would hide the progress.
 build: $(VENV)/.has-build
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python setup.py -q build_ext --inplace
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -e .
 
 docs: $(VENV)/.has-test build
@@ -48,8 +55,9 @@ $(VENV)/.has-paddle: | $(BIN)/pip
 
 # Installs one extra of pyproject.toml, or with "build" the build's own requirements.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -c "import sys; toml = __import__('tomllib' if sys.version_info >= (3, 11) else 'tomli'); \
+	@$(BIN)/python -c "import sys; toml = __import__('tomllib' if sys.version_info >= (3, 11) else 'tomli'); \
 	p = toml.load(open('$<', 'rb')); extras = p['project']['optional-dependencies']; \
 	print(*{**extras, 'build': p['build-system']['requires']}['$*'], sep='\n')" > $@.txt
+	@echo "Installing the packages for '$*'"
 	$(BIN)/pip install -q -r $@.txt
 	mv $@.txt $@

@@ -54,10 +54,11 @@ def cmake_options() -> dict[str, str]:
     architectures = os.environ.get("SEQFUSE_CUDA_ARCHITECTURES") or "80;90a-real"
     if nvcc := find_nvcc():
         check_version(nvcc)
-    print(f"SeqFuse: GPU kernels by {nvcc}" if nvcc else "SeqFuse: no nvcc, CPU kernels only")
+    print(f"SeqFuse: GPU kernels by {nvcc}" if nvcc else "SeqFuse: CPU kernels only")
     return {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_CXX_COMPILER": compiler,
+        "CMAKE_INSTALL_MESSAGE": "NEVER",
         "CMAKE_MAKE_PROGRAM": shutil.which("ninja") or "ninja",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -83,7 +84,7 @@ class CMakeBuild(build_ext):
             stamp.write_text(f"{ROOT} {toolchain}")
         definitions = [f"-D{key}={value}" for key, value in options.items()]
         for arguments in (
-            ["-S", str(ROOT), "-B", str(tree), "-G", "Ninja", *definitions],
+            ["-S", str(ROOT), "-B", str(tree), "-G", "Ninja", "--log-level=WARNING", *definitions],
             ["--build", str(tree)],
             ["--install", str(tree), "--prefix", str(package), "--strip"],
         ):
