@@ -294,6 +294,15 @@ def test_a_bad_length_raises_or_gives_nan(eager, cell, length, monkeypatch):
 
 
 @each_cell
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("seq_len", [1, 6])
+def test_gates_that_are_exactly_one(eager, cell, dtype, seq_len):
+    case = make_case(cell, (3, seq_len, 8, 16))
+    case.inputs["bias_ih"][::2] = 40
+    TESTS[cell].check(eager, dtype, case)
+
+
+@each_cell
 @each_mode
 def test_nan_stays_in_its_row(eager, cell, dtype, precision):
     inputs = {k: x.astype(DTYPES[dtype]) for k, x in make_case(cell, (5, 6, 4, 40)).inputs.items()}

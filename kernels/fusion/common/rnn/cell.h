@@ -59,7 +59,9 @@ SEQFUSE_HOST_DEVICE Acc CellForward(Cell cell, const Acc* input, const Acc* recu
 template <typename T, typename Acc>
 SEQFUSE_HOST_DEVICE void EncodeSaved(Cell cell, Acc* saved) {
   if constexpr (sizeof(T) == 2) {
-    const auto sigmoid = [](float s) { return s > 0.5f ? -(1 - s) : s; };
+    const auto sigmoid = [](float s) {  // 1 must become -0
+      return s > 0.5f ? BitCast<float>(BitCast<int32_t>(1 - s) | INT32_MIN) : s;
+    };
     saved[0] = sigmoid(saved[0]);
     saved[1] = sigmoid(saved[1]);
     saved[2] = Quotient(saved[2], 1 - fabsf(saved[2]));
