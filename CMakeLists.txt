@@ -41,7 +41,7 @@ if(SEQFUSE_WITH_CUDA)
   enable_language(CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/*.cu)
   target_sources(seqfuse PRIVATE ${cuda_sources})
-  set_source_files_properties(kernels/funcs/no_gpu.cc PROPERTIES HEADER_FILE_ONLY ON)
+  set_source_files_properties(kernels/no_gpu.cc PROPERTIES HEADER_FILE_ONLY ON)
   set_target_properties(
     seqfuse PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                        CUDA_ARCHITECTURES "${SEQFUSE_CUDA_ARCHITECTURES}")
@@ -55,9 +55,9 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,
 
 install(TARGETS seqfuse _core LIBRARY DESTINATION .)
 install(DIRECTORY ${GENERATED}/python/ DESTINATION .)
-set(shared_headers hosts/core/op.h kernels/funcs/context.h kernels/funcs/dtype.h
-                   kernels/funcs/error.h kernels/funcs/half.h kernels/funcs/macros.h
-                   kernels/funcs/tensor.h)
+set(shared_headers hosts/core/op.h kernels/funcs/core/context.h kernels/funcs/core/dtype.h
+                   kernels/funcs/core/error.h kernels/funcs/core/half.h kernels/funcs/core/macros.h
+                   kernels/funcs/core/tensor.h)
 function(install_adapter destination)
   foreach(file IN LISTS shared_headers ARGN)
     cmake_path(GET file PARENT_PATH folder)

@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "kernels/funcs/tensor.h"
+#include "kernels/funcs/core/tensor.h"
 
 namespace seqfuse {
 

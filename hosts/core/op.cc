@@ -4,7 +4,7 @@
 #include <charconv>
 #include <optional>
 
-#include "kernels/funcs/gpu_runtime.h"
+#include "kernels/funcs/core/gpu_runtime.h"
 
 namespace seqfuse {
 namespace {

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/funcs/context.h"
+#include "kernels/funcs/core/context.h"
 
 namespace seqfuse {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/funcs/tensor.h"
+#include "kernels/funcs/core/tensor.h"
 
 namespace seqfuse::dlpack {
 

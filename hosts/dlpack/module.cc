@@ -5,8 +5,8 @@
 
 #include "hosts/core/op.h"
 #include "hosts/dlpack/dlpack.h"
-#include "kernels/funcs/gpu_runtime.h"
-#include "kernels/funcs/shared_library.h"
+#include "kernels/funcs/blas/shared_library.h"
+#include "kernels/funcs/core/gpu_runtime.h"
 #include "kernels/fusion/common/rnn/path.h"
 
 namespace py = pybind11;

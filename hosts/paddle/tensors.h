@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "hosts/paddle/memory.h"
-#include "kernels/funcs/context.h"
+#include "kernels/funcs/core/context.h"
 #include "paddle/common/ddim.h"
 #include "paddle/phi/api/include/tensor.h"
 

@@ -1,6 +1,6 @@
 // LSTM and GRU on the CPU: the stepwise recurrence, with all products in float32 or float64.
-#include "kernels/funcs/arithmetic.h"
-#include "kernels/funcs/parallel.h"
+#include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/core/parallel.h"
 #include "kernels/fusion/common/rnn/layer.h"
 
 namespace seqfuse::cpu {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/funcs/arithmetic.h"
-#include "kernels/funcs/parallel.h"
+#include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/core/parallel.h"
 #include "kernels/fusion/common/rope/problem.h"
 
 namespace seqfuse::cpu {

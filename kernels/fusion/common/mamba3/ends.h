@@ -1,7 +1,7 @@
 // The stages that turn the user's state into W and back, at the ends of each sequence.
 #pragma once
 
-#include "kernels/funcs/turn.h"
+#include "kernels/funcs/core/turn.h"
 #include "kernels/fusion/common/mamba3/work.h"
 
 namespace seqfuse::mamba3 {

@@ -2,7 +2,7 @@
 // sums of the gradients' parts.
 #pragma once
 
-#include "kernels/funcs/aligned_vector.h"
+#include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/fusion/common/mamba3/ends.h"
 
 namespace seqfuse::mamba3 {

@@ -20,8 +20,8 @@
 // Every element of every output is overwritten, and of a pool only the chosen rows.
 #pragma once
 
-#include "kernels/funcs/arithmetic.h"
-#include "kernels/funcs/pool_indices.h"
+#include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/sequence/pool_indices.h"
 #include "kernels/fusion/common/mamba3/trapezoid.h"
 
 namespace seqfuse::mamba3 {

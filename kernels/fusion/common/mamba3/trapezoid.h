@@ -8,9 +8,9 @@
 #pragma once
 
 #include "generated/ops.h"
-#include "kernels/funcs/activations.h"
-#include "kernels/funcs/packed_sequences.h"
-#include "kernels/funcs/token_view.h"
+#include "kernels/funcs/core/activations.h"
+#include "kernels/funcs/sequence/packed_sequences.h"
+#include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::mamba3 {
 

@@ -5,7 +5,7 @@
 // `lane`, `kSize` and `Sum`. A backend has `context`, `ForTeams` and `ForEach`.
 #pragma once
 
-#include "kernels/funcs/spans.h"
+#include "kernels/funcs/sequence/spans.h"
 #include "kernels/fusion/common/mamba3/problem.h"
 
 namespace seqfuse::mamba3 {

@@ -10,7 +10,7 @@
 // gradients of the gates' sums: (i, f, g, o), or (r, z, input_n, recurrent_n).
 #pragma once
 
-#include "kernels/funcs/activations.h"
+#include "kernels/funcs/core/activations.h"
 
 namespace seqfuse::rnn {
 

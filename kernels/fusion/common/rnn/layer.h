@@ -12,7 +12,7 @@
 
 #include <numeric>
 
-#include "kernels/funcs/arithmetic.h"
+#include "kernels/funcs/core/arithmetic.h"
 #include "kernels/fusion/common/rnn/lone_step.h"
 #include "kernels/fusion/common/rnn/packing.h"
 #include "kernels/fusion/common/rnn/stepwise.h"

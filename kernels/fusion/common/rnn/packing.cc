@@ -1,6 +1,6 @@
 #include "kernels/fusion/common/rnn/packing.h"
 
-#include "kernels/funcs/error.h"
+#include "kernels/funcs/core/error.h"
 
 namespace seqfuse::rnn {
 namespace {

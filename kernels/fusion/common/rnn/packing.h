@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/funcs/macros.h"
+#include "kernels/funcs/core/macros.h"
 
 namespace seqfuse::rnn {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "kernels/funcs/dtype.h"
+#include "kernels/funcs/core/dtype.h"
 #include "kernels/fusion/common/rnn/cell.h"
 
 namespace seqfuse::gpu {

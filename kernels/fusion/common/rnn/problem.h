@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "generated/ops.h"
-#include "kernels/funcs/any_pointer.h"
+#include "kernels/funcs/core/any_pointer.h"
 #include "kernels/fusion/common/rnn/cell.h"
 
 namespace seqfuse::rnn {

@@ -2,7 +2,7 @@
 // CPU, and on the GPU whatever the persistent kernels cannot. staging.h describes the tasks' form.
 #pragma once
 
-#include "kernels/funcs/gemm.h"
+#include "kernels/funcs/blas/gemm.h"
 #include "kernels/fusion/common/rnn/staging.h"
 
 namespace seqfuse::rnn {

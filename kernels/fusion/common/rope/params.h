@@ -14,9 +14,9 @@
 
 #include <cmath>
 
-#include "kernels/funcs/any_pointer.h"
-#include "kernels/funcs/packed_sequences.h"
-#include "kernels/funcs/turn.h"
+#include "kernels/funcs/core/any_pointer.h"
+#include "kernels/funcs/core/turn.h"
+#include "kernels/funcs/sequence/packed_sequences.h"
 
 namespace seqfuse::rope {
 

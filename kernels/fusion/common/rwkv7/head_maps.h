@@ -12,7 +12,7 @@
 #include <cmath>
 
 #include "generated/ops.h"
-#include "kernels/funcs/token_view.h"
+#include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::rwkv7 {
 

@@ -14,11 +14,11 @@
 #include <cmath>
 
 #include "generated/ops.h"
-#include "kernels/funcs/activations.h"
-#include "kernels/funcs/arithmetic.h"
-#include "kernels/funcs/packed_sequences.h"
-#include "kernels/funcs/pool_indices.h"
-#include "kernels/funcs/token_view.h"
+#include "kernels/funcs/core/activations.h"
+#include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/sequence/packed_sequences.h"
+#include "kernels/funcs/sequence/pool_indices.h"
+#include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::rwkv7 {
 

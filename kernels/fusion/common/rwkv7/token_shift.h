@@ -16,8 +16,8 @@
 #include <cmath>
 
 #include "generated/ops.h"
-#include "kernels/funcs/spans.h"
-#include "kernels/funcs/token_view.h"
+#include "kernels/funcs/sequence/spans.h"
+#include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::rwkv7 {
 

@@ -1,5 +1,5 @@
 // Mamba-3's scan and step on the CPU: the backend of common/mamba3/general.h.
-#include "kernels/funcs/parallel.h"
+#include "kernels/funcs/core/parallel.h"
 #include "kernels/fusion/common/mamba3/general.h"
 
 namespace seqfuse::cpu {

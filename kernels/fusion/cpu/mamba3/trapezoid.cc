@@ -1,8 +1,8 @@
 // Mamba-3's trapezoid weights on the CPU. common/mamba3/trapezoid.h has the maths.
 #include "kernels/fusion/common/mamba3/trapezoid.h"
 
-#include "kernels/funcs/parallel.h"
-#include "kernels/funcs/spans.h"
+#include "kernels/funcs/core/parallel.h"
+#include "kernels/funcs/sequence/spans.h"
 
 namespace seqfuse::cpu {
 namespace {

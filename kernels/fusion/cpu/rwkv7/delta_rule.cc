@@ -1,7 +1,7 @@
 // The generalized delta rule on the CPU: a thread runs one head of one sequence token by token.
 // common/rwkv7/problem.h has the maths.
-#include "kernels/funcs/parallel.h"
-#include "kernels/funcs/spans.h"
+#include "kernels/funcs/core/parallel.h"
+#include "kernels/funcs/sequence/spans.h"
 #include "kernels/fusion/common/rwkv7/problem.h"
 
 namespace seqfuse::cpu {

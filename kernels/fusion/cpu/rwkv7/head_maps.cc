@@ -1,8 +1,8 @@
 // Runs the maps of common/rwkv7/head_maps.h on the CPU.
 #include "kernels/fusion/common/rwkv7/head_maps.h"
 
-#include "kernels/funcs/arithmetic.h"
-#include "kernels/funcs/parallel.h"
+#include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/core/parallel.h"
 
 namespace seqfuse::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // Runs common/rwkv7/token_shift.h on the CPU.
 #include "kernels/fusion/common/rwkv7/token_shift.h"
 
-#include "kernels/funcs/parallel.h"
+#include "kernels/funcs/core/parallel.h"
 
 namespace seqfuse::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // Runs the stages of common/mamba3/ on the GPU, with a warp as a team.
 #pragma once
 
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 
 namespace seqfuse::gpu::mamba3 {

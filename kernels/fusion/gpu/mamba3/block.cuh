@@ -3,7 +3,7 @@
 // channels.
 #pragma once
 
-#include "kernels/funcs/segments.cuh"
+#include "kernels/funcs/sequence/segments.cuh"
 #include "kernels/fusion/common/mamba3/ends.h"
 #include "kernels/fusion/gpu/mamba3/weights.cuh"
 

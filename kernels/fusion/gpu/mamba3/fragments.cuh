@@ -4,9 +4,9 @@
 // tokens. The square ones lie in patches. In shared memory they all lie in panels of 64 columns.
 #pragma once
 
-#include "kernels/funcs/reduce.cuh"
-#include "kernels/funcs/tiles.cuh"
-#include "kernels/funcs/warpgroup.cuh"
+#include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/ptx/warpgroup.cuh"
+#include "kernels/funcs/tile/tiles.cuh"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 
 namespace seqfuse::gpu::mamba3 {

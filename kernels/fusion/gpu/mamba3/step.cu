@@ -3,9 +3,9 @@
 // A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
 // holds a row, four columns each. The threads start the loads of their rows into shared memory
 // first, and work out the token's vectors while those are under way.
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/instructions.cuh"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/ptx/instructions.cuh"
 #include "kernels/fusion/common/mamba3/ends.h"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 

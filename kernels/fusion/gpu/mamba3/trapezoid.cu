@@ -2,9 +2,9 @@
 //
 // Dense tensors are taken as one long row, so that a thread has aligned vectors at any length. It
 // reads its neighbour's one value from the cache.
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/launch.cuh"
-#include "kernels/funcs/spans.h"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/sequence/spans.h"
 #include "kernels/fusion/common/mamba3/trapezoid.h"
 
 namespace seqfuse::gpu {

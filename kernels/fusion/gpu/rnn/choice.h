@@ -4,9 +4,9 @@
 #include <string>
 #include <variant>
 
-#include "kernels/fusion/gpu/rnn/bulk_plan.h"
-#include "kernels/fusion/gpu/rnn/cluster_plan.h"
-#include "kernels/fusion/gpu/rnn/slim_plan.h"
+#include "kernels/fusion/gpu/rnn/bulk/plan.h"
+#include "kernels/fusion/gpu/rnn/cluster/plan.h"
+#include "kernels/fusion/gpu/rnn/slim/plan.h"
 
 namespace seqfuse::gpu {
 

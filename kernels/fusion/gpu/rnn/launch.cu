@@ -1,13 +1,13 @@
 // LSTM and GRU on the GPU: cuBLAS around a persistent recurrence, or a stepwise one where that
 // does not fit.
-#include "kernels/funcs/gpu_runtime.h"
-#include "kernels/funcs/launch.cuh"
+#include "kernels/funcs/core/gpu_runtime.h"
+#include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/common/rnn/layer.h"
 #include "kernels/fusion/common/rnn/path.h"
 #include "kernels/fusion/gpu/rnn/choice.h"
-#include "kernels/fusion/gpu/rnn/launch.h"
-#include "kernels/fusion/gpu/rnn/pack.cuh"
-#include "kernels/fusion/gpu/rnn/token.h"
+#include "kernels/fusion/gpu/rnn/common/launch.h"
+#include "kernels/fusion/gpu/rnn/common/pack.cuh"
+#include "kernels/fusion/gpu/rnn/token/kernel.h"
 
 namespace seqfuse::gpu {
 namespace {

@@ -4,7 +4,7 @@
 // A warp takes one head at a time, and each lane every 32nd pair of its channels.
 #pragma once
 
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rope/params.h"
 
 namespace seqfuse::gpu::rope_general {

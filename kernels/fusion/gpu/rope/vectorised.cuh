@@ -10,10 +10,10 @@
 // So a lane holds both channels of its pairs in either style, and only a norm needs other lanes.
 #pragma once
 
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/fast_divisor.h"
-#include "kernels/funcs/instructions.cuh"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/fast_divisor.h"
+#include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/ptx/instructions.cuh"
 #include "kernels/fusion/common/rope/params.h"
 
 namespace seqfuse::gpu::rope_vectorised {

@@ -5,8 +5,8 @@
 // wider than that come in parts.
 #pragma once
 
-#include "kernels/funcs/segments.cuh"
-#include "kernels/funcs/state_rows.cuh"
+#include "kernels/funcs/sequence/segments.cuh"
+#include "kernels/funcs/tile/state_rows.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {

@@ -1,7 +1,7 @@
 // Launches the chunked kernels, over segments where the sequences are too few to fill the GPU.
 #pragma once
 
-#include "kernels/funcs/launch.cuh"
+#include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/gpu/rwkv7/backward.cuh"
 #include "kernels/fusion/gpu/rwkv7/forward.cuh"
 

@@ -5,7 +5,7 @@
 // blocks share a multiprocessor, and fill each other's waits.
 #pragma once
 
-#include "kernels/funcs/warpgroup.cuh"
+#include "kernels/funcs/ptx/warpgroup.cuh"
 #include "kernels/fusion/gpu/rwkv7/hard.cuh"
 
 namespace seqfuse::gpu::rwkv7 {

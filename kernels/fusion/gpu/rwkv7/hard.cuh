@@ -4,7 +4,7 @@
 // the usual branch.
 #pragma once
 
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/gpu/rwkv7/chunk.cuh"
 #include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
 

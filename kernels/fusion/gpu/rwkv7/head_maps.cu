@@ -2,9 +2,9 @@
 //
 // A group of lanes takes a head of a token. In the backward pass it stays with that head, so that
 // it keeps the sums of its parameters' gradients, and takes every `rows`-th token.
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/fast_divisor.h"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/fast_divisor.h"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/head_maps.h"
 
 namespace seqfuse::gpu {

@@ -1,5 +1,5 @@
 // Picks the generalized delta rule's path on the GPU.
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {

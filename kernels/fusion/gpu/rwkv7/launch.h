@@ -1,7 +1,7 @@
 // The GPU paths of the generalized delta rule. Each is compiled apart.
 #pragma once
 
-#include "kernels/funcs/spans.h"
+#include "kernels/funcs/sequence/spans.h"
 #include "kernels/fusion/common/rwkv7/problem.h"
 
 namespace seqfuse::gpu::rwkv7 {

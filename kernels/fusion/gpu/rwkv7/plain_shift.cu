@@ -1,6 +1,6 @@
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/fast_divisor.h"
-#include "kernels/funcs/launch.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/fast_divisor.h"
+#include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/gpu/rwkv7/plain_shift.h"
 
 namespace seqfuse::gpu {

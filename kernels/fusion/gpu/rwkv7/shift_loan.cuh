@@ -6,8 +6,8 @@
 // what it has read itself.
 #pragma once
 
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
 
 namespace seqfuse::gpu {

@@ -1,6 +1,6 @@
 // Adds up the shares that the slices of a head's state have in the key inputs' gradients.
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/launch.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {

@@ -2,9 +2,9 @@
 //
 // A group of lanes holds a row, four columns each. A thread starts the loads of all its rows first,
 // and works out its columns' inputs while they are under way.
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/instructions.cuh"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/ptx/instructions.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {

@@ -1,7 +1,7 @@
 // Runs common/rwkv7/token_shift.h on the GPU. A thread stays with a few channels, so that it keeps
 // their mu and the sums of its gradient, and takes every `rows`-th span.
-#include "kernels/funcs/aligned_vector.h"
-#include "kernels/funcs/reduce.cuh"
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
 #include "kernels/fusion/gpu/rwkv7/plain_shift.h"
 #include "kernels/fusion/gpu/rwkv7/shift_loan.cuh"

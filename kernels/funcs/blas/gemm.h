@@ -1,0 +1,92 @@
+// Large matrix products, by OpenBLAS on the CPU and cuBLAS on the GPU.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/funcs/core/context.h"
+
+namespace seqfuse {
+
+// A row-major matrix, or the transpose of one.
+struct Matrix {
+  void* data;
+  DType dtype;
+  int64_t rows, columns;
+  int64_t pitch;  // between rows, or if transposed between columns
+  bool transposed = false;
+  // Whether its pitch is whole 16 bytes, and a product may read on to the nearest such boundaries.
+  // The values there are finite if the row's own are.
+  bool roomy = false;
+
+  Matrix Transposed() const { return {data, dtype, columns, rows, pitch, !transposed, roomy}; }
+
+  Matrix Rows(int64_t first, int64_t count) const {
+    const int64_t offset = first * (transposed ? 1 : pitch) * SizeOf(dtype);
+    return {static_cast<char*>(data) + offset, dtype, count, columns, pitch, transposed, roomy};
+  }
+
+  Matrix Columns(int64_t first, int64_t count) const {
+    return Transposed().Rows(first, count).Transposed();
+  }
+};
+
+// Both BLAS interfaces have 32-bit sizes, and want a pitch of at least 1.
+inline int BlasSize(int64_t size) {
+  if (size > INT32_MAX)
+    throw ValueError("a matrix product has a side of ", size, ", over 2^31 - 1");
+  return std::max<int64_t>(size, 1);
+}
+
+namespace cpu {
+
+// out = a b. The operands are both float32 or both float64, and `out` is not transposed.
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
+
+// A b for many products with few rows. OpenBLAS would lay it out anew for each of them, but takes
+// narrow, dense panels as they are.
+struct Panels {
+  Matrix whole;
+  void* data = nullptr;  // null if there are too few products, or they have too many rows
+
+  static Panels For(Context& context, const Matrix& b, int64_t rows, int64_t products);
+
+  // `count` columns, from the first one of a panel on.
+  Matrix Columns(int64_t first, int64_t count) const;
+};
+
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Panels& b);
+
+}  // namespace cpu
+
+namespace gpu {
+
+class Gemm {
+ public:
+  // With `tf32`, float32 operands are rounded to TF32.
+  Gemm(Context& context, bool tf32, size_t workspace_bytes);
+
+  // out = a b. The operands share a dtype; `out` has it too or float32, and is not transposed.
+  void operator()(const Matrix& out, const Matrix& a, const Matrix& b);
+
+  // b in its quickest layout for the next products, which have this many rows between them.
+  Matrix Share(const Matrix& b, int64_t rows);
+
+ private:
+  bool RepaysTransposing(const Matrix& b, int64_t rows) const;
+
+  // b with zeros up to this many columns, each of which is dense.
+  Matrix ByColumns(const Matrix& b, int64_t columns);
+
+  void Call(const Matrix& out, const Matrix& a, const Matrix& b) const;
+
+  // A dense matrix like this one but for its size, in a new workspace.
+  Matrix Resized(const Matrix& matrix, int64_t rows, int64_t columns);
+
+  Context& context_;
+  bool tf32_;
+  size_t workspace_bytes_;
+  void* workspace_;
+};
+
+}  // namespace gpu
+}  // namespace seqfuse

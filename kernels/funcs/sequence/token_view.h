@@ -1,0 +1,164 @@
+// Strided views of a scan's tensors, which carry their element type.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/any_pointer.h"
+#include "kernels/funcs/core/context.h"
+
+namespace seqfuse {
+
+// Where one head of one token lies.
+struct Site {
+  int64_t batch, step, head;
+};
+
+// [batch_size, seq_len, heads, channels]
+struct TokenView {
+  FloatPointer values;
+  int64_t batch_stride = 0, step_stride = 0, head_stride = 0, channel_stride = 0;
+
+  // A tensor with three axes has no seq_len. `head_first` swaps the middle two of four.
+  static TokenView Of(const Tensor& tensor, bool head_first = false) {
+    return {FloatPointer::To(tensor), tensor.stride(0),
+            tensor.rank == 4 ? tensor.stride(head_first ? 2 : 1) : 0,
+            tensor.stride(head_first ? 1 : -2), tensor.stride(-1)};
+  }
+
+  // [batch_size, heads, seq_len], perhaps without seq_len. A channel is a step from the site on.
+  static TokenView OfScalars(const Tensor& tensor) {
+    return {FloatPointer::To(tensor), tensor.stride(0), tensor.stride(2), tensor.stride(1),
+            tensor.stride(2)};
+  }
+
+  // [heads, channels] or [heads], the same at every token.
+  static TokenView OfParameters(const Tensor& tensor) {
+    return {FloatPointer::To(tensor), 0, 0, tensor.stride(0), tensor.stride(1)};
+  }
+
+  static TokenView Dense(const FloatPointer& values, int64_t seq_len, int64_t heads,
+                         int64_t channels) {
+    return {values, seq_len * heads * channels, heads * channels, channels, 1};
+  }
+
+  SEQFUSE_HOST_DEVICE explicit operator bool() const { return values.data != nullptr; }
+
+  SEQFUSE_HOST_DEVICE int64_t Offset(const Site& site) const {
+    return site.batch * batch_stride + site.step * step_stride + site.head * head_stride;
+  }
+
+  template <typename T>
+  SEQFUSE_HOST_DEVICE T* At(const Site& site) const {
+    return static_cast<T*>(values.data) + Offset(site);
+  }
+
+  // An absent tensor reads as zeros.
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Acc Load(const Site& site, int64_t channel) const {
+    return values ? values.Load<Acc>(Offset(site) + channel * channel_stride) : 0;
+  }
+
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE void Store(const Site& site, int64_t channel, Acc value) const {
+    values.Store(Offset(site) + channel * channel_stride, value);
+  }
+
+  // kCount channels from `first` on. With one branch for all, their loads are under way together.
+  template <int kCount>
+  SEQFUSE_HOST_DEVICE void LoadSome(const Site& site, int64_t first, float* to) const {
+    const auto load = [&](auto type) {
+      const auto* from = At<decltype(type)>(site) + first * channel_stride;
+      if constexpr (sizeof(type) == 2 && kCount % 4 == 0) {
+        using Vector = AlignedVector<decltype(type), kCount>;
+        if (channel_stride == 1 && reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0)
+          return Vector::Load(from).Widen(to);
+      }
+      SEQFUSE_UNROLL
+      for (int i = 0; i < kCount; ++i) to[i] = from[i * channel_stride];
+    };
+    if (!values) {
+      for (int i = 0; i < kCount; ++i) to[i] = 0;
+    } else if (values.dtype < DType::kFloat32) {
+      values.dtype == DType::kBFloat16 ? load(BFloat16{}) : load(Float16{});
+    } else {
+      values.dtype == DType::kFloat32 ? load(float{}) : load(double{});
+    }
+  }
+
+  // The same for `count` channels from `first` on, on the CPU.
+  template <typename Acc>
+  void LoadRow(const Site& site, int64_t first, int64_t count, Acc* to) const {
+    if (!values) return void(std::fill_n(to, count, Acc(0)));
+    DispatchFloating(values.dtype, [&](auto type) {
+      const auto* from = At<decltype(type)>(site) + first * channel_stride;
+      for (int64_t i = 0; i < count; ++i) to[i] = static_cast<Acc>(from[i * channel_stride]);
+    });
+  }
+
+  // Outputs have dense channels.
+  template <typename Acc>
+  void StoreRow(const Site& site, int64_t first, int64_t count, const Acc* from) const {
+    DispatchFloating(values.dtype, [&](auto type) {
+      using T = decltype(type);
+      T* to = At<T>(site) + first;
+      for (int64_t i = 0; i < count; ++i) to[i] = T(from[i]);
+    });
+  }
+
+  // Whether each head splits into aligned vectors of this many bytes, if its size does.
+  bool HasVectors(int bytes) const {
+    const int64_t strides = (batch_stride | step_stride | head_stride) * SizeOf(values.dtype);
+    return !values || (channel_stride == 1 &&
+                       (reinterpret_cast<uintptr_t>(values.data) | strides) % bytes == 0);
+  }
+};
+
+// [sequences, heads, rows, columns], in the type that the op accumulates in. One sequence
+// broadcasts.
+struct StateView {
+  void* data = nullptr;
+  int64_t sequence_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;
+
+  // A tensor with three axes has no rows.
+  static StateView Of(const Tensor& tensor) {
+    return {tensor.data, tensor.stride(0), tensor.stride(1),
+            tensor.rank == 4 ? tensor.stride(2) : 0, tensor.stride(-1)};
+  }
+
+  static StateView Dense(void* data, int64_t heads, int64_t rows, int64_t columns) {
+    return {data, heads * rows * columns, rows * columns, columns, 1};
+  }
+
+  StateView Transposed() const {
+    return {data, sequence_stride, head_stride, column_stride, row_stride};
+  }
+
+  SEQFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Acc& At(int64_t sequence, int64_t head, int64_t row, int64_t column) const {
+    return static_cast<Acc*>(data)[sequence * sequence_stride + head * head_stride +
+                                   row * row_stride + column * column_stride];
+  }
+
+  // An absent state reads as zeros.
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE Acc Load(int64_t sequence, int64_t head, int64_t row, int64_t column) const {
+    return data ? At<Acc>(sequence, head, row, column) : 0;
+  }
+
+  bool HasVectors() const {
+    const int64_t strides = (sequence_stride | head_stride | row_stride) * sizeof(float);
+    return !data || (column_stride == 1 && (reinterpret_cast<uintptr_t>(data) | strides) % 16 == 0);
+  }
+};
+
+namespace gpu {
+
+// The view itself if it has 16-byte vectors, and else a dense copy. Rows must be whole vectors.
+TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
+                      int64_t heads, int64_t channels);
+
+}  // namespace gpu
+}  // namespace seqfuse

@@ -1,0 +1,155 @@
+// 16 x 16 matrices for the tensor cores, in a warp's registers and in shared memory.
+//
+// The one product is c += a b^T, so both operands have the inner dimension along their rows.
+#pragma once
+
+#include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/mma.cuh"
+
+namespace seqfuse::gpu {
+
+__device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
+__device__ __forceinline__ int WarpIndex() { return threadIdx.x / 32; }
+
+// The 16-bit operands a and b. They hold the same words, in the orders that the instruction wants.
+struct Left {
+  uint4 words;
+};
+
+struct Right {
+  uint4 words;
+
+  __device__ static Right Of(const Left& left) {
+    return {{left.words.x, left.words.z, left.words.y, left.words.w}};
+  }
+};
+
+// In float32. A lane has eight values: two rows, of which it has two pairs of columns.
+struct Square {
+  float halves[2][4] = {};
+
+  __device__ static int Row(int i) { return LaneIndex() / 4 + i / 2 % 2 * 8; }
+  __device__ static int Column(int i) { return LaneIndex() % 4 * 2 + i % 2 + i / 4 * 8; }
+
+  __device__ float& operator[](int i) { return halves[i / 4][i % 4]; }
+  __device__ float operator[](int i) const { return halves[i / 4][i % 4]; }
+
+  // The matrix with `value(i)` as the lane's value number i.
+  template <typename Value>
+  __device__ static Square From(const Value& value) {
+    Square square;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) square[i] = value(i);
+    return square;
+  }
+
+  template <typename T>
+  __device__ static Square Widen(const Left& left) {
+    Square square;
+    BitCast<AlignedVector<T, 8>>(left.words).Widen(square.halves[0]);
+    return square;
+  }
+
+  template <typename T>
+  __device__ Left Round() const {
+    return {BitCast<uint4>(AlignedVector<T, 8>::Round(halves[0]))};
+  }
+
+  template <typename T>
+  __device__ void AddProduct(const Left& a, const Right& b) {
+    Mma<T>(halves[0], a.words, {b.words.x, b.words.y});
+    Mma<T>(halves[1], a.words, {b.words.z, b.words.w});
+  }
+
+  // Keeps the entries at least `gap` below the diagonal, and zeroes the others whatever they hold.
+  __device__ Square Lower(int gap) const {
+    return From([&](int i) { return Row(i) >= Column(i) + gap ? (*this)[i] : 0; });
+  }
+};
+
+// 16 rows of kColumns 16-bit values in shared memory: kColumns / 16 matrices side by side. Each
+// row's 16-byte pieces are permuted, so that eight rows of one piece lie in different banks.
+template <int kColumns>
+struct Tile {
+  static constexpr int kPieces = kColumns / 8, kBytes = 32 * kColumns;
+  static_assert(kColumns == 16 || kColumns % 64 == 0);
+
+  char* memory;
+
+  // The tile that lies this many further on.
+  __device__ Tile operator+(int count) const { return {memory + count * kBytes}; }
+
+  __device__ char* Piece(int row, int piece) const {
+    return memory + 16 * (row * kPieces + (piece ^ (kColumns == 16 ? row / 4 % 2 : row % 8)));
+  }
+
+  template <typename T>
+  __device__ T& At(int row, int column) const {
+    constexpr int kWidth = 16 / sizeof(T);
+    return reinterpret_cast<T*>(Piece(row, column / kWidth))[column % kWidth];
+  }
+
+  // Matrix number `index`, or with T its transpose.
+  __device__ Left AsLeft(int index = 0) const { return {LoadMatrices<false>(Downwards(index))}; }
+  __device__ Left AsLeftT(int index = 0) const { return {LoadMatrices<true>(Across(index))}; }
+  __device__ Right AsRight(int index = 0) const { return {LoadMatrices<false>(Across(index))}; }
+  __device__ Right AsRightT(int index = 0) const { return {LoadMatrices<true>(Downwards(index))}; }
+
+  __device__ void Store(const Left& left, int index = 0) const {
+    StoreMatrices<false>(Downwards(index), left.words);
+  }
+
+  __device__ void StoreT(const Left& left, int index = 0) const {
+    StoreMatrices<true>(Across(index), left.words);
+  }
+
+ private:
+  // The lane's row, for the two orders in which to take a matrix's quarters.
+  __device__ char* Downwards(int index) const {
+    return Piece(LaneIndex() % 16, 2 * index + LaneIndex() / 16);
+  }
+
+  __device__ char* Across(int index) const {
+    return Piece(LaneIndex() % 8 + LaneIndex() / 16 * 8, 2 * index + LaneIndex() / 8 % 2);
+  }
+};
+
+// The four lanes that share a matrix's row each bring a value.
+struct QuadScan {
+  float before, total;  // the sum of the lower lanes' values, and of all
+
+  __device__ explicit QuadScan(float value) {
+    const float neighbour = __shfl_xor_sync(~0u, value, 1), pair = value + neighbour;
+    const float other_pair = __shfl_xor_sync(~0u, pair, 2);
+    before = (LaneIndex() & 1 ? neighbour : 0) + (LaneIndex() & 2 ? other_pair : 0);
+    total = pair + other_pair;
+  }
+};
+
+// Sums along the rows of a matrix.
+struct RowScan {
+  Square before;    // of the earlier columns
+  float totals[2];  // of the lane's two rows
+
+  __device__ explicit RowScan(const Square& values) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int at = 2 * row;
+      const QuadScan low(values[at] + values[at + 1]), high(values[at + 4] + values[at + 5]);
+      before[at] = low.before, before[at + 1] = before[at] + values[at];
+      before[at + 4] = low.total + high.before, before[at + 5] = before[at + 4] + values[at + 4];
+      totals[row] = low.total + high.total;
+    }
+  }
+};
+
+// Whether any of eight 16-bit values is NaN or infinite.
+template <typename T>
+__device__ __forceinline__ bool HasNonFinite(const uint4& words) {
+  constexpr uint32_t kExponents = std::is_same_v<T, BFloat16> ? 0x7f807f80 : 0x7c007c00;
+  const auto carry = [](uint32_t word) { return (word & kExponents) + (0x80008000 - kExponents); };
+  return (carry(words.x) | carry(words.y) | carry(words.z) | carry(words.w)) & 0x80008000;
+}
+
+}  // namespace seqfuse::gpu

@@ -1,0 +1,115 @@
+// The recurrence for a large batch on Hopper, forward and backward. As in grid/kernel.cuh, blocks
+// exchange through L2, and backward a team completes the sums. But a counter announces each vector,
+// the copy engine fetches it, and warpgroups multiply it. That adds latency and doubles throughput.
+//
+//   warps 0 to 3    the product
+//   warp 4          fetches the vectors
+//   warps 5 to 7    announce what the cell warps have stored, so that those wait for no fence
+//   warps 8 to 15   the cells
+#pragma once
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/rnn/common/cells.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "kernels/fusion/gpu/rnn/bulk/link.cuh"
+#include "kernels/fusion/gpu/rnn/bulk/product.cuh"
+#endif
+
+namespace seqfuse::gpu::bulk {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+inline constexpr int kAnnouncers = 3;
+static_assert(2 * kGroupThreads == persistent::kProductThreads, "the cell warps start there");
+
+template <int kUnits>
+__device__ __forceinline__ void FetchVectors(const Memory<kUnits>& memory, int rounds, int chunks,
+                                             int bytes) {
+  const Plan& plan = memory.plan;
+  const int first = plan.backward ? blockIdx.x % kTeam * plan.stages : 0;
+  Turn turn;
+  for (int round = 0, chunk = 0; round < rounds;) {
+    const char* from = memory.Vector(round, chunk) + first * memory.kStageBytes;
+    const uint32_t wanted = uint32_t(round + 1) * plan.blocks;  // the counter may wrap
+    for (int retries = 0;; CountRetry(retries)) {
+      uint32_t count;
+      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];"
+                   : "=r"(count)
+                   : "l"(memory.Counter(chunk))
+                   : "memory");
+      if (int(count - wanted) >= 0) break;
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+#pragma unroll 1
+    for (int stage = 0; stage < plan.stages; ++stage, turn.Advance(plan)) {
+      if (turn.lap > 0) memory.Vacant(turn.slot).Await(turn.lap - 1);
+      Fetch(SharedAddress(DynamicShared()) + turn.slot * memory.kStageBytes,
+            from + stage * memory.kStageBytes, bytes, memory.Filled(turn.slot));
+    }
+    if (++chunk == chunks) chunk = 0, ++round;
+  }
+}
+
+template <int kUnits>
+__device__ __forceinline__ void AnnounceVectors(const Memory<kUnits>& memory, int rounds,
+                                                int chunks, int first) {
+  for (int round = 0; round < rounds && first < chunks; ++round) {
+#pragma unroll 1
+    for (int chunk = first; chunk < chunks; chunk += kAnnouncers) {
+      memory.Stored(chunk).Await(round);
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(memory.Counter(chunk))
+                   : "memory");
+    }
+  }
+}
+
+#endif
+
+// The grid is [blocks, groups].
+template <typename T, typename O, Precision kPrecision, int kUnits, bool kBackward>
+__global__ void __launch_bounds__(kThreads, 1)
+    Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
+           const __grid_constant__ Buffers buffers) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Product = ProductWarps<kPrecision, kUnits, kBackward>;
+  using Link = BulkLink<kPrecision, kUnits, kBackward>;
+  const Memory<kUnits> memory{plan, buffers};
+  const int first = blockIdx.y * plan.group_rows,
+            rows = min(plan.group_rows, int(r.batch_size - first));
+  const int chunks = (rows + kRows - 1) / kRows, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (threadIdx.x == 0) memory.Initialise();
+  Product::FillSharedMemory(memory);
+  __syncthreads();
+  if (warp < 4) {
+    SetRegisters<224, true>();
+    Product(memory).Run(r.seq_len, chunks);
+  } else if (warp < 8) {
+    SetRegisters<32, false>();
+    constexpr int kScaleBytes =
+        kBackward && kPrecision == Precision::kTf32 ? kJobs * kRows * sizeof(float) : 0;
+    if (threadIdx.x % 32 > 0) return;
+    warp == 4 ? FetchVectors(memory, r.seq_len, chunks, memory.kScalesAt + kScaleBytes)
+              : AnnounceVectors(memory, r.seq_len, chunks, warp - 5);
+  } else {
+    persistent::RunCells<kPrecision, kBackward>(r, Link(memory, chunks), buffers.largest, first,
+                                                rows);
+  }
+#endif
+}
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const Buffers& buffers) {
+  const auto of = [&](auto units) {
+    return plan.backward ? Kernel<T, O, kPrecision, units, true>
+                         : Kernel<T, O, kPrecision, units, false>;
+  };
+  const auto kernel = plan.units == 16 ? of(std::integral_constant<int, 16>{})
+                                       : of(std::integral_constant<int, 32>{});
+  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads),
+                          size_t(plan.shared_bytes)};
+  LaunchCooperative(context, kernel, shape, r, plan, buffers);
+}
+
+}  // namespace seqfuse::gpu::bulk

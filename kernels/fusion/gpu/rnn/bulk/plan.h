@@ -1,0 +1,60 @@
+// How a launch for a large batch divides a layer. bulk/memory.cuh explains what a block holds.
+//
+// The batch is split into groups, which never meet. A group's blocks each own `units` hidden units,
+// and work through the group's rows in chunks. The product's inner dimension comes in stages.
+#pragma once
+
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
+
+namespace seqfuse::gpu::bulk {
+
+using rnn::Precision;
+
+inline constexpr int kRows = 32;  // of a chunk
+inline constexpr int kGroupThreads = 128, kCellThreads = 8 * kRows;
+inline constexpr int kThreads = 2 * kGroupThreads + kCellThreads;
+inline constexpr int kTeam = 4;            // the blocks that share a backward sum
+inline constexpr int kJobs = 4;            // the panels of weights in a stage
+inline constexpr int kRegisterStages = 2;  // whose weights stay in registers
+inline constexpr int kMostSlots = 8;
+inline constexpr int kWeightPanelBytes = 64 * 128, kPanelBytes = kRows * 128;
+inline constexpr int kCounterWords = 32;  // a counter has a cache line to itself
+
+struct Shape {
+  int units;
+
+  // A cell thread has this many neighbouring units of one row.
+  SEQFUSE_HOST_DEVICE constexpr int ThreadUnits() const { return units / 8; }
+
+  // Of the vector, in a stage.
+  SEQFUSE_HOST_DEVICE constexpr int Panels() const { return kJobs * 16 / units; }
+  SEQFUSE_HOST_DEVICE constexpr int StageBytes() const { return Panels() * kPanelBytes + 1024; }
+
+  // Between rows of the sums, in floats. The padding avoids bank conflicts.
+  SEQFUSE_HOST_DEVICE constexpr int SumPitch() const { return 4 * units + 4; }
+};
+
+struct Plan : Shape {
+  bool backward;
+  int blocks;  // in a group
+  int groups, group_rows, chunks;
+  int stages;  // of a block's product
+  int slots;   // the stages of the vector that shared memory has room for
+
+  int weights_at, sums_at, states_at, rows_at, doorbells_at, shared_bytes;
+
+  // The stages of a chunk's whole vector.
+  SEQFUSE_HOST_DEVICE int VectorStages() const { return stages * (backward ? kTeam : 1); }
+
+  // As `persistent::Plan::Cost`.
+  double Cost() const;
+};
+
+// Whether the device runs Hopper's own instructions, and cooperative launches.
+bool RunsWarpgroups(int device);
+
+// The fastest plan that fits, if the device runs Hopper's own instructions.
+std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
+                             bool backward);
+
+}  // namespace seqfuse::gpu::bulk

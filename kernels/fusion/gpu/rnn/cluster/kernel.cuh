@@ -1,0 +1,46 @@
+// The recurrence of a layer that fits one cluster's registers, forward and backward. Each cluster
+// runs some rows of the batch, and a step has one exchange, through shared memory.
+#pragma once
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/rnn/common/cells.cuh"
+
+#if __CUDA_ARCH__ == 900
+#include "kernels/fusion/gpu/rnn/cluster/link.cuh"
+#include "kernels/fusion/gpu/rnn/cluster/product.cuh"
+#endif
+
+namespace seqfuse::gpu::cluster {
+
+// The grid is [blocks, groups].
+template <typename T, typename O, Precision kPrecision, bool kBackward>
+__global__ void __launch_bounds__(kThreads, 1)
+    Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
+           const uint4* weights, const uint32_t* largest) {
+#if __CUDA_ARCH__ == 900
+  const int first = blockIdx.y * plan.group_rows,
+            rows = min(plan.group_rows, int(r.batch_size - first));
+  Memory<kBackward>::Initialise(plan, rows);
+  if (threadIdx.x < kProductThreads) {
+    SetRegisters<184, true>();
+    ProductWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
+  } else {
+    SetRegisters<136, false>();
+    using Link = ClusterLink<kPrecision, kBackward>;
+    const Link link(plan, r.seq_len, rows);
+    if (link.Chunks() > 0)
+      persistent::RunCells<kPrecision, kBackward>(r, link, largest, first, rows);
+  }
+#endif
+}
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const uint4* weights, const uint32_t* largest, bool backward) {
+  const auto kernel = backward ? Kernel<T, O, kPrecision, true> : Kernel<T, O, kPrecision, false>;
+  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads),
+                          plan.SharedBytes(backward)};
+  LaunchClusters(context, kernel, shape, {shape.grid.x}, r, plan, weights, largest);
+}
+
+}  // namespace seqfuse::gpu::cluster

@@ -1,0 +1,356 @@
+// The cell warps: they turn the product's sums into the next vector, and move all else to and from
+// global memory. common/rnn/cell.h has the maths.
+//
+// Only the stretch from the sums' arrival to Publish holds up the other blocks. So whatever can be
+// worked out earlier is, and the results are stored afterwards.
+//
+// A link ties them to the rest. It has kUnits in a block, kRows in a chunk and kCount units in a
+// thread, kWhole as in `Units`, the warp's `Chunks()`, shared memory for `States()` and `Rows()`,
+// and for a round of a chunk:
+//
+//   Aim                         works out ahead where the round is published
+//   Gather, Publish             forward: the product's sums, and the next h
+//   SendShares, ReceiveShares   backward: h's gradient from the round before
+//   PublishGrads                backward: the gradients of the recurrent sums
+#pragma once
+
+#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
+#include "kernels/fusion/gpu/rnn/common/launch.h"
+#include "kernels/fusion/gpu/rnn/common/scales.cuh"
+
+namespace seqfuse::gpu::persistent {
+
+inline constexpr int kPrefetchSteps = 4;  // how far ahead a step's inputs are brought into L2
+
+template <typename T, typename O, Precision kPrecision, typename Link, bool kPacked>
+class CellWarp {
+ public:
+  // The block's group has this many rows of the batch, from `first` on.
+  __device__ CellWarp(const rnn::Recurrence<T, O>& r, const Link& link, const uint32_t* largest,
+                      int first, int rows)
+      : r_(r),
+        link_(link),
+        thread_(threadIdx.x - kProductThreads),
+        row_(thread_ * kCount / kUnits),
+        unit_(blockIdx.x * kUnits + thread_ * kCount % kUnits),
+        units_{int(r.hidden) - unit_},
+        batch_(first + row_),
+        rows_(rows),
+        chunks_(link.Chunks()),
+        hidden_(r.hidden),
+        steps_(r.seq_len),
+        gates_(rnn::GatesOf(r.cell)),
+        time_rows_(r.RowOf(0, 1)),
+        batch_rows_(r.RowOf(1, 0)),
+        unscale_(kScaled ? Inverse(WeightScale(largest)) : 1),
+        states_(link.States() + thread_),
+        own_rows_(link.Rows() + row_) {
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      if (unit_ % kUnits == 0) {
+        const int batch = batch_ + chunk * kChunkRows;
+        own_rows_[chunk * kChunkRows] =
+            HasRow(chunk) ? Row{int(r.lengths[batch]), kScaled ? RowScale(largest, batch) : 1}
+                          : Row{0, 1};
+      }
+      for (int i = 0; i < kCount; ++i)
+        State(chunk, i) = Has(chunk, i) ? r.state[StateIndex(chunk, i)] : 0;
+    }
+    __syncwarp();
+  }
+
+  template <bool kBackward>
+  __device__ void Run() {
+    if constexpr (kBackward) {
+      Backward();
+    } else {
+      Forward();
+    }
+    StoreStates();
+  }
+
+ private:
+  __device__ void Forward() {
+    // Only a GRU's third recurrent bias cannot join the input's.
+    float biases[kCount][4] = {}, gated_biases[kCount] = {};
+#pragma unroll
+    for (int at = 0; at < 4 * kCount; ++at) {
+      const int i = at / 4, gate = at % 4;
+      if (gate >= gates_ || !HasUnit(i)) continue;
+      const float recurrent = r_.biases[(gates_ + gate) * hidden_ + unit_ + i];
+      const bool gated = gate == 2 && r_.cell == rnn::Cell::kGru;
+      biases[i][gate] = r_.biases[gate * hidden_ + unit_ + i] + (gated ? 0 : recurrent);
+      if (gated) gated_biases[i] = recurrent;
+    }
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      float h[kCount];
+      for (int i = 0; i < kCount; ++i)
+        h[i] = Has(chunk, i) ? r_.h[StateIndex(chunk, i)] * ScaleOf(chunk) + 0.0f : 0;
+      link_.Aim(0, chunk), link_.Publish(0, chunk, h);
+    }
+
+    Pending<T> loaded[4];
+    Site next = FetchInputs(0, 0, loaded);
+    while (next.step < steps_) {
+      const Site site = next;
+      float input[kCount][4], state[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        for (int gate = 0; gate < 4; ++gate)
+          Pin(input[i][gate] = loaded[gate][i] + biases[i][gate]);
+        state[i] = State(site.chunk, i);
+      }
+      float scale = ScaleOf(site.chunk), unscale = kScaled ? unscale_ * Inverse(scale) : 1;
+      if (kScaled) Pin(scale), Pin(unscale);
+      const bool wraps = site.chunk + 1 == chunks_;
+      next = FetchInputs(site.step + wraps, wraps ? 0 : site.chunk + 1, loaded);
+      link_.Aim(site.step + 1, site.chunk);
+
+      float sums[kCount][4], saved[kCount][rnn::kSaved], h[kCount], scaled[kCount];
+      link_.Gather(site.step, site.chunk, sums);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        for (float& sum : sums[i]) sum *= unscale;
+        sums[i][2] += gated_biases[i];
+      }
+      const auto advance = [&](rnn::Cell cell) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+          h[i] = rnn::CellForward<kRough>(cell, input[i], sums[i], state[i], saved[i]);
+      };
+      r_.cell == rnn::Cell::kLstm ? advance(rnn::Cell::kLstm) : advance(rnn::Cell::kGru);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        h[i] = site.active & HasUnit(i) ? h[i] : 0, scaled[i] = h[i] * scale;
+      link_.Publish(site.step + 1, site.chunk, scaled);
+      StoreOutputs(site, h, state, saved);
+    }
+  }
+
+  __device__ void Backward() {
+    Grads next = FetchGrads(0, 0);
+    for (int chunk = 0; chunk < chunks_; ++chunk) StepBackward<true>(0, chunk, next);
+    for (int round = 1; round <= steps_; ++round) {
+      for (int chunk = 0; chunk < chunks_; ++chunk) StepBackward<false>(round, chunk, next);
+    }
+    if (!r_.gate_grad_sums) return;
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      float* sums = r_.gate_grad_sums + unit_ +
+                    int64_t{batch_ + chunk * kChunkRows} * rnn::kGateGrads * hidden_;
+#pragma unroll
+      for (int gate = 0; gate < rnn::kGateGrads; ++gate)
+        units_.Store(HasRow(chunk), sums + gate * hidden_,
+                     [&](int i) { return chunk == 0 ? grad_sums_[gate][i] : 0; });
+    }
+  }
+
+  static constexpr int kUnits = Link::kUnits, kCount = Link::kCount, kChunkRows = Link::kRows;
+  static constexpr int kThreads = kChunkRows * kUnits / kCount;
+  static constexpr bool kRough = kPrecision != Precision::kFloat32,
+                        kScaled = kPrecision == Precision::kTf32;
+  using OwnUnits = Units<kCount, Link::kWhole>;
+  template <typename Value>
+  using Pending = typename OwnUnits::template Pending<Value>;
+
+  // Where a thread's cells are at one step.
+  struct Site {
+    int step, chunk, length, position;
+    unsigned row;
+    bool active;
+  };
+
+  // What a backward step reads: the saved values, and the gradients of y, the cells and the final
+  // h.
+  struct Grads {
+    Site site;
+    Pending<T> saved[rnn::kSaved], y, cells;
+    Pending<float> h;
+  };
+
+  __device__ bool HasRow(int chunk) const { return chunk * kChunkRows + row_ < rows_; }
+  __device__ bool HasUnit(int i) const { return units_.Has(i); }
+  __device__ bool Has(int chunk, int i) const { return HasRow(chunk) & HasUnit(i); }
+
+  __device__ float& State(int chunk, int i) const {
+    return states_[(chunk * kCount + i) * kThreads];
+  }
+  __device__ float ScaleOf(int chunk) const {
+    return kScaled ? own_rows_[chunk * kChunkRows].scale : 1;
+  }
+
+  __device__ int64_t StateIndex(int chunk, int i) const {
+    return int64_t{batch_ + chunk * kChunkRows} * hidden_ + unit_ + i;
+  }
+
+  __device__ Site SiteOf(int step, int chunk) const {
+    const int length = own_rows_[chunk * kChunkRows].length;
+    const bool active = static_cast<unsigned>(step) < static_cast<unsigned>(length);
+    int position = r_.reverse & active ? length - 1 - step : step;
+    if (kPacked && active) position = r_.starts[position];
+    return {step,
+            chunk,
+            length,
+            position,
+            unsigned(position * time_rows_ + (batch_ + chunk * kChunkRows) * batch_rows_),
+            active};
+  }
+
+  // Whether the tensors have a row for it, if only of padding.
+  __device__ bool Exists(const Site& site) const {
+    return HasRow(site.chunk) & (site.active | !kPacked);
+  }
+
+  // The thread's first unit in a site's row of a matrix.
+  template <typename Value>
+  __device__ Value* Place(Value* matrix, const Site& site, unsigned pitch) const {
+    return matrix + unit_ + uint64_t{site.row} * pitch;
+  }
+
+  // From a row of `gates` to the one that is kPrefetchSteps later in the forward pass.
+  __device__ int64_t GatesAhead() const {
+    return (r_.reverse ? -kPrefetchSteps : kPrefetchSteps) *
+           ((kPacked ? r_.step_rows : time_rows_) * r_.gate_pitch);
+  }
+
+  __device__ Site FetchInputs(int step, int chunk, Pending<T> (&loaded)[4]) const {
+    const Site site = SiteOf(step, chunk);
+    const T* gates = Place(r_.gates, site, r_.gate_pitch);
+#pragma unroll
+    for (int gate = 0; gate < 4; ++gate)
+      loaded[gate] = units_.Load(site.active & (gate < 3 || gates_ == 4), gates + gate * hidden_);
+    const int gate = thread_ % 4;
+    PrefetchIf((step + kPrefetchSteps < site.length) & (gate < gates_) & HasUnit(0),
+               gates + (GatesAhead() + gate * hidden_));
+    return site;
+  }
+
+  __device__ void StoreOutputs(const Site& site, const float (&h)[kCount],
+                               const float (&state)[kCount],
+                               float (&saved)[kCount][rnn::kSaved]) const {
+    const bool has_row = Exists(site);
+    const auto h_of = [&](int i) { return h[i]; };
+    for (int i = 0; i < kCount; ++i) {
+      if (site.active) State(site.chunk, i) = state[i];
+    }
+    units_.Store(has_row, Place(r_.y, site, hidden_), h_of);
+    units_.Store(has_row & (r_.cells != nullptr), Place(r_.cells, site, hidden_),
+                 [&](int i) { return site.active ? state[i] : 0; });
+    if (r_.save) {
+      T* gates = Place(r_.gates, site, r_.gate_pitch);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) rnn::EncodeSaved<T>(r_.cell, saved[i]);
+#pragma unroll
+      for (int value = 0; value < rnn::kSaved; ++value)
+        units_.Store(has_row, gates + value * hidden_,
+                     [&](int i) { return site.active ? saved[i][value] : 0; });
+    }
+    if (site.step == site.length - 1) units_.Store(true, r_.h + StateIndex(site.chunk, 0), h_of);
+  }
+
+  // Round n takes the product of round n - 1, and does step T - 1 - n. Round T only stores it.
+  template <bool kFirst>
+  __device__ void StepBackward(int round, int chunk, Grads& next) {
+    const Site site = next.site;
+    const bool last = site.active & (site.step == site.length - 1);
+    float* const h = r_.h + StateIndex(chunk, 0);
+    if (!kFirst) link_.SendShares(round, chunk);
+
+    rnn::CellSlopes<float> slopes[kCount];
+    float y_grad[kCount], state_grad[kCount], h_grad[kCount] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float saved[rnn::kSaved];
+      for (int value = 0; value < rnn::kSaved; ++value) saved[value] = next.saved[value][i];
+      rnn::DecodeSaved<T>(r_.cell, saved);
+      slopes[i] = rnn::CellSlopes<float>::Of<kRough>(r_.cell, saved);
+      for (float& slope : slopes[i].gates) Pin(slope);
+      Pin(slopes[i].into_state);
+      Pin(y_grad[i] = next.y[i] + next.h[i]);
+      Pin(state_grad[i] = State(chunk, i) + next.cells[i]);
+    }
+    const bool wraps = chunk + 1 == chunks_;
+    next = FetchGrads(round + wraps, wraps ? 0 : chunk + 1);
+    link_.Aim(round, chunk);
+    if (!kFirst) link_.ReceiveShares(round, chunk, Has(chunk, 0), h_grad);
+
+    float grads[rnn::kGateGrads][kCount], recurrent[4][kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float own[rnn::kGateGrads];
+      if (kScaled) h_grad[i] *= unscale_;
+      slopes[i].Apply(r_.cell, (last ? 0 : h_grad[i]) + y_grad[i], state_grad[i], own);
+      for (int gate = 0; gate < rnn::kGateGrads; ++gate)
+        grads[gate][i] = site.active & HasUnit(i) ? own[gate] : 0;
+      for (int gate = 0; gate < 4; ++gate) recurrent[gate][i] = grads[gate][i];
+      if (r_.cell == rnn::Cell::kGru) recurrent[2][i] = grads[3][i];
+    }
+    link_.PublishGrads(round, chunk, recurrent);
+
+    O* gate_grads = Place(r_.gate_grads, site, r_.grad_pitch);
+#pragma unroll
+    for (int gate = 0; gate < rnn::kGateGrads; ++gate)
+      units_.Store(Exists(site) & (site.step >= 0), gate_grads + gate * hidden_,
+                   [&](int i) { return grads[gate][i]; });
+    for (int i = 0; i < kCount; ++i) {
+      if (site.active) State(chunk, i) = state_grad[i];
+      for (int gate = 0; gate < rnn::kGateGrads; ++gate) grad_sums_[gate][i] += grads[gate][i];
+    }
+    units_.Store((site.step < 0) & (site.length > 0), h, [&](int i) { return h_grad[i]; });
+  }
+
+  __device__ Grads FetchGrads(int round, int chunk) const {
+    Grads grads{SiteOf(steps_ - 1 - round, chunk)};
+    const Site& site = grads.site;
+    const T* gates = Place(r_.gates, site, r_.gate_pitch);
+    const unsigned batch = batch_ + site.chunk * kChunkRows, position = site.position;
+    const T *y_grad = r_.y_grad.At(batch, position) + unit_,
+            *cells_grad = r_.cells_grad.At(batch, position) + unit_;
+#pragma unroll
+    for (int value = 0; value < rnn::kSaved; ++value)
+      grads.saved[value] = units_.Load(site.active, gates + value * hidden_);
+    grads.y = units_.Load(site.active, y_grad);
+    grads.cells = units_.Load(site.active, cells_grad);
+    grads.h =
+        units_.Load(site.active & (site.step == site.length - 1), r_.h + StateIndex(chunk, 0));
+    const bool wanted = site.active & (site.step >= kPrefetchSteps) & HasUnit(0);
+    const int quarter = thread_ % 4;
+    const int ahead =
+        (r_.reverse ? kPrefetchSteps : -kPrefetchSteps) * (kPacked ? int(r_.step_rows) : 1);
+    PrefetchIf(wanted, gates + (quarter * hidden_ - GatesAhead()));
+    PrefetchIf(wanted & (quarter == 0), gates + (4 * hidden_ - GatesAhead()));
+    PrefetchIf(wanted & (quarter == 1), y_grad + ahead * r_.y_grad.time_stride);
+    PrefetchIf(wanted & (quarter == 2) & (r_.cells_grad.time_stride != 0),
+               cells_grad + ahead * r_.cells_grad.time_stride);
+    return grads;
+  }
+
+  __device__ void StoreStates() const {
+    for (int chunk = 0; chunk < chunks_; ++chunk)
+      units_.Store(HasRow(chunk), r_.state + StateIndex(chunk, 0),
+                   [&](int i) { return State(chunk, i); });
+  }
+
+  const rnn::Recurrence<T, O>& r_;
+  Link link_;
+  const int thread_, row_, unit_;
+  const OwnUnits units_;
+  const int batch_;  // in the first chunk
+  const int rows_, chunks_, hidden_, steps_, gates_, time_rows_, batch_rows_;
+  const float unscale_;  // undoes the weights' scale
+  float* const states_;
+  Row* const own_rows_;
+  float grad_sums_[rnn::kGateGrads][kCount] = {};  // over all steps and chunks
+};
+
+// Looking up a packed batch's rows would cost the others up to a tenth, so it has code of its own.
+template <Precision kPrecision, bool kBackward, typename T, typename O, typename Link>
+__device__ __forceinline__ void RunCells(const rnn::Recurrence<T, O>& r, const Link& link,
+                                         const uint32_t* largest, int first, int rows) {
+  if (r.starts) {
+    CellWarp<T, O, kPrecision, Link, true>(r, link, largest, first, rows).template Run<kBackward>();
+  } else {
+    CellWarp<T, O, kPrecision, Link, false>(r, link, largest, first, rows)
+        .template Run<kBackward>();
+  }
+}
+
+}  // namespace seqfuse::gpu::persistent

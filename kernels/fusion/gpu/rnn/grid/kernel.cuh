@@ -1,0 +1,54 @@
+// The recurrence in one launch, forward and backward. plan.h divides the work, product.cuh
+// multiplies, cells.cuh does the rest, and link.cuh and exchange.cuh link the blocks.
+//
+// Forward, a step has one exchange: every block needs all of h. Backward, every block would need
+// the gradients of all gates, which are four times as many. So each multiplies only one gate's, and
+// a second, small exchange within its team completes the sums.
+#pragma once
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/rnn/common/cells.cuh"
+#include "kernels/fusion/gpu/rnn/grid/link.cuh"
+#include "kernels/fusion/gpu/rnn/grid/product.cuh"
+
+namespace seqfuse::gpu::persistent {
+
+// The grid is [blocks, groups].
+template <typename T, typename O, Precision kPrecision, int kUnits, bool kBackward>
+__global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
+    Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
+           const __grid_constant__ Buffers buffers) {
+  // Nobody waits for a block that has only padding, so it could fall behind and miss a round.
+  const int team = blockIdx.x - blockIdx.x % rnn::GatesOf(r.cell);
+  const bool publishes = blockIdx.x * kUnits < plan.tiles * plan.shape.TileUnits();
+  if (!publishes && !(kBackward && team * kUnits < r.hidden)) return;
+
+  const int rows = min(plan.group_rows, int(r.batch_size - blockIdx.y * plan.group_rows));
+  constexpr Precision kExchanged = ExchangedAs(kPrecision, kBackward);
+  Shared<kExchanged, kUnits>::InitialiseBarriers();
+  if (threadIdx.x < kProductThreads) {
+    ProductWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
+    warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
+  } else {
+    using Link = GridLink<kExchanged, kUnits>;
+    RunCells<kPrecision, kBackward>(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
+                                    buffers.largest, blockIdx.y * plan.group_rows, rows);
+  }
+}
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const Buffers& buffers, bool backward) {
+  const auto launch = [&](auto units) {
+    const auto kernel =
+        backward ? Kernel<T, O, kPrecision, units, true> : Kernel<T, O, kPrecision, units, false>;
+    const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(plan.shape.Threads()),
+                            size_t(plan.shared_bytes)};
+    LaunchCooperative(context, kernel, shape, r, plan, buffers);
+  };
+  if (plan.shape.units == 4) launch(std::integral_constant<int, 4>{});
+  if (plan.shape.units == 8) launch(std::integral_constant<int, 8>{});
+  if (plan.shape.units == 16) launch(std::integral_constant<int, 16>{});
+}
+
+}  // namespace seqfuse::gpu::persistent

@@ -1,0 +1,128 @@
+// What ties the cell warps to the product warps and to the other blocks, in a grid that exchanges
+// through L2. cells.cuh lists what a link does.
+#pragma once
+
+#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
+#include "kernels/fusion/gpu/rnn/common/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/grid/memory.cuh"
+
+namespace seqfuse::gpu::persistent {
+
+template <Precision kPrecision, int kBlockUnits>
+class GridLink {
+  static constexpr Shape kShape{kPrecision, kBlockUnits};
+
+ public:
+  static constexpr int kUnits = kBlockUnits, kCount = kShape.ThreadUnits(), kRows = kChunkRows;
+  static constexpr bool kWhole = false;
+
+  __device__ GridLink(const Plan& plan, const Buffers& buffers, int gates, int rows)
+      : plan_(plan),
+        shared_(plan),
+        slots_(plan, buffers),
+        thread_(threadIdx.x - kProductThreads),
+        row_(thread_ * kCount / kUnits),
+        unit_(blockIdx.x * kUnits + thread_ * kCount % kUnits),
+        rows_(rows),
+        gates_(gates),
+        several_(rows > kRows),
+        sums_(shared_.SumsOfCell(row_, thread_ % (kUnits / kCount))),
+        mailboxes_(buffers.mailboxes) {
+    slots_.first += Tiles::OffsetOf(row_, unit_);
+    // Lanes read rows in pairs and units in tiles, so the padding of both is published too.
+    const bool publishes =
+        Tiles::StartsWord(row_, unit_) && unit_ < plan.tiles * kShape.TileUnits();
+    published_rows_ = publishes ? rows - row_ / 2 * 2 : 0;
+    if (several_) shared_.Empty().Signal();
+  }
+
+  __device__ int Chunks() const { return (rows_ + kRows - 1) / kRows; }
+  __device__ float* States() const { return shared_.States(); }
+  __device__ Row* Rows() const { return shared_.Rows(); }
+
+  __device__ void Aim(int round, int chunk) { Pin(to_ = slots_.At(round, chunk)); }
+
+  __device__ void Gather(int, int, float (&sums)[kCount][4]) {
+    full_.Await();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) shared_.Gather(sums_ + 8 * i, sums[i]);
+    if (several_) shared_.Empty().Signal();
+  }
+
+  __device__ void Publish(int round, int chunk, const float (&h)[kCount]) const {
+    PublishPart(0, Publishes(chunk), h, round);
+    if (round > 0 && !several_) shared_.Empty().Signal();
+  }
+
+  __device__ void PublishGrads(int round, int chunk, const float (&grads)[4][kCount]) const {
+#pragma unroll
+    for (int gate = 0; gate < 4; ++gate)
+      PublishPart(gate, Publishes(chunk) & (gate < 3 || gates_ == 4), grads[gate], round);
+    if (round > 0 && !several_) shared_.Empty().Signal();
+  }
+
+  __device__ void SendShares(int round, int chunk) {
+    const int gate = gates_ == 4 ? blockIdx.x % 4 : blockIdx.x % 3;
+    uint32_t* first = Mailbox(chunk) - 3 * gate * kCells;  // this sender's at the team's first
+    Pin(first);
+    float shares[kCount][4];
+    Gather(round, chunk, shares);
+#pragma unroll
+    for (int at = 0; at < 4 * kCount; ++at) {
+      const int i = at % kCount, block = at / kCount;
+      StoreWordIf((chunk * kRows + row_ < rows_) & (block < 3 || gates_ == 4),
+                  first + 4 * block * kCells + i * kCellThreads,
+                  Tagged(shares[i][block], round & 1));
+    }
+  }
+
+  __device__ void ReceiveShares(int round, int chunk, bool wanted, float (&sums)[kCount]) const {
+    const uint32_t* from = Mailbox(chunk);
+    const uint32_t tag = round & 1;
+    uint32_t words[4 * kCount];
+    for (uint32_t& word : words) word = tag;
+    for (int retries = 0;; CountRetry(retries)) {
+      uint32_t stale = 0;
+#pragma unroll
+      for (int at = 0; at < 4 * kCount; ++at) {
+        LoadWordIf(wanted & (at < 3 * kCount || gates_ == 4), from + at * kCellThreads, words[at]);
+      }
+      for (uint32_t word : words) stale |= word ^ tag;
+      if (!__any_sync(~0u, stale & 1)) break;
+    }
+#pragma unroll
+    for (int at = 0; at < 4 * kCount; ++at) sums[at % kCount] += __uint_as_float(words[at] & ~1u);
+  }
+
+ private:
+  static constexpr int kCells = kRows * kUnits, kCellThreads = kShape.CellThreads();
+  using Tiles = Vector<kPrecision>;
+
+  __device__ bool Publishes(int chunk) const { return chunk * kRows < published_rows_; }
+
+  __device__ void PublishPart(int part, bool wanted, const float (&values)[kCount],
+                              int round) const {
+    Tiles::template Publish<kUnits / kCount>(to_ + part * slots_.part_bytes, wanted, values,
+                                             Tiles::TagBit(row_, unit_), TagOf(round));
+  }
+
+  // The mailboxes are [groups][chunks][blocks][4 senders][kCount][kCellThreads]. One slot is
+  // enough, since a block reads its mail before it publishes what the next mail is computed from.
+  __device__ uint32_t* Mailbox(int chunk) const {
+    const unsigned index = (blockIdx.y * plan_.chunks + chunk) * plan_.blocks + blockIdx.x;
+    return mailboxes_ + (index * 4 * kCells + thread_);
+  }
+
+  const Plan& plan_;
+  const Shared<kPrecision, kUnits> shared_;
+  Barrier full_ = Shared<kPrecision, kUnits>::Full();
+  Slots slots_;
+  const int thread_, row_, unit_, rows_, gates_;
+  const bool several_;  // chunks
+  int published_rows_;
+  const float4* const sums_;
+  uint32_t* const mailboxes_;
+  char* to_;
+};
+
+}  // namespace seqfuse::gpu::persistent

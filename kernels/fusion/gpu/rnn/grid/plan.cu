@@ -1,0 +1,83 @@
+#include <algorithm>
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
+
+namespace seqfuse::gpu::persistent {
+namespace {
+
+// Completes a plan that has its shape and its groups' rows. Returns false if it does not fit.
+bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
+  const Shape& shape = plan.shape;
+  plan.groups = CeilDiv(batch_size, plan.group_rows);
+  plan.chunks = CeilDiv(plan.group_rows, kChunkRows);
+  const int64_t states =
+      int64_t{plan.chunks} * kChunkRows * (shape.units * sizeof(float) + sizeof(Row));
+  const int64_t fixed = (1 + kWarps * shape.SumsPerWarp()) * sizeof(float4) + states;
+  const int tile_bytes = shape.Pieces() * kProductThreads * sizeof(uint2);
+  plan.shared_tiles = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
+  const int64_t bytes = fixed + int64_t{plan.shared_tiles} * tile_bytes;
+  plan.shared_bytes = bytes;
+  return bytes <= shared_limit;
+}
+
+}  // namespace
+
+double Plan::Cost() const {
+  struct Fit {
+    double latency, per_tile, least_per_chunk;
+  };
+  constexpr Fit kFits[] = {{1.05, 0.005, 0.8}, {0.95, 0.010, 0.88}, {1.2, 0.013, 0.9}};  // by units
+  const Fit& fit = kFits[shape.units / 8];
+  const double filled = std::min(1.0, double(group_rows) / kChunkRows);
+  const double passes = shape.precision == Precision::kFloat32 ? 2.5 : 1;
+  const double product = fit.per_tile * tiles * passes * (0.8 + 0.2 * filled);
+  if (chunks == 1) return fit.latency + product;
+  return std::max(fit.latency + product + 0.3,
+                  chunks * std::max(fit.least_per_chunk, product + 0.4));
+}
+
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
+                             int64_t hidden) {
+  const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
+  const int shared_limit = SharedLimit(device);
+  if (!DeviceAttribute(cudaDevAttrCooperativeLaunch, device)) return {};
+  if (batch_size < 1 || batch_size > (1 << 24) || hidden > (1 << 24)) return {};
+
+  std::optional<Plan> best;
+  const int gates = rnn::GatesOf(cell);
+  for (int units : {4, 8, 16}) {
+    Plan plan{{precision, units}};
+    plan.tiles = CeilDiv(hidden, plan.shape.TileUnits());
+    plan.warp_tiles = 2 * CeilDiv(plan.tiles, 2 * kWarps);
+    // The blocks fill every tile, and in the backward pass form teams with one block for each gate.
+    plan.blocks = CeilDiv(plan.tiles * plan.shape.TileUnits(), gates * units) * gates;
+    for (int groups = 1; groups <= processors / plan.blocks; ++groups) {
+      plan.group_rows = 2 * CeilDiv(batch_size, 2 * groups);
+      if (Complete(plan, batch_size, shared_limit) && (!best || plan.Cost() < best->Cost()))
+        best = plan;
+    }
+  }
+  return best;
+}
+
+}  // namespace seqfuse::gpu::persistent
+
+namespace seqfuse::gpu::wide {
+
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden) {
+  constexpr int kMostRows = 64;  // with more, cuBLAS's product is worth reading the weights for
+  const int64_t tiles = CeilDiv(hidden, 8 * kWarps);
+  if (batch_size < 1 || batch_size > kMostRows || tiles > kMostTiles) return {};
+  const int shared_tiles = std::max<int>(tiles - kRegisterTiles, 0);
+  const int bytes =
+      kThreads * (kSumPieces * sizeof(float4) + shared_tiles * kPieces * sizeof(float2));
+  const int blocks = rnn::GatesOf(cell) * CeilDiv(hidden, kColumns);
+  const bool fits = DeviceAttribute(cudaDevAttrCooperativeLaunch, device) &&
+                    blocks <= DeviceAttribute(cudaDevAttrMultiProcessorCount, device) &&
+                    bytes <= SharedLimit(device);
+  if (!fits) return {};
+  return Plan{int(tiles), bytes};
+}
+
+}  // namespace seqfuse::gpu::wide

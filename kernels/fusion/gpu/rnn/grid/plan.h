@@ -1,0 +1,104 @@
+// How a persistent launch divides a layer.
+//
+// The batch is split into groups, which never meet. A group's blocks each own `units` hidden units,
+// and hold their weights on chip. A block works through its group's rows in chunks of 16. Its
+// product warps share out the product's inner dimension in tiles, and its cell warps do the rest.
+#pragma once
+
+#include <optional>
+
+#include "kernels/funcs/core/arithmetic.h"
+#include "kernels/fusion/common/rnn/problem.h"
+
+namespace seqfuse::gpu::persistent {
+
+using rnn::Precision;
+
+inline constexpr int kWarps = 8;  // of the product
+inline constexpr int kProductThreads = 32 * kWarps;
+inline constexpr int kChunkRows = 16;
+inline constexpr int kWindow = 8;  // the tiles that a warp loads at once
+
+// What a block keeps about each row of the batch.
+struct Row {
+  int length;
+  float scale;  // see scales.cuh
+};
+
+// What h is exchanged in, or backward the gradients. Only h is sure to fit scaled float16.
+SEQFUSE_HOST_DEVICE constexpr Precision ExchangedAs(Precision precision, bool backward) {
+  return precision == Precision::kTf32 && !backward ? Precision::kFloat16 : precision;
+}
+
+// What follows from the exchange's precision and the number of units.
+struct Shape {
+  Precision precision;
+  int units;
+
+  SEQFUSE_HOST_DEVICE constexpr bool IsHalf() const {
+    return precision == Precision::kBFloat16 || precision == Precision::kFloat16;
+  }
+
+  // A tile is this many units of a chunk: 16 bytes for each lane.
+  SEQFUSE_HOST_DEVICE constexpr int TileUnits() const { return IsHalf() ? 16 : 8; }
+
+  // The 8-byte pieces of weights that a lane holds for a tile. TF32 weights are kept in 16 bits.
+  SEQFUSE_HOST_DEVICE constexpr int Pieces() const {
+    return precision == Precision::kTf32 ? units / 4 : units / 2;
+  }
+
+  // A warp keeps the weights of this many tiles in registers, which takes at most 64 a lane.
+  SEQFUSE_HOST_DEVICE constexpr int RegisterTiles() const {
+    return units == 4 ? kWindow : 32 / Pieces();
+  }
+
+  // A cell thread has this many neighbouring units of one row.
+  SEQFUSE_HOST_DEVICE constexpr int ThreadUnits() const { return units > 8 ? 2 : 1; }
+  SEQFUSE_HOST_DEVICE constexpr int CellThreads() const {
+    return kChunkRows * units / ThreadUnits();
+  }
+  SEQFUSE_HOST_DEVICE constexpr int Threads() const { return kProductThreads + CellThreads(); }
+
+  // Between rows of the warps' partial sums, in float4. The padding avoids bank conflicts.
+  SEQFUSE_HOST_DEVICE constexpr int SumPitch() const { return units + 2; }
+  SEQFUSE_HOST_DEVICE constexpr int SumsPerWarp() const { return kChunkRows * SumPitch(); }
+};
+
+struct Plan {
+  Shape shape;
+  int blocks;  // in a group
+  int groups;
+  int group_rows;
+  int chunks;        // in a group
+  int tiles;         // in all; warp w takes tiles w, w + kWarps and so on
+  int warp_tiles;    // the most that a warp takes, rounded up to an even number
+  int shared_tiles;  // of those, how many have their weights in shared memory
+  int shared_bytes;
+
+  // A step's rough duration in microseconds, fitted to the forward pass on Hopper.
+  double Cost() const;
+};
+
+// The fastest plan that fits the current device, if there is one. `precision` is the exchange's.
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
+                             int64_t hidden);
+
+}  // namespace seqfuse::gpu::persistent
+
+// The same for the kernel in wide/kernel.cuh.
+namespace seqfuse::gpu::wide {
+
+inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
+inline constexpr int kPieces = 7, kColumns = 8 * kPieces;   // of a block
+inline constexpr int kRegisterTiles = 12, kMostTiles = 27;  // of a warp
+inline constexpr int kSumPieces = 4;                        // whose sums shared memory has room for
+
+struct Plan {
+  int warp_tiles;
+  int shared_bytes;
+  int width;  // of the product, which the launch sets for its pass
+};
+
+std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden);
+
+}  // namespace seqfuse::gpu::wide

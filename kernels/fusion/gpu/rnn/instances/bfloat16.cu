@@ -1,3 +1,0 @@
-#include "kernels/fusion/gpu/rnn/persistent.cuh"
-
-SEQFUSE_INSTANTIATE_RNN(persistent, BFloat16, BFloat16, kBFloat16, const Buffers&, bool)

@@ -1,3 +1,0 @@
-#include "kernels/fusion/gpu/rnn/persistent.cuh"
-
-SEQFUSE_INSTANTIATE_RNN(persistent, Float16, Float16, kFloat16, const Buffers&, bool)

@@ -1,3 +1,0 @@
-#include "kernels/fusion/gpu/rnn/persistent.cuh"
-
-SEQFUSE_INSTANTIATE_RNN(persistent, float, BFloat16, kBFloat16, const Buffers&, bool)

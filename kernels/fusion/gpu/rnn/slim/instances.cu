@@ -1,0 +1,3 @@
+#include "kernels/fusion/gpu/rnn/slim/kernel.cuh"
+
+SEQFUSE_INSTANTIATE_RNN_BUT_FLOAT32(slim, const Buffers&)

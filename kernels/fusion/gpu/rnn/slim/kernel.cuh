@@ -1,0 +1,53 @@
+// The recurrence of a wide layer with a modest batch on Hopper, forward and backward. As in
+// grid/kernel.cuh, blocks exchange through L2, and backward a team completes the sums. But a block
+// has twice the units and takes half the rows at a time, so it loads half as much for its work, and
+// two crews of cell warps take turns.
+#pragma once
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/rnn/common/cells.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "kernels/fusion/gpu/rnn/slim/link.cuh"
+#include "kernels/fusion/gpu/rnn/slim/product.cuh"
+#endif
+
+namespace seqfuse::gpu::slim {
+
+// The grid is [blocks, groups].
+template <typename T, typename O, Precision kPrecision, bool kBackward>
+__global__ void __launch_bounds__(kThreads, 1)
+    Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
+           const __grid_constant__ Buffers buffers) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const Memory memory{plan, buffers};
+  const int first = blockIdx.y * plan.group_rows,
+            rows = min(plan.group_rows, int(r.batch_size - first));
+  memory.Initialise();
+  if (__shfl_sync(~0u, threadIdx.x / 32, 0) < kWarps) {
+    SetRegisters<Registers(kBackward), true>();
+    RunProduct<kPrecision, kBackward>(memory, r.seq_len, rows);
+  } else {
+    SetRegisters<256 - Registers(kBackward), false>();
+    using Link = SlimLink<kPrecision, kBackward>;
+    const Link link(memory, rows);
+    if (link.Chunks() > 0)
+      persistent::RunCells<kPrecision, kBackward>(r, link, buffers.largest, first, rows);
+  }
+#endif
+}
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
+                  const Buffers& buffers) {
+  const auto kernel =
+      plan.backward ? Kernel<T, O, kPrecision, true> : Kernel<T, O, kPrecision, false>;
+  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads), plan.SharedBytes()};
+  if (plan.clustered) {
+    LaunchClusters(context, kernel, shape, {kTeam, /*cooperative=*/true}, r, plan, buffers);
+  } else {
+    LaunchCooperative(context, kernel, shape, r, plan, buffers);
+  }
+}
+
+}  // namespace seqfuse::gpu::slim

@@ -1,0 +1,78 @@
+// How a slim launch divides a layer, and what a block holds. slim/memory.cuh explains the latter.
+//
+// The batch is split into groups, which never meet. A group's blocks each own 16 hidden units, and
+// work through the group's rows in strips. The product warps share out the inner dimension in
+// tiles.
+#pragma once
+
+#include <vector_types.h>
+
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
+
+namespace seqfuse::gpu::slim {
+
+using persistent::kProductThreads;
+using persistent::kWarps;
+using rnn::Precision;
+
+inline constexpr int kUnits = 16;  // of a block
+inline constexpr int kRows = 8;    // of a strip
+inline constexpr int kCrews = 2;   // of cell warps, which take the strips in turn
+inline constexpr int kCrewThreads = kRows * kUnits, kCellThreads = kCrews * kCrewThreads;
+inline constexpr int kThreads = kProductThreads + kCellThreads;
+inline constexpr int kTeam = 4;                         // the blocks that share a backward sum
+inline constexpr int kTileVectors = 8;                  // of weights, for a product thread
+inline constexpr int kFewestTiles = 2, kMostTiles = 7;  // of a warp
+inline constexpr int kSumPitch = kUnits + 1;
+
+// Of a product thread. A cell thread has the rest of 256.
+SEQFUSE_HOST_DEVICE constexpr int Registers(bool backward) { return backward ? 168 : 184; }
+
+// The weights that have room in them, beside the tiles, the sums and so on.
+SEQFUSE_HOST_DEVICE constexpr int RegisterVectors(int tiles, bool backward) {
+  const int room = Registers(backward) / 4 - (backward ? 15 : 13) - tiles;
+  return room < tiles * kTileVectors ? room : tiles * kTileVectors;
+}
+
+// What every block has at the start of its shared memory.
+struct Fixed {
+  float4 sums[kCrews][kWarps][kRows][kSumPitch];  // each warp's share of a unit's four sums
+  uint32_t mail[2][kTeam][kCellThreads];
+  uint64_t mail_bells[2][kCellThreads / 32];
+  uint64_t vacant[kCrews];
+};
+
+struct Plan {
+  bool backward;
+  int blocks;  // in a group
+  int groups, group_rows;
+  bool clustered;  // whether each team is a cluster
+
+  SEQFUSE_HOST_DEVICE int Strips() const { return (group_rows + kRows - 1) / kRows; }
+  SEQFUSE_HOST_DEVICE int Tiles() const { return blocks / 2; }
+  SEQFUSE_HOST_DEVICE int WarpTiles() const { return (Tiles() + kWarps - 1) / kWarps; }
+
+  // Of the weights that are not in registers.
+  SEQFUSE_HOST_DEVICE int SharedVectors() const {
+    return (WarpTiles() * kTileVectors - RegisterVectors(WarpTiles(), backward)) * kProductThreads;
+  }
+
+  // The strips, rounded up so that the crews have as many each.
+  SEQFUSE_HOST_DEVICE int PaddedRows() const {
+    return (Strips() + kCrews - 1) / kCrews * kCrews * kRows;
+  }
+
+  size_t SharedBytes() const {
+    return sizeof(Fixed) + SharedVectors() * sizeof(uint4) +
+           PaddedRows() * (kUnits * sizeof(float) + sizeof(persistent::Row));
+  }
+
+  // As `persistent::Plan::Cost`.
+  double Cost() const;
+};
+
+// A plan, if the device runs Hopper's own instructions and the layer fits.
+std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
+                             bool backward);
+
+}  // namespace seqfuse::gpu::slim
