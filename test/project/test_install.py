@@ -148,7 +148,7 @@ def test_the_sdist_has_every_source_file(source, tmp_path):
     (sdist,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
-    assert "kernels/funcs/context.h" in needed
+    assert "kernels/funcs/core/context.h" in needed
     assert set(needed) - packed == set()
 
 

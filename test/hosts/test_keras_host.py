@@ -154,7 +154,7 @@ def test_the_other_backends(backend):
         "-q",
         "--host=keras",
         __file__,
-        ROOT / "test/test_keras_masks.py",
+        ROOT / "test/hosts/test_keras_masks.py",
         *ops,
         "-k",
         chosen,

@@ -46,7 +46,7 @@ def launch(host, folder, *script):
 def test_ops_on_tensors_split_by_batch_or_by_heads(host, tmp_path):
     if runners.require_host(host).__version__.startswith("2.6.") and host == "paddle":
         pytest.skip("Paddle 2.6 cannot turn a distributed tensor into a local one")
-    assert "all agree" in launch(host, tmp_path, ROOT / "test" / "sharded_ranks.py", host)
+    assert "all agree" in launch(host, tmp_path, ROOT / "test/hosts/sharded_ranks.py", host)
 
 
 @each_host

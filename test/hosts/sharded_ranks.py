@@ -5,7 +5,7 @@ import sys
 import warnings
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).with_name("legacy_test")))
+sys.path.insert(0, str(Path(__file__).parent.with_name("legacy_test")))
 
 import numpy as np
 import pytest
