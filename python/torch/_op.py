@@ -22,6 +22,12 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KERNEL_DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
 _MIXABLE = (torch.float16, torch.bfloat16, torch.float32)
 
+# A copy that stays one. The compiler would drop `clone`, and save the original.
+_HELPERS = torch.library.Library("seqfuse_autograd", "DEF")
+_HELPERS.define("copy(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+_HELPERS.impl("copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("seqfuse_autograd::copy", torch.empty_like, lib=_HELPERS)
+
 
 class Op:
     by_name: ClassVar[dict[str, Op]] = {}
@@ -57,7 +63,11 @@ class Op:
         def save(ctx: Any, inputs: Any, output: Any) -> None:
             outputs = [output] if self._single else list(output)
             for index in self._visible_sources:  # a program may change these in place
-                outputs[index] = None if outputs[index] is None else outputs[index].clone()
+                outputs[index] = (
+                    None
+                    if outputs[index] is None
+                    else torch.ops.seqfuse_autograd.copy(outputs[index])
+                )
             self.save(ctx, inputs[:count], inputs[count:], outputs)
 
         def backward(ctx: Any, *grads: Any) -> Any:

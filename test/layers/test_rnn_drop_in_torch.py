@@ -206,13 +206,15 @@ def test_graph_tools(eager, kind, tool):
     assert runs_seqfuse(ours, x)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_model_may_change_y_in_place(eager, backend):
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("whole", [False, True], ids=["layer", "model"])
+def test_a_compiled_model_may_change_y_in_place(eager, backend, whole):
     x, results = tokens("GRU", eager.place).requires_grad_(), []
     for inplace, layer in zip([True, False], pair("GRU", 4, 6, device=eager.place), strict=True):
-        model = torch.nn.Sequential(Net(layer), torch.nn.ReLU(inplace))
         torch.compiler.reset()
-        y = torch.compile(model, backend=backend)(x)
+        net = Net(layer) if whole else torch.compile(Net(layer), backend=backend)
+        model = torch.nn.Sequential(net, torch.nn.ReLU(inplace))
+        y = (torch.compile(model, backend=backend) if whole else model)(x)
         results.append(torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]))
     assert_same(*results, 1e-4)
 
