@@ -140,6 +140,7 @@ def widened(tensor: Any) -> Any:
 
 def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
     """Before the last axis. A static program lacks it for float16 on the CPU."""
-    if paddle.in_dynamic_mode():
-        return tensor.unsqueeze(axis)
-    return tensor.reshape([*[0] * axis, 1, tensor.shape[axis]])  # 0 keeps a size
+    with without_autocast():  # which would cast it
+        if paddle.in_dynamic_mode():
+            return tensor.unsqueeze(axis)
+        return tensor.reshape([*[0] * axis, 1, tensor.shape[axis]])  # 0 keeps a size
