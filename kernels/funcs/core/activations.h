@@ -7,7 +7,7 @@
 #include "kernels/funcs/core/half.h"
 
 #ifdef __CUDACC__
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/math.cuh"
 #endif
 
 namespace seqfuse {

@@ -1,18 +1,13 @@
 #include "kernels/funcs/core/context.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "kernels/funcs/core/any_pointer.h"
 #include "kernels/funcs/core/gpu_runtime.h"
+#include "kernels/funcs/core/options.h"
 
 namespace seqfuse {
-
-bool EnvironmentFlag(const char* name) {
-  const char* value = std::getenv(name);
-  return value && *value && std::strcmp(value, "0") != 0;
-}
 
 void* Context::WorkspaceBytes(int64_t bytes) {
   void* data = AllocateWorkspace(std::max<int64_t>(bytes, 1));
@@ -31,13 +26,12 @@ void Context::Fill(void* data, int byte, int64_t bytes) const {
 }
 
 void Context::Poison(void* data, int64_t bytes) const {
-  static const bool enabled = EnvironmentFlag("SEQFUSE_POISON");
+  static const bool enabled = Options::Get().poison;
   if (enabled) Fill(data, 0xff, bytes);  // NaN in every floating-point type
 }
 
 bool Context::ChecksIndices() const {
-  return device.kind == Device::kCpu ||
-         (EnvironmentFlag("SEQFUSE_CHECK") && !gpu::IsCapturing(stream));
+  return device.kind == Device::kCpu || (Options::Get().check && !gpu::IsCapturing(stream));
 }
 
 std::vector<int64_t> Context::ReadIndices(const Tensor& indices) const {

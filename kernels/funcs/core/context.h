@@ -69,7 +69,4 @@ class SEQFUSE_API Context {
   int64_t held_ = 0;  // workspaces
 };
 
-// Whether the environment variable is set to something other than "" or "0".
-bool EnvironmentFlag(const char* name);
-
 }  // namespace seqfuse

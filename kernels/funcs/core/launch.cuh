@@ -72,24 +72,24 @@ void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchS
 }
 
 // Returns when the stream's previous kernel has ended and its writes can be read.
-__device__ __forceinline__ void AwaitPreviousKernel() {
+__device__ __forceinline__ void GridDependencySync() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Once every block has called this or ended, a kernel from LaunchEarly may start.
-__device__ __forceinline__ void LetNextKernelStart() {
+// Once every block has called this or ended, a kernel from LaunchDependent may start.
+__device__ __forceinline__ void LaunchDependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// For a kernel that calls AwaitPreviousKernel before it touches what that one writes. On Hopper its
+// For a kernel that calls GridDependencySync before it touches what that one writes. On Hopper its
 // start overlaps that one's end.
 template <typename... Parameters, typename... Arguments>
-void LaunchEarly(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
-                 const Arguments&... arguments) {
+void LaunchDependent(const Context& context, void (*kernel)(Parameters...),
+                     const LaunchShape& shape, const Arguments&... arguments) {
   constexpr int kFirstDriver = 12030;  // whose graphs can hold such a launch
   int driver;
   Check(cudaDriverGetVersion(&driver), "asking for the driver's version");

@@ -3,7 +3,7 @@
 #include <omp.h>
 #include <pthread.h>
 
-#include <cstdlib>
+#include "kernels/funcs/core/options.h"
 
 namespace seqfuse::cpu {
 namespace {
@@ -16,15 +16,7 @@ bool forked = false;
 
 int ThreadCount(const Context& context) {
   if (forked) return 1;
-  if (const char* text = std::getenv("SEQFUSE_NUM_THREADS"); text && *text) {
-    char* end;
-    const long count = std::strtol(text, &end, 10);
-    if (*end || count < 1 || count > 4096) {
-      throw ValueError("SEQFUSE_NUM_THREADS must be a whole number from 1 to 4096, but is '", text,
-                       "'");
-    }
-    return count;
-  }
+  if (const int threads = Options::Get().threads) return threads;
   return context.threads > 0 ? context.threads : omp_get_num_procs();
 }
 

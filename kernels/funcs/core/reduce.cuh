@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kSumThreads)
     SumPartialsKernel(const T* partials, int64_t rows, int64_t width,
                       const __grid_constant__ SumTargets<kCount> targets) {
   __shared__ T sums[kSumThreads];
-  AwaitPreviousKernel();
+  GridDependencySync();
   const FloatPointer& target = targets.vectors[blockIdx.y];
   if (!target) return;
   const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -61,7 +61,7 @@ void SumPartials(const Context& context, const T* partials, int64_t rows, int64_
   const int columns = rows > 256 ? 8 : kWarpSize;
   const int shares = std::clamp<int64_t>(CeilDiv(rows, 8), 1, kSumThreads / columns);
   const LaunchShape shape{dim3(CeilDiv(width, columns), kCount), dim3(columns, shares)};
-  LaunchEarly(context, SumPartialsKernel<T, kCount>, shape, partials, rows, width, targets);
+  LaunchDependent(context, SumPartialsKernel<T, kCount>, shape, partials, rows, width, targets);
 }
 
 }  // namespace seqfuse::gpu

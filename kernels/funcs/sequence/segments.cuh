@@ -8,8 +8,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
+#include "kernels/funcs/core/options.h"
 #include "kernels/funcs/sequence/spans.h"
 
 namespace seqfuse::gpu {
@@ -22,7 +22,8 @@ struct Segments {
   // The GPU runs `resident` blocks at once. Cutting pays from about `least` segments on.
   static Segments Plan(const Spans& spans, int64_t heads, int chunk, int resident, double least) {
     const int64_t chunks = std::max<int64_t>(CeilDiv(spans.seq_len, chunk), 1);
-    if (const int64_t forced = ForcedChunks()) return {spans, forced * chunk, forced * chunk};
+    if (const int64_t forced = Options::Get().segment_chunks)
+      return {spans, forced * chunk, forced * chunk};
     const int64_t rows = std::max<int64_t>((spans.bounds ? 1 : spans.count) * heads, 1);
     // The chain is serial, so there are no more segments than chunks in one.
     const int64_t most = std::clamp<int64_t>(resident / rows, 1, std::sqrt(chunks));
@@ -46,16 +47,6 @@ struct Segments {
 
  private:
   static constexpr int kShortest = 128;  // tokens
-
-  // SEQFUSE_SEGMENT_CHUNKS lets tests cut short sequences.
-  static int64_t ForcedChunks() {
-    const char* text = std::getenv("SEQFUSE_SEGMENT_CHUNKS");
-    if (!text || !*text) return 0;
-    char* end;
-    const int64_t chunks = std::strtoll(text, &end, 10);
-    if (!*end && chunks > 0 && chunks < (int64_t{1} << 40)) return chunks;
-    throw ValueError("SEQFUSE_SEGMENT_CHUNKS must be a positive integer, but is '", text, "'");
-  }
 };
 
 }  // namespace seqfuse::gpu

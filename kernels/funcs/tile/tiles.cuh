@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/funcs/core/aligned_vector.h"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 
 namespace seqfuse::gpu {
@@ -91,17 +91,17 @@ struct Tile {
   }
 
   // Matrix number `index`, or with T its transpose.
-  __device__ Left AsLeft(int index = 0) const { return {LoadMatrices<false>(Downwards(index))}; }
-  __device__ Left AsLeftT(int index = 0) const { return {LoadMatrices<true>(Across(index))}; }
-  __device__ Right AsRight(int index = 0) const { return {LoadMatrices<false>(Across(index))}; }
-  __device__ Right AsRightT(int index = 0) const { return {LoadMatrices<true>(Downwards(index))}; }
+  __device__ Left AsLeft(int index = 0) const { return {Ldmatrix<false>(Downwards(index))}; }
+  __device__ Left AsLeftT(int index = 0) const { return {Ldmatrix<true>(Across(index))}; }
+  __device__ Right AsRight(int index = 0) const { return {Ldmatrix<false>(Across(index))}; }
+  __device__ Right AsRightT(int index = 0) const { return {Ldmatrix<true>(Downwards(index))}; }
 
   __device__ void Store(const Left& left, int index = 0) const {
-    StoreMatrices<false>(Downwards(index), left.words);
+    Stmatrix<false>(Downwards(index), left.words);
   }
 
   __device__ void StoreT(const Left& left, int index = 0) const {
-    StoreMatrices<true>(Across(index), left.words);
+    Stmatrix<true>(Across(index), left.words);
   }
 
  private:

@@ -51,7 +51,7 @@ class Task {
  private:
   void PrepareTurn(const rope::Token& token) {
     for (int64_t pair = 0; pair < params_.pairs; ++pair) {
-      const seqfuse::Turn<Acc> turn = params_.TurnOf<Acc>(token, pair);
+      const seqfuse::Rotation<Acc> turn = params_.TurnOf<Acc>(token, pair);
       const int64_t a = params_.ChannelA(pair), b = params_.ChannelB(pair);
       keep_[a] = turn.keep_a;
       keep_[b] = turn.keep_b;
@@ -69,7 +69,7 @@ class Task {
     }
     Load(part.source, token, head, loaded_);
     if (part.weight && !params_.backward) Normalise(loaded_, weights_ + index * size_);
-    if (part.turned) Turn(loaded_, turned_);
+    if (part.turned) Rotation(loaded_, turned_);
     Acc* result = part.turned ? turned_ : loaded_;
     if (part.weight && params_.backward) {
       Load(part.input, token, head, input_);
@@ -89,7 +89,7 @@ class Task {
     }
   }
 
-  void Turn(const Acc* x, Acc* y) const {
+  void Rotation(const Acc* x, Acc* y) const {
     const int64_t pairs = params_.pairs;
     const auto turn = [&](int64_t a, int64_t b) {
       y[a] = x[a] * keep_[a] + x[b] * cross_[a];

@@ -1,16 +1,16 @@
 // The stages that turn the user's state into W and back, at the ends of each sequence.
 #pragma once
 
-#include "kernels/funcs/core/turn.h"
+#include "kernels/funcs/core/rotation.h"
 #include "kernels/fusion/common/mamba3/work.h"
 
 namespace seqfuse::mamba3 {
 
 template <typename Acc>
-SEQFUSE_HOST_DEVICE Turn<Acc> TurnBy(double angle, bool backward) {
+SEQFUSE_HOST_DEVICE Rotation<Acc> TurnBy(double angle, bool backward) {
   Acc sine, cosine;
   SinCos(angle, sine, cosine);
-  return Turn<Acc>::Of(cosine, cosine, sine, sine, backward);
+  return Rotation<Acc>::Of(cosine, cosine, sine, sine, backward);
 }
 
 template <typename Acc>
@@ -30,7 +30,7 @@ SEQFUSE_HOST_DEVICE Pair<Acc> PairOf(const Problem& p, const StateView& view, in
 // q or k with its bias, and turned.
 template <typename Acc>
 SEQFUSE_HOST_DEVICE Pair<Acc> Turned(const Problem& p, const TokenView& view, const TokenView& bias,
-                                     const Site& site, int64_t pair, const Turn<Acc>& turn) {
+                                     const Site& site, int64_t pair, const Rotation<Acc>& turn) {
   const Pair<Acc> own = PairOf<Acc>(p, view, p.InGroup(site), pair),
                   shift = PairOf<Acc>(p, bias, site, pair);
   Pair<Acc> sum{own.a + shift.a, own.b + shift.b};

@@ -44,8 +44,8 @@ struct General : Work<Acc> {
     return (site.batch * this->seq_len + site.step) * this->heads + site.head;
   }
 
-  SEQFUSE_HOST_DEVICE Turn<Acc> TurnAt(const Place& at, int64_t step, int64_t pair,
-                                       bool backward) const {
+  SEQFUSE_HOST_DEVICE Rotation<Acc> TurnAt(const Place& at, int64_t step, int64_t pair,
+                                           bool backward) const {
     if (pair >= this->angles) return {1, 1, 0, 0};
     const int64_t slot = this->spans.FirstSlot(at.sequence, kChunk) + (step - at.first) / kChunk;
     return TurnBy<Acc>(chunk_theta[(slot * this->heads + at.head) * this->angles + pair] +
@@ -114,7 +114,7 @@ struct PrepareTokens {
       const Site site = at.At(step);
       const int64_t index = w.Index(site);
       for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
-        const Turn<Acc> turn = w.TurnAt(at, step, pair, false);
+        const Rotation<Acc> turn = w.TurnAt(at, step, pair, false);
         w.SetPair(w.q + index * w.key_dim, pair, Turned(w, in.q, in.q_bias, site, pair, turn));
         w.SetPair(w.k + index * w.key_dim, pair, Turned(w, in.k, in.k_bias, site, pair, turn));
       }
@@ -182,7 +182,7 @@ struct FinishTokens {
 
       Acc ending = 0, turn_dt = 0;
       for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
-        const Turn<Acc> back = w.TurnAt(at, step, pair, true);
+        const Rotation<Acc> back = w.TurnAt(at, step, pair, true);
         const Pair<Acc> query = w.PairIn(q, pair), key = w.PairIn(k, pair);
         // Returns the gradient through W, before it is turned back.
         const auto finish = [&](const TokenView& parts, Acc* bias, Acc scale,

@@ -30,7 +30,7 @@ SEQFUSE_HOST_DEVICE constexpr int RecurrentGrad(Cell cell, int gate) {
 template <bool kRough, typename Acc>
 SEQFUSE_HOST_DEVICE Acc Squash(Acc x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (kRough) return gpu::RoughTanh(x);
+  if constexpr (kRough) return gpu::TanhApprox(x);
 #endif
   return Tanh(x);
 }

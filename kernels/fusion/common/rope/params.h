@@ -15,7 +15,7 @@
 #include <cmath>
 
 #include "kernels/funcs/core/any_pointer.h"
-#include "kernels/funcs/core/turn.h"
+#include "kernels/funcs/core/rotation.h"
 #include "kernels/funcs/sequence/packed_sequences.h"
 
 namespace seqfuse::rope {
@@ -164,7 +164,7 @@ struct Params : LeanParams {
 
   // A bad position gives NaN.
   template <typename Acc>
-  SEQFUSE_HOST_DEVICE Turn<Acc> TurnOf(const Token& token, int64_t pair) const {
+  SEQFUSE_HOST_DEVICE Rotation<Acc> TurnOf(const Token& token, int64_t pair) const {
     int64_t start;
     if (!positions.Start(token, start)) return {NAN, NAN, NAN, NAN};
     const int64_t position = positions.Of(token, pair, start);
@@ -182,7 +182,7 @@ struct Params : LeanParams {
       sin_b = sin_a *= static_cast<Acc>(scale);
       cos_b = cos_a *= static_cast<Acc>(scale);
     }
-    return Turn<Acc>::Of(cos_a, cos_b, sin_a, sin_b, backward);
+    return Rotation<Acc>::Of(cos_a, cos_b, sin_a, sin_b, backward);
   }
 };
 

@@ -8,6 +8,8 @@
 // use the same rounded operands, so paths that do not cross a token cancel to float32's precision.
 #pragma once
 
+#include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/mamba3/chunk.cuh"
 
 namespace seqfuse::gpu::mamba3 {
@@ -70,7 +72,7 @@ class Retreater {
       shared_.terms.factor[2 + i / kChunk][i % kChunk] = 0;
     block_.Enter(carry_);
     for (int chunk = last;; --chunk) {
-      AwaitCopies();
+      CpAsyncWaitAll();
       __syncthreads();
       // Stores come in two lots, since a burst of them stalls the warps.
       const bool flushes = whole && chunk < last,
@@ -83,7 +85,7 @@ class Retreater {
       if (fetches) FetchValues(chunk - kPipelined);
       if (!kPipelined || chunk < 0) swap_keys();
       if (chunk < 0) break;
-      if (!kPipelined && fetches) AwaitCopies(), __syncthreads();
+      if (!kPipelined && fetches) CpAsyncWaitAll(), __syncthreads();
       Stage& stage = StageOf(chunk);
       const Weights& weights = shared_.weights[chunk & 1];
       float theta[kCount], steps[kCount];
@@ -104,7 +106,7 @@ class Retreater {
                                                                weights.from_start);
       };
 
-      PublishOperands();
+      FenceProxyAsync();
       __syncthreads();
       if (!whole) {
         retreat();
@@ -116,12 +118,12 @@ class Retreater {
           score_grads.SetProduct<T, 1>(&stage.out, &stage.v);
       out.SetProduct<T, kCount>(stage.q, stage.state),
           v_grad.SetProduct<T, kCount>(stage.k, shared_.grad);
-      CloseProducts();
+      WarpgroupCommitBatch();
       retreat();
-      Patch::Await(out, v_grad, scores, score_grads);
+      Patch::Wait(out, v_grad, scores, score_grads);
       if (!Patch::IsAboveDiagonal()) Mix(weights, scores, score_grads);
 
-      PublishOperands();
+      FenceProxyAsync();
       __syncthreads();
       FinishValues(stage, weights, out, v_grad);
       FinishKeys(stage, weights);
@@ -204,9 +206,9 @@ class Retreater {
     Patch::Open(out, v_grad);
     out.AddProduct<T, false>(shared_.mixed, stage.v);
     v_grad.AddProduct<T, true>(shared_.mixed, stage.out);
-    CloseProducts();
+    WarpgroupCommitBatch();
     const Patch out_grad = Patch::Load<T>(stage.out), slopes = Patch::Load<T>(stage.z);
-    Patch::Await(out, v_grad);
+    Patch::Wait(out, v_grad);
     v_grad.Store<T>(shared_.v_grad);
     const float2 ending = out.RowDots(out_grad), starting = v_grad.RowDots(v);
     Patch::StoreRows({ending.x - starting.x, ending.y - starting.y},

@@ -3,6 +3,8 @@
 // channels.
 #pragma once
 
+#include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/funcs/sequence/segments.cuh"
 #include "kernels/fusion/common/mamba3/ends.h"
 #include "kernels/fusion/gpu/mamba3/weights.cuh"
@@ -22,7 +24,7 @@ struct ChunkedParams {
 };
 
 // Only Hopper has the shared memory to load one chunk during another.
-inline constexpr bool kPipelined = kHasWarpgroups;
+inline constexpr bool kPipelined = kHasWgmma;
 
 // What passes from chunk to chunk: a warp's part of W or of its gradient, and its pairs' theta.
 template <int kDim>
@@ -101,7 +103,7 @@ class Block {
                                         int index = 0) const {
     const Pieces pieces = PiecesOf(stream, chunk, index);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) CopyAsync(Own(panel, i), pieces.at[i], pieces.exist[i]);
+    for (int i = 0; i < kOwn; ++i) CpAsync(Own(panel, i), pieces.at[i], pieces.exist[i]);
   }
 
   // A thread writes out the very pieces that it fetches, so it needs no barrier between the two.
@@ -128,7 +130,7 @@ class Block {
   __device__ __forceinline__ void FetchWeights(int chunk, Weights& weights) const {
     const uint4* from = reinterpret_cast<const uint4*>(weights_ + chunk * w.heads) + threadIdx.x;
     if (threadIdx.x < sizeof(Weights) / 16)
-      CopyAsync(reinterpret_cast<uint4*>(&weights) + threadIdx.x, from, true);
+      CpAsync(reinterpret_cast<uint4*>(&weights) + threadIdx.x, from, true);
   }
 
   // The checkpoint before a chunk lies where the chunk before has its tokens in `saved`. It is an
@@ -151,12 +153,12 @@ class Block {
     if (StartsSequence(chunk)) return;
     const uint4* from = Saved(chunk - 1);
     if (threadIdx.x < kThreads / 4)
-      CopyAsync(theta + 4 * threadIdx.x, from + kStateVectors + threadIdx.x, true);
+      CpAsync(theta + 4 * threadIdx.x, from + kStateVectors + threadIdx.x, true);
     if (!state) return;
     from += Own(*state, 0) - state->vectors;
 #pragma unroll
     for (int i = 0; i < kCount * kOwn; ++i)
-      CopyAsync(Own(state[i / kOwn], i % kOwn), from + i * kThreads, true);
+      CpAsync(Own(state[i / kOwn], i % kOwn), from + i * kThreads, true);
   }
 
   __device__ float ThetaBefore(int chunk, int strip, const float* fetched) const {
@@ -195,7 +197,7 @@ class Block {
 #pragma unroll
       for (int strip = 0; strip < kCount; ++strip) {
         const float* own = summary + (1 + 17 * strip) * kThreads;
-        const Turn<float> turn = TurnBy<float>(carry.theta[strip], false);
+        const Rotation<float> turn = TurnBy<float>(carry.theta[strip], false);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           Pair<float> added{own[2 * i * kThreads], own[(2 * i + 1) * kThreads]};

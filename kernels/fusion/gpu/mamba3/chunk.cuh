@@ -7,6 +7,7 @@
 // where kept[s] = exp(c[last] - c[s]) factor[s]. No exponent is positive unless adt is.
 #pragma once
 
+#include "kernels/funcs/ptx/math.cuh"
 #include "kernels/fusion/gpu/mamba3/block.cuh"
 
 namespace seqfuse::gpu::mamba3 {
@@ -59,7 +60,7 @@ class Turner {
 
   __device__ __forceinline__ void Apply(int strip, int i, Pair<float>& pair, bool backward) const {
     const float sine = sines_[strip][i], cosine = cosines_[strip][i];
-    Turn<float>::Of(cosine, cosine, sine, sine, backward).Apply(pair.a, pair.b);
+    Rotation<float>::Of(cosine, cosine, sine, sine, backward).Apply(pair.a, pair.b);
   }
 
   template <bool kTurns>

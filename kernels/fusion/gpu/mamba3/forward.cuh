@@ -3,6 +3,8 @@
 // A chunk has three phases with a barrier before each, and the next chunk loads meanwhile.
 #pragma once
 
+#include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/mamba3/chunk.cuh"
 
 namespace seqfuse::gpu::mamba3 {
@@ -48,12 +50,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   Carry<kDim> carry;
   block.Enter(carry);
   for (int chunk = 0;; ++chunk) {
-    AwaitCopies();
+    CpAsyncWaitAll();
     __syncthreads();
     if (emits && chunk > 0) block.Flush(kY, chunk - 1, stage_of(chunk - 1)->z);
     if (chunk == chunks) break;
     if (kPipelined ? chunk + 1 < chunks : chunk > 0) fetch(chunk + kPipelined);
-    if (!kPipelined && chunk > 0) AwaitCopies(), __syncthreads();
+    if (!kPipelined && chunk > 0) CpAsyncWaitAll(), __syncthreads();
     const Weights& weights = shared.weights[chunk & 1];
     auto& stage = *stage_of(chunk);
     float theta[kCount], steps[kCount];
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       carry.state.template AddProduct<T, true, false, true>(stage.v, stage.k, weights.kept);
     };
 
-    PublishOperands();
+    FenceProxyAsync();
     __syncthreads();
     if (!emits) {
       advance();
@@ -82,22 +84,22 @@ __global__ void __launch_bounds__(kThreads, 1)
     Patch::Open(out, scores);
     scores.SetProduct<T, kCount>(stage.q, stage.k);
     out.SetProduct<T, kCount>(stage.q, shared.state);
-    CloseProducts();
+    WarpgroupCommitBatch();
     advance();
-    Patch::Await(out, scores);
+    Patch::Wait(out, scores);
     if (!Patch::IsAboveDiagonal())
       Mixing(weights).Of(scores, direct).template Store<T>(shared.mixed);
     out.ScaleRows(weights.from_start);
 
-    PublishOperands();
+    FenceProxyAsync();
     __syncthreads();
     Patch::Open(out);
     out.AddProduct<T, false>(shared.mixed, stage.v);
-    CloseProducts();
+    WarpgroupCommitBatch();
     Patch gates = Patch::Load<T>(stage.z);
 #pragma unroll
     for (int i = 0; i < 16; ++i) gates[i] = Gate<float>(gates[i]).value;
-    Patch::Await(out);
+    Patch::Wait(out);
 #pragma unroll
     for (int i = 0; w.in.z && i < 16; ++i) out[i] *= gates[i];
     out.Store<T>(stage.z);

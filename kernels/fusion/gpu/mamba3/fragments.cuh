@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/ptx/warpgroup.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/funcs/tile/tiles.cuh"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 
@@ -33,14 +33,14 @@ struct StripWords {
   // The warp's strip of the panel.
   template <bool kTransposed>
   __device__ static StripWords Load(Panel& panel) {
-    const uint4 low = LoadMatrices<kTransposed>(Own(panel, 0)),
-                high = LoadMatrices<kTransposed>(Own(panel, 2));
+    const uint4 low = Ldmatrix<kTransposed>(Own(panel, 0)),
+                high = Ldmatrix<kTransposed>(Own(panel, 2));
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
   __device__ void Store(Panel& panel) const {
-    StoreMatrices<false>(Own(panel, 0), {words[0], words[1], words[2], words[3]});
-    StoreMatrices<false>(Own(panel, 2), {words[4], words[5], words[6], words[7]});
+    Stmatrix<false>(Own(panel, 0), {words[0], words[1], words[2], words[3]});
+    Stmatrix<false>(Own(panel, 2), {words[4], words[5], words[6], words[7]});
   }
 
   template <typename T>
@@ -169,7 +169,7 @@ __device__ __forceinline__ float ColumnSum(float value) {
 // A warp's 16 rows and 32 columns in float32. Each half of the columns is a warpgroup's.
 //
 // A product may still be under way when its call returns. It comes between `Open` and
-// `CloseProducts`, and its result is there after `Await`.
+// `WarpgroupCommitBatch`, and its result is there after `Wait`.
 struct Patch {
   Square squares[2];
 
@@ -200,23 +200,23 @@ struct Patch {
 
   template <typename... Patches>
   __device__ __forceinline__ static void Open(Patches&... patches) {
-    (patches.PinAll(), ...), OpenProducts();
+    (patches.PinAll(), ...), WarpgroupArrive();
   }
 
   template <typename... Patches>
-  __device__ __forceinline__ static void Await(Patches&... patches) {
-    AwaitProducts(), (patches.PinAll(), ...);
+  __device__ __forceinline__ static void Wait(Patches&... patches) {
+    WarpgroupWait(), (patches.PinAll(), ...);
   }
 
   // Sets it to `left` times the transpose of `right`, which are kPanels wide.
   template <typename T, int kPanels>
   __device__ __forceinline__ void SetProduct(Panel* left, Panel* right) {
-    if constexpr (kHasWarpgroups) {
-      const Operand a = Operand::Of(left), b = Operand::Of(right, 32 * Half());
+    if constexpr (kHasWgmma) {
+      const SmemDescriptor a = SmemDescriptor::Of(left), b = SmemDescriptor::Of(right, 32 * Half());
 #pragma unroll
       for (int i = 0; i < kPanels * kBlocks; ++i) {
         const int row = i / kBlocks * 64, column = i % kBlocks * 16;
-        StartProduct<T, false, false>(*this, a.At(row, column), b.At(row, column), i > 0);
+        Wgmma<T, false, false>(*this, a.At(row, column), b.At(row, column), i > 0);
       }
     } else {
       *this = {};
@@ -235,12 +235,13 @@ struct Patch {
   // diagonal.
   template <typename T, bool kTransposed>
   __device__ __forceinline__ void AddProduct(Panel& lower, Panel& right) {
-    if constexpr (kHasWarpgroups) {
-      const Operand a = Operand::Of(&lower), b = Operand::Of(&right, 0, 32 * Half());
+    if constexpr (kHasWgmma) {
+      const SmemDescriptor a = SmemDescriptor::Of(&lower),
+                           b = SmemDescriptor::Of(&right, 0, 32 * Half());
 #pragma unroll
       for (int inner = 0; inner < 64; inner += 16) {
-        StartProduct<T, kTransposed, true>(*this, kTransposed ? a.At(inner, 0) : a.At(0, inner),
-                                           b.At(inner, 0), true);
+        Wgmma<T, kTransposed, true>(*this, kTransposed ? a.At(inner, 0) : a.At(0, inner),
+                                    b.At(inner, 0), true);
       }
     } else {
 #pragma unroll
@@ -276,7 +277,7 @@ struct Patch {
  private:
   __device__ __forceinline__ void PinAll() {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) Pin((*this)[i]);
+    for (int i = 0; i < 16; ++i) WarpgroupFenceOperand((*this)[i]);
   }
 };
 

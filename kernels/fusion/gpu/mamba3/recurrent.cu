@@ -2,7 +2,7 @@
 //
 // A few lanes hold each row of the state in registers, and the block stages the tokens in shared
 // memory. Columns never meet but in `out`, so a very wide state is run in several passes.
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/tile/row_part.cuh"
 #include "kernels/fusion/common/mamba3/general.h"
 #include "kernels/fusion/gpu/mamba3/backend.cuh"

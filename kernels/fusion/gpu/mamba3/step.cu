@@ -5,7 +5,7 @@
 // first, and work out the token's vectors while those are under way.
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/fusion/common/mamba3/ends.h"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 
@@ -57,7 +57,7 @@ __device__ __forceinline__ void PrepareToken(const Problem& p, const Site& site,
     }
     if (turns) {
       const double theta = Wrapped(before + M_PI * tanhf(angle) * dt);
-      const Turn<float> turn = TurnBy<float>(theta, false);
+      const Rotation<float> turn = TurnBy<float>(theta, false);
       turn.Apply(q[0], q[1]), turn.Apply(k[0], k[1]);
       set(p.last.theta, pair, theta);
     }
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = first + i * kGroups;
-      CopyAsync(arrived + i * kThreads, from + row * columns, active && row < rows);
+      CpAsync(arrived + i * kThreads, from + row * columns, active && row < rows);
     }
   };
   int first = threadIdx.x / kLanes;
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
   if (own < 0) {
     for (int row = threadIdx.x; row < rows; row += kThreads)
       y[row] = T(own == PoolIndices::kBad ? NAN : 0);
-    return AwaitCopies();
+    return CpAsyncWaitAll();
   }
   PrepareToken<T>(p, site, own, decay, memory);
   __syncthreads();
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
   Vector::Load(memory.k_prev + column).Widen(k_prev);
   for (int left = rows; left > 0; left -= kRowsAtOnce, first += kRowsAtOnce) {
     if (left < rows) load(first);
-    AwaitCopies();
+    CpAsyncWaitAll();
     float result = 0;  // of the lane's row, among the group's
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {

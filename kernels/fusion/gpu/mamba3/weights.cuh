@@ -1,6 +1,7 @@
 // Finds each chunk's scalars ahead of the chunked kernels, where one warp would hold up the others.
 #pragma once
 
+#include "kernels/funcs/ptx/math.cuh"
 #include "kernels/fusion/gpu/mamba3/backend.cuh"
 #include "kernels/fusion/gpu/mamba3/fragments.cuh"
 

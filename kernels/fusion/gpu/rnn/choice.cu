@@ -1,15 +1,14 @@
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 
+#include "kernels/funcs/core/options.h"
 #include "kernels/fusion/gpu/rnn/choice.h"
 
 namespace seqfuse::gpu {
 
 std::string ForcedRnnPath() {
-  const char* text = std::getenv("SEQFUSE_RNN_PATH");
+  const std::string_view text = Options::Get().rnn_path;
   for (const char* name : {"", "persistent", "cluster", "grid", "slim", "bulk", "stepwise"}) {
-    if (!text || std::strcmp(text, name) == 0) return name;
+    if (text == name) return name;
   }
   throw ValueError(
       "SEQFUSE_RNN_PATH must be 'persistent', 'cluster', 'grid', 'slim', 'bulk' or 'stepwise', but "

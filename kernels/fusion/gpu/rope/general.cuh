@@ -75,7 +75,7 @@ class Head {
     for (int64_t pair = threadIdx.x; pair < pairs; pair += kWarpSize) {
       const int64_t a = params_.ChannelA(pair), b = params_.ChannelB(pair);
       const Acc x_a = read(a), x_b = read(b);
-      const Turn<Acc> turn = params_.TurnOf<Acc>(token_, pair);
+      const Rotation<Acc> turn = params_.TurnOf<Acc>(token_, pair);
       visit(a, fma(x_a, turn.keep_a, x_b * turn.cross_a));
       visit(b, fma(x_b, turn.keep_b, x_a * turn.cross_b));
     }

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   const int64_t position = sum;
   const auto first = [](int i) { return kInterleaved ? 2 * i : i; };
   const auto second = [](int i) { return kInterleaved ? 2 * i + 1 : i + kCount; };
-  Turn<float> turns[kCount];
+  Rotation<float> turns[kCount];
   if constexpr (std::is_void_v<Table>) {
     double angle = position * rope_vectorised::Power(p.series.ratio, threadIdx.x * kCount);
     const float signed_scale = p.backward ? -p.series.scale : p.series.scale;
@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
     rows[1][0].Widen(cosines), rows[1][1].Widen(cosines + kCount);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      turns[i] = Turn<float>::Of(cosines[first(i)], cosines[second(i)], sines[first(i)],
-                                 sines[second(i)], p.backward);
+      turns[i] = Rotation<float>::Of(cosines[first(i)], cosines[second(i)], sines[first(i)],
+                                     sines[second(i)], p.backward);
     }
   }
 

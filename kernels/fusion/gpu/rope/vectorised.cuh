@@ -13,7 +13,7 @@
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/fast_divisor.h"
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/fusion/common/rope/params.h"
 
 namespace seqfuse::gpu::rope_vectorised {
@@ -126,7 +126,7 @@ class Lane {
       float values[kValues];
       Widen(head.source, values);
       if (kMode == Mode::kNorm) Normalise(weights, values);
-      if (turned) Turn(values);
+      if (turned) Rotation(values);
       if (kBackward) NormaliseBackward(head, live, weights, values);
       const Vector low = Vector::Round(values), high = Vector::Round(values + kWidth);
       if (live & Has(0)) low.Store(destination.at);
@@ -243,9 +243,9 @@ class Lane {
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        turns_[i] = seqfuse::Turn<float>::Of(valid ? cosines[First(i)] : NAN,
-                                             valid ? cosines[Second(i)] : NAN, sines[First(i)],
-                                             sines[Second(i)], params_.backward);
+        turns_[i] = seqfuse::Rotation<float>::Of(valid ? cosines[First(i)] : NAN,
+                                                 valid ? cosines[Second(i)] : NAN, sines[First(i)],
+                                                 sines[Second(i)], params_.backward);
       }
     } else {
       double angles[kWidth];
@@ -303,7 +303,7 @@ class Lane {
     for (int i = 0; i < kWidth; ++i) to[i] = from[PairOf(i)];
   }
 
-  __device__ void Turn(float* values) const {
+  __device__ void Rotation(float* values) const {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) turns_[i].Apply(values[First(i)], values[Second(i)]);
   }
@@ -354,7 +354,7 @@ class Lane {
   const unsigned channels_[2];
   const unsigned gap_;
   const bool normed_;
-  seqfuse::Turn<float> turns_[kWidth];
+  seqfuse::Rotation<float> turns_[kWidth];
   float weight_sums_[kValues] = {};
 };
 

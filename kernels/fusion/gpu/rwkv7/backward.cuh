@@ -15,6 +15,7 @@
 // precision.
 #pragma once
 
+#include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/fusion/gpu/rwkv7/hard.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -47,7 +48,7 @@ class Retreater {
     if (last >= 0) block_.template Fetch<true>(last, TilesOf(last)), FetchState(last);
     block_.Enter(grad_, kGauge);
     for (int chunk = last;; --chunk) {
-      AwaitCopies();
+      CpAsyncWaitAll();
       __syncthreads();
       // A thread reads the very pieces that it then loads over, so this needs no barrier.
       if (!summarising_ && chunk < last) Flush(chunk + 1);
@@ -138,8 +139,7 @@ class Retreater {
     if (summarising_ || chunk < 0 || block_.StartsSequence(chunk)) return;
     const uint4* checkpoint = block_.Checkpoint(chunk);
 #pragma unroll
-    for (int i = 0; i < kSquares; ++i)
-      CopyAsync(Arrived(i), checkpoint + i * block_.kThreads, true);
+    for (int i = 0; i < kSquares; ++i) CpAsync(Arrived(i), checkpoint + i * block_.kThreads, true);
   }
 
   // It stands in for a checkpoint at a sequence's first chunk.

@@ -5,6 +5,7 @@
 // wider than that come in parts.
 #pragma once
 
+#include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/sequence/segments.cuh"
 #include "kernels/funcs/tile/state_rows.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
@@ -134,7 +135,7 @@ class Block : public Geometry<kKeys> {
     for (int part = 0; part < kParts; ++part) {
       const uint32_t wanted = token.kept ? reads_ >> 8 * part : 0;
       const auto copy = [&](int tile) {
-        CopyAsync(Own(tiles, tile, part), from[tile] + 2 * kRows * part, wanted >> tile & 1);
+        CpAsync(Own(tiles, tile, part), from[tile] + 2 * kRows * part, wanted >> tile & 1);
       };
       const auto copy_w = [&](int tile) {
         if (wanted >> tile & 1) return copy(tile);

@@ -11,6 +11,7 @@
 // which the products would spread to earlier tokens. hard.cuh runs those.
 #pragma once
 
+#include "kernels/funcs/ptx/math.cuh"
 #include "kernels/fusion/gpu/rwkv7/block.cuh"
 
 namespace seqfuse::gpu::rwkv7 {

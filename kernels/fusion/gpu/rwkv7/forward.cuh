@@ -5,7 +5,8 @@
 // blocks share a multiprocessor, and fill each other's waits.
 #pragma once
 
-#include "kernels/funcs/ptx/warpgroup.cuh"
+#include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rwkv7/hard.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -27,23 +28,23 @@ struct SquarePair {
 template <int kSquares>
 __device__ __forceinline__ void PinState(Square (&state)[kSquares]) {
 #pragma unroll
-  for (int i = 0; i < 8 * kSquares; ++i) Pin(state[i / 8][i % 8]);
+  for (int i = 0; i < 8 * kSquares; ++i) WarpgroupFenceOperand(state[i / 8][i % 8]);
 }
 
 // Starts to add V^T K + U^T B to the state. A warpgroup's product reads K and B once for its four
 // warps, which spares shared memory.
 template <typename T, int kSquares>
 __device__ __forceinline__ void StartUpdate(Square (&state)[kSquares], const Left& values,
-                                            const Left& u, Operand panels) {
-  PinState(state), OpenProducts();
+                                            const Left& u, SmemDescriptor panels) {
+  PinState(state), WarpgroupArrive();
 #pragma unroll
   for (int i = 0; i < 2 * kSquares; i += 2) {
     const int square = i % kSquares, tile = i < kSquares ? kScaledK : kScaledB;
     const SquarePair pair{state + square};
-    StartProduct<T, true>(pair, (i < kSquares ? values : u).words,
-                          panels.At(square / 4 * 64 + 16 * tile, square % 4 * 16), true);
+    Wgmma<T, true>(pair, (i < kSquares ? values : u).words,
+                   panels.At(square / 4 * 64 + 16 * tile, square % 4 * 16), true);
   }
-  CloseProducts();
+  WarpgroupCommitBatch();
 }
 
 // The grid is [slots * heads, slices], with further slices while summarising.
@@ -64,11 +65,11 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
   const auto tiles_of = [&](int chunk) { return Tiles<kKeys>{shared.inputs[chunk & 1]}; };
 
   if (chunks > 0) block.template Fetch<false>(0, tiles_of(0));
-  const Operand panels = Operand::Of(memory.scaled);
+  const SmemDescriptor panels = SmemDescriptor::Of(memory.scaled);
   Square state[kSquares];
   block.Enter(state, 1 / kGauge);
   for (int chunk = 0;; ++chunk) {
-    AwaitCopies();
+    CpAsyncWaitAll();
     __syncthreads();
     if (chunk + 1 < chunks) block.template Fetch<false>(chunk + 1, tiles_of(chunk + 1));
     if (emits && chunk > 0) block.template Flush<kY, kY>(chunk - 1, {}, y_tile);
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
     Factors factors;
     bool hard = ScaleChunk(block, tiles, memory, factors);
 
-    PublishOperands();
+    FenceProxyAsync();
     __syncthreads();
     hard |= PairChunk<T>(chunk, memory);
     Square x, y;
@@ -97,14 +98,14 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
       continue;
     }
     const Left values = tiles.Value(kV).AsLeftT(warp), u = Solve<T>(x, values, memory);
-    if constexpr (kHasWarpgroups) StartUpdate<T>(state, values, u, panels);
+    if constexpr (kHasWgmma) StartUpdate<T>(state, values, u, panels);
     y.AddProduct<T>(values, memory.Pairing(kRk).AsRight());
     y.AddProduct<T>(u, memory.Pairing(kRb).AsRight());
     y_tile.StoreT(y.Round<T>(), warp);
-    AwaitProducts(), PinState(state);
+    WarpgroupWait(), PinState(state);
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) {
-      if constexpr (!kHasWarpgroups) {
+      if constexpr (!kHasWgmma) {
         state[i].template AddProduct<T>(values, memory.Scaled(kScaledK).AsRightT(i));
         state[i].template AddProduct<T>(u, memory.Scaled(kScaledB).AsRightT(i));
       }

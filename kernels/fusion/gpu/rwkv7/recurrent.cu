@@ -3,7 +3,7 @@
 // A few lanes hold each row of the state in registers, and the block stages the tokens in shared
 // memory. The backward pass runs that kernel forward and then in reverse, which leaves each row's
 // terms and checkpoints of the state and its gradient. key_grads.cuh turns those into the rest.
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/tile/row_part.cuh"
 #include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"

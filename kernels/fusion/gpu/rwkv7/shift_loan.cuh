@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kMostRepayThreads)
       if (p.mixed[0]) grads[row] = Vector::LoadInput(at(p.mixed[0], row));
     }
     p.mus[0].LoadSome<kWidth>({}, channel, mu);
-    AwaitPreviousKernel();
+    GridDependencySync();
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       if (piece < loan.bands) sums[row] = Vector::Load(at(p.x_grad, row));
@@ -108,7 +108,7 @@ template <typename T>
 void LaunchRepay(const Context& context, const rwkv7::ShiftProblem& p, const Loan& loan) {
   const int64_t blocks = CeilDiv(p.channels * sizeof(T), kRepayVectors * kWidestAccess);
   const int warps = CeilDiv(loan.pieces * kRepayVectors, kWarpSize);
-  LaunchEarly(context, Repay<T>, {GridOf(blocks), dim3(warps * kWarpSize)}, p, loan);
+  LaunchDependent(context, Repay<T>, {GridOf(blocks), dim3(warps * kWarpSize)}, p, loan);
 }
 
 }  // namespace seqfuse::gpu

@@ -4,7 +4,7 @@
 // and works out its columns' inputs while they are under way.
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {

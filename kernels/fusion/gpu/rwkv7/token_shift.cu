@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   if constexpr (kBackward) {
-    LetNextKernelStart();
+    LaunchDependents();
     StoreSums(mu_grads, first_channel, p.channels, [&](int mix, int64_t channel) {
       if constexpr (kBorrows) {
         if (layout.loan) return BorrowedSum<typename Mover::Element>(p, layout.loan, band, channel);

@@ -9,6 +9,9 @@
 #pragma once
 
 #include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
+#include "kernels/funcs/ptx/tma.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -43,9 +46,9 @@ __device__ __forceinline__ void FetchVectors(const Memory<kUnits>& memory, int r
     asm volatile("fence.proxy.async.global;" ::: "memory");
 #pragma unroll 1
     for (int stage = 0; stage < plan.stages; ++stage, turn.Advance(plan)) {
-      if (turn.lap > 0) memory.Vacant(turn.slot).Await(turn.lap - 1);
-      Fetch(SharedAddress(DynamicShared()) + turn.slot * memory.kStageBytes,
-            from + stage * memory.kStageBytes, bytes, memory.Filled(turn.slot));
+      if (turn.lap > 0) memory.Vacant(turn.slot).Wait(turn.lap - 1);
+      CpAsyncBulk(SharedAddress(DynamicShared()) + turn.slot * memory.kStageBytes,
+                  from + stage * memory.kStageBytes, bytes, memory.Filled(turn.slot));
     }
     if (++chunk == chunks) chunk = 0, ++round;
   }
@@ -57,7 +60,7 @@ __device__ __forceinline__ void AnnounceVectors(const Memory<kUnits>& memory, in
   for (int round = 0; round < rounds && first < chunks; ++round) {
 #pragma unroll 1
     for (int chunk = first; chunk < chunks; chunk += kAnnouncers) {
-      memory.Stored(chunk).Await(round);
+      memory.Stored(chunk).Wait(round);
       asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(memory.Counter(chunk))
                    : "memory");
     }
@@ -78,14 +81,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
   const int chunks = (rows + kRows - 1) / kRows, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x == 0) memory.Initialise();
+  if (threadIdx.x == 0) memory.Init();
   Product::FillSharedMemory(memory);
   __syncthreads();
   if (warp < 4) {
-    SetRegisters<224, true>();
+    SetMaxRegisters<224, true>();
     Product(memory).Run(r.seq_len, chunks);
   } else if (warp < 8) {
-    SetRegisters<32, false>();
+    SetMaxRegisters<32, false>();
     constexpr int kScaleBytes =
         kBackward && kPrecision == Precision::kTf32 ? kJobs * kRows * sizeof(float) : 0;
     if (threadIdx.x % 32 > 0) return;

@@ -2,6 +2,7 @@
 // batch. cells.cuh lists what a link does.
 #pragma once
 
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
@@ -44,15 +45,15 @@ class BulkLink {
   __device__ void Gather(int round, int chunk, float (&sums)[kCount][4]) const {
     const float* from = memory_.template Shared<float>(memory_.plan.sums_at) +
                         thread_ / 8 * kShape.SumPitch() + thread_ % 8 * 4;
-    memory_.SumsFilled().Await(round * chunks_ + chunk);
+    memory_.SumsFilled().Wait(round * chunks_ + chunk);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) AlignedVector<float, 4>::Load(from + 32 * i).Widen(sums[i]);
-    memory_.SumsVacant().Signal();
+    memory_.SumsVacant().Arrive();
   }
 
   __device__ void Publish(int, int chunk, const float (&h)[kCount]) const {
     Store<kCount>(offset_, h);
-    memory_.Stored(chunk).Signal();
+    memory_.Stored(chunk).Arrive();
   }
 
   __device__ void PublishGrads(int, int chunk, const float (&grads)[4][kCount]) const {
@@ -70,7 +71,7 @@ class BulkLink {
 #pragma unroll
     for (int panel = 0; panel < kCount / 2; ++panel)
       Store<8>(offset_ + panel * kPanelBytes, values + 8 * panel);
-    memory_.Stored(chunk).Signal();
+    memory_.Stored(chunk).Arrive();
   }
 
   // The product warps send them.

@@ -1,4 +1,4 @@
-// The memory of a launch for a large batch, and the doorbells and counters that guard it.
+// The memory of a launch for a large batch, and the mbarriers and counters that guard it.
 //
 // A stage of a chunk's vector is a few panels of 32 rows by 64 values, laid out as warpgroup.cuh
 // wants them. Forward, the vector is h. Backward, it is each block's gradients in turn, in one part
@@ -10,14 +10,13 @@
 //   shared   slots       stages of the vector, in a ring
 //            weights     the stages that are not in registers
 //            sums        [32 rows][SumPitch], forward only
-//            states, rows and doorbells
+//            states, rows and mbarriers
 //
 // Round n of a vector lies in half n % 2. Round n + 2 may overwrite it: it depends on round n + 1
 // of every block, and so on all that read round n. A mailbox is its own flag, as in exchange.cuh.
 #pragma once
 
-#include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/exchange.cuh"
 
 namespace seqfuse::gpu::bulk {
@@ -59,28 +58,28 @@ struct Memory {
   }
 
   // A slot has its stage; the product warps have read it.
-  __device__ Doorbell Filled(int slot) const { return Bell(slot); }
-  __device__ Doorbell Vacant(int slot) const { return Bell(kMostSlots + slot); }
+  __device__ Mbarrier Filled(int slot) const { return Bell(slot); }
+  __device__ Mbarrier Vacant(int slot) const { return Bell(kMostSlots + slot); }
 
   // The same for the sums, which the cell warps read.
-  __device__ Doorbell SumsFilled() const { return Bell(2 * kMostSlots); }
-  __device__ Doorbell SumsVacant() const { return Bell(2 * kMostSlots + 1); }
+  __device__ Mbarrier SumsFilled() const { return Bell(2 * kMostSlots); }
+  __device__ Mbarrier SumsVacant() const { return Bell(2 * kMostSlots + 1); }
 
   // The cell warps have stored their part of a chunk's vector.
-  __device__ Doorbell Stored(int chunk) const { return Bell(2 * kMostSlots + 2 + chunk); }
+  __device__ Mbarrier Stored(int chunk) const { return Bell(2 * kMostSlots + 2 + chunk); }
 
   // Thread 0 calls it, and the block then synchronises.
-  __device__ void Initialise() const {
+  __device__ void Init() const {
     for (int slot = 0; slot < plan.slots; ++slot)
-      Filled(slot).Initialise(1), Vacant(slot).Initialise(kGroupThreads);
-    SumsFilled().Initialise(kGroupThreads), SumsVacant().Initialise(kCellThreads);
-    for (int chunk = 0; chunk < plan.chunks; ++chunk) Stored(chunk).Initialise(kCellThreads);
+      Filled(slot).Init(1), Vacant(slot).Init(kGroupThreads);
+    SumsFilled().Init(kGroupThreads), SumsVacant().Init(kCellThreads);
+    for (int chunk = 0; chunk < plan.chunks; ++chunk) Stored(chunk).Init(kCellThreads);
   }
 
  private:
   __device__ unsigned IndexOf(int chunk) const { return blockIdx.y * plan.chunks + chunk; }
-  __device__ Doorbell Bell(int index) const {
-    return {SharedAddress(Shared<uint64_t>(plan.doorbells_at) + index)};
+  __device__ Mbarrier Bell(int index) const {
+    return {SharedAddress(Shared<uint64_t>(plan.mbarriers_at) + index)};
   }
 };
 

@@ -1,12 +1,12 @@
 #include "kernels/funcs/core/launch.cuh"
-#include "kernels/funcs/ptx/warpgroup.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/plan.h"
 
 namespace seqfuse::gpu::bulk {
 namespace {
 
 // Its limit on threads tells the host whether the device's code has warpgroups.
-__global__ void __launch_bounds__(kHasWarpgroups ? kThreads : 32) StandIn() {}
+__global__ void __launch_bounds__(kHasWgmma ? kThreads : 32) StandIn() {}
 
 // Lays out the shared memory. Returns false if it does not fit.
 bool Complete(Plan& plan, int shared_limit) {
@@ -17,8 +17,8 @@ bool Complete(Plan& plan, int shared_limit) {
         plan.weights_at + std::max(plan.stages - kRegisterStages, 0) * kJobs * kWeightPanelBytes;
     plan.states_at = plan.sums_at + (plan.backward ? 0 : kRows * plan.SumPitch() * sizeof(float));
     plan.rows_at = plan.states_at + plan.chunks * kRows * plan.units * sizeof(float);
-    plan.doorbells_at = plan.rows_at + plan.chunks * kRows * sizeof(persistent::Row);
-    plan.shared_bytes = plan.doorbells_at + (2 * kMostSlots + 2 + plan.chunks) * sizeof(uint64_t);
+    plan.mbarriers_at = plan.rows_at + plan.chunks * kRows * sizeof(persistent::Row);
+    plan.shared_bytes = plan.mbarriers_at + (2 * kMostSlots + 2 + plan.chunks) * sizeof(uint64_t);
     if (plan.shared_bytes <= shared_limit) return true;
   }
   return false;

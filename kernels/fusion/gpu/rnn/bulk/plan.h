@@ -41,7 +41,7 @@ struct Plan : Shape {
   int stages;  // of a block's product
   int slots;   // the stages of the vector that shared memory has room for
 
-  int weights_at, sums_at, states_at, rows_at, doorbells_at, shared_bytes;
+  int weights_at, sums_at, states_at, rows_at, mbarriers_at, shared_bytes;
 
   // The stages of a chunk's whole vector.
   SEQFUSE_HOST_DEVICE int VectorStages() const { return stages * (backward ? kTeam : 1); }

@@ -9,7 +9,7 @@
 //   backward   the outputs are shares of h's gradient for the team's units, in order
 #pragma once
 
-#include "kernels/funcs/ptx/warpgroup.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
@@ -25,7 +25,7 @@ class ProductWarps {
     for (int i = threadIdx.x; i < (memory.plan.stages - kRegisterStages) * kStageVectors;
          i += kThreads)
       to[i] = from[i];
-    PublishOperands();
+    FenceProxyAsync();
   }
 
   __device__ explicit ProductWarps(const Memory<kUnits>& memory) : memory_(memory) {
@@ -54,9 +54,9 @@ class ProductWarps {
       if constexpr (kBackward) {
         SendShares(sums, chunk, ~round & 1);
       } else {
-        if (done > 0) memory_.SumsVacant().Await(done - 1);
+        if (done > 0) memory_.SumsVacant().Wait(done - 1);
         StoreSums(sums);
-        memory_.SumsFilled().Signal();
+        memory_.SumsFilled().Arrive();
       }
       if (++chunk == chunks) chunk = 0, ++round;
     }
@@ -78,29 +78,30 @@ class ProductWarps {
   template <int kStage>
   __device__ __forceinline__ void Multiply(float (&sums)[2][16], int stage) {
     const char* slot = memory_.template Shared<char>(turn_.slot * memory_.kStageBytes);
-    const Operand vector = Operand::Of(slot);
-    const Operand held = Operand::Of(memory_.template Shared<uint4>(memory_.plan.weights_at) +
-                                     (stage - kRegisterStages) * kStageVectors);
+    const SmemDescriptor vector = SmemDescriptor::Of(slot);
+    const SmemDescriptor held =
+        SmemDescriptor::Of(memory_.template Shared<uint4>(memory_.plan.weights_at) +
+                           (stage - kRegisterStages) * kStageVectors);
     const auto start = [&](float (&into)[16], int job, int step, bool adds) {
-      const Operand values = vector.At(job / kHalves * kRows, 16 * step);
+      const SmemDescriptor values = vector.At(job / kHalves * kRows, 16 * step);
       if constexpr (kStage < kRegisterStages) {
-        StartProduct<Half>(into, weights_[kStage * kJobs + job][step], values, adds);
+        Wgmma<Half>(into, weights_[kStage * kJobs + job][step], values, adds);
       } else {
-        StartProduct<Half, false, false>(into, held.At(64 * job, 16 * step), values, adds);
+        Wgmma<Half, false, false>(into, held.At(64 * job, 16 * step), values, adds);
       }
     };
     // Runs the jobs from `first` to `end` into two accumulators in turn.
     const auto multiply = [&](float (&into)[2][16], int first, int end, bool adds) {
-      for (int i = 0; i < 32; ++i) Pin(into[i / 16][i % 16]);
-      OpenProducts();
+      for (int i = 0; i < 32; ++i) WarpgroupFenceOperand(into[i / 16][i % 16]);
+      WarpgroupArrive();
 #pragma unroll
       for (int at = 0; at < 4 * (end - first); ++at)
         start(into[at % 2], first + at / 8 * 2 + at % 2, at / 2 % 4, adds || at >= 2);
-      CloseProducts(), AwaitProducts();
-      for (int i = 0; i < 32; ++i) Pin(into[i / 16][i % 16]);
+      WarpgroupCommitBatch(), WarpgroupWait();
+      for (int i = 0; i < 32; ++i) WarpgroupFenceOperand(into[i / 16][i % 16]);
     };
 
-    memory_.Filled(turn_.slot).Await(turn_.lap);
+    memory_.Filled(turn_.slot).Wait(turn_.lap);
     if constexpr (kScaled) {
       // With 16 units each job has a sender, and so scales, of its own.
       const float2* scales =
@@ -120,11 +121,11 @@ class ProductWarps {
               parts[half][i] * (i % 2 ? own[half][i / 4].y : own[half][i / 4].x);
         }
       }
-      PublishOperands();  // or the copy engine could refill the slot before those loads are done
+      FenceProxyAsync();  // or the copy engine could refill the slot before those loads are done
     } else {
       multiply(sums, 0, kJobs, true);
     }
-    memory_.Vacant(turn_.slot).Signal();
+    memory_.Vacant(turn_.slot).Arrive();
     turn_.Advance(memory_.plan);
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #if __CUDA_ARCH__ == 900
@@ -20,12 +21,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if __CUDA_ARCH__ == 900
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
-  Memory<kBackward>::Initialise(plan, rows);
+  Memory<kBackward>::Init(plan, rows);
   if (threadIdx.x < kProductThreads) {
-    SetRegisters<184, true>();
+    SetMaxRegisters<184, true>();
     ProductWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
   } else {
-    SetRegisters<136, false>();
+    SetMaxRegisters<136, false>();
     using Link = ClusterLink<kPrecision, kBackward>;
     const Link link(plan, r.seq_len, rows);
     if (link.Chunks() > 0)

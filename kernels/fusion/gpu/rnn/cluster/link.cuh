@@ -3,6 +3,8 @@
 // neither.
 #pragma once
 
+#include "kernels/funcs/ptx/cluster.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 
@@ -23,7 +25,8 @@ class ClusterLink {
     // A lane sends a quarter of its row to four blocks.
     const uint32_t own = SharedAddress(DynamicShared());
 #pragma unroll
-    for (int i = 0; i < 4; ++i) jumps_[i] = InBlock(own, min(TargetOf(i), plan.blocks - 1)) - own;
+    for (int i = 0; i < 4; ++i)
+      jumps_[i] = MapSharedRank(own, min(TargetOf(i), plan.blocks - 1)) - own;
   }
 
   __device__ int Chunks() const { return (rows_ - row_ / 2 * 2 + kRows - 1) / kRows; }
@@ -32,20 +35,20 @@ class ClusterLink {
 
   __device__ void Aim(int round, int chunk) {
     if constexpr (kBackward) {
-      if (round >= 2) Shared::Await(Shared::Vacant(round, chunk), round - 2);
+      if (round >= 2) Shared::Wait(Shared::Vacant(round, chunk), round - 2);
     } else {
       using persistent::Pin;
       const int blocks = round < rounds_ && chunk * kRows + row_ < rows_ ? plan_.blocks : 0;
       Piece& piece = Shared::At(round, chunk).pieces[blockIdx.x];
       Pin(sends_ = (blocks - TargetOf(0) + 3) >> 2);
       Pin(to_ = SharedAddress(&piece.values[row_][pair_ % 4]));
-      Pin(doorbell_ = Shared::Remote(round, chunk).address);
+      Pin(mbarrier_ = Shared::Remote(round, chunk).address);
     }
   }
 
   __device__ void Gather(int round, int chunk, float (&sums)[kCount][4]) const {
     const float4* from = &Shared::At(chunk).sums[0][row_][pair_];
-    Shared::Await(Shared::Local(round, chunk), round);
+    Shared::Wait(Shared::Local(round, chunk), round);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float4 parts[kQuarters];
@@ -58,14 +61,14 @@ class ClusterLink {
       sums[i][0] = total(&float4::x), sums[i][1] = total(&float4::y);
       sums[i][2] = total(&float4::z), sums[i][3] = total(&float4::w);
     }
-    Shared::Vacant(round, chunk).Signal();
+    Shared::Vacant(round, chunk).Arrive();
   }
 
   __device__ void Publish(int, int, const float (&h)[kCount]) const {
     const uint32_t word = PackPair<OperandOf<kPrecision>>(h[0], h[1]);
     const auto quarter = [&](int i) { return __shfl_sync(~0u, word, pair_ % 4 * 4 + i, 16); };
     const uint4 words{quarter(0), quarter(1), quarter(2), quarter(3)};
-    ForFirst(sends_, [&](int i) { Send(to_ + jumps_[i], doorbell_ + jumps_[i], words); });
+    ForFirst(sends_, [&](int i) { StAsync(to_ + jumps_[i], mbarrier_ + jumps_[i], words); });
   }
 
   __device__ void PublishGrads(int round, int chunk, const float (&grads)[4][kCount]) const {
@@ -76,7 +79,7 @@ class ClusterLink {
       reinterpret_cast<uint32_t*>(pieces[gate].values[row_])[pair_] = Pack(grads[gate], scale);
       if (kScaled && pair_ == 0) pieces[gate].scales[row_] = scale;
     }
-    Shared::Local(round, chunk).Signal();
+    Shared::Local(round, chunk).Arrive();
   }
 
   // The product warps send them.
@@ -87,8 +90,8 @@ class ClusterLink {
         reinterpret_cast<const float2*>(
             &Shared::At(round - 1, chunk).shares[0][pair_ / 8][row_ / 2][pair_ % 8]) +
         row_ % 2;
-    const Doorbell doorbell = Shared::Remote(round - 1, chunk);
-    Shared::Await(doorbell, round - 1);
+    const Mbarrier mbarrier = Shared::Remote(round - 1, chunk);
+    Shared::Wait(mbarrier, round - 1);
     float2 parts[4] = {};
 #pragma unroll
     for (int block = 0; block < kMostBlocks; ++block) {
@@ -99,7 +102,7 @@ class ClusterLink {
     sums[0] = (parts[0].x + parts[1].x) + (parts[2].x + parts[3].x);
     sums[1] = (parts[0].y + parts[1].y) + (parts[2].y + parts[3].y);
     if (threadIdx.x == kProductThreads)
-      doorbell.Announce(Shared::BytesFor(plan_, rows_ - chunk * kRows));
+      mbarrier.ArriveExpectTx(Shared::BytesFor(plan_, rows_ - chunk * kRows));
   }
 
  private:
@@ -124,7 +127,7 @@ class ClusterLink {
   const Plan& plan_;
   const int row_, pair_, rounds_, rows_;
   uint32_t jumps_[4];          // from an address in this block to the same in a target
-  int sends_, to_, doorbell_;  // what `Aim` works out
+  int sends_, to_, mbarrier_;  // what `Aim` works out
 };
 
 }  // namespace seqfuse::gpu::cluster

@@ -1,4 +1,4 @@
-// The shared memory of a block in a cluster, and the doorbells that guard it.
+// The shared memory of a block in a cluster, and the mbarriers that guard it.
 //
 // A block has 32 units. A piece is 8 rows of 32 16-bit values, as the tensor cores want
 // them: forward one block's h, and backward the gradients of one gate. In TF32 mode it is float16,
@@ -6,11 +6,11 @@
 //
 // What round n writes lies in slot n % 2 of its chunk. Round n + 2 may overwrite it: it depends on
 // round n + 1 of every block, and so on all that read round n. That chain runs through other
-// blocks, where compute-sanitizer cannot follow it, so within a block a doorbell says the same.
+// blocks, where compute-sanitizer cannot follow it, so within a block a mbarrier says the same.
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/exchange.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
@@ -37,19 +37,19 @@ struct Memory {
   }
 
   // The other blocks ring this one, and the block's own warps the other.
-  __device__ static Doorbell Remote(int round, int chunk) {
+  __device__ static Mbarrier Remote(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).remote)};
   }
-  __device__ static Doorbell Local(int round, int chunk) {
+  __device__ static Mbarrier Local(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).local)};
   }
 
   // The warps that `Local` wakes ring this one when they have read what it announced.
-  __device__ static Doorbell Vacant(int round, int chunk) {
+  __device__ static Mbarrier Vacant(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).vacant)};
   }
 
-  __device__ static void Await(Doorbell doorbell, int round) { doorbell.Await(round >> 1); }
+  __device__ static void Wait(Mbarrier mbarrier, int round) { mbarrier.Wait(round >> 1); }
 
   // What the other blocks send in a round, for a chunk that starts this many rows before the end.
   __device__ static int BytesFor(const Plan& plan, int rows_left) {
@@ -58,7 +58,7 @@ struct Memory {
   }
 
   // The whole cluster calls it.
-  __device__ static void Initialise(const Plan& plan, int rows) {
+  __device__ static void Init(const Plan& plan, int rows) {
     uint4* all = reinterpret_cast<uint4*>(DynamicShared());
     for (int i = threadIdx.x; i < plan.chunks * int(sizeof(Chunk<kBackward>) / 16); i += kThreads)
       all[i] = {};
@@ -66,13 +66,13 @@ struct Memory {
     const int chunk = threadIdx.x / 2, round = threadIdx.x % 2, rows_left = rows - chunk * kRows;
     if (rows_left > 0) {
       const int cell_threads = (min(rows_left, kRows) + 1) / 2 * 32;
-      Local(round, chunk).Initialise(kBackward ? cell_threads : kProductThreads);
-      Vacant(round, chunk).Initialise(kBackward ? min(2 * plan.blocks, kWarps) * 32 : cell_threads);
-      Remote(round, chunk).Initialise(1);
+      Local(round, chunk).Init(kBackward ? cell_threads : kProductThreads);
+      Vacant(round, chunk).Init(kBackward ? min(2 * plan.blocks, kWarps) * 32 : cell_threads);
+      Remote(round, chunk).Init(1);
     }
     __syncthreads();
-    if (rows_left > 0) Remote(round, chunk).Announce(BytesFor(plan, rows_left));
-    MeetCluster();
+    if (rows_left > 0) Remote(round, chunk).ArriveExpectTx(BytesFor(plan, rows_left));
+    ClusterSync();
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "kernels/funcs/core/gpu_runtime.h"
 #include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/ptx/cluster.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
 
 namespace seqfuse::gpu::cluster {
@@ -26,7 +27,7 @@ int ClustersAtOnce(int device, int blocks) {
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden) {
   if (precision == Precision::kFloat32 || hidden > kMostBlocks * kUnits || hidden % 2) return {};
-  // `Send` is undefined in a cluster of one, so a tiny layer gets a second block with no units.
+  // `StAsync` is undefined in a cluster of one, so a tiny layer gets a second block with no units.
   Plan plan{std::max(int(CeilDiv(hidden, kUnits)), 2)};
   const int clusters = ClustersAtOnce(device, plan.blocks);
   if (clusters == 0 || batch_size < 1 || batch_size > (1 << 24)) return {};

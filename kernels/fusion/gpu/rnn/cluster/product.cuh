@@ -6,6 +6,8 @@
 //              shares of h's gradient, which go straight to the blocks that own those units
 #pragma once
 
+#include "kernels/funcs/ptx/cluster.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 
@@ -49,32 +51,32 @@ class ProductWarp {
     for (int output = 0; kBackward && output < kOutputs; ++output) {
       const uint32_t own = SharedAddress(DynamicShared());
       Pin(jumps[output] =
-              InBlock(own, min(warp_ / 2 + output * kWarps / 2, plan_.blocks - 1)) - own);
+              MapSharedRank(own, min(warp_ / 2 + output * kWarps / 2, plan_.blocks - 1)) - own);
     }
     for (int round = 0, chunk = 0; round < rounds;) {
       const int left = rows - chunk * kRows;
       auto& slot = Shared::At(round, chunk);
-      const Doorbell remote = Shared::Remote(round, chunk), local = Shared::Local(round, chunk);
+      const Mbarrier remote = Shared::Remote(round, chunk), local = Shared::Local(round, chunk);
       float sums[4][4] = {};
       if constexpr (kBackward) {
         int to = SharedAddress(&slot.shares[blockIdx.x][warp_ % 2][lane_ % 4][lane_ / 4]);
         int sends = lane_ % 4 * 2 < left ? outputs_ : 0;
         Pin(to), Pin(sends);
-        Shared::Await(local, round);
+        Shared::Wait(local, round);
         Multiply<1, kOutputs, kInputs>(slot.pieces, sums);
         ForFirst(min(sends, kOutputs), [&](int i) {
           const float4 shares{sums[i][0], sums[i][2], sums[i][1], sums[i][3]};
-          Send(to + jumps[i % kOutputs], remote.address + jumps[i % kOutputs],
-               BitCast<uint4>(shares));
+          StAsync(to + jumps[i % kOutputs], remote.address + jumps[i % kOutputs],
+                  BitCast<uint4>(shares));
         });
-        Shared::Vacant(round, chunk).Signal();
+        Shared::Vacant(round, chunk).Arrive();
       } else {
         // A tile's row g is unit 2 g, and its row g + 8 the next one.
         int to = SharedAddress(
             &Shared::At(chunk).sums[warp_ / 2][lane_ % 4 * 2][warp_ % 2 * 8 + lane_ / 4]);
         Pin(to);
-        if (round > 0) Shared::Await(Shared::Vacant(round - 1, chunk), round - 1);
-        Shared::Await(remote, round);
+        if (round > 0) Shared::Wait(Shared::Vacant(round - 1, chunk), round - 1);
+        Shared::Wait(remote, round);
         Multiply<kQuarters, kOutputs, kInputs>(slot.pieces + warp_ / 2, sums);
         float4* into = static_cast<float4*>(__cvta_shared_to_generic(to));
 #pragma unroll
@@ -82,8 +84,8 @@ class ProductWarp {
           if (lane_ % 4 * 2 + i % 2 < left)
             into[i % 2 * kSumPitch + i / 2 * 16] = {sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
         }
-        local.Signal();
-        if (threadIdx.x == 0) remote.Announce(Shared::BytesFor(plan_, left));
+        local.Arrive();
+        if (threadIdx.x == 0) remote.ArriveExpectTx(Shared::BytesFor(plan_, left));
       }
       if (left > kRows) {
         ++chunk;

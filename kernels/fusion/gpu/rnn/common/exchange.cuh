@@ -8,7 +8,6 @@
 #pragma once
 
 #include "kernels/funcs/core/aligned_vector.h"
-#include "kernels/funcs/ptx/instructions.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/gpu/rnn/common/launch.h"
 

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
 
   const int rows = min(plan.group_rows, int(r.batch_size - blockIdx.y * plan.group_rows));
   constexpr Precision kExchanged = ExchangedAs(kPrecision, kBackward);
-  Shared<kExchanged, kUnits>::InitialiseBarriers();
+  Shared<kExchanged, kUnits>::InitMbarriers();
   if (threadIdx.x < kProductThreads) {
     ProductWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);

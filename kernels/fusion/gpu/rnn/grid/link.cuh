@@ -2,6 +2,7 @@
 // through L2. cells.cuh lists what a link does.
 #pragma once
 
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/common/exchange.cuh"
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
@@ -33,7 +34,7 @@ class GridLink {
     const bool publishes =
         Tiles::StartsWord(row_, unit_) && unit_ < plan.tiles * kShape.TileUnits();
     published_rows_ = publishes ? rows - row_ / 2 * 2 : 0;
-    if (several_) shared_.Empty().Signal();
+    if (several_) shared_.Empty().Arrive();
   }
 
   __device__ int Chunks() const { return (rows_ + kRows - 1) / kRows; }
@@ -43,22 +44,22 @@ class GridLink {
   __device__ void Aim(int round, int chunk) { Pin(to_ = slots_.At(round, chunk)); }
 
   __device__ void Gather(int, int, float (&sums)[kCount][4]) {
-    full_.Await();
+    shared_.Full().Wait(full_phase_++);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) shared_.Gather(sums_ + 8 * i, sums[i]);
-    if (several_) shared_.Empty().Signal();
+    if (several_) shared_.Empty().Arrive();
   }
 
   __device__ void Publish(int round, int chunk, const float (&h)[kCount]) const {
     PublishPart(0, Publishes(chunk), h, round);
-    if (round > 0 && !several_) shared_.Empty().Signal();
+    if (round > 0 && !several_) shared_.Empty().Arrive();
   }
 
   __device__ void PublishGrads(int round, int chunk, const float (&grads)[4][kCount]) const {
 #pragma unroll
     for (int gate = 0; gate < 4; ++gate)
       PublishPart(gate, Publishes(chunk) & (gate < 3 || gates_ == 4), grads[gate], round);
-    if (round > 0 && !several_) shared_.Empty().Signal();
+    if (round > 0 && !several_) shared_.Empty().Arrive();
   }
 
   __device__ void SendShares(int round, int chunk) {
@@ -115,7 +116,7 @@ class GridLink {
 
   const Plan& plan_;
   const Shared<kPrecision, kUnits> shared_;
-  Barrier full_ = Shared<kPrecision, kUnits>::Full();
+  int full_phase_ = 0;
   Slots slots_;
   const int thread_, row_, unit_, rows_, gates_;
   const bool several_;  // chunks

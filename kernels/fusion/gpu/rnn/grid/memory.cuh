@@ -7,7 +7,7 @@
 //   rows      Row    [chunks][16]
 #pragma once
 
-#include "kernels/funcs/ptx/barrier.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/grid/plan.h"
 
 namespace seqfuse::gpu::persistent {
@@ -54,13 +54,13 @@ class Shared {
   }
 
   // The product warps signal that the sums are full, and the cell warps that they are empty.
-  __device__ static Barrier Full() { return Barrier(&Memory()->x); }
-  __device__ static Barrier Empty() { return Barrier(&Memory()->z); }
+  __device__ static Mbarrier Full() { return {SharedAddress(&Memory()->x)}; }
+  __device__ static Mbarrier Empty() { return {SharedAddress(&Memory()->z)}; }
 
-  __device__ static void InitialiseBarriers() {
+  __device__ static void InitMbarriers() {
     if (threadIdx.x == 0) {
-      Full().Initialise(kProductThreads);
-      Empty().Initialise(kCellThreads);
+      Full().Init(kProductThreads);
+      Empty().Init(kCellThreads);
     }
     __syncthreads();
   }

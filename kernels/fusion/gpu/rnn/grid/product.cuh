@@ -6,6 +6,7 @@
 // else.
 #pragma once
 
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/exchange.cuh"
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
 
@@ -49,7 +50,7 @@ class ProductWarp {
     uint32_t sums_to = shared_.SumsOfLane();
     asm volatile("" : "+r"(sums_to));  // or it would be worked out anew for each chunk
 
-    Barrier empty = shared_.Empty();
+    int empty_phase = 0;
     Source source = source_of(0, 0);
     Request(source);
     for (int round = 0, chunk = 0; round < rounds;) {
@@ -62,12 +63,12 @@ class ProductWarp {
       // second trip to L2.
       if (chunks > 1) {
         Request(source);
-        empty.Await();
+        shared_.Empty().Wait(empty_phase++);
       }
       Store(sums, sums_to);
-      shared_.Full().Signal();
+      shared_.Full().Arrive();
       if (chunks == 1) {
-        empty.Await();
+        shared_.Empty().Wait(empty_phase++);
         for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
         Request(source);
       }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -23,12 +24,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Memory memory{plan, buffers};
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
-  memory.Initialise();
+  memory.Init();
   if (__shfl_sync(~0u, threadIdx.x / 32, 0) < kWarps) {
-    SetRegisters<Registers(kBackward), true>();
+    SetMaxRegisters<Registers(kBackward), true>();
     RunProduct<kPrecision, kBackward>(memory, r.seq_len, rows);
   } else {
-    SetRegisters<256 - Registers(kBackward), false>();
+    SetMaxRegisters<256 - Registers(kBackward), false>();
     using Link = SlimLink<kPrecision, kBackward>;
     const Link link(memory, rows);
     if (link.Chunks() > 0)

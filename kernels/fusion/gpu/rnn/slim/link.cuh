@@ -2,6 +2,8 @@
 // cells.cuh lists what a link does. A chunk is a strip for each crew.
 #pragma once
 
+#include "kernels/funcs/ptx/cluster.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
 
@@ -19,7 +21,7 @@ class SlimLink {
     const int byte = unit * (kBackward ? 8 : 2);  // in the row
     first_ = memory.GroupOffset() + memory.StripOffset(0, Crew()) + byte / 64 * kTileBytes +
              row * 64 + byte % 64;
-    if (IsSeveral()) Memory::Vacant(Crew()).Signal();
+    if (IsSeveral()) Memory::Vacant(Crew()).Arrive();
   }
 
   __device__ int Chunks() const { return (rows_ - Crew() * slim::kRows + kRows - 1) / kRows; }
@@ -43,7 +45,7 @@ class SlimLink {
     }
     sums[0][0] = parts[0].x + parts[1].x, sums[0][1] = parts[0].y + parts[1].y;
     sums[0][2] = parts[0].z + parts[1].z, sums[0][3] = parts[0].w + parts[1].w;
-    if (IsSeveral()) Memory::Vacant(Crew()).Signal();
+    if (IsSeveral()) Memory::Vacant(Crew()).Arrive();
   }
 
   __device__ void Publish(int round, int, const float (&h)[kCount]) const {
@@ -74,13 +76,14 @@ class SlimLink {
     const int rank = blockIdx.x % kTeam, slot = mails_ % 2;
     float shares[kCount][4];
     if (memory_.plan.clustered) {
-      const Doorbell bell = Memory::MailBell(slot, thread_ / 32);
-      if (thread_ % 32 == 0) bell.Announce(kTeam * 32 * sizeof(float));
+      const Mbarrier bell = Memory::MailBell(slot, thread_ / 32);
+      if (thread_ % 32 == 0) bell.ArriveExpectTx(kTeam * 32 * sizeof(float));
       const uint32_t to = SharedAddress(&Memory::Shared().mail[slot][rank][thread_]);
       Gather(round, chunk, shares);
 #pragma unroll
       for (int block = 0; block < kTeam; ++block)
-        Send(InBlock(to, block), InBlock(bell.address, block), __float_as_uint(shares[0][block]));
+        StAsync(MapSharedRank(to, block), MapSharedRank(bell.address, block),
+                __float_as_uint(shares[0][block]));
     } else {
       uint32_t* to = Mailbox(blockIdx.x - rank) + rank * kCellThreads;
       persistent::Pin(to);
@@ -96,7 +99,7 @@ class SlimLink {
   __device__ void ReceiveShares(int, int, bool, float (&sums)[kCount]) {
     uint32_t words[kTeam];
     if (memory_.plan.clustered) {
-      Memory::MailBell(mails_ % 2, thread_ / 32).Await(mails_ / 2);
+      Memory::MailBell(mails_ % 2, thread_ / 32).Wait(mails_ / 2);
 #pragma unroll
       for (int i = 0; i < kTeam; ++i) words[i] = Memory::Shared().mail[mails_ % 2][i][thread_];
     } else {
@@ -130,7 +133,7 @@ class SlimLink {
 
   __device__ void Store(bool wanted, int round, uint32_t low, uint32_t high) const {
     persistent::StoreWordIf(wanted, to_, low | uint64_t{high} << 32);
-    if (round > 0 && !IsSeveral()) Memory::Vacant(0).Signal();
+    if (round > 0 && !IsSeveral()) Memory::Vacant(0).Arrive();
   }
 
   __device__ uint32_t* Mailbox(int block) const {

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/instructions.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/exchange.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
@@ -49,20 +49,19 @@ struct Memory {
   }
 
   // The crew has read them.
-  __device__ static Doorbell Vacant(int crew) { return {SharedAddress(&Shared().vacant[crew])}; }
+  __device__ static Mbarrier Vacant(int crew) { return {SharedAddress(&Shared().vacant[crew])}; }
 
   // In a cluster, the team has filled a cell warp's part of a slot of the mail.
-  __device__ static Doorbell MailBell(int slot, int warp) {
+  __device__ static Mbarrier MailBell(int slot, int warp) {
     return {SharedAddress(&Shared().mail_bells[slot][warp])};
   }
 
   // All threads call it.
-  __device__ void Initialise() const {
-    if (threadIdx.x < kCrews) Vacant(threadIdx.x).Initialise(kCrewThreads);
-    if (threadIdx.x < 2 * kCellThreads / 32)
-      MailBell(threadIdx.x % 2, threadIdx.x / 2).Initialise(1);
+  __device__ void Init() const {
+    if (threadIdx.x < kCrews) Vacant(threadIdx.x).Init(kCrewThreads);
+    if (threadIdx.x < 2 * kCellThreads / 32) MailBell(threadIdx.x % 2, threadIdx.x / 2).Init(1);
     __syncthreads();
-    if (plan.clustered) MeetCluster();
+    if (plan.clustered) ClusterSync();
   }
 
  private:

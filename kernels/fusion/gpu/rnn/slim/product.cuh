@@ -6,6 +6,8 @@
 // exist it loads another, which meets weights of zero or gives sums that nobody uses.
 #pragma once
 
+#include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
 
@@ -21,8 +23,8 @@ class ProductWarp {
     for (int i = 0; i < kRegisterVectors; ++i) weights_[i] = packed[i * kProductThreads];
 #pragma unroll 1
     for (int i = kRegisterVectors; i < kVectors; ++i)
-      CopyAsync(&Held(i), packed + i * kProductThreads, true);
-    AwaitCopies();
+      CpAsync(&Held(i), packed + i * kProductThreads, true);
+    CpAsyncWaitAll();
   }
 
   __device__ __forceinline__ void Run(int rounds, int rows) {
@@ -43,7 +45,7 @@ class ProductWarp {
     int turns = 0;  // bit c counts crew c's strips
     for (int round = 0, strip = 0; round < rounds;) {
       const int crew = strip % kCrews;
-      Await(source_of(round, strip), TagOf(round));
+      Wait(source_of(round, strip), TagOf(round));
       if (++strip * kRows >= rows) strip = 0, ++round;
 
       // The next strip loads during the last few tiles' products.
@@ -60,13 +62,13 @@ class ProductWarp {
       for (int tile = kTiles - kLateTiles; tile < kTiles; ++tile)
         Multiply(tile, values[tile], scales[tile], sums);
 
-      if (several) Memory::Vacant(crew).Await(turns >> crew);
+      if (several) Memory::Vacant(crew).Wait(turns >> crew);
       Store(sums, sums_to + crew * sizeof(Fixed::sums[0]));
       Memory::SignalFull(crew);
       // A lone strip's next vector cannot be there before the cells are done, and a load that comes
       // too early costs a second trip to L2.
       if (!several) {
-        Memory::Vacant(0).Await(turns);
+        Memory::Vacant(0).Wait(turns);
         if constexpr (!kBackward) {
           for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
         }
@@ -102,7 +104,7 @@ class ProductWarp {
     for (int tile = 0; tile < kTiles; ++tile) LoadIf(wanted, source, tile);
   }
 
-  __device__ __forceinline__ void Await(const uint4* source, uint32_t tag) {
+  __device__ __forceinline__ void Wait(const uint4* source, uint32_t tag) {
     for (int retries = 0;; CountRetry(retries)) {
       uint32_t mismatch = 0;
 #pragma unroll

@@ -5,6 +5,7 @@
 // x's part of its last gate, and its fourth U h's.
 #include "kernels/funcs/core/arithmetic.h"
 #include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/common/rnn/lone_step.h"
 #include "kernels/fusion/gpu/rnn/token/kernel.h"
@@ -52,8 +53,7 @@ __device__ __forceinline__ void FetchRows(char* to, const char* from, int64_t st
 #pragma unroll 2
   for (; rows > 0; --rows, to += kFetchers * kPitch, from += step) {
 #pragma unroll
-    for (int i = 0; i < kStageBytes; i += 32 * kBytes)
-      CopyAsync<kBytes>(to + i, from + i, i < bytes);
+    for (int i = 0; i < kStageBytes; i += 32 * kBytes) CpAsync<kBytes>(to + i, from + i, i < bytes);
   }
 }
 
@@ -68,8 +68,8 @@ __device__ __forceinline__ void Fetch(const rnn::Sizes& sizes, const Plan& plan)
       (min(plan.rows, int(sizes.batch_size) - batch) - sum + kFetchers - 1) / kFetchers;
   int stage = 0;
   const auto hand_over = [&] {
-    CloseCopyGroup();
-    if (++stage >= kStages - 1) AwaitCopyGroups<kStages - 2>(), Meet();
+    CpAsyncCommitGroup();
+    if (++stage >= kStages - 1) CpAsyncWaitGroup<kStages - 2>(), Meet();
   };
 #pragma unroll
   for (int recurrent = 0; recurrent < 2; ++recurrent) {
@@ -93,7 +93,7 @@ __device__ __forceinline__ void Fetch(const rnn::Sizes& sizes, const Plan& plan)
 
 template <typename Operand>
 __device__ __forceinline__ uint4 LoadOperand(const char* row) {
-  uint4 words = LoadMatrices<false>(row);
+  uint4 words = Ldmatrix<false>(row);
   if constexpr (std::is_same_v<Operand, Tf32>) {
     for (uint32_t* word : {&words.x, &words.y, &words.z, &words.w}) *word = RoundToTf32(*word);
   }

@@ -1,4 +1,4 @@
-// Turns a pair of channels by an angle.
+// Rotates a pair of channels by an angle.
 #pragma once
 
 #include <cmath>
@@ -9,11 +9,12 @@ namespace seqfuse {
 
 // y_a = x_a * keep_a + x_b * cross_a, y_b = x_b * keep_b + x_a * cross_b.
 template <typename Acc>
-struct Turn {
+struct Rotation {
   Acc keep_a, keep_b, cross_a, cross_b;
 
-  // In the backward pass the turn is transposed.
-  SEQFUSE_HOST_DEVICE static Turn Of(Acc cos_a, Acc cos_b, Acc sin_a, Acc sin_b, bool backward) {
+  // In the backward pass the rotation is transposed.
+  SEQFUSE_HOST_DEVICE static Rotation Of(Acc cos_a, Acc cos_b, Acc sin_a, Acc sin_b,
+                                         bool backward) {
     return {cos_a, cos_b, backward ? sin_b : -sin_a, backward ? -sin_a : sin_b};
   }
 

@@ -1,0 +1,23 @@
+// The switches that users and tests set in the environment. docs/behaviour.md lists them.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace seqfuse {
+
+struct Options {
+  bool check = false;         // SEQFUSE_CHECK
+  int threads = 0;            // SEQFUSE_NUM_THREADS
+  std::string_view rnn_path;  // SEQFUSE_RNN_PATH
+
+  // For tests.
+  bool poison = false;         // SEQFUSE_POISON
+  int64_t segment_chunks = 0;  // SEQFUSE_SEGMENT_CHUNKS
+  std::string_view test_path;  // SEQFUSE_TEST_PATH: a call that this kernel does not fit raises
+
+  // As the environment is now.
+  static Options Get();
+};
+
+}  // namespace seqfuse
