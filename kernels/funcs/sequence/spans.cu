@@ -4,7 +4,7 @@
 namespace seqfuse::gpu {
 namespace {
 
-// Bad bounds give way to those of one sequence with all tokens, and empty ones after it.
+// Bad bounds are replaced by those of one sequence with all tokens, and empty ones after it.
 __global__ void CheckBounds(const PackedSequences packed, int64_t* bounds) {
   bool bad = packed.Start(0) != 0 || packed.Start(packed.count) != packed.tokens;
   for (int64_t i = threadIdx.x; i < packed.count; i += blockDim.x) {

@@ -28,10 +28,10 @@ struct Spans {
   int64_t count = 0, seq_len = 0;
 
   // Whether every result must be NaN.
-  SEQFUSE_HOST_DEVICE bool Spoiled() const { return bounds && bounds[count + 1]; }
+  SEQFUSE_HOST_DEVICE bool IsInvalid() const { return bounds && bounds[count + 1]; }
 
   // What to add to a result for that.
-  SEQFUSE_HOST_DEVICE float Spoil() const { return Spoiled() ? NAN : 0; }
+  SEQFUSE_HOST_DEVICE float NanIfInvalid() const { return IsInvalid() ? NAN : 0; }
 
   SEQFUSE_HOST_DEVICE Span Whole(int64_t sequence) const {
     if (!bounds) return {sequence, sequence, 0, seq_len, 0, seq_len};

@@ -10,7 +10,7 @@
 namespace seqfuse {
 
 // Where one head of one token lies.
-struct Site {
+struct Coord {
   int64_t batch, step, head;
 };
 
@@ -26,7 +26,7 @@ struct TokenView {
             tensor.stride(head_first ? 1 : -2), tensor.stride(-1)};
   }
 
-  // [batch_size, heads, seq_len], perhaps without seq_len. A channel is a step from the site on.
+  // [batch_size, heads, seq_len], perhaps without seq_len. A channel is a step from the coord on.
   static TokenView OfScalars(const Tensor& tensor) {
     return {FloatPointer::To(tensor), tensor.stride(0), tensor.stride(2), tensor.stride(1),
             tensor.stride(2)};
@@ -44,31 +44,31 @@ struct TokenView {
 
   SEQFUSE_HOST_DEVICE explicit operator bool() const { return values.data != nullptr; }
 
-  SEQFUSE_HOST_DEVICE int64_t Offset(const Site& site) const {
-    return site.batch * batch_stride + site.step * step_stride + site.head * head_stride;
+  SEQFUSE_HOST_DEVICE int64_t Offset(const Coord& coord) const {
+    return coord.batch * batch_stride + coord.step * step_stride + coord.head * head_stride;
   }
 
   template <typename T>
-  SEQFUSE_HOST_DEVICE T* At(const Site& site) const {
-    return static_cast<T*>(values.data) + Offset(site);
+  SEQFUSE_HOST_DEVICE T* At(const Coord& coord) const {
+    return static_cast<T*>(values.data) + Offset(coord);
   }
 
   // An absent tensor reads as zeros.
   template <typename Acc>
-  SEQFUSE_HOST_DEVICE Acc Load(const Site& site, int64_t channel) const {
-    return values ? values.Load<Acc>(Offset(site) + channel * channel_stride) : 0;
+  SEQFUSE_HOST_DEVICE Acc Load(const Coord& coord, int64_t channel) const {
+    return values ? values.Load<Acc>(Offset(coord) + channel * channel_stride) : 0;
   }
 
   template <typename Acc>
-  SEQFUSE_HOST_DEVICE void Store(const Site& site, int64_t channel, Acc value) const {
-    values.Store(Offset(site) + channel * channel_stride, value);
+  SEQFUSE_HOST_DEVICE void Store(const Coord& coord, int64_t channel, Acc value) const {
+    values.Store(Offset(coord) + channel * channel_stride, value);
   }
 
-  // kCount channels from `first` on. With one branch for all, their loads are under way together.
+  // kCount channels from `first` on. With one branch for all, their loads are in flight together.
   template <int kCount>
-  SEQFUSE_HOST_DEVICE void LoadSome(const Site& site, int64_t first, float* to) const {
+  SEQFUSE_HOST_DEVICE void LoadSome(const Coord& coord, int64_t first, float* to) const {
     const auto load = [&](auto type) {
-      const auto* from = At<decltype(type)>(site) + first * channel_stride;
+      const auto* from = At<decltype(type)>(coord) + first * channel_stride;
       if constexpr (sizeof(type) == 2 && kCount % 4 == 0) {
         using Vector = AlignedVector<decltype(type), kCount>;
         if (channel_stride == 1 && reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0)
@@ -88,20 +88,20 @@ struct TokenView {
 
   // The same for `count` channels from `first` on, on the CPU.
   template <typename Acc>
-  void LoadRow(const Site& site, int64_t first, int64_t count, Acc* to) const {
+  void LoadRow(const Coord& coord, int64_t first, int64_t count, Acc* to) const {
     if (!values) return void(std::fill_n(to, count, Acc(0)));
     DispatchFloating(values.dtype, [&](auto type) {
-      const auto* from = At<decltype(type)>(site) + first * channel_stride;
+      const auto* from = At<decltype(type)>(coord) + first * channel_stride;
       for (int64_t i = 0; i < count; ++i) to[i] = static_cast<Acc>(from[i * channel_stride]);
     });
   }
 
   // Outputs have dense channels.
   template <typename Acc>
-  void StoreRow(const Site& site, int64_t first, int64_t count, const Acc* from) const {
+  void StoreRow(const Coord& coord, int64_t first, int64_t count, const Acc* from) const {
     DispatchFloating(values.dtype, [&](auto type) {
       using T = decltype(type);
-      T* to = At<T>(site) + first;
+      T* to = At<T>(coord) + first;
       for (int64_t i = 0; i < count; ++i) to[i] = T(from[i]);
     });
   }

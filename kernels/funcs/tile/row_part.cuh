@@ -19,8 +19,10 @@ struct RowPart {
 #pragma unroll
     for (int i = 0; i < kColumns; i += 4) {
       const float4 four = *reinterpret_cast<const float4*>(vector + Column(i));
-      action(values[i], four.x), action(values[i + 1], four.y);
-      action(values[i + 2], four.z), action(values[i + 3], four.w);
+      action(values[i], four.x);
+      action(values[i + 1], four.y);
+      action(values[i + 2], four.z);
+      action(values[i + 3], four.w);
     }
   }
 

@@ -22,9 +22,9 @@ struct StateMatrix {
 
   // Sets `state` to the rows from `first_row` on, times `factor`, plus `shift`.
   template <int kCount>
-  __device__ __forceinline__ void Load(int first_row, Square (&state)[kCount], float factor,
+  __device__ __forceinline__ void Load(int first_row, Accumulator (&state)[kCount], float factor,
                                        float shift) const {
-    Square passing[kCount];
+    Accumulator passing[kCount];
     Move<false>(*this, first_row, passing, kCount);
 #pragma unroll
     for (int i = 0; i < 8 * kCount; ++i)
@@ -32,9 +32,9 @@ struct StateMatrix {
   }
 
   template <int kCount>
-  __device__ __forceinline__ void Store(int first_row, const Square (&state)[kCount],
+  __device__ __forceinline__ void Store(int first_row, const Accumulator (&state)[kCount],
                                         float factor) const {
-    Square passing[kCount];
+    Accumulator passing[kCount];
 #pragma unroll
     for (int i = 0; i < 8 * kCount; ++i) passing[i / 8][i % 8] = state[i / 8][i % 8] * factor;
     if (rows > 0) Move<true>(*this, first_row, passing, kCount);
@@ -42,19 +42,20 @@ struct StateMatrix {
 
  private:
   template <bool kStores>
-  __device__ __noinline__ static void Move(StateMatrix matrix, int first_row, Square* state,
+  __device__ __noinline__ static void Move(StateMatrix matrix, int first_row, Accumulator* state,
                                            int count) {
 #pragma unroll 2
     for (int index = 0; index < count; ++index) {
-      Square square = state[index];
+      Accumulator tile_index = state[index];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int row = first_row + Square::Row(i), column = 16 * index + Square::Column(i);
+        const int row = first_row + Accumulator::Row(i),
+                  column = 16 * index + Accumulator::Column(i);
         if (row >= matrix.rows || column >= matrix.columns) continue;
         float& held = matrix.data[row * matrix.row_stride + column * matrix.column_stride];
-        (kStores ? held : square[i]) = kStores ? square[i] : held;
+        (kStores ? held : tile_index[i]) = kStores ? tile_index[i] : held;
       }
-      if (!kStores) state[index] = square;
+      if (!kStores) state[index] = tile_index;
     }
   }
 };

@@ -13,20 +13,20 @@ __device__ __forceinline__ int LaneIndex() { return threadIdx.x % 32; }
 __device__ __forceinline__ int WarpIndex() { return threadIdx.x / 32; }
 
 // The 16-bit operands a and b. They hold the same words, in the orders that the instruction wants.
-struct Left {
+struct FragmentA {
   uint4 words;
 };
 
-struct Right {
+struct FragmentB {
   uint4 words;
 
-  __device__ static Right Of(const Left& left) {
+  __device__ static FragmentB Of(const FragmentA& left) {
     return {{left.words.x, left.words.z, left.words.y, left.words.w}};
   }
 };
 
 // In float32. A lane has eight values: two rows, of which it has two pairs of columns.
-struct Square {
+struct Accumulator {
   float halves[2][4] = {};
 
   __device__ static int Row(int i) { return LaneIndex() / 4 + i / 2 % 2 * 8; }
@@ -37,42 +37,42 @@ struct Square {
 
   // The matrix with `value(i)` as the lane's value number i.
   template <typename Value>
-  __device__ static Square From(const Value& value) {
-    Square square;
+  __device__ static Accumulator From(const Value& value) {
+    Accumulator tile_index;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) square[i] = value(i);
-    return square;
+    for (int i = 0; i < 8; ++i) tile_index[i] = value(i);
+    return tile_index;
   }
 
   template <typename T>
-  __device__ static Square Widen(const Left& left) {
-    Square square;
-    BitCast<AlignedVector<T, 8>>(left.words).Widen(square.halves[0]);
-    return square;
+  __device__ static Accumulator Widen(const FragmentA& left) {
+    Accumulator tile_index;
+    BitCast<AlignedVector<T, 8>>(left.words).Widen(tile_index.halves[0]);
+    return tile_index;
   }
 
   template <typename T>
-  __device__ Left Round() const {
+  __device__ FragmentA Round() const {
     return {BitCast<uint4>(AlignedVector<T, 8>::Round(halves[0]))};
   }
 
   template <typename T>
-  __device__ void AddProduct(const Left& a, const Right& b) {
-    Mma<T>(halves[0], a.words, {b.words.x, b.words.y});
-    Mma<T>(halves[1], a.words, {b.words.z, b.words.w});
+  __device__ void Mma(const FragmentA& a, const FragmentB& b) {
+    gpu::Mma<T>(halves[0], a.words, {b.words.x, b.words.y});
+    gpu::Mma<T>(halves[1], a.words, {b.words.z, b.words.w});
   }
 
   // Keeps the entries at least `gap` below the diagonal, and zeroes the others whatever they hold.
-  __device__ Square Lower(int gap) const {
+  __device__ Accumulator Lower(int gap) const {
     return From([&](int i) { return Row(i) >= Column(i) + gap ? (*this)[i] : 0; });
   }
 };
 
 // 16 rows of kColumns 16-bit values in shared memory: kColumns / 16 matrices side by side. Each
-// row's 16-byte pieces are permuted, so that eight rows of one piece lie in different banks.
+// row's 16-byte vectors are permuted, so that eight rows of one vector lie in different banks.
 template <int kColumns>
 struct Tile {
-  static constexpr int kPieces = kColumns / 8, kBytes = 32 * kColumns;
+  static constexpr int kVectors = kColumns / 8, kBytes = 32 * kColumns;
   static_assert(kColumns == 16 || kColumns % 64 == 0);
 
   char* memory;
@@ -80,38 +80,42 @@ struct Tile {
   // The tile that lies this many further on.
   __device__ Tile operator+(int count) const { return {memory + count * kBytes}; }
 
-  __device__ char* Piece(int row, int piece) const {
-    return memory + 16 * (row * kPieces + (piece ^ (kColumns == 16 ? row / 4 % 2 : row % 8)));
+  __device__ char* Vector(int row, int vector) const {
+    return memory + 16 * (row * kVectors + (vector ^ (kColumns == 16 ? row / 4 % 2 : row % 8)));
   }
 
   template <typename T>
   __device__ T& At(int row, int column) const {
     constexpr int kWidth = 16 / sizeof(T);
-    return reinterpret_cast<T*>(Piece(row, column / kWidth))[column % kWidth];
+    return reinterpret_cast<T*>(Vector(row, column / kWidth))[column % kWidth];
   }
 
   // Matrix number `index`, or with T its transpose.
-  __device__ Left AsLeft(int index = 0) const { return {Ldmatrix<false>(Downwards(index))}; }
-  __device__ Left AsLeftT(int index = 0) const { return {Ldmatrix<true>(Across(index))}; }
-  __device__ Right AsRight(int index = 0) const { return {Ldmatrix<false>(Across(index))}; }
-  __device__ Right AsRightT(int index = 0) const { return {Ldmatrix<true>(Downwards(index))}; }
+  __device__ FragmentA LoadA(int index = 0) const { return {Ldmatrix<false>(Downwards(index))}; }
+  __device__ FragmentA LoadTransposedA(int index = 0) const {
+    return {Ldmatrix<true>(Across(index))};
+  }
+  __device__ FragmentB LoadB(int index = 0) const { return {Ldmatrix<false>(Across(index))}; }
+  __device__ FragmentB LoadTransposedB(int index = 0) const {
+    return {Ldmatrix<true>(Downwards(index))};
+  }
 
-  __device__ void Store(const Left& left, int index = 0) const {
+  __device__ void Store(const FragmentA& left, int index = 0) const {
     Stmatrix<false>(Downwards(index), left.words);
   }
 
-  __device__ void StoreT(const Left& left, int index = 0) const {
+  __device__ void StoreTransposed(const FragmentA& left, int index = 0) const {
     Stmatrix<true>(Across(index), left.words);
   }
 
  private:
   // The lane's row, for the two orders in which to take a matrix's quarters.
   __device__ char* Downwards(int index) const {
-    return Piece(LaneIndex() % 16, 2 * index + LaneIndex() / 16);
+    return Vector(LaneIndex() % 16, 2 * index + LaneIndex() / 16);
   }
 
   __device__ char* Across(int index) const {
-    return Piece(LaneIndex() % 8 + LaneIndex() / 16 * 8, 2 * index + LaneIndex() / 8 % 2);
+    return Vector(LaneIndex() % 8 + LaneIndex() / 16 * 8, 2 * index + LaneIndex() / 8 % 2);
   }
 };
 
@@ -129,16 +133,18 @@ struct QuadScan {
 
 // Sums along the rows of a matrix.
 struct RowScan {
-  Square before;    // of the earlier columns
-  float totals[2];  // of the lane's two rows
+  Accumulator before;  // of the earlier columns
+  float totals[2];     // of the lane's two rows
 
-  __device__ explicit RowScan(const Square& values) {
+  __device__ explicit RowScan(const Accumulator& values) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int at = 2 * row;
       const QuadScan low(values[at] + values[at + 1]), high(values[at + 4] + values[at + 5]);
-      before[at] = low.before, before[at + 1] = before[at] + values[at];
-      before[at + 4] = low.total + high.before, before[at + 5] = before[at + 4] + values[at + 4];
+      before[at] = low.before;
+      before[at + 1] = before[at] + values[at];
+      before[at + 4] = low.total + high.before;
+      before[at + 5] = before[at + 4] + values[at + 4];
       totals[row] = low.total + high.total;
     }
   }

@@ -1,6 +1,6 @@
 // The rotary ops on the CPU. params.h has the maths.
 //
-// A task takes a run of tokens. It works out each token's turn once, as one factor per channel,
+// A task takes a run of tokens. It works out each token's rotation once, as one factor per channel,
 // and passes the token's heads through small dense buffers, so that every loop vectorises.
 #include <algorithm>
 #include <vector>
@@ -34,8 +34,8 @@ class Task {
         keep_(scratch + kNormedParts * size_),
         cross_(keep_ + size_),
         loaded_(cross_ + size_),
-        turned_(loaded_ + size_),
-        input_(turned_ + size_) {}
+        rotated_(loaded_ + size_),
+        input_(rotated_ + size_) {}
 
   void Run(int64_t begin, int64_t end) {
     std::fill_n(weight_sums_, kNormedParts * size_, 0);
@@ -51,12 +51,12 @@ class Task {
  private:
   void PrepareTurn(const rope::Token& token) {
     for (int64_t pair = 0; pair < params_.pairs; ++pair) {
-      const seqfuse::Rotation<Acc> turn = params_.TurnOf<Acc>(token, pair);
+      const Rotation<Acc> rotation = params_.RotationOf<Acc>(token, pair);
       const int64_t a = params_.ChannelA(pair), b = params_.ChannelB(pair);
-      keep_[a] = turn.keep_a;
-      keep_[b] = turn.keep_b;
-      cross_[a] = turn.cross_a;
-      cross_[b] = turn.cross_b;
+      keep_[a] = rotation.keep_a;
+      keep_[b] = rotation.keep_b;
+      cross_[a] = rotation.cross_a;
+      cross_[b] = rotation.cross_b;
     }
   }
 
@@ -69,8 +69,8 @@ class Task {
     }
     Load(part.source, token, head, loaded_);
     if (part.weight && !params_.backward) Normalise(loaded_, weights_ + index * size_);
-    if (part.turned) Rotation(loaded_, turned_);
-    Acc* result = part.turned ? turned_ : loaded_;
+    if (part.rotated) Rotate(loaded_, rotated_);
+    Acc* result = part.rotated ? rotated_ : loaded_;
     if (part.weight && params_.backward) {
       Load(part.input, token, head, input_);
       NormaliseBackward(result, input_, weights_ + index * size_, weight_sums_ + index * size_);
@@ -89,18 +89,18 @@ class Task {
     }
   }
 
-  void Rotation(const Acc* x, Acc* y) const {
+  void Rotate(const Acc* x, Acc* y) const {
     const int64_t pairs = params_.pairs;
-    const auto turn = [&](int64_t a, int64_t b) {
+    const auto rotate = [&](int64_t a, int64_t b) {
       y[a] = x[a] * keep_[a] + x[b] * cross_[a];
       y[b] = x[b] * keep_[b] + x[a] * cross_[b];
     };
     if (params_.interleaved) {
 #pragma omp simd
-      for (int64_t i = 0; i < pairs; ++i) turn(2 * i, 2 * i + 1);
+      for (int64_t i = 0; i < pairs; ++i) rotate(2 * i, 2 * i + 1);
     } else {
 #pragma omp simd
-      for (int64_t i = 0; i < pairs; ++i) turn(i, i + pairs);
+      for (int64_t i = 0; i < pairs; ++i) rotate(i, i + pairs);
     }
     std::copy(x + 2 * pairs, x + size_, y + 2 * pairs);
   }
@@ -139,7 +139,7 @@ class Task {
   const int64_t size_;
   const Acc* const weights_;
   Acc *const weight_sums_, *const keep_, *const cross_;
-  Acc *const loaded_, *const turned_, *const input_;
+  Acc *const loaded_, *const rotated_, *const input_;
 };
 
 template <typename T, typename Acc>

@@ -1,8 +1,8 @@
-// Mamba-3's scan for any dtype, layout and size, on both devices. It writes each head's turned q
+// Mamba-3's scan for any dtype, layout and size, on both devices. It writes each head's rotated q
 // and k to memory, and leaves the recurrences to the backend's `Scan`. problem.h has the maths.
 #pragma once
 
-#include "kernels/fusion/common/mamba3/frame.h"
+#include "kernels/fusion/common/mamba3/prologue_epilogue.h"
 
 namespace seqfuse::mamba3 {
 
@@ -40,17 +40,17 @@ struct General : Work<Acc> {
   double* chunk_theta;  // each chunk's sum, and later theta at its start
   Acc *states, *state_grads, *step_grads;
 
-  SEQFUSE_HOST_DEVICE int64_t Index(const Site& site) const {
-    return (site.batch * this->seq_len + site.step) * this->heads + site.head;
+  SEQFUSE_HOST_DEVICE int64_t Index(const Coord& coord) const {
+    return (coord.batch * this->seq_len + coord.step) * this->heads + coord.head;
   }
 
-  SEQFUSE_HOST_DEVICE Rotation<Acc> TurnAt(const Place& at, int64_t step, int64_t pair,
-                                           bool backward) const {
+  SEQFUSE_HOST_DEVICE Rotation<Acc> RotationAt(const SpanTask& at, int64_t step, int64_t pair,
+                                               bool backward) const {
     if (pair >= this->angles) return {1, 1, 0, 0};
     const int64_t slot = this->spans.FirstSlot(at.sequence, kChunk) + (step - at.first) / kChunk;
-    return TurnBy<Acc>(chunk_theta[(slot * this->heads + at.head) * this->angles + pair] +
-                           theta[Index(at.At(step)) * this->angles + pair],
-                       backward);
+    return RotationBy<Acc>(chunk_theta[(slot * this->heads + at.head) * this->angles + pair] +
+                               theta[Index(at.At(step)) * this->angles + pair],
+                           backward);
   }
 
   SEQFUSE_HOST_DEVICE Pair<Acc> PairIn(const Acc* row, int64_t pair) const {
@@ -75,14 +75,14 @@ SEQFUSE_HOST_DEVICE double AngleTanh(double x) { return 1 - 2 / (1 + exp(2 * x))
 
 struct AddAngles {
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const Place& at, const Team& team) {
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
     const Inputs& in = w.in;
     for (int64_t pair = team.lane; pair < w.angles; pair += Team::kSize) {
       double sum = 0;
       for (int64_t step = at.begin; step < at.end; ++step) {
-        const Site site = at.At(step);
-        sum += M_PI * AngleTanh(in.angles.Load<Acc>(site, pair)) * in.dt.Load<Acc>(site, 0);
-        w.theta[w.Index(site) * w.angles + pair] = Wrapped(sum + M_PI) - M_PI;
+        const Coord coord = at.At(step);
+        sum += M_PI * AngleTanh(in.angles.Load<Acc>(coord, pair)) * in.dt.Load<Acc>(coord, 0);
+        w.theta[w.Index(coord) * w.angles + pair] = Wrapped(sum + M_PI) - M_PI;
       }
       w.chunk_theta[(at.slot * w.heads + at.head) * w.angles + pair] = sum;
     }
@@ -91,15 +91,16 @@ struct AddAngles {
 
 struct ChainAngles {
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const Place& at, const Team& team) {
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
     const int64_t own = w.pool[at.sequence], first = w.spans.FirstSlot(at.sequence, kChunk);
     const StateView &from = w.initial.theta, &to = w.last.theta;
     for (int64_t pair = team.lane; pair < w.angles; pair += Team::kSize) {
-      double theta = w.spans.Spoil() + (own < 0 ? 0 : from.Load<Acc>(own, at.head, 0, pair));
+      double theta = w.spans.NanIfInvalid() + (own < 0 ? 0 : from.Load<Acc>(own, at.head, 0, pair));
       for (int64_t chunk = 0; chunk < CeilDiv(at.last - at.first, kChunk); ++chunk) {
         double& held = w.chunk_theta[((first + chunk) * w.heads + at.head) * w.angles + pair];
         const double after = Wrapped(theta + held);
-        held = theta, theta = after;
+        held = theta;
+        theta = after;
       }
       if (to && own >= 0 && !w.backward) to.At<Acc>(own, at.head, 0, pair) = theta;
     }
@@ -108,22 +109,24 @@ struct ChainAngles {
 
 struct PrepareTokens {
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const Place& at, const Team& team) {
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
     const Inputs& in = w.in;
     for (int64_t step = at.begin; step < at.end; ++step) {
-      const Site site = at.At(step);
-      const int64_t index = w.Index(site);
+      const Coord coord = at.At(step);
+      const int64_t index = w.Index(coord);
       for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
-        const Rotation<Acc> turn = w.TurnAt(at, step, pair, false);
-        w.SetPair(w.q + index * w.key_dim, pair, Turned(w, in.q, in.q_bias, site, pair, turn));
-        w.SetPair(w.k + index * w.key_dim, pair, Turned(w, in.k, in.k_bias, site, pair, turn));
+        const Rotation<Acc> rotation = w.RotationAt(at, step, pair, false);
+        w.SetPair(w.q + index * w.key_dim, pair,
+                  Rotated(w, in.q, in.q_bias, coord, pair, rotation));
+        w.SetPair(w.k + index * w.key_dim, pair,
+                  Rotated(w, in.k, in.k_bias, coord, pair, rotation));
       }
       for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize)
-        w.v[index * w.value_dim + i] = in.v.Load<Acc>(site, i);
+        w.v[index * w.value_dim + i] = in.v.Load<Acc>(coord, i);
       if (team.lane != 0) continue;
-      w.decay[index] = exp(in.adt.Load<double>(site, 0));
+      w.decay[index] = exp(in.adt.Load<double>(coord, 0));
       w.factor[index] =
-          w.template TrapezoidAt<Acc>(site).Gamma() +
+          w.template TrapezoidAt<Acc>(coord).Gamma() +
           (step + 1 < at.last ? w.template TrapezoidAt<Acc>(at.At(step + 1)).ForEarlier() : 0);
     }
   }
@@ -132,62 +135,62 @@ struct PrepareTokens {
 // Finds y, or in the backward pass dz and do.
 struct GateTokens {
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const Place& at, const Team& team) {
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
     const Inputs& in = w.in;
     const TokenView& y = w.y;
     const int64_t own = w.pool[at.sequence];
     for (int64_t step = at.begin; step < at.end; ++step) {
-      const Site site = at.At(step);
-      const int64_t index = w.Index(site);
+      const Coord coord = at.At(step);
+      const int64_t index = w.Index(coord);
       const Acc score = Dot(w.q + index * w.key_dim, w.k + index * w.key_dim, w.key_dim, team);
       const Acc direct =
-          w.template TrapezoidAt<Acc>(site).Gamma() * score + in.d.Load<Acc>(site, 0);
+          w.template TrapezoidAt<Acc>(coord).Gamma() * score + in.d.Load<Acc>(coord, 0);
       for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
         Acc& out = w.out[index * w.value_dim + i];
         const Acc o = w.decay[index] * out + direct * w.v[index * w.value_dim + i];
-        const Gate<Acc> gate(in.z.Load<Acc>(site, i));
+        const Gate<Acc> gate(in.z.Load<Acc>(coord, i));
         const Acc opening = in.z ? gate.value : 1;
         if (!w.backward) {
-          y.Store<Acc>(site, i, own >= 0 ? o * opening : own == PoolIndices::kBad ? NAN : 0);
+          y.Store<Acc>(coord, i, own >= 0 ? o * opening : own == PoolIndices::kBad ? NAN : 0);
           continue;
         }
-        const Acc dy = y.Load<Acc>(site, i);
-        if (in.z) w.grads.z.Store(site, i, dy * gate.slope * o);
+        const Acc dy = y.Load<Acc>(coord, i);
+        if (in.z) w.grads.z.Store(coord, i, dy * gate.slope * o);
         out = dy * opening;
       }
     }
   }
 };
 
-// Turns a chunk's W^T do, G'^T v and G' k into its gradients, or their parts.
+// Rotates a chunk's W^T do, G'^T v and G' k into its gradients, or their parts.
 struct FinishTokens {
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const Place& at, const Team& team) {
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
     const Inputs& in = w.in;
     const int64_t chunk = at.slot * w.heads + at.head;
     Acc adt_grad = at.IsEmpty() ? 0 : SumAtStart(w, at, team), d_grad = 0;
     for (int64_t step = at.begin; step < at.end; ++step) {
-      const Site site = at.At(step);
-      const int64_t index = w.Index(site);
+      const Coord coord = at.At(step);
+      const int64_t index = w.Index(coord);
       const Acc *q = w.q + index * w.key_dim, *k = w.k + index * w.key_dim;
       const Acc *v = w.v + index * w.value_dim, *out = w.out + index * w.value_dim;
       const Acc* v_grad = w.v_grad + index * w.value_dim;
-      const Trapezoid<Acc> trapezoid = w.template TrapezoidAt<Acc>(site);
+      const Trapezoid<Acc> trapezoid = w.template TrapezoidAt<Acc>(coord);
       const Acc score = Dot(q, k, w.key_dim, team), score_grad = Dot(out, v, w.value_dim, team);
       const Acc factor_grad = Dot(v, v_grad, w.value_dim, team), factor = w.factor[index];
-      const Acc direct = trapezoid.Gamma() * score + in.d.Load<Acc>(site, 0);
+      const Acc direct = trapezoid.Gamma() * score + in.d.Load<Acc>(coord, 0);
       for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
-        w.grads.v.Store(site, i, factor * v_grad[i] + direct * out[i]);
+        w.grads.v.Store(coord, i, factor * v_grad[i] + direct * out[i]);
       }
 
-      Acc ending = 0, turn_dt = 0;
+      Acc ending = 0, angle_dt = 0;
       for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
-        const Rotation<Acc> back = w.TurnAt(at, step, pair, true);
+        const Rotation<Acc> back = w.RotationAt(at, step, pair, true);
         const Pair<Acc> query = w.PairIn(q, pair), key = w.PairIn(k, pair);
-        // Returns the gradient through W, before it is turned back.
+        // Returns the gradient through W, before it is rotated back.
         const auto finish = [&](const TokenView& parts, Acc* bias, Acc scale,
                                 const Pair<Acc>& other) {
-          Acc* row = parts.At<Acc>(site);
+          Acc* row = parts.At<Acc>(coord);
           const Pair<Acc> raw = w.PairIn(row, pair), grad{scale * raw.a, scale * raw.b};
           const Acc weight = trapezoid.Gamma() * score_grad;
           Pair<Acc> whole{grad.a + weight * other.a, grad.b + weight * other.b};
@@ -202,14 +205,14 @@ struct FinishTokens {
         ending += query.Dot(q_grad);
         if (pair >= w.angles) continue;
         Acc& step_grad = w.step_grads[chunk * w.angles + pair];
-        const double rate = AngleTanh(in.angles.Load<Acc>(site, pair));
-        w.angle_parts.Store(site, pair, Acc(step_grad * M_PI * trapezoid.dt * (1 - rate * rate)));
-        turn_dt += step_grad * Acc(M_PI * rate);
+        const double rate = AngleTanh(in.angles.Load<Acc>(coord, pair));
+        w.angle_parts.Store(coord, pair, Acc(step_grad * M_PI * trapezoid.dt * (1 - rate * rate)));
+        angle_dt += step_grad * Acc(M_PI * rate);
         step_grad -= query.Cross(q_grad) + key.Cross(k_grad);
       }
-      const Acc terms[kTerms] = {adt_grad, factor_grad, score * score_grad, team.Sum(turn_dt)};
+      const Acc terms[kTerms] = {adt_grad, factor_grad, score * score_grad, team.Sum(angle_dt)};
       for (int term = 0; term < kTerms && team.lane == 0; ++term)
-        w.TermAt(0, term, site) = terms[term];
+        w.TermAt(0, term, coord) = terms[term];
       adt_grad -= team.Sum(ending) - factor * factor_grad;
       d_grad += score_grad;
     }
@@ -219,7 +222,7 @@ struct FinishTokens {
  private:
   // Sets the gradients of the first token's steps of theta, and returns that of its adt.
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static Acc SumAtStart(const General<Acc>& w, const Place& at,
+  SEQFUSE_HOST_DEVICE static Acc SumAtStart(const General<Acc>& w, const SpanTask& at,
                                             const Team& team) {
     const int64_t chunk = at.slot * w.heads + at.head;
     Acc along = 0;
@@ -228,12 +231,13 @@ struct FinishTokens {
       for (int64_t row = chunk * w.value_dim; row < (chunk + 1) * w.value_dim; ++row) {
         const Pair<Acc> state = w.PairIn(w.states + row * w.key_dim, pair);
         const Pair<Acc> grad = w.PairIn(w.state_grads + row * w.key_dim, pair);
-        dot += state.Dot(grad), cross += state.Cross(grad);
+        dot += state.Dot(grad);
+        cross += state.Cross(grad);
       }
       along += dot;
       if (pair >= w.angles) continue;
       w.step_grads[chunk * w.angles + pair] =
-          w.final_turns.template Load<Acc>(at.sequence, at.head, 0, pair) - cross;
+          w.final_theta_grads.template Load<Acc>(at.sequence, at.head, 0, pair) - cross;
     }
     return team.Sum(along);
   }
@@ -244,19 +248,24 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
   constexpr int kFewTokens = 8;  // for the stages whose tokens do not meet
   Context& context = backend.context;
   p.ClearSaved(context);
-  Frame<Acc, Acc, Backend> frame(backend, p, spans, 1, kChunk);
+  PrologueEpilogue<Acc, Acc, Backend> around(backend, p, spans, 1, kChunk);
   General<Acc> w{};
-  static_cast<Work<Acc>&>(w) = frame.work;
+  static_cast<Work<Acc>&>(w) = around.work;
   const int64_t chunks = spans.Slots(kChunk) * p.heads;
   const auto for_tokens = [&](int64_t width) {
     return context.Workspace<Acc>(p.batch_size * p.seq_len * p.heads * width);
   };
-  w.q = for_tokens(p.key_dim), w.k = for_tokens(p.key_dim), w.theta = for_tokens(p.angles);
-  w.v = for_tokens(p.value_dim), w.out = for_tokens(p.value_dim);
-  w.decay = for_tokens(1), w.factor = for_tokens(1);
+  w.q = for_tokens(p.key_dim);
+  w.k = for_tokens(p.key_dim);
+  w.theta = for_tokens(p.angles);
+  w.v = for_tokens(p.value_dim);
+  w.out = for_tokens(p.value_dim);
+  w.decay = for_tokens(1);
+  w.factor = for_tokens(1);
   w.chunk_theta = context.Workspace<double>(chunks * p.angles);
   if (p.backward) {
-    w.v_grad = for_tokens(p.value_dim), w.step_grads = context.Workspace<Acc>(chunks * p.angles);
+    w.v_grad = for_tokens(p.value_dim);
+    w.step_grads = context.Workspace<Acc>(chunks * p.angles);
     w.states = context.Workspace<Acc>(chunks * p.StateSize());
     w.state_grads = context.Workspace<Acc>(chunks * p.StateSize());
   }
@@ -275,7 +284,7 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
                               w.decay,
                               w.factor,
                               w.out,
-                              w.entering,
+                              w.folded_initial,
                               p.backward ? StateView{} : p.last.s,
                               p.pool,
                               w.states};
@@ -286,9 +295,13 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
         spans,   p.heads,  p.value_dim,   p.key_dim,        true, w.out,        w.q, w.k, w.decay,
         w.decay, w.v_grad, p.last_grad.s, p.initial_grad.s, {},   w.state_grads};
     const auto transposed = [](LinearScan<Acc> scan, const Acc* probe, const TokenView& out) {
-      std::swap(scan.rows, scan.columns), std::swap(scan.left, scan.right);
-      scan.probe = probe, scan.out = static_cast<Acc*>(out.values.data);
-      scan.from = scan.from.Transposed(), scan.to = {}, scan.checkpoints = nullptr;
+      std::swap(scan.rows, scan.columns);
+      std::swap(scan.left, scan.right);
+      scan.probe = probe;
+      scan.out = static_cast<Acc*>(out.values.data);
+      scan.from = scan.from.Transposed();
+      scan.to = {};
+      scan.checkpoints = nullptr;
       return scan;
     };
     backend.Scan(back);
@@ -296,7 +309,7 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
     backend.Scan(transposed(back, w.v, w.k_parts));
     ForSpans<FinishTokens>(backend, w, kChunk);
   }
-  frame.Finish();
+  around.Finish();
 }
 
 }  // namespace seqfuse::mamba3

@@ -1,7 +1,7 @@
 // The one problem that Mamba-3's scan and step reduce to, on both devices.
 //
 // The kernels carry W, which is the state S plus the next token's share of the last outer product.
-// At a sequence's end the two are the same. With q and k turned, and G the gradient of W:
+// At a sequence's end the two are the same. With q and k rotated, and G the gradient of W:
 //
 //   forward    o = exp(adt) W q + (gamma q.k + d) v,  y = o silu(z)
 //              W' = exp(adt) W + factor v k^T
@@ -9,8 +9,9 @@
 //              dq = exp(adt) W^T do + gamma (do.v) k,  dk = factor G'^T v + gamma (do.v) q
 //              dv = factor G' k + (gamma q.k + d) do,  dfactor = v.G' k,  dgamma = (do.v) (q.k)
 //
-// A token's adt scales W, and its step of theta turns all later q and k, which is to turn W back.
-// So with x * g = x_a g_b - x_b g_a for a pair, and F that product for the final state plus dtheta,
+// A token's adt scales W, and its step of theta rotates all later q and k, which is to rotate W
+// back. So with x * g = x_a g_b - x_b g_a for a pair, and F that product for the final state plus
+// dtheta,
 //
 //   dadt = sum of W G,  and the step's gradient is F - sum of W * G over the rows
 //
@@ -67,13 +68,13 @@ struct Problem {
   SEQFUSE_HOST_DEVICE int64_t StateSize() const { return value_dim * key_dim; }
 
   // Where a head finds q and k.
-  SEQFUSE_HOST_DEVICE Site InGroup(const Site& site) const {
-    return {site.batch, site.step, uint32_t(site.head) / uint32_t(heads / groups)};
+  SEQFUSE_HOST_DEVICE Coord InGroup(const Coord& coord) const {
+    return {coord.batch, coord.step, uint32_t(coord.head) / uint32_t(heads / groups)};
   }
 
   template <typename Acc>
-  SEQFUSE_HOST_DEVICE Trapezoid<Acc> TrapezoidAt(const Site& site) const {
-    return {in.trap.Load<Acc>(site, 0), in.dt.Load<Acc>(site, 0)};
+  SEQFUSE_HOST_DEVICE Trapezoid<Acc> TrapezoidAt(const Coord& coord) const {
+    return {in.trap.Load<Acc>(coord, 0), in.dt.Load<Acc>(coord, 0)};
   }
 
   // The forward pass leaves no memory unset, also where it has no checkpoints to save.
@@ -91,7 +92,8 @@ struct Gate {
 
   SEQFUSE_HOST_DEVICE explicit Gate(Acc z) {
     const Acc sigmoid = Sigmoid(z);
-    value = z * sigmoid, slope = sigmoid + value * (1 - sigmoid);
+    value = z * sigmoid;
+    slope = sigmoid + value * (1 - sigmoid);
   }
 };
 

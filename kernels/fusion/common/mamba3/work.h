@@ -10,15 +10,15 @@
 
 namespace seqfuse::mamba3 {
 
-// A token's scalar gradients. kTurnDt is the part of ddt that comes through theta.
-enum Term { kAdt, kFactor, kGamma, kTurnDt, kTerms };
+// A token's scalar gradients. kAngleDt is the part of ddt that comes through theta.
+enum Term { kAdt, kFactor, kGamma, kAngleDt, kTerms };
 
 template <typename Acc>
 struct Work : Problem {
   using Value = Acc;
 
   Spans spans;
-  StateView entering;  // W before each sequence; null without an initial state
+  StateView folded_initial;  // W before each sequence; null without an initial state
 
   // The rest is for the backward pass, which may split a head's rows into slices, and a sequence
   // into spans of `span_length`. Each gives a part of the gradients that they share.
@@ -26,17 +26,17 @@ struct Work : Problem {
   TokenView q_parts, k_parts, angle_parts;     // with the slices of each head as heads
   Acc* terms;                                  // [slices, kTerms, batch_size, heads, seq_len]
   Acc *q_bias_parts, *k_bias_parts, *d_parts;  // [slots, slices, heads, ...], which start as zeros
-  StateView final_turns;                       // F
-  Acc* entering_weight_grads;  // [sequences, heads], of the first token's ForEarlier
+  StateView final_theta_grads;                 // F
+  Acc* initial_weight_grads;  // [sequences, heads], of the first token's ForEarlier
 
-  SEQFUSE_HOST_DEVICE Acc& TermAt(int64_t slice, int term, const Site& site) const {
-    return terms[(((slice * kTerms + term) * batch_size + site.batch) * heads + site.head) *
+  SEQFUSE_HOST_DEVICE Acc& TermAt(int64_t slice, int term, const Coord& coord) const {
+    return terms[(((slice * kTerms + term) * batch_size + coord.batch) * heads + coord.head) *
                      seq_len +
-                 site.step];
+                 coord.step];
   }
 
-  SEQFUSE_HOST_DEVICE Site PartAt(int64_t slice, const Site& site) const {
-    return {site.batch, site.step, site.head * slices + slice};
+  SEQFUSE_HOST_DEVICE Coord PartAt(int64_t slice, const Coord& coord) const {
+    return {coord.batch, coord.step, coord.head * slices + slice};
   }
 
   SEQFUSE_HOST_DEVICE int64_t PartRow(int64_t slot, int64_t slice, int64_t head) const {
@@ -45,10 +45,10 @@ struct Work : Problem {
 };
 
 // A team's task.
-struct Place : Span {
+struct SpanTask : Span {
   int64_t slot, head, part;
 
-  SEQFUSE_HOST_DEVICE Site At(int64_t step) const { return {batch, step, head}; }
+  SEQFUSE_HOST_DEVICE Coord At(int64_t step) const { return {batch, step, head}; }
   SEQFUSE_HOST_DEVICE bool IsEmpty() const { return first == last; }
 };
 
@@ -69,8 +69,8 @@ struct StageTask {
   template <typename Team>
   SEQFUSE_HOST_DEVICE void operator()(int64_t index, const Team& team) const {
     const int64_t slot = index / parts / work.heads;
-    const Place place{work.spans.AtSlot(slot, length), slot, index / parts % work.heads,
-                      index % parts};
+    const SpanTask place{work.spans.AtSlot(slot, length), slot, index / parts % work.heads,
+                         index % parts};
     if (place.Exists()) Stage::template Run<typename Shared::Value>(work, place, team);
   }
 };

@@ -1,11 +1,11 @@
 // The one problem that all rotary ops reduce to, forward and backward, on both devices.
 //
-// Each head x of up to three parts (q, k, v) is optionally normalised, then turned pair by pair:
+// Each head x of up to three parts (q, k, v) is optionally normalised, then rotated pair by pair:
 //
 //   n = x * r * weight,  r = 1 / sqrt(mean(x^2) + eps)
 //   y_a = n_a cos_a - n_b sin_a,  y_b = n_b cos_b + n_a sin_b
 //
-// The backward pass applies the transposed turn to the output gradient, which gives g, and then
+// The backward pass applies the transposed rotation to the output gradient, which gives g, and then
 //
 //   dx = r * (g * weight - x * r^2 * mean(g * weight * x)),  dweight = sum over heads of g * x * r
 //
@@ -49,7 +49,7 @@ struct Part {
   HeadsView input;        // x, in the backward pass of a norm
   FloatPointer weight;    // null without a norm
   int64_t weight_stride = 0;
-  bool turned = false;
+  bool rotated = false;
 };
 
 // A token's position: its id or its index in its sequence, plus the offsets.
@@ -143,7 +143,7 @@ struct LeanParams {
     return {batch, index - batch * seq_len};
   }
 
-  // Turns `head`, counted over all parts, into an index within its part, and returns that part.
+  // Rotates `head`, counted over all parts, into an index within its part, and returns that part.
   SEQFUSE_HOST_DEVICE int SplitHead(int64_t& head) const {
     if (head < parts[0].heads) return 0;
     head -= parts[0].heads;
@@ -164,7 +164,7 @@ struct Params : LeanParams {
 
   // A bad position gives NaN.
   template <typename Acc>
-  SEQFUSE_HOST_DEVICE Rotation<Acc> TurnOf(const Token& token, int64_t pair) const {
+  SEQFUSE_HOST_DEVICE Rotation<Acc> RotationOf(const Token& token, int64_t pair) const {
     int64_t start;
     if (!positions.Start(token, start)) return {NAN, NAN, NAN, NAN};
     const int64_t position = positions.Of(token, pair, start);

@@ -41,7 +41,7 @@ std::array<Tensor, kParts> Unpack(const Tensor& packed, const Args& args) {
 }
 
 void SetPart(Params& params, int index, const Tensor& source, const Tensor& destination,
-             bool turned = true) {
+             bool rotated = true) {
   if (!destination) return;
   params.dtype = destination.dtype;
   params.batch_size = destination.dim(0);
@@ -51,7 +51,7 @@ void SetPart(Params& params, int index, const Tensor& source, const Tensor& dest
   part.heads = destination.dim(2);
   part.source = ViewOf(source);
   part.destination = ViewOf(destination);
-  part.turned = turned && source;
+  part.rotated = rotated && source;
 }
 
 void SetNorm(Params& params, int index, const Tensor& weight) {
@@ -211,7 +211,7 @@ Problem Describe(const Context& context, const FusedQkvRopeArgs& args,
   const auto [q, k, v] = Unpack(args.qkv, args);
   SetPart(problem.params, 0, q, outs.out_q);
   SetPart(problem.params, 1, k, outs.out_k);
-  SetPart(problem.params, 2, v, outs.out_v, /*turned=*/false);
+  SetPart(problem.params, 2, v, outs.out_v, /*rotated=*/false);
   SetOptions(context, problem, args, /*backward=*/false);
   return problem;
 }
@@ -222,7 +222,7 @@ Problem Describe(const Context& context, const FusedQkvRopeGradArgs& args,
   const auto [q_grad, k_grad, v_grad] = Unpack(outs.qkv_grad, args);
   SetPart(problem.params, 0, args.out_q_grad, q_grad);
   SetPart(problem.params, 1, args.out_k_grad, k_grad);
-  SetPart(problem.params, 2, args.out_v_grad, v_grad, /*turned=*/false);
+  SetPart(problem.params, 2, args.out_v_grad, v_grad, /*rotated=*/false);
   const auto inputs = Unpack(args.qkv, args);
   SetNormGrads(problem.params, inputs[0], inputs[1], outs);
   SetOptions(context, problem, args, /*backward=*/true);

@@ -44,7 +44,9 @@ struct KeyMap {
 
   SEQFUSE_HOST_DEVICE void Finish(const Acc* x, const Acc* p, const Acc* sums, Acc* y, Acc*) const {
     const Acc unit = x[kKey] * p[kKk] * InverseNorm(sums);
-    y[0] = x[kKey] * (1 + (x[kRate] - 1) * p[kKa]), y[1] = -unit, y[2] = unit * x[kRate];
+    y[0] = x[kKey] * (1 + (x[kRate] - 1) * p[kKa]);
+    y[1] = -unit;
+    y[2] = unit * x[kRate];
   }
 };
 
@@ -60,7 +62,8 @@ struct KeyGradMap {
 
   SEQFUSE_HOST_DEVICE void Add(int, const Acc* x, const Acc* p, const Acc*, Acc* terms) const {
     const Acc scaled = x[kKey] * p[kKk];
-    terms[kSquares] = scaled * scaled, terms[kAlong] = scaled * UnitGrad(x);
+    terms[kSquares] = scaled * scaled;
+    terms[kAlong] = scaled * UnitGrad(x);
   }
 
   SEQFUSE_HOST_DEVICE void Finish(const Acc* x, const Acc* p, const Acc* sums, Acc* y,
@@ -86,7 +89,8 @@ struct OutputMap {
   SEQFUSE_HOST_DEVICE void Add(int round, const Acc* x, const Acc* p, const Acc* sums,
                                Acc* terms) const {
     if (round == 0) {
-      terms[kTotal] = x[kY], terms[kBonus] = x[kR] * x[kKey] * p[kRk];
+      terms[kTotal] = x[kY];
+      terms[kBonus] = x[kR] * x[kKey] * p[kRk];
     } else {
       const Acc centred = x[kY] - sums[kTotal] * inverse_dim;
       terms[kSquares] = centred * centred;
@@ -113,11 +117,14 @@ struct OutputGradMap {
                                Acc* terms) const {
     const Acc gated = x[kOutGrad] * x[kGate];
     if (round == 0) {
-      terms[kTotal] = x[kY], terms[kBonus] = x[kR] * x[kKey] * p[kRk];
-      terms[kBonusGrad] = gated * x[kValue], terms[kNormedGrads] = gated * p[kWeight];
+      terms[kTotal] = x[kY];
+      terms[kBonus] = x[kR] * x[kKey] * p[kRk];
+      terms[kBonusGrad] = gated * x[kValue];
+      terms[kNormedGrads] = gated * p[kWeight];
     } else {
       const Acc centred = x[kY] - sums[kTotal] * inverse_dim;
-      terms[kSquares] = centred * centred, terms[kAlong] = gated * p[kWeight] * centred;
+      terms[kSquares] = centred * centred;
+      terms[kAlong] = gated * p[kWeight] * centred;
     }
   }
 
@@ -155,8 +162,11 @@ struct HeadProblem {
               double eps = 0)
       : eps(eps) {
     const Tensor& first = **x.begin();
-    dtype = first.dtype, batch_size = first.dim(0), seq_len = first.dim(1);
-    heads = first.dim(2), head_dim = first.dim(3);
+    dtype = first.dtype;
+    batch_size = first.dim(0);
+    seq_len = first.dim(1);
+    heads = first.dim(2);
+    head_dim = first.dim(3);
     const auto view = [](const Tensor* tensor) { return TokenView::Of(*tensor); };
     std::transform(x.begin(), x.end(), inputs, view);
     std::transform(y.begin(), y.end(), outputs, view);

@@ -19,7 +19,8 @@ ShiftProblem DescribeShift(const Context& context, const Args& args, const Mixes
                            const Tensor& last) {
   ShiftProblem problem{};
   problem.dtype = args.x.dtype;
-  problem.batch_size = args.x.dim(0), problem.seq_len = args.x.dim(1);
+  problem.batch_size = args.x.dim(0);
+  problem.seq_len = args.x.dim(1);
   problem.channels = args.x.dim(2);
   problem.packed = PackedSequences::From(context, args.cu_seqlens, problem.seq_len);
   problem.x = TokensOf(args.x);

@@ -7,9 +7,9 @@
 // `previous` is x before a sequence's first token, and `last` its last token, or `previous` if it
 // is empty. A device supplies `Channels`, which moves kWidth values of type Acc:
 //
-//   Fetch(view, site)       starts to load a token of x's dtype
-//   Widen(fetched, to)      completes that
-//   Put(view, site, from)   stores a token
+//   LoadRaw(view, coord)       starts to load a token of x's dtype
+//   Widen(raw, to)      completes that
+//   StoreRaw(view, coord, from)   stores a token
 //   Load, Store             the same for tensors of any dtype and layout
 #pragma once
 
@@ -47,12 +47,12 @@ class Shifter {
   using Acc = typename Channels::Acc;
   static constexpr int kWidth = Channels::kWidth;
 
-  SEQFUSE_HOST_DEVICE Shifter(const ShiftProblem& problem, const Channels& channels, bool spoiled)
-      : p_(problem), channels_(channels), spoil_(spoiled ? NAN : 0) {
+  SEQFUSE_HOST_DEVICE Shifter(const ShiftProblem& problem, const Channels& channels, bool invalid)
+      : p_(problem), channels_(channels), nan_if_invalid_(invalid ? NAN : 0) {
     SEQFUSE_UNROLL
     for (int mix = 0; mix < kMixes; ++mix) {
       channels_.Load(p_.mus[mix], {}, mus_[mix]);
-      for (Acc& mu : mus_[mix]) mu += spoil_;
+      for (Acc& mu : mus_[mix]) mu += nan_if_invalid_;
     }
   }
 
@@ -60,27 +60,27 @@ class Shifter {
     Acc before[kWidth];
     LoadBefore(span, before);
     for (int64_t first = span.begin; first < span.end; first += kAhead) {
-      typename Channels::Fetched fetched[kAhead];
+      typename Channels::Raw raw[kAhead];
       SEQFUSE_UNROLL
       for (int i = 0; i < kAhead; ++i) {
-        if (first + i < span.end) fetched[i] = channels_.Fetch(p_.x, {span.batch, first + i, 0});
+        if (first + i < span.end) raw[i] = channels_.LoadRaw(p_.x, {span.batch, first + i, 0});
       }
       SEQFUSE_UNROLL
       for (int i = 0; i < kAhead; ++i) {
         if (first + i >= span.end) break;
         Acc x[kWidth], mixed[kWidth];
-        channels_.Widen(fetched[i], x);
+        channels_.Widen(raw[i], x);
         SEQFUSE_UNROLL
         for (int mix = 0; mix < kMixes; ++mix) {
           for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mus_[mix][c];
-          if (p_.mixed[mix]) channels_.Put(p_.mixed[mix], {span.batch, first + i, 0}, mixed);
+          if (p_.mixed[mix]) channels_.StoreRaw(p_.mixed[mix], {span.batch, first + i, 0}, mixed);
         }
         for (int c = 0; c < kWidth; ++c) before[c] = x[c];
       }
     }
     if (!span.Ends()) return;
-    for (Acc& value : before) value += spoil_;
-    channels_.Put(p_.last, {span.sequence, 0, 0}, before);
+    for (Acc& value : before) value += nan_if_invalid_;
+    channels_.StoreRaw(p_.last, {span.sequence, 0, 0}, before);
   }
 
   // It adds to `mu_grads`. A token's gradient is complete one token later, so a span finishes those
@@ -89,50 +89,54 @@ class Shifter {
     Acc before[kWidth], pending[kWidth] = {};
     LoadBefore(span, before);
     const auto finish = [&](int64_t step) {
-      if (step >= span.first) return channels_.Put(p_.x_grad, {span.batch, step, 0}, pending);
+      if (step >= span.first) return channels_.StoreRaw(p_.x_grad, {span.batch, step, 0}, pending);
       if (p_.previous_grad) channels_.Store(p_.previous_grad, {span.sequence, 0, 0}, pending);
     };
     SEQFUSE_UNROLL
     for (int mix = 0; mix < kMixes; ++mix) {
       if (span.Starts()) break;
       Acc grads[kWidth];
-      channels_.Widen(channels_.Fetch(p_.mixed[mix], {span.batch, span.begin - 1, 0}), grads);
+      channels_.Widen(channels_.LoadRaw(p_.mixed[mix], {span.batch, span.begin - 1, 0}), grads);
       for (int c = 0; c < kWidth; ++c) pending[c] += grads[c] - grads[c] * mus_[mix][c];
     }
     for (int64_t first = span.begin; first < span.end; first += kAhead) {
-      typename Channels::Fetched fetched[kAhead][kMixes + 1];
+      typename Channels::Raw raw[kAhead][kMixes + 1];
       SEQFUSE_UNROLL
       for (int i = 0; i < kAhead; ++i) {
         if (first + i >= span.end) break;
         SEQFUSE_UNROLL
         for (int mix = 0; mix <= kMixes; ++mix) {
-          fetched[i][mix] =
-              channels_.Fetch(mix < kMixes ? p_.mixed[mix] : p_.x, {span.batch, first + i, 0});
+          raw[i][mix] =
+              channels_.LoadRaw(mix < kMixes ? p_.mixed[mix] : p_.x, {span.batch, first + i, 0});
         }
       }
       SEQFUSE_UNROLL
       for (int i = 0; i < kAhead; ++i) {
         if (first + i >= span.end) break;
         Acc x[kWidth], grads[kWidth], own[kWidth] = {};
-        channels_.Widen(fetched[i][kMixes], x);
+        channels_.Widen(raw[i][kMixes], x);
         SEQFUSE_UNROLL
         for (int mix = 0; mix < kMixes; ++mix) {
-          channels_.Widen(fetched[i][mix], grads);
+          channels_.Widen(raw[i][mix], grads);
           for (int c = 0; c < kWidth; ++c) {
             const Acc passed = grads[c] * mus_[mix][c];
-            pending[c] += passed, own[c] += grads[c] - passed;
+            pending[c] += passed;
+            own[c] += grads[c] - passed;
             mu_grads[mix][c] += grads[c] * (before[c] - x[c]);
           }
         }
         finish(first + i - 1);
-        for (int c = 0; c < kWidth; ++c) before[c] = x[c], pending[c] = own[c];
+        for (int c = 0; c < kWidth; ++c) {
+          before[c] = x[c];
+          pending[c] = own[c];
+        }
       }
     }
     if (!span.Ends()) return;
     channels_.Load(p_.last, {span.sequence, 0, 0}, before);
-    for (int c = 0; c < kWidth; ++c) pending[c] += before[c] + spoil_;
+    for (int c = 0; c < kWidth; ++c) pending[c] += before[c] + nan_if_invalid_;
     for (auto& grads : mu_grads) {
-      for (Acc& grad : grads) grad += spoil_;
+      for (Acc& grad : grads) grad += nan_if_invalid_;
     }
     finish(span.end - 1);
   }
@@ -140,12 +144,12 @@ class Shifter {
  private:
   SEQFUSE_HOST_DEVICE void LoadBefore(const Span& span, Acc* to) const {
     if (span.Starts()) return channels_.Load(p_.previous, {span.sequence, 0, 0}, to);
-    channels_.Widen(channels_.Fetch(p_.x, {span.batch, span.begin - 1, 0}), to);
+    channels_.Widen(channels_.LoadRaw(p_.x, {span.batch, span.begin - 1, 0}), to);
   }
 
   const ShiftProblem& p_;
   const Channels channels_;
-  const Acc spoil_;
+  const Acc nan_if_invalid_;
   Acc mus_[kMixes][kWidth];
 };
 

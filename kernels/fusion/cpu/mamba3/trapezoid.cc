@@ -13,17 +13,17 @@ constexpr int kSpan = 1024;  // tokens
 
 template <typename Acc>
 SEQFUSE_VECTORISED void RunSpan(const TrapezoidProblem& p, const Span& span, int64_t head) {
-  const Site site{span.batch, span.begin, head};
+  const Coord coord{span.batch, span.begin, head};
   const int count = span.end - span.begin;
   alignas(64) Acc trap[kSpan + 1], dt[kSpan + 1], dfactor[kSpan + 1], dgamma[kSpan],
       outputs[2][kSpan];
   trap[count] = dt[count] = dfactor[0] = 0;
-  p.trap.LoadRow(site, 0, count + !span.Ends(), trap);
-  p.dt.LoadRow(site, 0, count + !span.Ends(), dt);
+  p.trap.LoadRow(coord, 0, count + !span.Ends(), trap);
+  p.dt.LoadRow(coord, 0, count + !span.Ends(), dt);
   if (p.backward) {
     const int earlier = !span.Starts();
-    p.dfactor.LoadRow(site, -earlier, count + earlier, dfactor + 1 - earlier);
-    p.dgamma.LoadRow(site, 0, count, dgamma);
+    p.dfactor.LoadRow(coord, -earlier, count + earlier, dfactor + 1 - earlier);
+    p.dgamma.LoadRow(coord, 0, count, dgamma);
     for (int i = 0; i < count; ++i) {
       const Trapezoid<Acc> own(trap[i], dt[i]);
       outputs[0][i] = own.DtGrad(dfactor[i + 1] + dgamma[i], dfactor[i]);
@@ -35,7 +35,7 @@ SEQFUSE_VECTORISED void RunSpan(const TrapezoidProblem& p, const Span& span, int
       outputs[0][i] = outputs[1][i] + Trapezoid<Acc>(trap[i + 1], dt[i + 1]).ForEarlier();
     }
   }
-  for (int i = 0; i < 2; ++i) p.outputs[i].StoreRow(site, 0, count, outputs[i]);
+  for (int i = 0; i < 2; ++i) p.outputs[i].StoreRow(coord, 0, count, outputs[i]);
 }
 
 void RunTrapezoid(Context& context, const TrapezoidProblem& p) {

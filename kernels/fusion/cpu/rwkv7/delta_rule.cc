@@ -31,11 +31,11 @@ class Head {
     if (row >= 0) Copy(p_.initial, row, states_);
     for (int64_t step = span_.begin; step < span_.end; ++step) {
       if (row >= 0 && Read(step)) {
-        Advance(states_, states_);
+        StepForward(states_, states_);
       } else {
         std::fill_n(Vector(kY), p_.value_dim, 0);
       }
-      p_.y.StoreRow(SiteOf(step), 0, p_.value_dim, Vector(kY));
+      p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
     }
     if (row >= 0) Copy(states_, p_.last, row);
   }
@@ -48,7 +48,7 @@ class Head {
       Acc* state = checkpoints + chunk * size_;
       std::copy_n(state - size_, size_, state);
       for (int i = -kChunk; i < 0; ++i) {
-        if (Read(span_.begin + chunk * kChunk + i)) Advance(state, state);
+        if (Read(span_.begin + chunk * kChunk + i)) StepForward(state, state);
       }
     }
 
@@ -57,16 +57,20 @@ class Head {
       const int64_t first = span_.begin + chunk * kChunk, end = std::min(first + kChunk, span_.end);
       Acc* state = std::copy_n(checkpoints + chunk * size_, size_, recent) - size_;
       for (int64_t step = first; step < end; ++step) {
-        if (Read(step)) Advance(state, state + size_), state += size_;
+        if (Read(step)) {
+          StepForward(state, state + size_);
+          state += size_;
+        }
       }
       for (int64_t step = end - 1; step >= first; --step) {
         std::fill_n(Vector(kGrads), kInputs * pitch_, 0);
         if (Read(step)) {
-          p_.y.LoadRow(SiteOf(step), 0, p_.value_dim, Vector(kY));
-          Retreat(state - size_, state, grad), state -= size_;
+          p_.y.LoadRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
+          StepBackward(state - size_, state, grad);
+          state -= size_;
         }
         for (int input = 0; input < kInputs; ++input) {
-          p_.grads[input].StoreRow(SiteOf(step), 0, p_.WidthOf(input), Vector(kGrads + input));
+          p_.grads[input].StoreRow(CoordOf(step), 0, p_.WidthOf(input), Vector(kGrads + input));
         }
       }
     }
@@ -78,7 +82,7 @@ class Head {
   enum { kSlope = kInputs, kY, kGrads, kVectors = kGrads + kInputs };
 
   Acc* Vector(int index) const { return vectors_ + index * pitch_; }
-  Site SiteOf(int64_t step) const { return {span_.batch, step, head_}; }
+  Coord CoordOf(int64_t step) const { return {span_.batch, step, head_}; }
 
   void Copy(const StateView& from, int64_t sequence, Acc* to) const {
     for (int64_t row = 0; row < p_.value_dim; ++row) {
@@ -96,11 +100,12 @@ class Head {
   bool Read(int64_t step) {
     if (!p_.mask.Keeps(span_.batch, step)) return false;
     for (int input = 0; input < kInputs; ++input) {
-      p_.inputs[input].LoadRow(SiteOf(step), 0, p_.WidthOf(input), Vector(input));
+      p_.inputs[input].LoadRow(CoordOf(step), 0, p_.WidthOf(input), Vector(input));
     }
     for (int64_t i = 0; i < p_.key_dim; ++i) {
       const DecayAt<Acc> decay(p_.decay, Vector(kW)[i]);
-      Vector(kW)[i] = decay.value, Vector(kSlope)[i] = decay.slope;
+      Vector(kW)[i] = decay.value;
+      Vector(kSlope)[i] = decay.slope;
     }
     return true;
   }
@@ -112,7 +117,7 @@ class Head {
     return sum;
   }
 
-  SEQFUSE_VECTORISED void Advance(const Acc* from, Acc* to) const {
+  SEQFUSE_VECTORISED void StepForward(const Acc* from, Acc* to) const {
     const Acc *d = Vector(kW), *k = Vector(kK), *b = Vector(kB);
     const int64_t width = p_.key_dim;
     for (int64_t row = 0; row < p_.value_dim; ++row, from += width, to += width) {
@@ -123,7 +128,7 @@ class Head {
     }
   }
 
-  SEQFUSE_VECTORISED void Retreat(const Acc* before, const Acc* after, Acc* grad) const {
+  SEQFUSE_VECTORISED void StepBackward(const Acc* before, const Acc* after, Acc* grad) const {
     const Acc *r = Vector(kR), *d = Vector(kW), *a = Vector(kA);
     Acc *dr = Vector(kGrads + kR), *dw = Vector(kGrads + kW), *dk = Vector(kGrads + kK);
     Acc *da = Vector(kGrads + kA), *db = Vector(kGrads + kB);
@@ -131,16 +136,23 @@ class Head {
     for (int64_t row = 0; row < p_.value_dim; ++row) {
       const Acc u = Dot(before, a), v = Vector(kV)[row], dy = Acc(p_.scale) * Vector(kY)[row];
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) grad[i] += dy * r[i], dr[i] += dy * after[i];
+      for (int64_t i = 0; i < width; ++i) {
+        grad[i] += dy * r[i];
+        dr[i] += dy * after[i];
+      }
       const Acc du = Dot(grad, Vector(kB));
       Vector(kGrads + kV)[row] = Dot(grad, Vector(kK));
 #pragma omp simd
       for (int64_t i = 0; i < width; ++i) {
-        dk[i] += grad[i] * v, db[i] += grad[i] * u;
-        da[i] += before[i] * du, dw[i] += grad[i] * before[i];
+        dk[i] += grad[i] * v;
+        db[i] += grad[i] * u;
+        da[i] += before[i] * du;
+        dw[i] += grad[i] * before[i];
         grad[i] = grad[i] * d[i] + du * a[i];
       }
-      before += width, after += width, grad += width;
+      before += width;
+      after += width;
+      grad += width;
     }
     for (int64_t i = 0; i < width; ++i) dw[i] *= Vector(kSlope)[i];
   }

@@ -50,11 +50,11 @@ void RunIn(Context& context, const HeadProblem<MapOf>& p) {
       p.parameters[i].LoadRow({0, 0, head}, 0, dim, parameters + i * dim);
     }
     for (int64_t token = tokens * group / groups; token < tokens * (group + 1) / groups; ++token) {
-      const Site site{token / p.seq_len, token % p.seq_len, head};
-      for (int i = 0; i < Map::kInputs; ++i) p.inputs[i].LoadRow(site, 0, dim, rows + i * dim);
+      const Coord coord{token / p.seq_len, token % p.seq_len, head};
+      for (int i = 0; i < Map::kInputs; ++i) p.inputs[i].LoadRow(coord, 0, dim, rows + i * dim);
       MapHead(p.template MapIn<Acc>(), dim, rows, partials + group * pitch + head * dim, width);
       for (int i = 0; i < Map::kOutputs; ++i)
-        p.outputs[i].StoreRow(site, 0, dim, outputs + i * dim);
+        p.outputs[i].StoreRow(coord, 0, dim, outputs + i * dim);
     }
   });
   for (int i = 0; i < Map::kGrads; ++i)

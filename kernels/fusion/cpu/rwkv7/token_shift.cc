@@ -17,26 +17,26 @@ struct Channels {
   using Acc = Value;
   static constexpr int kWidth = 128;
 
-  struct Fetched {
+  struct Raw {
     const TokenView* view = nullptr;
-    Site site{};
+    Coord coord{};
   };
 
   int64_t first, count;
 
-  Fetched Fetch(const TokenView& view, const Site& site) const { return {&view, site}; }
-  void Widen(const Fetched& fetched, Acc* to) const { Load(*fetched.view, fetched.site, to); }
-  void Put(const TokenView& view, const Site& site, const Acc* from) const {
-    Store(view, site, from);
+  Raw LoadRaw(const TokenView& view, const Coord& coord) const { return {&view, coord}; }
+  void Widen(const Raw& raw, Acc* to) const { Load(*raw.view, raw.coord, to); }
+  void StoreRaw(const TokenView& view, const Coord& coord, const Acc* from) const {
+    Store(view, coord, from);
   }
 
-  void Load(const TokenView& view, const Site& site, Acc* to) const {
-    view.LoadRow(site, first, count, to);
+  void Load(const TokenView& view, const Coord& coord, Acc* to) const {
+    view.LoadRow(coord, first, count, to);
     std::fill(to + count, to + kWidth, 0);
   }
 
-  void Store(const TokenView& view, const Site& site, const Acc* from) const {
-    view.StoreRow(site, first, count, from);
+  void Store(const TokenView& view, const Coord& coord, const Acc* from) const {
+    view.StoreRow(coord, first, count, from);
   }
 };
 
@@ -50,7 +50,7 @@ void RunIn(Context& context, const ShiftProblem& p) {
   ParallelFor(context, groups * columns, [&](int64_t task) {
     const int64_t group = task / columns, first = task % columns * kWidth;
     const Channels<Acc> channels{first, std::min<int64_t>(kWidth, p.channels - first)};
-    const rwkv7::Shifter<Channels<Acc>, kMixes, 1> shifter(p, channels, /*spoiled=*/false);
+    const rwkv7::Shifter<Channels<Acc>, kMixes, 1> shifter(p, channels, /*invalid=*/false);
     Acc mu_grads[kMixes][kWidth] = {};
     for (int64_t slot = group; slot < slots; slot += groups) {
       const Span span = spans.AtSlot(slot, kSpan);

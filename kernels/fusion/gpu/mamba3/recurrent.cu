@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
     }
   };
   for_columns([&](float& value, int64_t column) {
-    value = scan.spans.Spoil() + scan.from.Load<float>(span.sequence, head, row, column);
+    value = scan.spans.NanIfInvalid() + scan.from.Load<float>(span.sequence, head, row, column);
   });
 
   // [stage][2][pitch] of probe and right, then [stage][block_rows] of decay and gain times left.
@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
       const int64_t source =
           scan.Index(span, first + t, head) * scan.columns + first_column + column;
       const float probe = inside ? scan.probe[source] : 0, right = inside ? scan.right[source] : 0;
-      vectors[2 * t * pitch + column] = probe, vectors[(2 * t + 1) * pitch + column] = right;
+      vectors[2 * t * pitch + column] = probe;
+      vectors[(2 * t + 1) * pitch + column] = right;
     }
     for (int at = threadIdx.x; at < count * block_rows; at += kThreads) {
       const int64_t index = scan.Index(span, first + at / block_rows, head),

@@ -2,7 +2,7 @@
 //
 // A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
 // holds a row, four columns each. The threads start the loads of their rows into shared memory
-// first, and work out the token's vectors while those are under way.
+// first, and work out the token's vectors while those are in flight.
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
@@ -24,57 +24,61 @@ struct alignas(16) StepMemory {
 
 // The first two warps take a pair each, and the others the rows.
 template <typename T>
-__device__ __forceinline__ void PrepareToken(const Problem& p, const Site& site, int64_t own,
+__device__ __forceinline__ void PrepareToken(const Problem& p, const Coord& coord, int64_t own,
                                              float decay, StepMemory& memory) {
   constexpr int kPairs = kMostColumns / 2;
   const Inputs& in = p.in;
-  const auto token = [&](const TokenView& view, const Site& at, int i) {
+  const auto token = [&](const TokenView& view, const Coord& at, int i) {
     return view.At<T>(at)[i * view.channel_stride];
   };
   const auto old = [&](const StateView& view, int i) {
-    return view.At<float>(own, site.head, 0, i);
+    return view.At<float>(own, coord.head, 0, i);
   };
   const auto set = [&](const StateView& view, int i, float value) {
-    view.At<float>(own, site.head, 0, i) = value;
+    view.At<float>(own, coord.head, 0, i) = value;
   };
-  const float dt = *in.dt.At<float>(site);
+  const float dt = *in.dt.At<float>(coord);
   if (const int pair = threadIdx.x; pair < kPairs) {
     if (2 * pair >= p.key_dim) return;
-    const Site group = p.InGroup(site);
-    const bool turns = pair < p.angles;
-    const float angle = turns ? in.angles.At<float>(site)[pair * in.angles.channel_stride] : 0;
-    const float before = turns ? old(p.initial.theta, pair) : 0;
+    const Coord group = p.InGroup(coord);
+    const bool rotates = pair < p.angles;
+    const float angle = rotates ? in.angles.At<float>(coord)[pair * in.angles.channel_stride] : 0;
+    const float before = rotates ? old(p.initial.theta, pair) : 0;
     float q[2], k[2], k_prev[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      q[i] = token(in.q, group, 2 * pair + i), k[i] = token(in.k, group, 2 * pair + i);
+      q[i] = token(in.q, group, 2 * pair + i);
+      k[i] = token(in.k, group, 2 * pair + i);
       k_prev[i] = old(p.initial.k, 2 * pair + i);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      q[i] += in.q_bias.Load<float>(site, 2 * pair + i),
-          k[i] += in.k_bias.Load<float>(site, 2 * pair + i);
+      q[i] += in.q_bias.Load<float>(coord, 2 * pair + i);
+      k[i] += in.k_bias.Load<float>(coord, 2 * pair + i);
     }
-    if (turns) {
+    if (rotates) {
       const double theta = Wrapped(before + M_PI * tanhf(angle) * dt);
-      const Rotation<float> turn = TurnBy<float>(theta, false);
-      turn.Apply(q[0], q[1]), turn.Apply(k[0], k[1]);
+      const Rotation<float> rotation = RotationBy<float>(theta, false);
+      rotation.Apply(q[0], q[1]);
+      rotation.Apply(k[0], k[1]);
       set(p.last.theta, pair, theta);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int column = 2 * pair + i;
-      memory.q[column] = q[i], memory.k[column] = k[i], memory.k_prev[column] = k_prev[i];
+      memory.q[column] = q[i];
+      memory.k[column] = k[i];
+      memory.k_prev[column] = k_prev[i];
       set(p.last.k, column, k[i]);
     }
     return;
   }
   for (int row = threadIdx.x - kPairs; row < p.value_dim; row += kThreads - kPairs) {
-    const T v = token(in.v, site, row), z = in.z ? token(in.z, site, row) : v;
+    const T v = token(in.v, coord, row), z = in.z ? token(in.z, coord, row) : v;
     const float v_prev = old(p.initial.v, row);
-    const Trapezoid<float> trapezoid(in.trap.Load<float>(site, 0), dt);
+    const Trapezoid<float> trapezoid(in.trap.Load<float>(coord, 0), dt);
     memory.rows[row] = {decay * trapezoid.ForEarlier() * v_prev, trapezoid.Gamma() * v,
-                        in.d.Load<float>(site, 0) * v, in.z ? Gate<float>(z).value : 1};
+                        in.d.Load<float>(coord, 0) * v, in.z ? Gate<float>(z).value : 1};
     set(p.last.v, row, v);
   }
 }
@@ -85,14 +89,14 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
   using Vector = AlignedVector<float, kWidth>;
   constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
   __shared__ StepMemory memory;
-  const Site site{blockIdx.y, 0, blockIdx.x};
-  int64_t own = p.pool[site.batch];
+  const Coord coord{blockIdx.y, 0, blockIdx.x};
+  int64_t own = p.pool[coord.batch];
   const int rows = p.value_dim, columns = p.key_dim, lane = threadIdx.x % kLanes;
-  T* y = p.y.At<T>(site);
+  T* y = p.y.At<T>(coord);
   const bool active = lane * kWidth < columns;
   const int column = active ? lane * kWidth : 0;
-  const float* from = &p.initial.s.At<float>(own, site.head, 0, column);
-  float* to = &p.last.s.At<float>(own, site.head, 0, column);
+  const float* from = &p.initial.s.At<float>(own, coord.head, 0, column);
+  float* to = &p.last.s.At<float>(own, coord.head, 0, column);
   Vector* arrived = reinterpret_cast<Vector*>(DynamicShared()) + threadIdx.x;
   const auto load = [&](int first) {
 #pragma unroll
@@ -103,14 +107,14 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
   };
   int first = threadIdx.x / kLanes;
   if (own >= 0) load(first);
-  const float decay = __expf(*p.in.adt.At<float>(site));
-  own = p.pool.IfUnique(own, site.batch, gridDim.y);
+  const float decay = __expf(*p.in.adt.At<float>(coord));
+  own = p.pool.IfUnique(own, coord.batch, gridDim.y);
   if (own < 0) {
     for (int row = threadIdx.x; row < rows; row += kThreads)
       y[row] = T(own == PoolIndices::kBad ? NAN : 0);
     return CpAsyncWaitAll();
   }
-  PrepareToken<T>(p, site, own, decay, memory);
+  PrepareToken<T>(p, coord, own, decay, memory);
   __syncthreads();
 
   float q[kWidth], k[kWidth], k_prev[kWidth];

@@ -19,21 +19,22 @@ constexpr int kWidth = 4;
 __device__ __noinline__ void RunToken(const TrapezoidProblem& p, const Spans& spans,
                                       int64_t index) {
   const int64_t row = index / p.seq_len;
-  const Site site{row / p.heads, index % p.seq_len, row % p.heads};
-  const Span span = spans.Around(site.batch, site.step);
+  const Coord coord{row / p.heads, index % p.seq_len, row % p.heads};
+  const Span span = spans.Around(coord.batch, coord.step);
   const auto at = [&](int offset) {
-    return Trapezoid<float>(p.trap.Load<float>(site, offset) + spans.Spoil(),
-                            p.dt.Load<float>(site, offset));
+    return Trapezoid<float>(p.trap.Load<float>(coord, offset) + spans.NanIfInvalid(),
+                            p.dt.Load<float>(coord, offset));
   };
   const Trapezoid<float> own = at(0);
   if (p.backward) {
-    const float g = p.dfactor.Load<float>(site, 0) + p.dgamma.Load<float>(site, 0);
-    const float earlier = site.step > span.first ? p.dfactor.Load<float>(site, -1) : 0;
-    p.outputs[0].Store(site, 0, own.DtGrad(g, earlier));
-    p.outputs[1].Store(site, 0, own.TrapGrad(g, earlier));
+    const float g = p.dfactor.Load<float>(coord, 0) + p.dgamma.Load<float>(coord, 0);
+    const float earlier = coord.step > span.first ? p.dfactor.Load<float>(coord, -1) : 0;
+    p.outputs[0].Store(coord, 0, own.DtGrad(g, earlier));
+    p.outputs[1].Store(coord, 0, own.TrapGrad(g, earlier));
   } else {
-    p.outputs[0].Store(site, 0, own.Gamma() + (site.step + 1 < span.last ? at(1).ForEarlier() : 0));
-    p.outputs[1].Store(site, 0, own.Gamma());
+    p.outputs[0].Store(coord, 0,
+                       own.Gamma() + (coord.step + 1 < span.last ? at(1).ForEarlier() : 0));
+    p.outputs[1].Store(coord, 0, own.Gamma());
   }
 }
 
@@ -54,7 +55,8 @@ __device__ __forceinline__ int FindStarts(const Spans& spans, int64_t index, int
   for (int i = 1; i <= kWidth; ++i) {
     if (++step < span.last) continue;
     if (step == spans.seq_len) step = 0;
-    span = spans.Around(0, step), starts |= 1 << i;
+    span = spans.Around(0, step);
+    starts |= 1 << i;
   }
   return starts;
 }
@@ -81,23 +83,28 @@ __global__ void __launch_bounds__(kThreads)
     const Vector dfactor_vector = Vector::LoadInput(pointer(p.dfactor)),
                  dgamma_vector = Vector::LoadInput(pointer(p.dgamma));
     dfactor[0] = pointer(p.dfactor)[index > 0 ? -1 : 0];
-    dfactor_vector.Widen(dfactor + 1), dgamma_vector.Widen(dgamma);
+    dfactor_vector.Widen(dfactor + 1);
+    dgamma_vector.Widen(dgamma);
   } else {
     const int next = index + kWidth < count ? kWidth : 0;
-    trap[kWidth] = traps[next], dt[kWidth] = pointer(p.dt)[next];
+    trap[kWidth] = traps[next];
+    dt[kWidth] = pointer(p.dt)[next];
   }
   const int starts = FindStarts(spans, index, count);
-  const float spoil = spans.Spoil();
-  trap_vector.Widen(trap), dt_vector.Widen(dt);
+  const float nan_if_invalid = spans.NanIfInvalid();
+  trap_vector.Widen(trap);
+  dt_vector.Widen(dt);
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    const Trapezoid<float> own(trap[i] + spoil, dt[i]);
+    const Trapezoid<float> own(trap[i] + nan_if_invalid, dt[i]);
     if constexpr (kBackward) {
       const float g = dfactor[i + 1] + dgamma[i], earlier = starts >> i & 1 ? 0 : dfactor[i];
-      outputs[0][i] = own.DtGrad(g, earlier), outputs[1][i] = own.TrapGrad(g, earlier);
+      outputs[0][i] = own.DtGrad(g, earlier);
+      outputs[1][i] = own.TrapGrad(g, earlier);
     } else {
       const float later = Trapezoid<float>(trap[i + 1], dt[i + 1]).ForEarlier();
-      outputs[0][i] = own.Gamma() + (starts >> i & 2 ? 0 : later), outputs[1][i] = own.Gamma();
+      outputs[0][i] = own.Gamma() + (starts >> i & 2 ? 0 : later);
+      outputs[1][i] = own.Gamma();
     }
   }
   using Second = std::conditional_t<kBackward, Trap, T>;

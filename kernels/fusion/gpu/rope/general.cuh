@@ -30,20 +30,20 @@ class Head {
     const auto store = [&](int64_t channel, Acc value) { destination_[channel] = T(value); };
     const auto source = [&](int64_t channel) { return Source(channel); };
     const auto input = [&](int64_t channel) { return Input(channel); };
-    if (!part_.weight) return ForEachTurned(source, store);
+    if (!part_.weight) return ForEachRotated(source, store);
     if (!params_.backward) {
       const Acc inverse = InverseRms(source);
-      return ForEachTurned([&](int64_t at) { return Source(at) * inverse * Weight(at); }, store);
+      return ForEachRotated([&](int64_t at) { return Source(at) * inverse * Weight(at); }, store);
     }
     const Acc inverse = InverseRms(input);
     Acc along = 0;
-    ForEachTurned(source, [&](int64_t channel, Acc grad) {
+    ForEachRotated(source, [&](int64_t channel, Acc grad) {
       const Acc product = grad * Input(channel) * inverse;
       weight_sums[channel] += product;
       along += product * Weight(channel);
     });
     along = GroupSum(along) / params_.head_dim;
-    ForEachTurned(source, [&](int64_t channel, Acc grad) {
+    ForEachRotated(source, [&](int64_t channel, Acc grad) {
       store(channel, inverse * (grad * Weight(channel) - Input(channel) * inverse * along));
     });
   }
@@ -68,16 +68,16 @@ class Head {
     return rsqrt(GroupSum(sum) / params_.head_dim + static_cast<Acc>(params_.norm_eps));
   }
 
-  // Turns the values that `read(channel)` gives, and calls `visit(channel, value)` with each.
+  // Rotates the values that `read(channel)` gives, and calls `visit(channel, value)` with each.
   template <typename Read, typename Visit>
-  __device__ void ForEachTurned(const Read& read, const Visit& visit) const {
-    const int64_t pairs = part_.turned ? params_.pairs : 0;
+  __device__ void ForEachRotated(const Read& read, const Visit& visit) const {
+    const int64_t pairs = part_.rotated ? params_.pairs : 0;
     for (int64_t pair = threadIdx.x; pair < pairs; pair += kWarpSize) {
       const int64_t a = params_.ChannelA(pair), b = params_.ChannelB(pair);
       const Acc x_a = read(a), x_b = read(b);
-      const Rotation<Acc> turn = params_.TurnOf<Acc>(token_, pair);
-      visit(a, fma(x_a, turn.keep_a, x_b * turn.cross_a));
-      visit(b, fma(x_b, turn.keep_b, x_a * turn.cross_b));
+      const Rotation<Acc> rotation = params_.RotationOf<Acc>(token_, pair);
+      visit(a, fma(x_a, rotation.keep_a, x_b * rotation.cross_a));
+      visit(b, fma(x_b, rotation.keep_b, x_a * rotation.cross_b));
     }
     for (int64_t at = 2 * pairs + threadIdx.x; at < params_.head_dim; at += kWarpSize) {
       visit(at, read(at));

@@ -88,7 +88,7 @@ void LaunchVectorised(Context& context, const Params& params) {
   const auto kernel = params.interleaved ? rope_vectorised::Kernel<T, kMode, true, kNarrow>
                                          : rope_vectorised::Kernel<T, kMode, false, kNarrow>;
   const int lanes = NextPowerOfTwo(CeilDiv(params.head_dim, 2 * kWidth));
-  // They share a group, and so its turn. Short-lived groups stay close together in memory.
+  // They share a group, and so its rotation. Short-lived groups stay close together in memory.
   const int most_heads = kNarrow ? 1 : kMode == Mode::kNormBackward ? 4 : 2;
   rope_vectorised::Plan plan{};
   plan.seq_len = FastDivisor(params.seq_len);
@@ -100,7 +100,7 @@ void LaunchVectorised(Context& context, const Params& params) {
   const int64_t token_threads = int64_t{plan.slot_begins[rope::kParts]} * lanes;
   plan.slots = FastDivisor(plan.slot_begins[rope::kParts]);
   plan.lanes_log2 = __builtin_ctz(lanes);
-  plan.turned_lanes = params.pairs / kWidth;
+  plan.rotated_lanes = params.pairs / kWidth;
 
   LaunchShape shape{dim3(1), dim3(kThreads)};
   plan.rounds = 1;
@@ -143,7 +143,7 @@ bool SuitsSmallKernel(const Params& params) {
   for (const rope::Part& part : params.parts) {
     if (part.heads == 0) continue;
     const std::optional<int64_t> stride = TokenStride(params, part.source);
-    if (!part.turned || !part.source.data || !stride || !is_near(params.Tokens(), *stride))
+    if (!part.rotated || !part.source.data || !stride || !is_near(params.Tokens(), *stride))
       return false;
     if (part.heads >= (1 << 13) || uint64_t(part.source.head_stride) > UINT16_MAX) return false;
     if (params.Tokens() > 1 &&
@@ -197,15 +197,19 @@ void LaunchSmall(Context& context, const Params& params, bool can_be_wide) {
             int(TokenStride(params, part.source).value_or(0)), uint16_t(part.source.head_stride),
             uint16_t(part.heads)};
   };
-  small.q = describe(params.parts[0]), small.k = describe(params.parts[1]);
-  small.slots = FastDivisor(slots), small.seq_len = FastDivisor(params.seq_len);
+  small.q = describe(params.parts[0]);
+  small.k = describe(params.parts[1]);
+  small.slots = FastDivisor(slots);
+  small.seq_len = FastDivisor(params.seq_len);
   small.tokens = params.Tokens();
   small.pairs = params.pairs;
   small.backward = params.backward;
   const rope::Positions& positions = params.positions;
   small.offset = positions.offset;
-  small.ids = positions.ids, small.offsets = positions.offsets;
-  small.id_strides[0] = positions.batch_stride, small.id_strides[1] = positions.step_stride;
+  small.ids = positions.ids;
+  small.offsets = positions.offsets;
+  small.id_strides[0] = positions.batch_stride;
+  small.id_strides[1] = positions.step_stride;
   small.offsets_stride = positions.offsets_stride;
 
   if (params.has_tables) {

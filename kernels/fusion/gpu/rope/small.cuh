@@ -1,4 +1,5 @@
-// The rotary kernel for decoding: a small problem of q and k with no norm, whose channels all turn.
+// The rotary kernel for decoding: a small problem of q and k with no norm, whose channels all
+// rotate.
 //
 // Such a call is over in one wave, so its time is that of its instructions and of fetching its
 // parameters, one cache line after the other. Here those are few, and offsets have 32 bits. A lane
@@ -73,7 +74,8 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
                     (int(token) * part.token_stride +
                      min(first_head + i, part.heads - 1) * part.head_stride + channel);
     __builtin_assume(__isGlobal(head));
-    heads[i][0] = Vector::Load(head), heads[i][1] = Vector::Load(head + gap);
+    heads[i][0] = Vector::Load(head);
+    heads[i][1] = Vector::Load(head + gap);
   }
   T* destination = static_cast<T*>(part.destination) +
                    ((token * part.heads + first_head) * 2 * p.pairs + channel);
@@ -88,7 +90,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   const int64_t position = sum;
   const auto first = [](int i) { return kInterleaved ? 2 * i : i; };
   const auto second = [](int i) { return kInterleaved ? 2 * i + 1 : i + kCount; };
-  Rotation<float> turns[kCount];
+  Rotation<float> rotations[kCount];
   if constexpr (std::is_void_v<Table>) {
     double angle = position * rope_vectorised::Power(p.series.ratio, threadIdx.x * kCount);
     const float signed_scale = p.backward ? -p.series.scale : p.series.scale;
@@ -96,8 +98,8 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
     for (int i = 0; i < kCount; ++i, angle *= p.series.ratio) {
       float sine, cosine;
       SinCos(angle, sine, cosine);
-      turns[i] = {p.series.scale * cosine, p.series.scale * cosine, -(signed_scale * sine),
-                  signed_scale * sine};
+      rotations[i] = {p.series.scale * cosine, p.series.scale * cosine, -(signed_scale * sine),
+                      signed_scale * sine};
     }
   } else {
     using Row = AlignedVector<Table, kCount>;
@@ -108,25 +110,30 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
                      int(position) * p.tables.stride + channel;
       const Table* sin = static_cast<const Table*>(p.tables.sin) + at;
       const Table* cos = static_cast<const Table*>(p.tables.cos) + at;
-      rows[0][0] = Row::Load(sin), rows[0][1] = Row::Load(sin + gap);
-      rows[1][0] = Row::Load(cos), rows[1][1] = Row::Load(cos + gap);
+      rows[0][0] = Row::Load(sin);
+      rows[0][1] = Row::Load(sin + gap);
+      rows[1][0] = Row::Load(cos);
+      rows[1][1] = Row::Load(cos + gap);
     }
     float sines[2 * kCount], cosines[2 * kCount];
-    rows[0][0].Widen(sines), rows[0][1].Widen(sines + kCount);
-    rows[1][0].Widen(cosines), rows[1][1].Widen(cosines + kCount);
+    rows[0][0].Widen(sines);
+    rows[0][1].Widen(sines + kCount);
+    rows[1][0].Widen(cosines);
+    rows[1][1].Widen(cosines + kCount);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      turns[i] = Rotation<float>::Of(cosines[first(i)], cosines[second(i)], sines[first(i)],
-                                     sines[second(i)], p.backward);
+      rotations[i] = Rotation<float>::Of(cosines[first(i)], cosines[second(i)], sines[first(i)],
+                                         sines[second(i)], p.backward);
     }
   }
 
 #pragma unroll
   for (int head = 0; head < kHeads; ++head, destination += 2 * p.pairs) {
     float values[2 * kCount];
-    heads[head][0].Widen(values), heads[head][1].Widen(values + kCount);
+    heads[head][0].Widen(values);
+    heads[head][1].Widen(values + kCount);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) turns[i].Apply(values[first(i)], values[second(i)]);
+    for (int i = 0; i < kCount; ++i) rotations[i].Apply(values[first(i)], values[second(i)]);
     if (head > 0 && first_head + head >= part.heads) return;
     Vector::Round(values).Store(destination);
     Vector::Round(values + kCount).Store(destination + gap);

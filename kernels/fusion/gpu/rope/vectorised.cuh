@@ -1,10 +1,10 @@
 // The rotary kernel for heads that split into aligned vectors. common/rope/params.h has the maths.
 //
 // A group of lanes takes a few heads of one token and part. It starts loading the first, works out
-// the token's turn in registers meanwhile, and then runs one head behind its loads. Each lane has
-// two vectors of a head:
+// the token's rotation in registers meanwhile, and then runs one head behind its loads. Each lane
+// has two vectors of a head:
 //
-//   turned lane j     channels from j * kWidth, and from pairs + j * kWidth
+//   rotated lane j     channels from j * kWidth, and from pairs + j * kWidth
 //   the other lanes   the channels from 2 * pairs on, which pass through
 //
 // So a lane holds both channels of its pairs in either style, and only a norm needs other lanes.
@@ -39,7 +39,7 @@ struct Plan {
   int slot_begins[rope::kParts + 1];
   int heads_per_slot;
   int lanes_log2;  // a group is padded to a power of two
-  int turned_lanes;
+  int rotated_lanes;
   int rounds;  // with Mode::kNormBackward a group takes this many tokens, `token_step` apart
   uint32_t token_step;
 };
@@ -96,7 +96,7 @@ class Lane {
   __device__ void RunToken(uint32_t index, bool exists) {
     const auto [batch, step] = plan_.seq_len.Divide(index);
     const rope::Token token{batch, step};
-    Cursor source = CursorOf(part_.source, token), input = CursorOf(part_.input, token);
+    HeadIterator source = IteratorOf(part_.source, token), input = IteratorOf(part_.input, token);
     const bool has_source = part_.source.data;
     int heads_left = exists ? static_cast<int>(part_.heads) - first_head_ : 0;
     const auto load = [&](Head& head) {
@@ -107,14 +107,14 @@ class Lane {
     Head next;
     load(next);
     if (!kBackward && !kNarrow) Prefetch(source, has_source & (heads_left > int(head_step_)));
-    const bool turned = exists & part_.turned & (lane_ < plan_.turned_lanes);
+    const bool rotated = exists & part_.rotated & (lane_ < plan_.rotated_lanes);
     float weights[kValues];
     if (normed_) {
       IsFloat(part_.weight) ? LoadAs<float>(part_.weight, 0, weights)
                             : LoadAs<T>(part_.weight, 0, weights);
     }
-    if (turned) FindTurn(token);
-    Cursor destination = CursorOf(part_.destination, token);
+    if (rotated) FindRotations(token);
+    HeadIterator destination = IteratorOf(part_.destination, token);
 
 #pragma unroll 1
     for (int count = kNarrow ? 1 : plan_.heads_per_slot; count > 0; --count) {
@@ -126,7 +126,7 @@ class Lane {
       float values[kValues];
       Widen(head.source, values);
       if (kMode == Mode::kNorm) Normalise(weights, values);
-      if (turned) Rotation(values);
+      if (rotated) Rotate(values);
       if (kBackward) NormaliseBackward(head, live, weights, values);
       const Vector low = Vector::Round(values), high = Vector::Round(values + kWidth);
       if (live & Has(0)) low.Store(destination.at);
@@ -163,35 +163,35 @@ class Lane {
   };
 
   // The lane's first vector in a head, and the distance to the group's next head.
-  struct Cursor {
+  struct HeadIterator {
     T* at;
     int64_t step;
   };
 
   // The channel of a lane's value. It is head_dim or more where the lane has none.
   __device__ unsigned ChannelOf(int lane, int value) const {
-    if (lane >= plan_.turned_lanes) return lane * kValues + value;
-    return (lane + value / kWidth * plan_.turned_lanes) * kWidth + value % kWidth;
+    if (lane >= plan_.rotated_lanes) return lane * kValues + value;
+    return (lane + value / kWidth * plan_.rotated_lanes) * kWidth + value % kWidth;
   }
 
   __device__ bool Has(int half) const {
     return channels_[half] < static_cast<unsigned>(params_.head_dim);
   }
 
-  __device__ Cursor CursorOf(const rope::HeadsView& view, const rope::Token& token) const {
+  __device__ HeadIterator IteratorOf(const rope::HeadsView& view, const rope::Token& token) const {
     return {view.Head<T>(token, first_head_) + channels_[0], head_step_ * view.head_stride};
   }
 
-  __device__ void Load(Cursor& cursor, bool wanted, Vector* to) const {
+  __device__ void Load(HeadIterator& iterator, bool wanted, Vector* to) const {
     to[0] = to[1] = Vector::Zero();
-    if (wanted & Has(0)) to[0] = Vector::LoadInput(cursor.at);
-    if (wanted & Has(1)) to[1] = Vector::LoadInput(cursor.at + gap_);
-    cursor.at += cursor.step;
+    if (wanted & Has(0)) to[0] = Vector::LoadInput(iterator.at);
+    if (wanted & Has(1)) to[1] = Vector::LoadInput(iterator.at + gap_);
+    iterator.at += iterator.step;
   }
 
   // The head at the cursor. This is faster than loading it at once.
-  __device__ void Prefetch(const Cursor& cursor, bool wanted) const {
-    if (wanted & (lane_ % 2 ? Has(1) : Has(0))) PrefetchToL2(cursor.at + lane_ % 2 * gap_);
+  __device__ void Prefetch(const HeadIterator& iterator, bool wanted) const {
+    if (wanted & (lane_ % 2 ? Has(1) : Has(0))) PrefetchToL2(iterator.at + lane_ % 2 * gap_);
   }
 
   __device__ static void Widen(const Vector* from, float* to) {
@@ -208,12 +208,12 @@ class Lane {
   template <typename U>
   __device__ void LoadAs(const FloatPointer& from, int64_t row, float* to) const {
     constexpr int kStep = kWidth * sizeof(U) > kWidestAccess ? kWidestAccess / sizeof(U) : kWidth;
-    using Piece = AlignedVector<U, kStep>;
+    using Part = AlignedVector<U, kStep>;
 #pragma unroll
     for (int i = 0; i < kValues; i += kStep) {
       const U* at = static_cast<const U*>(from.data) + row + channels_[i / kWidth] + i % kWidth;
-      const bool exists = kMode == Mode::kTables || Has(i / kWidth);  // a turned lane has both
-      (exists ? Piece::Load(at) : Piece::Zero()).Widen(to + i);
+      const bool exists = kMode == Mode::kTables || Has(i / kWidth);  // a rotated lane has both
+      (exists ? Part::Load(at) : Part::Zero()).Widen(to + i);
     }
   }
 
@@ -226,7 +226,7 @@ class Lane {
                         : size_t{channels_[0]} + i;
   }
 
-  __device__ void FindTurn(const rope::Token& token) {
+  __device__ void FindRotations(const rope::Token& token) {
     const rope::Positions& positions = params_.positions;
     if constexpr (kMode == Mode::kTables) {  // which come with no offsets and no packing
       const int64_t row = positions.ids ? positions.OnAxis(token, 0, 0) : token.step;
@@ -243,9 +243,9 @@ class Lane {
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        turns_[i] = seqfuse::Rotation<float>::Of(valid ? cosines[First(i)] : NAN,
-                                                 valid ? cosines[Second(i)] : NAN, sines[First(i)],
-                                                 sines[Second(i)], params_.backward);
+        rotations_[i] =
+            Rotation<float>::Of(valid ? cosines[First(i)] : NAN, valid ? cosines[Second(i)] : NAN,
+                                sines[First(i)], sines[Second(i)], params_.backward);
       }
     } else {
       double angles[kWidth];
@@ -269,7 +269,8 @@ class Lane {
       for (int i = 0; i < kWidth; ++i) {
         float sine, cosine;
         SinCos(angles[i], sine, cosine);
-        turns_[i] = {scale * cosine, scale * cosine, -(signed_scale * sine), signed_scale * sine};
+        rotations_[i] = {scale * cosine, scale * cosine, -(signed_scale * sine),
+                         signed_scale * sine};
       }
     }
   }
@@ -303,9 +304,9 @@ class Lane {
     for (int i = 0; i < kWidth; ++i) to[i] = from[PairOf(i)];
   }
 
-  __device__ void Rotation(float* values) const {
+  __device__ void Rotate(float* values) const {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) turns_[i].Apply(values[First(i)], values[Second(i)]);
+    for (int i = 0; i < kWidth; ++i) rotations_[i].Apply(values[First(i)], values[Second(i)]);
   }
 
   __device__ float MeanProduct(const float* x, const float* y) const {
@@ -354,7 +355,7 @@ class Lane {
   const unsigned channels_[2];
   const unsigned gap_;
   const bool normed_;
-  seqfuse::Rotation<float> turns_[kWidth];
+  Rotation<float> rotations_[kWidth];
   float weight_sums_[kValues] = {};
 };
 

@@ -13,7 +13,7 @@ namespace {
 using rwkv7::HeadProblem;
 
 constexpr int kThreads = 128;
-constexpr int kMostAcross = 64;  // threads of a walking block that share a token
+constexpr int kMostAcross = 64;  // threads of a persistent block that share a token
 
 struct Layout {
   int lanes;  // of a group
@@ -23,33 +23,39 @@ struct Layout {
   float* partials;  // [bands, kGrads, heads, head_dim], or for MapElements [rows, ...]
 };
 
-// A thread's place, and its way through the tokens. All threads take the same number of turns.
-struct Walker {
+// A thread's place, and its path through the tokens. All threads make the same number of
+// iterations.
+struct TokenIterator {
   int lane;
   bool has_head;
-  int64_t row, turns;
-  Site site;
+  int64_t row, iterations;
+  Coord coord;
   int64_t batch_size, seq_len, batch_jump, step_jump;
 
   template <typename Problem>
-  __device__ Walker(const Problem& p, const Layout& layout) : seq_len(p.seq_len) {
+  __device__ TokenIterator(const Problem& p, const Layout& layout) : seq_len(p.seq_len) {
     const int across = kThreads / layout.band;
     const int64_t head =
         (int64_t{blockIdx.x % layout.strips} * across + threadIdx.x % across) / layout.lanes;
     lane = threadIdx.x % layout.lanes;
     row = int64_t{blockIdx.x / layout.strips} * layout.band + threadIdx.x / across;
-    turns = CeilDiv(p.batch_size * seq_len, layout.rows);
-    site = {row / seq_len, row % seq_len, head < p.heads ? head : 0};
+    iterations = CeilDiv(p.batch_size * seq_len, layout.rows);
+    coord = {row / seq_len, row % seq_len, head < p.heads ? head : 0};
     has_head = head < p.heads;
     batch_size = has_head && row < layout.rows ? p.batch_size : 0;
-    batch_jump = layout.rows / seq_len, step_jump = layout.rows % seq_len;
+    batch_jump = layout.rows / seq_len;
+    step_jump = layout.rows % seq_len;
   }
 
-  __device__ bool Exists() const { return site.batch < batch_size; }
+  __device__ bool Exists() const { return coord.batch < batch_size; }
 
   __device__ void Next() {
-    site.batch += batch_jump, site.step += step_jump;
-    if (site.step >= seq_len) ++site.batch, site.step -= seq_len;
+    coord.batch += batch_jump;
+    coord.step += step_jump;
+    if (coord.step >= seq_len) {
+      ++coord.batch;
+      coord.step -= seq_len;
+    }
   }
 };
 
@@ -91,13 +97,13 @@ struct VectorLane {
 
   __device__ bool HasChannels() const { return channel < p.head_dim; }
 
-  __device__ Token Fetch(const Site& site, bool exists) const {
+  __device__ Token Load(const Coord& coord, bool exists) const {
     Token token;
 #pragma unroll
     for (int i = 0; i < Map::kInputs; ++i) {
       const TokenView& view = p.inputs[i];
       const bool wanted = HasChannels() && exists && view;
-      token.inputs[i] = wanted ? Vector::LoadInput(view.At<T>(site) + channel) : Vector::Zero();
+      token.inputs[i] = wanted ? Vector::LoadInput(view.At<T>(coord) + channel) : Vector::Zero();
     }
     return token;
   }
@@ -113,7 +119,7 @@ struct VectorLane {
     }
   }
 
-  __device__ void Take(const Token& token) {
+  __device__ void Widen(const Token& token) {
 #pragma unroll
     for (int i = 0; i < Map::kInputs; ++i) {
       float widened[kWidth];
@@ -159,9 +165,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto [batch, step] = steps.Divide(token);
   const bool exists = batch < p.batch_size;
   Lane lane{p, lanes, int(threadIdx.x & (lanes - 1)) * Lane::kWidth};
-  const auto fetched = lane.Fetch({batch, step, head}, exists);
+  const auto loaded = lane.Load({batch, step, head}, exists);
   lane.LoadParameters(head);
-  lane.Take(fetched);
+  lane.Widen(loaded);
   lane.Run(map, int64_t{group} * int(p.head_dim), exists);
 }
 
@@ -172,16 +178,16 @@ __global__ void __launch_bounds__(kThreads)
   using Lane = VectorLane<T, MapOf>;
   constexpr int kWidth = Lane::kWidth, kGrads = Lane::Map::kGrads;
   const auto map = p.template MapIn<float>();
-  Walker walker(p, layout);
-  Lane lane{p, layout.lanes, walker.lane * kWidth};
-  auto next = lane.Fetch(walker.site, walker.Exists());
-  lane.LoadParameters(walker.site.head);
-  for (int64_t turn = 0; turn < walker.turns; ++turn) {
-    lane.Take(next);
-    const bool exists = walker.Exists();
-    const int64_t offset = p.outputs[0].Offset(walker.site);
-    walker.Next();
-    next = lane.Fetch(walker.site, walker.Exists());
+  TokenIterator tokens(p, layout);
+  Lane lane{p, layout.lanes, tokens.lane * kWidth};
+  auto next = lane.Load(tokens.coord, tokens.Exists());
+  lane.LoadParameters(tokens.coord.head);
+  for (int64_t iteration = 0; iteration < tokens.iterations; ++iteration) {
+    lane.Widen(next);
+    const bool exists = tokens.Exists();
+    const int64_t offset = p.outputs[0].Offset(tokens.coord);
+    tokens.Next();
+    next = lane.Load(tokens.coord, tokens.Exists());
     lane.Run(map, offset, exists);
   }
 
@@ -190,13 +196,13 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kGrads * kWidth; ++i)
     sums[i][threadIdx.x] = lane.grads[i % kWidth][i / kWidth];
   __syncthreads();
-  if (!lane.HasChannels() || !walker.has_head) return;
+  if (!lane.HasChannels() || !tokens.has_head) return;
   const int across = kThreads / layout.band;
   for (int i = threadIdx.x / across; i < kGrads * kWidth; i += layout.band) {
     float sum = 0;
     for (int from = threadIdx.x % across; from < kThreads; from += across) sum += sums[i][from];
     const int64_t row =
-        (int64_t{blockIdx.x / layout.strips} * kGrads + i / kWidth) * p.heads + walker.site.head;
+        (int64_t{blockIdx.x / layout.strips} * kGrads + i / kWidth) * p.heads + tokens.coord.head;
     layout.partials[row * p.head_dim + lane.channel + i % kWidth] = sum;
   }
 }
@@ -208,19 +214,19 @@ __global__ void __launch_bounds__(kThreads)
     MapElements(const __grid_constant__ HeadProblem<MapOf> p, const Layout layout) {
   using Map = MapOf<float>;
   const Map map = p.template MapIn<float>();
-  Walker walker(p, layout);
-  for (int64_t turn = 0; turn < walker.turns; ++turn, walker.Next()) {
+  TokenIterator tokens(p, layout);
+  for (int64_t iteration = 0; iteration < tokens.iterations; ++iteration, tokens.Next()) {
     int64_t channel;
     const auto for_channels = [&](const auto& action) {
-      for (channel = walker.lane; channel < p.head_dim && walker.Exists();
+      for (channel = tokens.lane; channel < p.head_dim && tokens.Exists();
            channel += layout.lanes) {
         float x[Map::kInputs], parameters[Map::kParameters];
 #pragma unroll
         for (int i = 0; i < Map::kInputs; ++i)
-          x[i] = p.inputs[i].template Load<float>(walker.site, channel);
+          x[i] = p.inputs[i].template Load<float>(tokens.coord, channel);
 #pragma unroll
         for (int i = 0; i < Map::kParameters; ++i) {
-          parameters[i] = p.parameters[i].template Load<float>(walker.site, channel);
+          parameters[i] = p.parameters[i].template Load<float>(tokens.coord, channel);
         }
         action(x, parameters);
       }
@@ -231,20 +237,20 @@ __global__ void __launch_bounds__(kThreads)
       float y[Map::kOutputs], grads[Map::kParameters] = {};
       map.Finish(x, parameters, sums, y, grads);
 #pragma unroll
-      for (int i = 0; i < Map::kOutputs; ++i) p.outputs[i].Store(walker.site, channel, y[i]);
+      for (int i = 0; i < Map::kOutputs; ++i) p.outputs[i].Store(tokens.coord, channel, y[i]);
 #pragma unroll
       for (int i = 0; i < Map::kGrads; ++i) {
-        const int64_t row = (walker.row * Map::kGrads + i) * p.heads + walker.site.head;
+        const int64_t row = (tokens.row * Map::kGrads + i) * p.heads + tokens.coord.head;
         layout.partials[row * p.head_dim + channel] += grads[i];
       }
     });
   }
 }
 
-// For a kernel whose groups walk through the tokens.
+// For a kernel whose groups loop over the tokens.
 template <template <typename> class MapOf>
-void LaunchWalking(Context& context, void (*kernel)(HeadProblem<MapOf>, Layout),
-                   const HeadProblem<MapOf>& p, int lanes, bool vectorised) {
+void LaunchPersistent(Context& context, void (*kernel)(HeadProblem<MapOf>, Layout),
+                      const HeadProblem<MapOf>& p, int lanes, bool vectorised) {
   constexpr int kGrads = MapOf<float>::kGrads;
   const int64_t width = p.heads * p.head_dim, tokens = p.batch_size * p.seq_len;
   LaunchShape shape{dim3(1), dim3(kThreads)};
@@ -277,7 +283,7 @@ void LaunchFor(Context& context, const HeadProblem<MapOf>& p) {
     const int lanes = NextPowerOfTwo(p.head_dim / kWidth);
     const int64_t groups = p.batch_size * p.seq_len * p.heads;
     if constexpr (MapOf<float>::kGrads > 0) {
-      return LaunchWalking(context, MapAndSum<T, MapOf>, p, lanes, vectorised);
+      return LaunchPersistent(context, MapAndSum<T, MapOf>, p, lanes, vectorised);
     } else if (groups > 0 && groups <= (1 << 30)) {  // its indices have 32 bits
       return Launch(context, MapOnce<T, MapOf>,
                     {GridOf(CeilDiv(groups * lanes, kThreads)), dim3(kThreads)}, p,
@@ -285,8 +291,8 @@ void LaunchFor(Context& context, const HeadProblem<MapOf>& p) {
                     FastDivisor(p.seq_len));
     }
   }
-  LaunchWalking(context, MapElements<MapOf>, p,
-                NextPowerOfTwo(std::min<int64_t>(p.head_dim, kWarpSize)), /*vectorised=*/false);
+  LaunchPersistent(context, MapElements<MapOf>, p,
+                   NextPowerOfTwo(std::min<int64_t>(p.head_dim, kWarpSize)), /*vectorised=*/false);
 }
 
 template <template <typename> class MapOf>

@@ -17,15 +17,15 @@ bool RunStep(const Context& context, const Problem& problem);
 template <typename T, int kKeys>
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 
-// Each slice of a head's state gives its own share of the key inputs' gradients. The first slice
+// Each slice of a head's state gives partial gradients of the key inputs. The first slice
 // writes to the gradients themselves, and the others to these, which have a head for each.
-struct KeyShares {
+struct PartialGrads {
   TokenView of[kKeyInputs];
 };
 
-KeyShares NewKeyShares(Context& context, const Problem& problem, int others);
-void AddKeyShares(const Context& context, const Problem& problem, const KeyShares& shares,
-                  int others);
+PartialGrads NewPartialGrads(Context& context, const Problem& problem, int others);
+void AddPartialGrads(const Context& context, const Problem& problem, const PartialGrads& partials,
+                     int others);
 
 // Everything else.
 void RunRecurrent(Context& context, const Problem& problem, const Spans& spans);

@@ -46,7 +46,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kSteps; ++i, to += p.channels) {
     float x[kWidth], before[kWidth], mixed[kWidth];
-    tokens[1 + i].Widen(x), tokens[i].Widen(before), mu.Widen(mixed);
+    tokens[1 + i].Widen(x);
+    tokens[i].Widen(before);
+    mu.Widen(mixed);
     for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mixed[c];
     const Vector rounded = Vector::Round(mixed);
     kSeveral ? __stcs(reinterpret_cast<uint4*>(to), BitCast<uint4>(rounded)) : rounded.Store(to);

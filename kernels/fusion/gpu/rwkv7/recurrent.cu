@@ -5,7 +5,7 @@
 // terms and checkpoints of the state and its gradient. key_grads.cuh turns those into the rest.
 #include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/tile/row_part.cuh"
-#include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
+#include "kernels/fusion/gpu/delta_rule/key_grads.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -26,9 +26,9 @@ struct Params {
 };
 
 // A masked token is one that changes nothing.
-__device__ float KeyInput(const Problem& p, int input, const Site& site, int channel, bool live) {
+__device__ float KeyInput(const Problem& p, int input, const Coord& coord, int channel, bool live) {
   if (!live) return input == kW;
-  const float value = p.inputs[input].Load<float>(site, channel);
+  const float value = p.inputs[input].Load<float>(coord, channel);
   return input == kW ? DecayAt<float>(p.decay, value).value : value;
 }
 
@@ -51,10 +51,10 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
       if (has_row && state.Column(i) < p.key_dim) action(state.values[i], state.Column(i));
     }
   };
-  const float spoil = params.spans.Spoiled() || sequence == PoolIndices::kBad ? NAN : 0;
+  const float nan_if_invalid = params.spans.IsInvalid() || sequence == PoolIndices::kBad ? NAN : 0;
   const StateView& source = kReverse ? p.last : p.initial;
   for_columns([&](float& value, int column) {
-    value = spoil + (sequence >= 0 ? source.Load<float>(sequence, head, row, column) : 0);
+    value = nan_if_invalid + (sequence >= 0 ? source.Load<float>(sequence, head, row, column) : 0);
   });
 
   // [stage][kKeyInputs][pitch], then [stage][block_rows] of v, or in reverse of dy.
@@ -90,10 +90,10 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
       }
     }
     for (int at = threadIdx.x; at < params.stage * block_rows; at += kThreads) {
-      const Site site{span.batch, first + at / block_rows, head};
+      const Coord coord{span.batch, first + at / block_rows, head};
       const int64_t channel = first_row + at % block_rows;
-      const bool live = channel < p.value_dim && is_live(site.step);
-      scalars[at] = live ? (kReverse ? p.y : p.inputs[kV]).Load<float>(site, channel) : 0;
+      const bool live = channel < p.value_dim && is_live(coord.step);
+      scalars[at] = live ? (kReverse ? p.y : p.inputs[kV]).Load<float>(coord, channel) : 0;
     }
     __syncthreads();
 
@@ -110,13 +110,22 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
         state.Add(dy, vector(kR));
         const float du = state.Dot(vector(kB));
         result = state.Dot(vector(kK));
-        state.Multiply(vector(kW)), state.Add(du, vector(kA));
-        if (writes) terms->du = du, terms->dy = dy;
+        state.Multiply(vector(kW));
+        state.Add(du, vector(kA));
+        if (writes) {
+          terms->du = du;
+          terms->dy = dy;
+        }
       } else {
         const float u = state.Dot(vector(kA));
-        state.Multiply(vector(kW)), state.Add(u, vector(kB)), state.Add(scalar, vector(kK));
+        state.Multiply(vector(kW));
+        state.Add(u, vector(kB));
+        state.Add(scalar, vector(kK));
         if (p.backward) {
-          if (writes) terms->u = u, terms->v = scalar;
+          if (writes) {
+            terms->u = u;
+            terms->v = scalar;
+          }
           continue;
         }
         result = float(p.scale) * state.Dot(vector(kR));
@@ -171,11 +180,11 @@ __global__ void __launch_bounds__(kThreads) FindKeyGrads(const __grid_constant__
   __syncwarp();
   for (int i = threadIdx.x % 2; i < kKeyInputs * kChunk && column < p.key_dim; i += 2) {
     const int input = i / kChunk, t = i % kChunk;
-    const Site site{span.batch, span.begin + t, head};
-    if (site.step >= span.end) continue;
+    const Coord coord{span.batch, span.begin + t, head};
+    if (coord.step >= span.end) continue;
     float grad = passing[i][own];
-    if (input == kW) grad *= DecayAt<float>(p.decay, p.inputs[kW].Load<float>(site, column)).slope;
-    p.grads[input].Store(site, column, is_live(t) ? grad : 0);
+    if (input == kW) grad *= DecayAt<float>(p.decay, p.inputs[kW].Load<float>(coord, column)).slope;
+    p.grads[input].Store(coord, column, is_live(t) ? grad : 0);
   }
 }
 

@@ -79,8 +79,10 @@ __global__ void __launch_bounds__(kMostRepayThreads)
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float x[kWidth], next_x[kWidth], grad[kWidth], next_grad[kWidth];
-      xs[row].Widen(x), xs[row + 1].Widen(next_x);
-      grads[row].Widen(grad), grads[row + 1].Widen(next_grad);
+      xs[row].Widen(x);
+      xs[row + 1].Widen(next_x);
+      grads[row].Widen(grad);
+      grads[row + 1].Widen(next_grad);
       for (int c = 0; c < kWidth; ++c) {
         mu_grads[c] += next_grad[c] * (x[c] - next_x[c]);
         grad[c] = grad[c] - grad[c] * mu[c] + next_grad[c] * mu[c];

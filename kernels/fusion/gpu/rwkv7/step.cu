@@ -1,7 +1,7 @@
 // One token of the generalized delta rule, whose time is that of reading and writing the state.
 //
 // A group of lanes holds a row, four columns each. A thread starts the loads of all its rows first,
-// and works out its columns' inputs while they are under way.
+// and works out its columns' inputs while they are in flight.
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/ld_st.cuh"
@@ -19,8 +19,8 @@ template <typename T, typename W, int kLanes>
 __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ Problem p) {
   using Vector = AlignedVector<float, kWidth>;
   constexpr int kGroups = kThreads / kLanes;
-  const Site site{blockIdx.z, 0, blockIdx.y};
-  int64_t sequence = p.pool[site.batch];
+  const Coord coord{blockIdx.z, 0, blockIdx.y};
+  int64_t sequence = p.pool[coord.batch];
   const int first_row = blockIdx.x * kGroups * kRows + threadIdx.x / kLanes, rows = p.value_dim;
   const int lane = threadIdx.x % kLanes;
   // A thread past the edge reads what another one does, so that no branch comes between the loads.
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
   const int offset = first_row * int(p.key_dim) + column, jump = kGroups * int(p.key_dim);
   const auto row_of = [&](int i) { return min(first_row + i * kGroups, rows - 1); };
 
-  const float* from = &p.initial.At<float>(sequence, site.head, 0, 0) + offset;
+  const float* from = &p.initial.At<float>(sequence, coord.head, 0, 0) + offset;
   Vector states[kRows] = {};
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -38,13 +38,13 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
   }
   AlignedVector<T, kWidth> read[kKeyInputs];
   T values[kRows];
-  const auto w = AlignedVector<W, kWidth>::Load(p.inputs[kW].At<W>(site) + column);
+  const auto w = AlignedVector<W, kWidth>::Load(p.inputs[kW].At<W>(coord) + column);
 #pragma unroll
   for (int input : {kR, kK, kA, kB})
-    read[input] = read[input].Load(p.inputs[input].At<T>(site) + column);
+    read[input] = read[input].Load(p.inputs[input].At<T>(coord) + column);
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) values[i] = p.inputs[kV].At<T>(site)[row_of(i)];
-  sequence = p.pool.IfUnique(sequence, site.batch, gridDim.z);
+  for (int i = 0; i < kRows; ++i) values[i] = p.inputs[kV].At<T>(coord)[row_of(i)];
+  sequence = p.pool.IfUnique(sequence, coord.batch, gridDim.z);
 
   float inputs[kKeyInputs][kWidth];
   w.Widen(inputs[kW]);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
     return GroupSum(active ? sum : 0, kLanes);
   };
 
-  float* to = &p.last.At<float>(sequence, site.head, 0, 0) + offset;
+  float* to = &p.last.At<float>(sequence, coord.head, 0, 0) + offset;
   asm volatile("" : "+l"(to));  // or it would be worked out again for each row
   float y = 0;                  // of the lane's row, among the group's
 #pragma unroll
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
   }
   if (sequence < 0) y = sequence == PoolIndices::kBad ? NAN : 0;
   if (const int row = first_row + lane * kGroups; lane < kRows && row < rows)
-    p.y.At<T>(site)[row] = T(y);
+    p.y.At<T>(coord)[row] = T(y);
 }
 
 template <typename T, int kLanes>

@@ -20,35 +20,35 @@ struct Channels {
   using Acc = float;
   using Element = T;
   static constexpr int kWidth = kCount;
-  using Fetched = AlignedVector<std::conditional_t<std::is_void_v<T>, float, T>, kWidth>;
+  using Raw = AlignedVector<std::conditional_t<std::is_void_v<T>, float, T>, kWidth>;
 
   int64_t first;
 
-  __device__ Fetched Fetch(const TokenView& view, const Site& site) const {
+  __device__ Raw LoadRaw(const TokenView& view, const Coord& coord) const {
     if constexpr (std::is_void_v<T>) {
-      return {BitCast<uint32_t>(view.Load<float>(site, first))};
+      return {BitCast<uint32_t>(view.Load<float>(coord, first))};
     } else {
-      return view ? Fetched::LoadInput(view.At<T>(site) + first) : Fetched::Zero();
+      return view ? Raw::LoadInput(view.At<T>(coord) + first) : Raw::Zero();
     }
   }
 
-  __device__ void Widen(const Fetched& fetched, float* to) const { fetched.Widen(to); }
+  __device__ void Widen(const Raw& raw, float* to) const { raw.Widen(to); }
 
-  __device__ void Put(const TokenView& view, const Site& site, const float* from) const {
+  __device__ void StoreRaw(const TokenView& view, const Coord& coord, const float* from) const {
     if constexpr (std::is_void_v<T>) {
-      Store(view, site, from);
+      Store(view, coord, from);
     } else {
-      Fetched::Round(from).Store(view.At<T>(site) + first);
+      Raw::Round(from).Store(view.At<T>(coord) + first);
     }
   }
 
-  __device__ void Load(const TokenView& view, const Site& site, float* to) const {
-    view.LoadSome<kWidth>(site, first, to);
+  __device__ void Load(const TokenView& view, const Coord& coord, float* to) const {
+    view.LoadSome<kWidth>(coord, first, to);
   }
 
-  __device__ void Store(const TokenView& view, const Site& site, const float* from) const {
+  __device__ void Store(const TokenView& view, const Coord& coord, const float* from) const {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) view.Store(site, first + i, from[i]);
+    for (int i = 0; i < kWidth; ++i) view.Store(coord, first + i, from[i]);
   }
 };
 
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr bool kBorrows = kBackward && kMixes == 1;
   float mu_grads[kMixes][kWidth] = {};
   if (row < layout.rows && mover.first < p.channels) {
-    const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.Spoiled());
+    const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.IsInvalid());
     const int64_t slots = layout.spans.Slots(layout.span);
     for (int64_t slot = row; slot < slots; slot += layout.rows) {
       if (kBorrows && slot >= layout.loan.first_slot && slot < layout.loan.end_slot) continue;

@@ -1,4 +1,4 @@
-#include "kernels/fusion/gpu/rwkv7/chunked.cuh"
+#include "kernels/fusion/gpu/delta_rule/chunked.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 template bool RunChunked<BFloat16, 256>(Context&, const Problem&, const Spans&);

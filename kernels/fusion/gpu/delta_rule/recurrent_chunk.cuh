@@ -1,12 +1,13 @@
-// Runs a hard chunk token by token in float32, from the raw tiles. The whole block calls these.
+// Runs a chunk that is out of range token by token in float32, from the raw tiles. The whole block
+// calls these.
 //
 // They stay out of line and get the state through local memory, so that they take no registers from
 // the usual branch.
 #pragma once
 
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/fusion/gpu/rwkv7/chunk.cuh"
-#include "kernels/fusion/gpu/rwkv7/key_grads.cuh"
+#include "kernels/fusion/gpu/delta_rule/chunk.cuh"
+#include "kernels/fusion/gpu/delta_rule/key_grads.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
@@ -14,7 +15,7 @@ template <int kKeys>
 using RowFloats = float[SliceRows(kKeys)];
 
 template <typename T, int kKeys>
-struct HardChunk {
+struct RecurrentChunk {
   using Floats = float[kChunk][kKeys];
 
   Tiles<kKeys> tiles;
@@ -23,7 +24,8 @@ struct HardChunk {
   bool wide_w;
   float scale;
 
-  __device__ HardChunk(const Block<T, kKeys>& block, Tiles<kKeys> tiles, ChunkMemory<kKeys>& memory)
+  __device__ RecurrentChunk(const Block<T, kKeys>& block, Tiles<kKeys> tiles,
+                            ChunkMemory<kKeys>& memory)
       : tiles(tiles),
         scratch(reinterpret_cast<Floats*>(memory.scaled)),
         decay(block.p.decay),
@@ -47,12 +49,12 @@ struct HardChunk {
   }
 };
 
-// A warp's rows of the state, with no gauge. A float2 has a value for each of a lane's two rows.
+// A warp's rows of the state, without kScale. A float2 has a value for each of a lane's two rows.
 template <typename T, int kKeys>
-struct HardRows {
-  Square state[kKeys / 16];
+struct RecurrentRows {
+  Accumulator state[kKeys / 16];
 
-  __device__ static int Row() { return 16 * WarpIndex() + Square::Row(0); }
+  __device__ static int Row() { return 16 * WarpIndex() + Accumulator::Row(0); }
 
   template <typename From>
   __device__ static float2 Get(const From& from) {
@@ -61,7 +63,10 @@ struct HardRows {
 
   template <typename To>
   __device__ static void Put(float2 values, const To& to) {
-    if (LaneIndex() % 4 == 0) to(Row(), values.x), to(Row() + 8, values.y);
+    if (LaneIndex() % 4 == 0) {
+      to(Row(), values.x);
+      to(Row() + 8, values.y);
+    }
   }
 
   // Calls `action(upper value, lower value, column)`.
@@ -70,69 +75,74 @@ struct HardRows {
 #pragma unroll
     for (int at = 0; at < kKeys / 4; ++at) {
       const int i = at % 2 + at / 2 % 2 * 4;
-      action(state[at / 4][i], state[at / 4][i + 2], at / 4 * 16 + Square::Column(i));
+      action(state[at / 4][i], state[at / 4][i + 2], at / 4 * 16 + Accumulator::Column(i));
     }
   }
 
-  __device__ float2 Dot(const HardChunk<T, kKeys>& chunk, int input, int t) {
+  __device__ float2 Dot(const RecurrentChunk<T, kKeys>& chunk, int input, int t) {
     float2 sums{};
     ForColumns([&](float upper, float lower, int column) {
       const float x = chunk.At(input, t, column);
-      sums.x += upper * x, sums.y += lower * x;
+      sums.x += upper * x;
+      sums.y += lower * x;
     });
     return {GroupSum(sums.x, 4), GroupSum(sums.y, 4)};
   }
 
-  __device__ void Add(float2 factors, const HardChunk<T, kKeys>& chunk, int input, int t) {
+  __device__ void Add(float2 factors, const RecurrentChunk<T, kKeys>& chunk, int input, int t) {
     ForColumns([&](float& upper, float& lower, int column) {
       const float x = chunk.At(input, t, column);
-      upper += factors.x * x, lower += factors.y * x;
+      upper += factors.x * x;
+      lower += factors.y * x;
     });
   }
 
-  __device__ void Decay(const HardChunk<T, kKeys>& chunk, int t) {
+  __device__ void Decay(const RecurrentChunk<T, kKeys>& chunk, int t) {
     ForColumns([&](float& upper, float& lower, int column) {
-      upper *= chunk.scratch[0][t][column], lower *= chunk.scratch[0][t][column];
+      upper *= chunk.scratch[0][t][column];
+      lower *= chunk.scratch[0][t][column];
     });
   }
 
-  // Calls `run(rows)` on a copy of `held`, which is the state times `gauge`.
+  // Calls `run(rows)` on a copy of `held`, which is the state times `scale`.
   template <typename Run>
-  __device__ __forceinline__ static void Lend(Square (&held)[kKeys / 16], float gauge,
-                                              const Run& run) {
-    HardRows rows;
+  __device__ __forceinline__ static void WithCopy(Accumulator (&held)[kKeys / 16], float scale,
+                                                  const Run& run) {
+    RecurrentRows rows;
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / gauge);
+    for (int i = 0; i < kKeys / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / scale);
     run(rows);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) held[i / 8][i % 8] = rows.state[i / 8][i % 8] * gauge;
+    for (int i = 0; i < kKeys / 2; ++i) held[i / 8][i % 8] = rows.state[i / 8][i % 8] * scale;
   }
 };
 
 // Leaves u in the scratch, and y in its tile if that has memory.
 template <typename T, int kKeys>
-__device__ __noinline__ void AdvanceHard(HardChunk<T, kKeys> chunk, HardRows<T, kKeys>& lent,
-                                         ValueTile<kKeys> y) {
+__device__ __noinline__ void RecurrentForward(RecurrentChunk<T, kKeys> chunk,
+                                              RecurrentRows<T, kKeys>& copy, ValueTile<kKeys> y) {
   chunk.FindDecays();
-  HardRows<T, kKeys> rows = lent;
+  RecurrentRows<T, kKeys> rows = copy;
 #pragma unroll 1
   for (int t = 0; t < kChunk; ++t) {
     const float2 u = rows.Dot(chunk, kA, t);
     rows.Put(u, [&](int row, float value) { chunk.scratch[1][t][row] = value; });
-    rows.Decay(chunk, t), rows.Add(u, chunk, kB, t);
+    rows.Decay(chunk, t);
+    rows.Add(u, chunk, kB, t);
     rows.Add(rows.Get([&](int row) -> float { return chunk.At(kV, t, row); }), chunk, kK, t);
     if (!y.memory) continue;
     rows.Put(rows.Dot(chunk, kR, t),
              [&](int row, float value) { y.template At<T>(t, row) = T(chunk.scale * value); });
   }
-  lent = rows;
+  copy = rows;
 }
 
 // After AdvanceHard, takes the state's gradient back through the chunk, and leaves du and dv.
 template <typename T, int kKeys>
-__device__ __noinline__ void RetreatHard(HardChunk<T, kKeys> chunk, HardRows<T, kKeys>& lent,
-                                         RowFloats<kKeys>* du, ValueTile<kKeys> dv) {
-  HardRows<T, kKeys> rows = lent;
+__device__ __noinline__ void RecurrentBackward(RecurrentChunk<T, kKeys> chunk,
+                                               RecurrentRows<T, kKeys>& copy, RowFloats<kKeys>* du,
+                                               ValueTile<kKeys> dv) {
+  RecurrentRows<T, kKeys> rows = copy;
 #pragma unroll 1
   for (int t = kChunk - 1; t >= 0; --t) {
     rows.Add(rows.Get([&](int row) { return chunk.scale * chunk.At(kY, t, row); }), chunk, kR, t);
@@ -140,14 +150,15 @@ __device__ __noinline__ void RetreatHard(HardChunk<T, kKeys> chunk, HardRows<T, 
     rows.Put(grads, [&](int row, float value) { du[t][row] = value; });
     rows.Put(rows.Dot(chunk, kK, t),
              [&](int row, float value) { dv.template At<T>(t, row) = T(value); });
-    rows.Decay(chunk, t), rows.Add(grads, chunk, kA, t);
+    rows.Decay(chunk, t);
+    rows.Add(grads, chunk, kA, t);
   }
-  lent = rows;
+  copy = rows;
 }
 
 // Two threads share a column.
 template <typename T, int kKeys>
-__device__ __forceinline__ void FindColumnGrads(const HardChunk<T, kKeys>& chunk,
+__device__ __forceinline__ void FindColumnGrads(const RecurrentChunk<T, kKeys>& chunk,
                                                 const RowFloats<kKeys>* du, Tile<kKeys> states,
                                                 Tile<kKeys> grads, int column) {
   KeyGrads key;
@@ -161,7 +172,7 @@ __device__ __forceinline__ void FindColumnGrads(const HardChunk<T, kKeys>& chunk
   for (int row = threadIdx.x % 2; row < SliceRows(kKeys); row += 2) {
     const float state = (states + row / 16).template At<T>(row % 16, column);
     const float grad = (grads + row / 16).template At<T>(row % 16, column);
-    key.AddRow(state * Range<T>::kGauge, grad * (1 / Range<T>::kGauge), [&](int t) {
+    key.AddRow(state * Range<T>::kScale, grad * (1 / Range<T>::kScale), [&](int t) {
       return RowTerms{chunk.scratch[1][t][row], chunk.At(kV, t, row), du[t][row],
                       chunk.scale * chunk.At(kY, t, row)};
     });
@@ -190,10 +201,11 @@ __device__ __forceinline__ void FindColumnGrads(const HardChunk<T, kKeys>& chunk
 }
 
 // After those, replaces r, w, k, a and b by their gradients. `states` has the state before the
-// chunk and `grads` its gradient after it, both with their gauges.
+// chunk and `grads` its gradient after it, both scaled.
 template <typename T, int kKeys>
-__device__ __noinline__ void FindHardKeyGrads(HardChunk<T, kKeys> chunk, const RowFloats<kKeys>* du,
-                                              Tile<kKeys> states, Tile<kKeys> grads) {
+__device__ __noinline__ void RecurrentKeyGrads(RecurrentChunk<T, kKeys> chunk,
+                                               const RowFloats<kKeys>* du, Tile<kKeys> states,
+                                               Tile<kKeys> grads) {
   __syncthreads();
 #pragma unroll 1
   for (int first = 0; first < kKeys; first += SliceRows(kKeys))

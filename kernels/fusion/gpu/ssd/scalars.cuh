@@ -3,12 +3,12 @@
 
 #include "kernels/funcs/ptx/math.cuh"
 #include "kernels/fusion/gpu/mamba3/backend.cuh"
-#include "kernels/fusion/gpu/mamba3/fragments.cuh"
+#include "kernels/fusion/gpu/ssd/fragments.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
 // In chunk.cuh's terms. Past the sequence's end they change nothing.
-struct alignas(16) Weights {
+struct alignas(16) ChunkScalars {
   float bits[kChunk];  // c, to the base 2
   float factor[kChunk], gamma[kChunk], dt[kChunk];
   float from_start[kChunk], to_end[kChunk], kept[kChunk];
@@ -28,30 +28,30 @@ __device__ __forceinline__ float SumOfEarlierLanes(float value) {
   return sum;
 }
 
-struct Weighing : Problem {
+struct ScalarsProblem : Problem {
   using Value = float;
 
   Spans spans;
-  Weights* weights;  // [slots, heads]
+  ChunkScalars* scalars;  // [slots, heads]
 };
 
 // A warp takes a chunk, two tokens in each lane.
-struct Weigh {
+struct FindScalars {
   template <typename>
-  __device__ static void Run(const Weighing& w, const Place& at, const Warp& warp) {
+  __device__ static void Run(const ScalarsProblem& w, const SpanTask& at, const Warp& warp) {
     constexpr float kLeast = -150;  // it decays to 0, and keeps the sums precise
     if (at.IsEmpty()) return;
     const int64_t first = at.begin + 2 * warp.lane;
-    const auto site = [&](int i) { return at.At(min(first + i, at.last - 1)); };
+    const auto coord = [&](int i) { return at.At(min(first + i, at.last - 1)); };
     float bits[2], dt[3], trap[3];
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      dt[i] = *w.in.dt.At<float>(site(i));
-      if (i < 2) bits[i] = *w.in.adt.At<float>(site(i));
+      dt[i] = *w.in.dt.At<float>(coord(i));
+      if (i < 2) bits[i] = *w.in.adt.At<float>(coord(i));
     }
     DispatchNarrow(w.in.trap.values.dtype, [&](auto type) {
 #pragma unroll
-      for (int i = 0; i < 3; ++i) trap[i] = *w.in.trap.At<decltype(type)>(site(i));
+      for (int i = 0; i < 3; ++i) trap[i] = *w.in.trap.At<decltype(type)>(coord(i));
     });
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
@@ -63,7 +63,8 @@ struct Weigh {
       if (!exists) dt[i] = 0;
     }
     const float second = bits[1];
-    bits[0] += SumOfEarlierLanes(bits[0] + second), bits[1] = bits[0] + second;
+    bits[0] += SumOfEarlierLanes(bits[0] + second);
+    bits[1] = bits[0] + second;
     const float total = __shfl_sync(~0u, bits[1], kWarpSize - 1);
     const auto gamma = [&](int i) { return Trapezoid<float>(trap[i], dt[i]).Gamma(); };
     const auto factor = [&](int i) {
@@ -72,13 +73,14 @@ struct Weigh {
     const auto set = [&](float* row, const auto& value) {
       reinterpret_cast<float2*>(row)[warp.lane] = {value(0), value(1)};
     };
-    Weights& weights = w.weights[at.slot * w.heads + at.head];
-    set(weights.bits, [&](int i) { return bits[i]; });
-    set(weights.factor, factor), set(weights.gamma, gamma);
-    set(weights.dt, [&](int i) { return dt[i]; });
-    set(weights.from_start, [&](int i) { return Exp2(bits[i]); });
-    set(weights.to_end, [&](int i) { return Exp2(total - bits[i]); });
-    set(weights.kept, [&](int i) { return Exp2(total - bits[i]) * factor(i); });
+    ChunkScalars& scalars = w.scalars[at.slot * w.heads + at.head];
+    set(scalars.bits, [&](int i) { return bits[i]; });
+    set(scalars.factor, factor);
+    set(scalars.gamma, gamma);
+    set(scalars.dt, [&](int i) { return dt[i]; });
+    set(scalars.from_start, [&](int i) { return Exp2(bits[i]); });
+    set(scalars.to_end, [&](int i) { return Exp2(total - bits[i]); });
+    set(scalars.kept, [&](int i) { return Exp2(total - bits[i]) * factor(i); });
   }
 
  private:

@@ -10,34 +10,34 @@
 
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
-#include "kernels/fusion/gpu/mamba3/chunk.cuh"
+#include "kernels/fusion/gpu/ssd/chunk.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
 // The warps' parts of each token's terms.
 struct alignas(16) TermParts {
-  float falls[2][kChunk];             // of dadt to the next token, by half
+  float drops[2][kChunk];             // of dadt to the next token, by half
   float factor[2 + kBlocks][kChunk];  // through W' by half, and through M by block
   float gamma[kChunk];
-  float turn_dt[4 * kWarps][kChunk + 8];
+  float angle_dt[4 * kWarps][kChunk + 8];
   float adt[kWarps];  // at the chunk's start
   float d[kWarps];    // of all chunks
 };
 
 template <int kDim>
 struct BackwardMemory {
-  static constexpr int kCount = Strips<kDim>::kCount;
+  static constexpr int kCount = StripAccumulator<kDim>::kCount;
 
   struct Stage {
-    Panel q[kCount], k[kCount];  // they give way to their gradients
+    Panel q[kCount], k[kCount];  // they then hold their gradients
     Panel state[kCount];         // then the angles' gradient
     Panel v;
     Panel out;  // dy, then dO
     Panel z;    // then dy silu'(z), then dz
   };
 
-  Panel grad[kCount], angles[kCount], mixed, mixed_grad, v_grad;
-  Weights weights[2];
+  Panel grad[kCount], angles[kCount], masked, masked_grad, v_grad;
+  ChunkScalars scalars[2];
   float theta[2][kThreads];
   Cursor cursors[kStreams];
   TermParts terms;
@@ -45,28 +45,34 @@ struct BackwardMemory {
 };
 
 template <typename T, int kDim>
-class Retreater {
+class BackwardMainloop {
  public:
-  __device__ __forceinline__ Retreater(const ChunkedParams& params, const Block<T, kDim>& block,
-                                       BackwardMemory<kDim>& shared)
+  __device__ __forceinline__ BackwardMainloop(const ChunkedParams& params,
+                                              const Block<T, kDim>& block,
+                                              BackwardMemory<kDim>& shared)
       : params_(params),
         block_(block),
         w_(params.work),
         shared_(shared),
-        turner_(block, shared.angles),
-        direct_(w_.in.d.Load<float>(block.SiteOf(0), 0)) {}
+        rotator_(block, shared.angles),
+        direct_(w_.in.d.Load<float>(block.CoordOf(0), 0)) {}
 
   __device__ __forceinline__ void Run() {
     const int last = block_.Chunks() - 1;
     const bool whole = !params_.summarising;
-    if (last >= 0) FetchValues(last), FetchKeys(last), turner_.Fetch(block_, last);
-    Patch{}.Store<T>(shared_.mixed), Patch{}.Store<T>(shared_.mixed_grad);
+    if (last >= 0) {
+      FetchValues(last);
+      FetchKeys(last);
+      rotator_.Fetch(block_, last);
+    }
+    PanelAccumulator{}.Store<T>(shared_.masked);
+    PanelAccumulator{}.Store<T>(shared_.masked_grad);
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      const int pair = Strips<kDim>::PairIndex(strip);
+      const int pair = StripAccumulator<kDim>::PairIndex(strip);
       if (block_.slice > 0 || pair >= w_.angles) continue;
-      final_turns_[strip] =
-          w_.final_turns.template Load<float>(block_.span.sequence, block_.head, 0, pair);
+      final_theta_grads_[strip] =
+          w_.final_theta_grads.template Load<float>(block_.span.sequence, block_.head, 0, pair);
     }
     for (int i = threadIdx.x; i < kBlocks * kChunk; i += kThreads)
       shared_.terms.factor[2 + i / kChunk][i % kChunk] = 0;
@@ -85,48 +91,51 @@ class Retreater {
       if (fetches) FetchValues(chunk - kPipelined);
       if (!kPipelined || chunk < 0) swap_keys();
       if (chunk < 0) break;
-      if (!kPipelined && fetches) CpAsyncWaitAll(), __syncthreads();
+      if (!kPipelined && fetches) {
+        CpAsyncWaitAll();
+        __syncthreads();
+      }
       Stage& stage = StageOf(chunk);
-      const Weights& weights = shared_.weights[chunk & 1];
+      const ChunkScalars& scalars = shared_.scalars[chunk & 1];
       float theta[kCount], steps[kCount];
 #pragma unroll
       for (int strip = 0; strip < kCount; ++strip)
         theta[strip] = block_.ThetaBefore(chunk, strip, shared_.theta[chunk & 1]);
-      turner_.Run(theta, weights, stage.q, whole ? stage.k : nullptr, steps);
-      if (w_.in.z) Ungate(stage);
+      rotator_.Run(theta, scalars, stage.q, whole ? stage.k : nullptr, steps);
+      if (w_.in.z) GateBackward(stage);
       if (whole) carry_.state.template Store<T>(shared_.grad);
       if (whole && block_.StartsSequence(chunk))
-        block_.LoadState(w_.entering).template Store<T>(stage.state);
-      const auto retreat = [&] {
+        block_.LoadState(w_.folded_initial).template Store<T>(stage.state);
+      const auto update_grad = [&] {
         if (kPipelined) swap_keys();
-        if (chunk > 0) turner_.Fetch(block_, chunk - 1);
-        const float decay = weights.Decay();
-        carry_.decay *= decay, carry_.state.Scale([&](int) { return decay; });
-        carry_.state.template AddProduct<T, true, false, true>(stage.out, stage.q,
-                                                               weights.from_start);
+        if (chunk > 0) rotator_.Fetch(block_, chunk - 1);
+        const float decay = scalars.Decay();
+        carry_.decay *= decay;
+        carry_.state.Scale([&](int) { return decay; });
+        carry_.state.template Mma<T, true, false, true>(stage.out, stage.q, scalars.from_start);
       };
 
       FenceProxyAsync();
       __syncthreads();
       if (!whole) {
-        retreat();
+        update_grad();
         continue;
       }
-      Patch out, v_grad, scores, score_grads;
-      Patch::Open(out, v_grad, scores, score_grads);
-      scores.SetProduct<T, kCount>(stage.q, stage.k),
-          score_grads.SetProduct<T, 1>(&stage.out, &stage.v);
-      out.SetProduct<T, kCount>(stage.q, stage.state),
-          v_grad.SetProduct<T, kCount>(stage.k, shared_.grad);
+      PanelAccumulator out, v_grad, scores, score_grads;
+      PanelAccumulator::Open(out, v_grad, scores, score_grads);
+      scores.SetToProduct<T, kCount>(stage.q, stage.k);
+      score_grads.SetToProduct<T, 1>(&stage.out, &stage.v);
+      out.SetToProduct<T, kCount>(stage.q, stage.state);
+      v_grad.SetToProduct<T, kCount>(stage.k, shared_.grad);
       WarpgroupCommitBatch();
-      retreat();
-      Patch::Wait(out, v_grad, scores, score_grads);
-      if (!Patch::IsAboveDiagonal()) Mix(weights, scores, score_grads);
+      update_grad();
+      PanelAccumulator::Wait(out, v_grad, scores, score_grads);
+      if (!PanelAccumulator::IsAboveDiagonal()) ApplyMask(scalars, scores, score_grads);
 
       FenceProxyAsync();
       __syncthreads();
-      FinishValues(stage, weights, out, v_grad);
-      FinishKeys(stage, weights);
+      FinishValues(stage, scalars, out, v_grad);
+      FinishKeys(stage, scalars);
     }
     block_.Leave(carry_);
     if (whole) WriteParameterGrads();
@@ -134,13 +143,14 @@ class Retreater {
 
  private:
   using Stage = typename BackwardMemory<kDim>::Stage;
-  static constexpr int kCount = Strips<kDim>::kCount;
+  static constexpr int kCount = StripAccumulator<kDim>::kCount;
 
   __device__ Stage& StageOf(int chunk) const { return shared_.stages[chunk & kPipelined]; }
 
   __device__ __forceinline__ void FetchValues(int chunk) const {
     Stage& stage = StageOf(chunk);
-    block_.Fetch(kY, chunk, stage.out), block_.FetchWeights(chunk, shared_.weights[chunk & 1]);
+    block_.Fetch(kY, chunk, stage.out);
+    block_.LoadScalars(chunk, shared_.scalars[chunk & 1]);
     if (w_.in.z) block_.Fetch(kZ, chunk, stage.z);
     if (!params_.summarising) block_.Fetch(kV, chunk, stage.v);
     block_.FetchCheckpoint(chunk, params_.summarising ? nullptr : stage.state,
@@ -153,32 +163,37 @@ class Retreater {
   }
 
   // d's gradient takes dO before it is rounded: it is one long sum, whose terms may nearly cancel.
-  __device__ __forceinline__ void Ungate(Stage& stage) {
-    Patch grads = Patch::Load<T>(stage.out), gates = Patch::Load<T>(stage.z);
-    const Patch v = Patch::Load<T>(stage.v);
+  __device__ __forceinline__ void GateBackward(Stage& stage) {
+    PanelAccumulator grads = PanelAccumulator::Load<T>(stage.out),
+                     gates = PanelAccumulator::Load<T>(stage.z);
+    const PanelAccumulator v = PanelAccumulator::Load<T>(stage.v);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const Gate<float> gate(gates[i]);
-      gates[i] = grads[i] * gate.slope, grads[i] *= gate.value;
+      gates[i] = grads[i] * gate.slope;
+      grads[i] *= gate.value;
       d_grad_ += grads[i] * v[i];
     }
-    grads.Store<T>(stage.out), gates.Store<T>(stage.z);
+    grads.Store<T>(stage.out);
+    gates.Store<T>(stage.z);
   }
 
   // Finds M and dM, and the gradients of L's factor and gamma.
-  __device__ __forceinline__ void Mix(const Weights& weights, const Patch& scores,
-                                      const Patch& score_grads) {
-    const Mixing mixing(weights);
-    mixing.Of(scores, direct_).template Store<T>(shared_.mixed);
-    mixing.Of(score_grads, 0).template Store<T>(shared_.mixed_grad);
+  __device__ __forceinline__ void ApplyMask(const ChunkScalars& scalars,
+                                            const PanelAccumulator& scores,
+                                            const PanelAccumulator& score_grads) {
+    const DecayMask mask(scalars);
+    mask.Of(scores, direct_).template Store<T>(shared_.masked);
+    mask.Of(score_grads, 0).template Store<T>(shared_.masked_grad);
     TermParts& terms = shared_.terms;
     float sums[8] = {};  // of the lane's columns
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float both = scores[i] * score_grads[i];
-      sums[i / 4 * 2 + i % 2] += both * mixing.decays[i];
-      if (i / 2 % 2 != i / 4 % 2 || Patch::Row(i) != Patch::Column(i)) continue;
-      terms.gamma[Patch::Row(i)] = both;
+      sums[i / 4 * 2 + i % 2] += both * mask.decays[i];
+      if (i / 2 % 2 != i / 4 % 2 || PanelAccumulator::Row(i) != PanelAccumulator::Column(i))
+        continue;
+      terms.gamma[PanelAccumulator::Row(i)] = both;
       if (!w_.in.z) d_grad_ += score_grads[i];
     }
     // Each round halves what a lane has to add up, until it is left with one column.
@@ -193,26 +208,30 @@ class Retreater {
       }
     }
     const int own = LaneIndex() / 4;
-    terms.factor[2 + Patch::Block()][Patch::Column(own / 2 * 4 + own % 2)] = sums[0];
+    terms.factor[2 + PanelAccumulator::Block()][PanelAccumulator::Column(own / 2 * 4 + own % 2)] =
+        sums[0];
   }
 
   // `out` and `v_grad` come with their parts through the state, not yet weighted.
-  __device__ __forceinline__ void FinishValues(Stage& stage, const Weights& weights, Patch& out,
-                                               Patch& v_grad) const {
-    const Patch v = Patch::Load<T>(stage.v);
-    out.ScaleRows(weights.from_start), v_grad.ScaleRows(weights.to_end);
-    Patch::StoreRows(v_grad.RowDots(v), shared_.terms.factor[Patch::Half()]);
-    v_grad.ScaleRows(weights.factor);
-    Patch::Open(out, v_grad);
-    out.AddProduct<T, false>(shared_.mixed, stage.v);
-    v_grad.AddProduct<T, true>(shared_.mixed, stage.out);
+  __device__ __forceinline__ void FinishValues(Stage& stage, const ChunkScalars& scalars,
+                                               PanelAccumulator& out,
+                                               PanelAccumulator& v_grad) const {
+    const PanelAccumulator v = PanelAccumulator::Load<T>(stage.v);
+    out.ScaleRows(scalars.from_start);
+    v_grad.ScaleRows(scalars.to_end);
+    PanelAccumulator::StoreRows(v_grad.RowDots(v), shared_.terms.factor[PanelAccumulator::Half()]);
+    v_grad.ScaleRows(scalars.factor);
+    PanelAccumulator::Open(out, v_grad);
+    out.Mma<T, false>(shared_.masked, stage.v);
+    v_grad.Mma<T, true>(shared_.masked, stage.out);
     WarpgroupCommitBatch();
-    const Patch out_grad = Patch::Load<T>(stage.out), slopes = Patch::Load<T>(stage.z);
-    Patch::Wait(out, v_grad);
+    const PanelAccumulator out_grad = PanelAccumulator::Load<T>(stage.out),
+                           slopes = PanelAccumulator::Load<T>(stage.z);
+    PanelAccumulator::Wait(out, v_grad);
     v_grad.Store<T>(shared_.v_grad);
     const float2 ending = out.RowDots(out_grad), starting = v_grad.RowDots(v);
-    Patch::StoreRows({ending.x - starting.x, ending.y - starting.y},
-                     shared_.terms.falls[Patch::Half()]);
+    PanelAccumulator::StoreRows({ending.x - starting.x, ending.y - starting.y},
+                                shared_.terms.drops[PanelAccumulator::Half()]);
     if (!w_.in.z) return;
 
 #pragma unroll
@@ -221,38 +240,38 @@ class Retreater {
   }
 
   // A warp reads only its own strips of q, k and W here, so it may overwrite them.
-  __device__ __forceinline__ void FinishKeys(Stage& stage, const Weights& weights) {
+  __device__ __forceinline__ void FinishKeys(Stage& stage, const ChunkScalars& scalars) {
     Panel* const panels[] = {stage.q, stage.k};
-    Strips<kDim> grads[2];
-    grads[0].template AddProduct<T, false, false>(stage.out, stage.state);
-    grads[1].template AddProduct<T, false, false>(stage.v, shared_.grad);
-    grads[0].Scale([&](int i) { return weights.from_start[Strips<kDim>::Row(i)]; });
-    grads[1].Scale([&](int i) { return weights.kept[Strips<kDim>::Row(i)]; });
-    grads[0].template AddProduct<T, false, true>(shared_.mixed_grad, panels[1]);
-    grads[1].template AddProduct<T, true, true>(shared_.mixed_grad, panels[0]);
+    StripAccumulator<kDim> grads[2];
+    grads[0].template Mma<T, false, false>(stage.out, stage.state);
+    grads[1].template Mma<T, false, false>(stage.v, shared_.grad);
+    grads[0].Scale([&](int i) { return scalars.from_start[StripAccumulator<kDim>::Row(i)]; });
+    grads[1].Scale([&](int i) { return scalars.kept[StripAccumulator<kDim>::Row(i)]; });
+    grads[0].template Mma<T, false, true>(shared_.masked_grad, panels[1]);
+    grads[1].template Mma<T, true, true>(shared_.masked_grad, panels[0]);
 
-    float along = 0, turn_dt[8] = {};
+    float along = 0, angle_dt[8] = {};
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      const StripWords state = StripWords::Load<false>(stage.state[strip]);
+      const StripFragment state = StripFragment::Load<false>(stage.state[strip]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) along += state.At<T>(i).Dot(carry_.state.At(strip, i));
-      if (!turner_.Turns(strip)) continue;
-      float across = 0, falls[8] = {};
+      if (!rotator_.Rotates(strip)) continue;
+      float across = 0, drops[8] = {};
 #pragma unroll
       for (int i = 0; i < 8; ++i) across += state.At<T>(i).Cross(carry_.state.At(strip, i));
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const StripWords turned = StripWords::Load<false>(panels[which][strip]);
+        const StripFragment rotated = StripFragment::Load<false>(panels[which][strip]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           Pair<float> grad = grads[which].At(strip, i);
-          falls[i] += turned.At<T>(i).Cross(grad);
-          turner_.Apply(strip, i, grad, true);
+          drops[i] += rotated.At<T>(i).Cross(grad);
+          rotator_.Apply(strip, i, grad, true);
           grads[which].Set(strip, i, grad);
         }
       }
-      AngleGrads(strip, weights, final_turns_[strip] - ColumnSum(across), falls, turn_dt)
+      AngleGrads(strip, scalars, final_theta_grads_[strip] - ColumnSum(across), drops, angle_dt)
           .Store(stage.state[strip]);
     }
 #pragma unroll
@@ -261,35 +280,38 @@ class Retreater {
 #pragma unroll
       for (int i = 0; i < 8 * kCount; ++i) {
         const Pair<float> grad = grads[which].At(i / 8, i % 8);
-        bias_grads_[which][i / 8].a += grad.a, bias_grads_[which][i / 8].b += grad.b;
+        bias_grads_[which][i / 8].a += grad.a;
+        bias_grads_[which][i / 8].b += grad.b;
       }
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      shared_.terms.turn_dt[4 * WarpIndex() + LaneIndex() % 4][Strips<kDim>::Row(i)] = turn_dt[i];
+      shared_.terms.angle_dt[4 * WarpIndex() + LaneIndex() % 4][StripAccumulator<kDim>::Row(i)] =
+          angle_dt[i];
     along = GroupSum(along);
     if (LaneIndex() == 0) shared_.terms.adt[WarpIndex()] = along;
   }
 
   // `first` is the gradient of the first token's step of theta.
-  __device__ __forceinline__ StripWords AngleGrads(int strip, const Weights& weights, float first,
-                                                   const float (&falls)[8],
-                                                   float (&turn_dt)[8]) const {
-    const StripScan scan(falls);
-    StripWords grads;
+  __device__ __forceinline__ StripFragment AngleGrads(int strip, const ChunkScalars& scalars,
+                                                      float first, const float (&drops)[8],
+                                                      float (&angle_dt)[8]) const {
+    const StripScan scan(drops);
+    StripFragment grads;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float grad = float(M_PI) * (first - (scan.through[i] - falls[i])),
-                  rate = turner_.rates[strip][i];
-      turn_dt[i] += grad * rate;
+      const float grad = float(M_PI) * (first - (scan.through[i] - drops[i])),
+                  rate = rotator_.rates[strip][i];
+      angle_dt[i] += grad * rate;
       grads.words[i] =
-          BitCast<uint32_t>(grad * weights.dt[Strips<kDim>::Row(i)] * (1 - rate * rate));
+          BitCast<uint32_t>(grad * scalars.dt[StripAccumulator<kDim>::Row(i)] * (1 - rate * rate));
     }
     return grads;
   }
 
   __device__ __forceinline__ void FlushKeys(int chunk) const {
-    block_.Flush(kQGrad, chunk, StageOf(chunk).q), block_.Flush(kKGrad, chunk, StageOf(chunk).k);
+    block_.Flush(kQGrad, chunk, StageOf(chunk).q);
+    block_.Flush(kKGrad, chunk, StageOf(chunk).k);
   }
 
   __device__ __forceinline__ void FlushValues(int chunk) const {
@@ -311,26 +333,27 @@ class Retreater {
     float2 sum{};
     const auto add = [&](const float* row) {
       const float2 part = *reinterpret_cast<const float2*>(row + t);
-      sum.x += part.x, sum.y += part.y;
+      sum.x += part.x;
+      sum.y += part.y;
     };
     const auto add_rows = [&](const auto& rows) {
 #pragma unroll
       for (const auto& row : rows) add(row);
     };
     if (term == kAdt) {
-      add_rows(terms.falls);
+      add_rows(terms.drops);
       float first = -SumOfEarlierLanes(sum.x + sum.y);
 #pragma unroll
       for (const float part : terms.adt) first += part;
       sum = {first, first - sum.x};
     } else if (term == kFactor) {
       add_rows(terms.factor);
-    } else if (term == kTurnDt) {
-      add_rows(terms.turn_dt);
+    } else if (term == kAngleDt) {
+      add_rows(terms.angle_dt);
     } else {
       add(terms.gamma);
     }
-    float* to = &w_.TermAt(block_.slice, term, block_.SiteOf(chunk, t));
+    float* to = &w_.TermAt(block_.slice, term, block_.CoordOf(chunk, t));
     if (t < block_.TokensIn(chunk)) to[0] = sum.x;
     if (t + 1 < block_.TokensIn(chunk)) to[1] = sum.y;
   }
@@ -340,9 +363,12 @@ class Retreater {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const Pair<float> own = bias_grads_[i % 2][i / 2], sum{ColumnSum(own.a), ColumnSum(own.b)};
-      const int column = 2 * Strips<kDim>::PairIndex(i / 2);
+      const int column = 2 * StripAccumulator<kDim>::PairIndex(i / 2);
       float* to = (i % 2 ? w_.k_bias_parts : w_.q_bias_parts) + row * w_.key_dim + column;
-      if (LaneIndex() < 4 && column < w_.key_dim) to[0] = sum.a, to[1] = sum.b;
+      if (LaneIndex() < 4 && column < w_.key_dim) {
+        to[0] = sum.a;
+        to[1] = sum.b;
+      }
     }
     const float of_warp = GroupSum(d_grad_);
     if (LaneIndex() == 0) shared_.terms.d[WarpIndex()] = of_warp;
@@ -355,11 +381,11 @@ class Retreater {
   const Block<T, kDim>& block_;
   const Work<float>& w_;
   BackwardMemory<kDim>& shared_;
-  Turner<T, kDim> turner_;
+  Rotator<T, kDim> rotator_;
 
   Carry<kDim> carry_;
   const float direct_;
-  float final_turns_[kCount] = {}, d_grad_ = 0;
+  float final_theta_grads_[kCount] = {}, d_grad_ = 0;
   Pair<float> bias_grads_[2][kCount] = {};
 };
 
@@ -368,7 +394,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ ChunkedParams params) {
   auto& shared = *reinterpret_cast<BackwardMemory<kDim>*>(DynamicShared());
   const Block<T, kDim> block(params, shared.cursors);
-  if (block.Start()) Retreater<T, kDim>(params, block, shared).Run();
+  if (block.Start()) BackwardMainloop<T, kDim>(params, block, shared).Run();
 }
 
 }  // namespace seqfuse::gpu::mamba3

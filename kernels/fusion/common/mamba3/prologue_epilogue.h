@@ -7,24 +7,27 @@
 
 namespace seqfuse::mamba3 {
 
-// Turns the terms into the gradients of adt, dt and trap.
+// Rotates the terms into the gradients of adt, dt and trap.
 struct FinishScalars {
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const Place& at, const Team& team) {
+  SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const SpanTask& at, const Team& team) {
     for (int64_t step = at.begin + team.lane; step < at.end; step += Team::kSize) {
-      const Site site = at.At(step);
+      const Coord coord = at.At(step);
       const bool starts = step == at.first;
-      Acc adt = 0, turn = 0, g = 0, p = 0;
+      Acc adt = 0, angle_dt = 0, g = 0, p = 0;
       for (int64_t slice = 0; slice < w.slices; ++slice) {
-        const Acc* factor = &w.TermAt(slice, kFactor, site);
-        adt += w.TermAt(slice, kAdt, site), turn += w.TermAt(slice, kTurnDt, site);
-        g += *factor + w.TermAt(slice, kGamma, site), p += factor[starts ? 0 : -1];
+        const Acc* factor = &w.TermAt(slice, kFactor, coord);
+        adt += w.TermAt(slice, kAdt, coord);
+        angle_dt += w.TermAt(slice, kAngleDt, coord);
+        g += *factor + w.TermAt(slice, kGamma, coord);
+        p += factor[starts ? 0 : -1];
       }
-      if (starts) p = w.entering ? w.entering_weight_grads[at.sequence * w.heads + at.head] : 0;
-      const Trapezoid<Acc> trapezoid = w.template TrapezoidAt<Acc>(site);
-      w.grads.adt.Store(site, 0, adt);
-      w.grads.dt.Store(site, 0, trapezoid.DtGrad(g, p) + turn);
-      w.grads.trap.Store(site, 0, trapezoid.TrapGrad(g, p));
+      if (starts)
+        p = w.folded_initial ? w.initial_weight_grads[at.sequence * w.heads + at.head] : 0;
+      const Trapezoid<Acc> trapezoid = w.template TrapezoidAt<Acc>(coord);
+      w.grads.adt.Store(coord, 0, adt);
+      w.grads.dt.Store(coord, 0, trapezoid.DtGrad(g, p) + angle_dt);
+      w.grads.trap.Store(coord, 0, trapezoid.TrapGrad(g, p));
     }
   }
 };
@@ -69,16 +72,18 @@ struct SumParameterParts {
 
 // `Part` is the type of the parts of q's and k's gradients.
 template <typename Acc, typename Part, typename Backend>
-class Frame {
+class PrologueEpilogue {
  public:
-  Frame(Backend& backend, const Problem& problem, const Spans& spans, int64_t slices,
-        int64_t span_length)
+  PrologueEpilogue(Backend& backend, const Problem& problem, const Spans& spans, int64_t slices,
+                   int64_t span_length)
       : work{}, backend_(backend) {
     static_cast<Problem&>(work) = problem;
-    work.spans = spans, work.slices = slices, work.span_length = span_length;
+    work.spans = spans;
+    work.slices = slices;
+    work.span_length = span_length;
     if (work.initial.s) {
-      work.entering = NewStates(work.value_dim, work.key_dim);
-      ForSequences<Enter>(backend, work, work.value_dim);
+      work.folded_initial = NewStates(work.value_dim, work.key_dim);
+      ForSequences<FoldInitialState>(backend, work, work.value_dim);
     }
     if (!work.backward) return;
 
@@ -86,30 +91,30 @@ class Frame {
     work.k_parts = PartsFor<Part>(work.grads.k, work.groups, work.key_dim);
     work.angle_parts = PartsFor<Acc>(work.grads.angles, work.angle_heads, work.angles);
     // The terms have been used by the time that the angles' parts are summed.
-    const bool lends = work.angle_parts.values.data != work.grads.angles.values.data &&
-                       work.grads.angles.values.dtype == DTypeOf<Acc>() &&
-                       work.angle_heads * work.angles >= slices * kTerms * work.heads;
-    work.terms = lends ? static_cast<Acc*>(work.grads.angles.values.data)
-                       : New<Acc>(slices * kTerms * Tokens() * work.heads);
+    const bool reuses = work.angle_parts.values.data != work.grads.angles.values.data &&
+                        work.grads.angles.values.dtype == DTypeOf<Acc>() &&
+                        work.angle_heads * work.angles >= slices * kTerms * work.heads;
+    work.terms = reuses ? static_cast<Acc*>(work.grads.angles.values.data)
+                        : New<Acc>(slices * kTerms * Tokens() * work.heads);
     const int64_t heads = Rows() * work.heads, count = heads * (2 * work.key_dim + 1);
     work.q_bias_parts = New<Acc>(count);
     work.k_bias_parts = work.q_bias_parts + heads * work.key_dim;
     work.d_parts = work.k_bias_parts + heads * work.key_dim;
     backend.context.Fill(work.q_bias_parts, 0, count * sizeof(Acc));
-    if (work.initial.s) work.entering_weight_grads = New<Acc>(spans.count * work.heads);
+    if (work.initial.s) work.initial_weight_grads = New<Acc>(spans.count * work.heads);
     if (work.last_grad.HasAny()) {
-      work.final_turns = NewStates(1, work.angles);
-      ForSequences<FindFinalTurns>(backend, work);
+      work.final_theta_grads = NewStates(1, work.angles);
+      ForSequences<FindFinalThetaGrads>(backend, work);
     }
   }
 
   void Finish() {
     if (!work.backward) {
-      if (work.last.s) ForSequences<Leave>(backend_, work);
+      if (work.last.s) ForSequences<StorePrevious>(backend_, work);
       return;
     }
-    if (work.last_grad.k || work.last_grad.v) ForSequences<LeaveGrad>(backend_, work);
-    if (work.initial.s) ForSequences<EnterGrad>(backend_, work, 1 + work.value_dim);
+    if (work.last_grad.k || work.last_grad.v) ForSequences<StorePreviousGrad>(backend_, work);
+    if (work.initial.s) ForSequences<FoldInitialStateGrad>(backend_, work, 1 + work.value_dim);
     ForSpans<FinishScalars>(backend_, work, kChunk);
     Sum<Part>(work.q_parts, work.grads.q, work.groups, work.key_dim);
     Sum<Part>(work.k_parts, work.grads.k, work.groups, work.key_dim);

@@ -1,5 +1,5 @@
 // The part of a chunk's work that both passes do alike. With c the running sum of adt in the chunk,
-// Q and K turned, and one token in each row,
+// Q and K rotated, and one token in each row,
 //
 //   L[t, s] = exp(c[t] - c[s]) factor[s] below the diagonal, and gamma[t] on it
 //   M = L * (Q K^T) + d I,  O = M V + exp(c) Q W^T,  W' = exp(c[last]) W + V^T (kept K)
@@ -8,30 +8,32 @@
 #pragma once
 
 #include "kernels/funcs/ptx/math.cuh"
-#include "kernels/fusion/gpu/mamba3/block.cuh"
+#include "kernels/fusion/gpu/ssd/block.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
-// Adds the biases to a warp's strips of q and k, and turns them.
+// Adds the biases to a warp's strips of q and k, and rotates them.
 template <typename T, int kDim>
-class Turner {
+class Rotator {
  public:
-  static constexpr int kCount = Strips<kDim>::kCount;
+  static constexpr int kCount = StripAccumulator<kDim>::kCount;
   enum Which { kQuery, kKey };
 
-  __device__ __forceinline__ Turner(const Block<T, kDim>& block, Panel* panels)
+  __device__ __forceinline__ Rotator(const Block<T, kDim>& block, Panel* panels)
       : angles_(block.w.angles), panels_(panels) {
     const Inputs& in = block.w.in;
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      const int pair = Strips<kDim>::PairIndex(strip);
+      const int pair = StripAccumulator<kDim>::PairIndex(strip);
       if (2 * pair >= block.w.key_dim) continue;
-      biases_[kQuery][strip] = PairOf<float>(block.w, in.q_bias, block.SiteOf(0), pair);
-      biases_[kKey][strip] = PairOf<float>(block.w, in.k_bias, block.SiteOf(0), pair);
+      biases_[kQuery][strip] = PairOf<float>(block.w, in.q_bias, block.CoordOf(0), pair);
+      biases_[kKey][strip] = PairOf<float>(block.w, in.k_bias, block.CoordOf(0), pair);
     }
   }
 
-  __device__ bool Turns(int strip) const { return 4 * Strips<kDim>::Piece(strip) < angles_; }
+  __device__ bool Rotates(int strip) const {
+    return 4 * StripAccumulator<kDim>::Vector(strip) < angles_;
+  }
 
   // Starts to load a chunk's angles, once no warp needs the last ones.
   __device__ __forceinline__ void Fetch(const Block<T, kDim>& block, int chunk) const {
@@ -41,15 +43,16 @@ class Turner {
     }
   }
 
-  // Finds a strip's turns from the loaded angles, and returns the chunk's step of theta.
-  __device__ __forceinline__ float FindTurns(int strip, float theta, const Weights& weights) {
-    const StripWords angles = StripWords::Load<false>(panels_[strip]);
+  // Finds a strip's rotations from the loaded angles, and returns the chunk's step of theta.
+  __device__ __forceinline__ float FindRotations(int strip, float theta,
+                                                 const ChunkScalars& scalars) {
+    const StripFragment angles = StripFragment::Load<false>(panels_[strip]);
     float steps[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       rates[strip][i] =
           fmaf(Reciprocal(1 + Exp2(float(2 * M_LOG2E) * BitCast<float>(angles.words[i]))), -2, 1);
-      steps[i] = rates[strip][i] * weights.dt[Strips<kDim>::Row(i)];
+      steps[i] = rates[strip][i] * scalars.dt[StripAccumulator<kDim>::Row(i)];
     }
     const StripScan scan(steps);
 #pragma unroll
@@ -65,11 +68,12 @@ class Turner {
 
   template <bool kTurns>
   __device__ __forceinline__ void Rewrite(Which which, int strip, Panel& panel) const {
-    StripWords words = StripWords::Load<false>(panel);
+    StripFragment words = StripFragment::Load<false>(panel);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       Pair<float> pair = words.At<T>(i);
-      pair.a += biases_[which][strip].a, pair.b += biases_[which][strip].b;
+      pair.a += biases_[which][strip].a;
+      pair.b += biases_[which][strip].b;
       if (kTurns) Apply(strip, i, pair, false);
       words.Set<T>(i, pair);
     }
@@ -77,13 +81,13 @@ class Turner {
   }
 
   // Prepares the warp's strips of each tensor that has panels. `steps` are in units of pi.
-  __device__ __forceinline__ void Run(const float (&theta)[kCount], const Weights& weights,
+  __device__ __forceinline__ void Run(const float (&theta)[kCount], const ChunkScalars& scalars,
                                       Panel* q, Panel* k, float (&steps)[kCount]) {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
       steps[strip] = 0;
-      if (Turns(strip)) {
-        steps[strip] = FindTurns(strip, theta[strip], weights);
+      if (Rotates(strip)) {
+        steps[strip] = FindRotations(strip, theta[strip], scalars);
         if (q) Rewrite<true>(kQuery, strip, q[strip]);
         if (k) Rewrite<true>(kKey, strip, k[strip]);
       } else {
@@ -103,28 +107,30 @@ class Turner {
 };
 
 // The lane's entries of L.
-struct Mixing {
-  Patch decays;  // exp(c[t] - c[s]) below the diagonal, and else 0
-  Patch whole;
+struct DecayMask {
+  PanelAccumulator decays;  // exp(c[t] - c[s]) below the diagonal, and else 0
+  PanelAccumulator whole;
 
-  __device__ __forceinline__ explicit Mixing(const Weights& weights) {
+  __device__ __forceinline__ explicit DecayMask(const ChunkScalars& scalars) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const int t = Patch::Row(i), s = Patch::Column(i);
-      const float decay = Exp2(weights.bits[t] - weights.bits[s]), factor = weights.factor[s];
-      const float gamma = weights.gamma[t];
+      const int t = PanelAccumulator::Row(i), s = PanelAccumulator::Column(i);
+      const float decay = Exp2(scalars.bits[t] - scalars.bits[s]), factor = scalars.factor[s];
+      const float gamma = scalars.gamma[t];
       decays[i] = s < t ? decay : 0;
       whole[i] = s < t ? decay * factor : s == t ? gamma : 0;
     }
   }
 
   // L times `scores`, plus `direct` on the diagonal.
-  __device__ __forceinline__ Patch Of(const Patch& scores, float direct) const {
-    Patch mixed;
+  __device__ __forceinline__ PanelAccumulator Of(const PanelAccumulator& scores,
+                                                 float direct) const {
+    PanelAccumulator masked;
 #pragma unroll
     for (int i = 0; i < 16; ++i)
-      mixed[i] = fmaf(whole[i], scores[i], Patch::Row(i) == Patch::Column(i) ? direct : 0);
-    return mixed;
+      masked[i] = fmaf(whole[i], scores[i],
+                       PanelAccumulator::Row(i) == PanelAccumulator::Column(i) ? direct : 0);
+    return masked;
   }
 };
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/funcs/core/launch.cuh"
-#include "kernels/fusion/gpu/rwkv7/backward.cuh"
-#include "kernels/fusion/gpu/rwkv7/forward.cuh"
+#include "kernels/fusion/gpu/delta_rule/backward.cuh"
+#include "kernels/fusion/gpu/delta_rule/forward.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
@@ -13,7 +13,8 @@ inline constexpr int kChainThreads = 256;
 template <int kKeys>
 inline constexpr int kChainRows = kKeys == 256 ? 4 : 1;
 
-// Turns each segment's Q into the state after it. The grid is [sequences * heads, blocks of rows].
+// Rotates each segment's Q into the state after it. The grid is [sequences * heads, blocks of
+// rows].
 template <int kKeys>
 __global__ void __launch_bounds__(kChainThreads)
     ChainSegments(const Segments segments, int64_t heads, int64_t q_rows, bool backward,
@@ -41,8 +42,10 @@ __global__ void __launch_bounds__(kChainThreads)
       for (int i = 0; i < kAtOnce; ++i) map[i] = maps[(first + i) * kKeys + column];
       if (first == 0) {
         __syncthreads();
-        for (int j = 0; j < kOwn; ++j)
-          rows[row][column][j] = values[j], values[j] = summary[own + j * kChainThreads];
+        for (int j = 0; j < kOwn; ++j) {
+          rows[row][column][j] = values[j];
+          values[j] = summary[own + j * kChainThreads];
+        }
         __syncthreads();
       }
 #pragma unroll
@@ -82,10 +85,10 @@ void LaunchPass(Context& context, const Problem& problem, const Spans& spans, in
     params.summarising = false;
   }
   const bool sums = problem.backward && slices > 1;
-  if (sums) params.shares = NewKeyShares(context, problem, slices - 1);
+  if (sums) params.partials = NewPartialGrads(context, problem, slices - 1);
   shape.grid = GridOf(blocks, slices);
   Launch(context, kernel, shape, params);
-  if (sums) AddKeyShares(context, problem, params.shares, slices - 1);
+  if (sums) AddPartialGrads(context, problem, params.partials, slices - 1);
 }
 
 template <typename T, int kKeys>
@@ -106,7 +109,9 @@ bool RunChunked(Context& context, const Problem& given, const Spans& spans) {
                                           SavedWidth(problem.key_dim, problem.value_dim)),
                      problem.dtype};
     Problem again = problem;
-    again.backward = false, again.y = {}, again.last = {};
+    again.backward = false;
+    again.y = {};
+    again.last = {};
     LaunchPass<T, kKeys>(context, again, spans, slices);
   }
   LaunchPass<T, kKeys>(context, problem, spans, slices);

@@ -5,16 +5,16 @@
 
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
-#include "kernels/funcs/sequence/segments.cuh"
 #include "kernels/fusion/common/mamba3/ends.h"
-#include "kernels/fusion/gpu/mamba3/weights.cuh"
+#include "kernels/fusion/gpu/scan/segments.cuh"
+#include "kernels/fusion/gpu/ssd/scalars.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
 struct ChunkedParams {
   Work<float> work;
   Segments segments;
-  const Weights* weights;
+  const ChunkScalars* scalars;
 
   // [blocks, Carry::kFloats, kThreads]. A segment takes W to `decay W + X`. The pass that
   // summarises finds these with theta from 0, and in the main pass a block chains those of the
@@ -29,27 +29,27 @@ inline constexpr bool kPipelined = kHasWgmma;
 // What passes from chunk to chunk: a warp's part of W or of its gradient, and its pairs' theta.
 template <int kDim>
 struct Carry {
-  static constexpr int kCount = Strips<kDim>::kCount, kFloats = 17 * kCount + 1;
+  static constexpr int kCount = StripAccumulator<kDim>::kCount, kFloats = 17 * kCount + 1;
 
-  Strips<kDim> state;
+  StripAccumulator<kDim> state;
   double theta[kCount] = {};
   float decay = 1;  // of the chunks so far
 };
 
-// The tensors that pass through panels. A piece of angles is four floats.
+// The tensors that pass through panels. A vector of angles is four floats.
 enum Stream { kQ, kK, kAngles, kV, kZ, kY, kQGrad, kKGrad, kAnglesGrad, kVGrad, kZGrad, kStreams };
 
-// Token t of the segment starts at `base + t * stride`, and has this many 16-byte pieces.
+// Token t of the segment starts at `base + t * stride`, and has this many 16-byte vectors.
 struct alignas(16) Cursor {
   char* base;
   uint32_t stride;
-  int pieces;
+  int vectors;
 };
 
 template <typename T, int kDim>
 class Block {
  public:
-  static constexpr int kCount = Strips<kDim>::kCount;
+  static constexpr int kCount = StripAccumulator<kDim>::kCount;
 
   // The grid is [slots * heads * slices].
   __device__ Block(const ChunkedParams& params, Cursor* cursors)
@@ -61,7 +61,7 @@ class Block {
         length(span.end - span.begin),
         params_(params),
         cursors_(cursors),
-        weights_(params.weights +
+        scalars_(params.scalars +
                  (w.spans.FirstSlot(span.sequence, kChunk) + (span.begin - span.first) / kChunk) *
                      w.heads +
                  head) {}
@@ -77,14 +77,14 @@ class Block {
 #pragma unroll
       for (int i = 1; i < kStreams; ++i) view = stream == i ? views[i] : view;
       const int kind = stream % kQGrad, size = kind == kAngles ? sizeof(float) : sizeof(T);
-      const Site site = kind >= kV         ? SiteOf(0)
-                        : stream >= kQGrad ? w.PartAt(slice, SiteOf(0))
-                        : kind == kAngles  ? SiteOf(0)
-                                           : w.InGroup(SiteOf(0));
+      const Coord coord = kind >= kV         ? CoordOf(0)
+                          : stream >= kQGrad ? w.PartAt(slice, CoordOf(0))
+                          : kind == kAngles  ? CoordOf(0)
+                                             : w.InGroup(CoordOf(0));
       const int skipped = kind >= kV ? slice * kSlice : 0;
       const int width = kind >= kV ? w.value_dim - skipped : kind == kAngles ? w.angles : w.key_dim;
       cursors_[stream] = {
-          static_cast<char*>(view->values.data) + (view->Offset(site) + skipped) * size,
+          static_cast<char*>(view->values.data) + (view->Offset(coord) + skipped) * size,
           uint32_t(view->step_stride * size), *view ? width * size / 16 : 0};
     }
     __syncthreads();
@@ -94,26 +94,26 @@ class Block {
   __device__ int Chunks() const { return (length + kChunk - 1) / kChunk; }
   __device__ int TokensIn(int chunk) const { return min(length - chunk * kChunk, kChunk); }
   __device__ bool StartsSequence(int chunk) const { return chunk == 0 && span.Starts(); }
-  __device__ Site SiteOf(int chunk, int t = 0) const {
+  __device__ Coord CoordOf(int chunk, int t = 0) const {
     return {span.batch, span.begin + chunk * kChunk + t, head};
   }
 
   // Starts to load one panel of a chunk. What the tensor lacks becomes zeros.
   __device__ __forceinline__ void Fetch(Stream stream, int chunk, Panel& panel,
                                         int index = 0) const {
-    const Pieces pieces = PiecesOf(stream, chunk, index);
+    const Pieces vectors = PiecesOf(stream, chunk, index);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) CpAsync(Own(panel, i), pieces.at[i], pieces.exist[i]);
+    for (int i = 0; i < kOwn; ++i) CpAsync(Own(panel, i), vectors.at[i], vectors.exist[i]);
   }
 
-  // A thread writes out the very pieces that it fetches, so it needs no barrier between the two.
+  // A thread writes out the very vectors that it fetches, so it needs no barrier between the two.
   __device__ __forceinline__ void Flush(Stream stream, int chunk, Panel& panel,
                                         int index = 0) const {
-    const Pieces pieces = PiecesOf(stream, chunk, index);
+    const Pieces vectors = PiecesOf(stream, chunk, index);
     const uint4 values[kOwn] = {*Own(panel, 0), *Own(panel, 1)};
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      if (pieces.exist[i]) StoreGlobal(pieces.at[i], values[i]);
+      if (vectors.exist[i]) StoreGlobal(vectors.at[i], values[i]);
     }
   }
 
@@ -127,10 +127,10 @@ class Block {
     for (int index = 0; index < kCount; ++index) Flush(stream, chunk, panels[index], index);
   }
 
-  __device__ __forceinline__ void FetchWeights(int chunk, Weights& weights) const {
-    const uint4* from = reinterpret_cast<const uint4*>(weights_ + chunk * w.heads) + threadIdx.x;
-    if (threadIdx.x < sizeof(Weights) / 16)
-      CpAsync(reinterpret_cast<uint4*>(&weights) + threadIdx.x, from, true);
+  __device__ __forceinline__ void LoadScalars(int chunk, ChunkScalars& scalars) const {
+    const uint4* from = reinterpret_cast<const uint4*>(scalars_ + chunk * w.heads) + threadIdx.x;
+    if (threadIdx.x < sizeof(ChunkScalars) / 16)
+      CpAsync(reinterpret_cast<uint4*>(&scalars) + threadIdx.x, from, true);
   }
 
   // The checkpoint before a chunk lies where the chunk before has its tokens in `saved`. It is an
@@ -138,12 +138,13 @@ class Block {
   __device__ __forceinline__ void SaveCheckpoint(int chunk, Panel* state,
                                                  const float (&theta)[kCount]) const {
     uint4* to = Saved(chunk - 1);
-    uint4 pieces[kCount * kOwn];
+    uint4 vectors[kCount * kOwn];
 #pragma unroll
     for (int i = 0; i < kCount * kOwn; ++i)
-      pieces[i] = state[i / kOwn].vectors[i % kOwn * kThreads + threadIdx.x];
+      vectors[i] = state[i / kOwn].vectors[i % kOwn * kThreads + threadIdx.x];
 #pragma unroll
-    for (int i = 0; i < kCount * kOwn; ++i) StoreGlobal(to + threadIdx.x + i * kThreads, pieces[i]);
+    for (int i = 0; i < kCount * kOwn; ++i)
+      StoreGlobal(to + threadIdx.x + i * kThreads, vectors[i]);
     reinterpret_cast<float*>(to + kStateVectors)[threadIdx.x] =
         LaneIndex() & 4 ? theta[kCount - 1] : theta[0];
   }
@@ -173,18 +174,18 @@ class Block {
     for (int i = threadIdx.x; i < tokens * kSavedVectors; i += kThreads) first[i] = {};
   }
 
-  __device__ __forceinline__ Strips<kDim> LoadState(const StateView& view) const {
-    Strips<kDim> state;
-    const float spoil = w.spans.Spoil();
+  __device__ __forceinline__ StripAccumulator<kDim> LoadState(const StateView& view) const {
+    StripAccumulator<kDim> state;
+    const float nan_if_invalid = w.spans.NanIfInvalid();
     if (view) state = Move<false>(view, state);
-    if (spoil != 0) state.Scale([&](int) { return spoil; });
+    if (nan_if_invalid != 0) state.Scale([&](int) { return nan_if_invalid; });
     return state;
   }
 
   // What the block starts with.
   __device__ __forceinline__ void Enter(Carry<kDim>& carry) const {
     if (params_.summarising) return;
-    carry.state = LoadState(w.backward ? w.last_grad.s : w.entering);
+    carry.state = LoadState(w.backward ? w.last_grad.s : w.folded_initial);
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip)
       carry.theta[strip] = w.backward ? 0 : InitialTheta(strip);
@@ -197,11 +198,11 @@ class Block {
 #pragma unroll
       for (int strip = 0; strip < kCount; ++strip) {
         const float* own = summary + (1 + 17 * strip) * kThreads;
-        const Rotation<float> turn = TurnBy<float>(carry.theta[strip], false);
+        const Rotation<float> rotation = RotationBy<float>(carry.theta[strip], false);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           Pair<float> added{own[2 * i * kThreads], own[(2 * i + 1) * kThreads]};
-          turn.Apply(added.a, added.b);
+          rotation.Apply(added.a, added.b);
           const Pair<float> old = carry.state.At(strip, i);
           carry.state.Set(strip, i, {decay * old.a + added.a, decay * old.b + added.b});
         }
@@ -228,7 +229,7 @@ class Block {
     Move<true>(to, carry.state);
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      const int pair = Strips<kDim>::PairIndex(strip);
+      const int pair = StripAccumulator<kDim>::PairIndex(strip);
       if (w.backward || slice != 0 || LaneIndex() >= 4 || pair >= w.angles) continue;
       w.last.theta.At<float>(span.sequence, head, 0, pair) = carry.theta[strip];
     }
@@ -247,20 +248,20 @@ class Block {
   __device__ bool Leaves() const { return w.backward ? span.Starts() : span.Ends(); }
 
   __device__ float InitialTheta(int strip) const {
-    const int pair = Strips<kDim>::PairIndex(strip);
+    const int pair = StripAccumulator<kDim>::PairIndex(strip);
     return pair < w.angles
-               ? w.initial.theta.Load<float>(span.sequence, head, 0, pair) + w.spans.Spoil()
+               ? w.initial.theta.Load<float>(span.sequence, head, 0, pair) + w.spans.NanIfInvalid()
                : 0;
   }
 
-  static constexpr int kOwn = Panel::kVectors / kThreads;  // a thread's pieces of a panel
+  static constexpr int kOwn = Panel::kVectors / kThreads;  // a thread's vectors of a panel
 
   __device__ static uint4* Own(Panel& panel, int i) {
-    return reinterpret_cast<uint4*>(panel.Rows().Piece(threadIdx.x / 8, threadIdx.x % 8)) +
+    return reinterpret_cast<uint4*>(panel.Rows().Vector(threadIdx.x / 8, threadIdx.x % 8)) +
            i * kThreads;
   }
 
-  // The same pieces in a tensor.
+  // The same vectors in a tensor.
   struct Pieces {
     char* at[kOwn];
     bool exist[kOwn];
@@ -268,22 +269,22 @@ class Block {
 
   __device__ __forceinline__ Pieces PiecesOf(Stream stream, int chunk, int panel) const {
     const auto cursor = BitCast<Cursor>(reinterpret_cast<const uint4*>(cursors_)[stream]);
-    const int piece = threadIdx.x % 8;
-    Pieces pieces;
+    const int vector = threadIdx.x % 8;
+    Pieces vectors;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const uint32_t t = chunk * kChunk + (threadIdx.x + i * kThreads) / 8;
-      pieces.at[i] = cursor.base + 16 * piece + uint64_t{t} * cursor.stride + 128 * panel;
-      pieces.exist[i] = 8 * panel + piece < cursor.pieces && t < length;
+      vectors.at[i] = cursor.base + 16 * vector + uint64_t{t} * cursor.stride + 128 * panel;
+      vectors.exist[i] = 8 * panel + vector < cursor.vectors && t < length;
     }
-    return pieces;
+    return vectors;
   }
 
   // It happens once in a kernel, so it stays out of line.
   template <bool kStores>
-  __device__ __forceinline__ Strips<kDim> Move(const StateView& view,
-                                               const Strips<kDim>& state) const {
-    Strips<kDim> passing = state;
+  __device__ __forceinline__ StripAccumulator<kDim> Move(
+      const StateView& view, const StripAccumulator<kDim>& state) const {
+    StripAccumulator<kDim> passing = state;
     MoveRows<kStores>(&view.At<float>(span.sequence, head, slice * kSlice, 0), view.row_stride,
                       view.column_stride, min(w.value_dim - slice * kSlice, int64_t{kSlice}),
                       w.key_dim, &passing.values[0][0][0]);
@@ -296,8 +297,8 @@ class Block {
                                                float* values) {
 #pragma unroll 8
     for (int i = 0; i < 16 * kCount; ++i) {
-      const int row = Strips<kDim>::Row(i / 2 % 8),
-                column = 2 * Strips<kDim>::PairIndex(i / 16) + i % 2;
+      const int row = StripAccumulator<kDim>::Row(i / 2 % 8),
+                column = 2 * StripAccumulator<kDim>::PairIndex(i / 16) + i % 2;
       if (row >= rows || column >= columns) continue;
       float& held = data[row * row_stride + column * column_stride];
       (kStores ? held : values[i]) = kStores ? values[i] : held;
@@ -317,7 +318,7 @@ class Block {
 
   const ChunkedParams& params_;
   Cursor* const cursors_;
-  const Weights* const weights_;
+  const ChunkScalars* const scalars_;
 };
 
 }  // namespace seqfuse::gpu::mamba3

@@ -28,14 +28,16 @@ struct KeyGrads {
       const RowTerms terms = terms_at(t);
       before[t] = state;
       state = state * inputs[kW][t] + terms.u * inputs[kB][t] + terms.v * inputs[kK][t];
-      grads[kA][t] += before[t] * terms.du, grads[kR][t] += state * terms.dy;
+      grads[kA][t] += before[t] * terms.du;
+      grads[kR][t] += state * terms.dy;
     }
     asm volatile("" ::: "memory");  // loading the terms again takes fewer registers
 #pragma unroll
     for (int t = kChunk - 1; t >= 0; --t) {
       const RowTerms terms = terms_at(t);
       grad += terms.dy * inputs[kR][t];
-      grads[kK][t] += grad * terms.v, grads[kB][t] += grad * terms.u;
+      grads[kK][t] += grad * terms.v;
+      grads[kB][t] += grad * terms.u;
       grads[kW][t] += grad * before[t];
       grad = grad * inputs[kW][t] + terms.du * inputs[kA][t];
     }

@@ -1,4 +1,4 @@
-#include "kernels/fusion/gpu/mamba3/chunked.cuh"
+#include "kernels/fusion/gpu/ssd/chunked.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 template bool RunChunked<Float16>(Context&, const Problem&, const Spans&);

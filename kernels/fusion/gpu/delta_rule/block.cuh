@@ -6,9 +6,9 @@
 #pragma once
 
 #include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/funcs/sequence/segments.cuh"
 #include "kernels/funcs/tile/state_rows.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
+#include "kernels/fusion/gpu/scan/segments.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
@@ -17,7 +17,7 @@ struct ChunkedParams {
   Segments segments;
 
   int slices;  // of a head
-  KeyShares shares;
+  PartialGrads partials;
 
   // A segment takes a state S to S P + Q. The pass that summarises finds Q, and in further slices
   // P, which starts from the identity and has no v or dy. Chaining then turns Q into the state
@@ -34,7 +34,7 @@ template <int kKeys>
 struct Geometry {
   static constexpr int kRows = SliceRows(kKeys), kParts = kKeys / kRows;
   static constexpr int kWarps = kRows / 16, kThreads = 32 * kWarps;
-  static constexpr int kSquares = kKeys / 16;  // across the state
+  static constexpr int kKeyTiles = kKeys / 16;  // across the state
 };
 
 template <int kKeys>
@@ -72,8 +72,8 @@ template <typename T, int kKeys>
 class Block : public Geometry<kKeys> {
  public:
   using Geometry<kKeys>::kRows, Geometry<kKeys>::kParts, Geometry<kKeys>::kThreads,
-      Geometry<kKeys>::kSquares;
-  using State = Square[kSquares];  // a warp's rows
+      Geometry<kKeys>::kKeyTiles;
+  using State = Accumulator[kKeyTiles];  // a warp's rows
 
   __device__ Block(const ChunkedParams& params, Cursors& cursors)
       : p(params.problem),
@@ -94,11 +94,11 @@ class Block : public Geometry<kKeys> {
     if (threadIdx.x < 2 * kMostTiles) {
       const int tile = threadIdx.x % kMostTiles;
       const bool writes = threadIdx.x >= kMostTiles;
-      const bool shares = kKeys > 64 && writes && !IsValue(tile) && Slice() > 0;
-      const TokenView* views = shares ? params_.shares.of : writes ? p.grads : p.inputs;
+      const bool partials = kKeys > 64 && writes && !IsValue(tile) && Slice() > 0;
+      const TokenView* views = partials ? params_.partials.of : writes ? p.grads : p.inputs;
       const TokenView& view = tile == kY ? p.y : views[tile == kWideW ? kW : tile];
       const int size = view.values.dtype == DType::kFloat32 ? 4 : 2;
-      const int64_t head = shares ? int64_t{head_} * (params_.slices - 1) + Slice() - 1 : head_;
+      const int64_t head = partials ? int64_t{head_} * (params_.slices - 1) + Slice() - 1 : head_;
       const int channel = IsValue(tile) ? Slice() * kRows : tile == kWideW ? kKeys / 2 : 0;
       const int64_t first = view.Offset({span_.batch, span_.begin, head}) + channel;
       (writes ? cursors_.writes : cursors_.reads)[tile] = {
@@ -145,7 +145,10 @@ class Block : public Geometry<kKeys> {
                                                      : kMinusInfinities;
         *Own(tiles, tile, part) = {word, word, word, word};
       };
-      copy(kR), copy(kK), copy(kA), copy(kB);
+      copy(kR);
+      copy(kK);
+      copy(kA);
+      copy(kB);
       if (part == 0) copy(kV);
       if (part == 0 && kBackward) copy(kY);
       copy_w(kW);
@@ -153,31 +156,31 @@ class Block : public Geometry<kKeys> {
     }
   }
 
-  // Writes out the thread's pieces of the tensors from kFirst to kLast. `values` stands in for the
+  // Writes out the thread's vectors of the tensors from kFirst to kLast. `values` stands in for the
   // tile of v or y.
   template <int kFirst, int kLast>
   __device__ void Flush(int chunk, Tiles<kKeys> tiles, ValueTile<kKeys> values) const {
     const Token token = TokenIn(chunk);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      uint4 pieces[kMostTiles] = {};
+      uint4 vectors[kMostTiles] = {};
       char* to[kMostTiles];
 #pragma unroll
       for (int i = kFirst; i <= kLast; ++i) {
-        if (token.kept) pieces[i] = *(IsValue(i) ? Own(values) : Own(tiles, i, part));
+        if (token.kept) vectors[i] = *(IsValue(i) ? Own(values) : Own(tiles, i, part));
         to[i] = Address(cursors_.writes[i], token.t) + 2 * kRows * part;
       }
 #pragma unroll
       for (int i = kFirst; i <= kLast; ++i) {
         if (part > 0 && IsValue(i)) continue;
-        if (token.exists & (pieces_ >> (8 * part + i) & 1)) StoreGlobal(to[i], pieces[i]);
+        if (token.exists & (pieces_ >> (8 * part + i) & 1)) StoreGlobal(to[i], vectors[i]);
       }
     }
   }
 
   template <int kColumns>
   __device__ static uint4* Own(Tile<kColumns> tile, int part = 0) {
-    return reinterpret_cast<uint4*>(tile.Piece(Row(), Piece() + part * kRows / 8));
+    return reinterpret_cast<uint4*>(tile.Vector(Row(), Vector() + part * kRows / 8));
   }
 
   // The state, or its gradient, with which the block starts, times `factor`.
@@ -185,17 +188,18 @@ class Block : public Geometry<kKeys> {
     StateMatrix from = Summary(slot_ + (p.backward ? 1 : -1));
     if (params_.summarising) from.rows = 0;
     if (Enters()) from = StateOf(p.backward ? p.last : p.initial);
-    from.Load(16 * WarpIndex(), state, factor, Spoil());
+    from.Load(16 * WarpIndex(), state, factor, NanIfInvalid());
 #pragma unroll
-    for (int i = 0; i < 8 * kSquares; ++i) {
-      const int square = (Slice() - params_.slices) * kRows / 16 + WarpIndex();
-      const bool diagonal = i / 8 == square && Square::Row(i % 8) == Square::Column(i % 8);
+    for (int i = 0; i < 8 * kKeyTiles; ++i) {
+      const int tile_index = (Slice() - params_.slices) * kRows / 16 + WarpIndex();
+      const bool diagonal =
+          i / 8 == tile_index && Accumulator::Row(i % 8) == Accumulator::Column(i % 8);
       if (FindsMap() && diagonal) state[i / 8][i % 8] = factor;
     }
   }
 
   __device__ void LoadInitial(State& state, float factor) const {
-    StateOf(p.initial).Load(16 * WarpIndex(), state, factor, Spoil());
+    StateOf(p.initial).Load(16 * WarpIndex(), state, factor, NanIfInvalid());
   }
 
   __device__ void Leave(State& state, float factor) const {
@@ -223,7 +227,7 @@ class Block : public Geometry<kKeys> {
   static constexpr int kSavedVectors = kRows * kKeys / kChunk / 8;  // for a token's slice
 
   __device__ static int Row() { return threadIdx.x / (kRows / 8); }
-  __device__ static int Piece() { return threadIdx.x % (kRows / 8); }
+  __device__ static int Vector() { return threadIdx.x % (kRows / 8); }
   __device__ static int Slice() { return blockIdx.y; }
   __device__ static constexpr bool IsValue(int tile) { return tile == kV || tile == kY; }
 
@@ -232,20 +236,20 @@ class Block : public Geometry<kKeys> {
   }
 
   __device__ static char* Address(const Cursor& cursor, uint32_t t) {
-    return cursor.base + t * cursor.stride + 16 * Piece();
+    return cursor.base + t * cursor.stride + 16 * Vector();
   }
 
-  // For each part, a byte with a bit for each tile in which the thread's piece is not padding.
+  // For each part, a byte with a bit for each tile in which the thread's vector is not padding.
   __device__ uint32_t FindPieces() const {
     const auto within = [](int channel, int width, uint32_t tiles) {
       return channel < width ? tiles : 0;
     };
-    uint32_t found = within(Slice() * kRows + 8 * Piece(), p.value_dim, 1 << kV | 1 << kY);
+    uint32_t found = within(Slice() * kRows + 8 * Vector(), p.value_dim, 1 << kV | 1 << kY);
     for (int part = 0; part < kParts; ++part) {
-      const int piece = Piece() + part * kRows / 8;
-      found |= (within(8 * piece, p.key_dim, 1 << kR | 1 << kK | 1 << kA | 1 << kB) |
-                within((HasWideW() ? 4 : 8) * piece, p.key_dim, 1 << kW) |
-                within(kKeys / 2 + 4 * piece, p.key_dim, HasWideW() << kWideW))
+      const int vector = Vector() + part * kRows / 8;
+      found |= (within(8 * vector, p.key_dim, 1 << kR | 1 << kK | 1 << kA | 1 << kB) |
+                within((HasWideW() ? 4 : 8) * vector, p.key_dim, 1 << kW) |
+                within(kKeys / 2 + 4 * vector, p.key_dim, HasWideW() << kWideW))
                << 8 * part;
     }
     return found;
@@ -258,14 +262,15 @@ class Block : public Geometry<kKeys> {
     return (p.y ? 0 : 1 << kY) | (!params_.summarising ? 0 : p.backward ? forward : backward);
   }
 
-  __device__ float Spoil() const { return params_.segments.spans.Spoil(); }
+  __device__ float NanIfInvalid() const { return params_.segments.spans.NanIfInvalid(); }
   __device__ bool Enters() const { return p.backward ? span_.Ends() : span_.Starts(); }
   __device__ bool Leaves() const { return p.backward ? span_.Starts() : span_.Ends(); }
   __device__ bool FindsMap() const { return Slice() >= params_.slices; }
 
   __device__ StateMatrix StateOf(const StateView& view) const {
     StateMatrix matrix = StateMatrix::Of(view, span_.sequence, head_, p.value_dim, p.key_dim);
-    matrix.data += Slice() * kRows * matrix.row_stride, matrix.rows -= Slice() * kRows;
+    matrix.data += Slice() * kRows * matrix.row_stride;
+    matrix.rows -= Slice() * kRows;
     return matrix;
   }
 

@@ -1,10 +1,10 @@
 // Launches the chunked kernels, over segments where the sequences are too few to fill the GPU.
 #pragma once
 
-#include "kernels/fusion/common/mamba3/frame.h"
+#include "kernels/fusion/common/mamba3/prologue_epilogue.h"
 #include "kernels/fusion/gpu/mamba3/backend.cuh"
-#include "kernels/fusion/gpu/mamba3/backward.cuh"
-#include "kernels/fusion/gpu/mamba3/forward.cuh"
+#include "kernels/fusion/gpu/ssd/backward.cuh"
+#include "kernels/fusion/gpu/ssd/forward.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
@@ -22,10 +22,10 @@ void RunPass(Context& context, const Problem& p, const Spans& spans) {
   const Segments segments = Segments::Plan(spans, p.heads * slices, kChunk,
                                            ResidentBlocks(context, kernel, shape), /*least=*/1.7);
   Backend backend{context};
-  Frame<float, T, Backend> frame(backend, p, spans, slices, segments.length);
-  Weights* weights = context.Workspace<Weights>(spans.Slots(kChunk) * p.heads);
-  ForSpans<Weigh>(backend, Weighing{p, spans, weights}, kChunk);
-  ChunkedParams params{frame.work, segments, weights, nullptr, /*summarising=*/true};
+  PrologueEpilogue<float, T, Backend> around(backend, p, spans, slices, segments.length);
+  ChunkScalars* scalars = context.Workspace<ChunkScalars>(spans.Slots(kChunk) * p.heads);
+  ForSpans<FindScalars>(backend, ScalarsProblem{p, spans, scalars}, kChunk);
+  ChunkedParams params{around.work, segments, scalars, nullptr, /*summarising=*/true};
   shape.grid = GridOf(segments.Slots() * p.heads * slices);
   if (segments.MayCut()) {
     params.summaries =
@@ -34,7 +34,7 @@ void RunPass(Context& context, const Problem& p, const Spans& spans) {
   }
   params.summarising = false;
   Launch(context, kernel, shape, params);
-  frame.Finish();
+  around.Finish();
 }
 
 template <typename T, int kDim>
@@ -44,8 +44,10 @@ bool RunPadded(Context& context, Problem p, const Spans& spans) {
   const auto align = [&](TokenView& view, int64_t heads, int64_t width) {
     view = WithVectors(context, view, p.batch_size, p.seq_len, heads, width);
   };
-  align(p.in.q, p.groups, p.key_dim), align(p.in.k, p.groups, p.key_dim);
-  align(p.in.v, p.heads, p.value_dim), align(p.in.z, p.heads, p.value_dim);
+  align(p.in.q, p.groups, p.key_dim);
+  align(p.in.k, p.groups, p.key_dim);
+  align(p.in.v, p.heads, p.value_dim);
+  align(p.in.z, p.heads, p.value_dim);
   align(p.in.angles, p.angle_heads, p.angles);
   if (p.angle_heads == 1) p.in.angles.head_stride = 0;
   if (p.backward) align(p.y, p.heads, p.value_dim);
@@ -54,7 +56,9 @@ bool RunPadded(Context& context, Problem p, const Spans& spans) {
     const int64_t count = p.batch_size * p.seq_len * p.heads * SavedWidth(p.key_dim, p.value_dim);
     p.saved = {context.Workspace<float>(count), DType::kFloat32};
     Problem again = p;
-    again.backward = false, again.y = {}, again.last = {};
+    again.backward = false;
+    again.y = {};
+    again.last = {};
     RunPass<T, kDim>(context, again, spans);
   }
   RunPass<T, kDim>(context, p, spans);

@@ -1,7 +1,8 @@
 // The two ways in which the eight warps of a chunked kernel share a matrix of 64 rows.
 //
 // Matrices that are key_dim wide lie in strips, so that a lane has a pair of channels at eight
-// tokens. The square ones lie in patches. In shared memory they all lie in panels of 64 columns.
+// tokens. The square ones lie in accumulators. In shared memory they all lie in panels of 64
+// columns.
 #pragma once
 
 #include "kernels/funcs/core/reduce.cuh"
@@ -27,12 +28,12 @@ struct alignas(1024) Panel {
 
 // A strip in 16 bits, or its transpose, which is a right operand with the rows as its inner
 // dimension.
-struct StripWords {
+struct StripFragment {
   uint32_t words[8];
 
   // The warp's strip of the panel.
   template <bool kTransposed>
-  __device__ static StripWords Load(Panel& panel) {
+  __device__ static StripFragment Load(Panel& panel) {
     const uint4 low = Ldmatrix<kTransposed>(Own(panel, 0)),
                 high = Ldmatrix<kTransposed>(Own(panel, 2));
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
@@ -57,20 +58,20 @@ struct StripWords {
 
  private:
   __device__ static char* Own(Panel& panel, int block) {
-    return panel.Rows(block).Piece(LaneIndex(), WarpIndex());
+    return panel.Rows(block).Vector(LaneIndex(), WarpIndex());
   }
 };
 
 // A warp's strips of 8 columns in float32. They lie 64 columns apart, so that all warps have their
-// share of the channels that turn, which come first.
+// share of the channels that rotate, which come first.
 template <int kDim>
-struct Strips {
+struct StripAccumulator {
   static constexpr int kCount = kDim / 64;
 
   float values[kCount][kBlocks][4] = {};
 
-  __device__ static int Piece(int strip) { return WarpIndex() + kWarps * strip; }
-  __device__ static int PairIndex(int strip) { return 4 * Piece(strip) + LaneIndex() % 4; }
+  __device__ static int Vector(int strip) { return WarpIndex() + kWarps * strip; }
+  __device__ static int PairIndex(int strip) { return 4 * Vector(strip) + LaneIndex() % 4; }
   __device__ static int Row(int i) { return 8 * i + LaneIndex() / 4; }
 
   __device__ Pair<float> At(int strip, int i) const {
@@ -78,7 +79,8 @@ struct Strips {
   }
 
   __device__ void Set(int strip, int i, const Pair<float>& pair) {
-    values[strip][i / 2][i % 2 * 2] = pair.a, values[strip][i / 2][i % 2 * 2 + 1] = pair.b;
+    values[strip][i / 2][i % 2 * 2] = pair.a;
+    values[strip][i / 2][i % 2 * 2 + 1] = pair.b;
   }
 
   // Multiplies the lane's row number i by `factor(i)`.
@@ -97,7 +99,7 @@ struct Strips {
   __device__ void Store(Panel* panels) const {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      StripWords rounded;
+      StripFragment rounded;
 #pragma unroll
       for (int i = 0; i < 8; ++i) rounded.Set<T>(i, At(strip, i));
       rounded.Store(panels[strip]);
@@ -107,17 +109,16 @@ struct Strips {
   // Adds `left` times `right`, with `left` transposed if kTransposed. If kLower, `left` has only
   // zeros above its diagonal. Any `weights` multiply the rows of `right`.
   template <typename T, bool kTransposed, bool kLower, bool kWeighted = false>
-  __device__ __forceinline__ void AddProduct(Panel& left, Panel* right,
-                                             const float* weights = nullptr) {
-    StripWords operands[kCount];
+  __device__ __forceinline__ void Mma(Panel& left, Panel* right, const float* scalars = nullptr) {
+    StripFragment operands[kCount];
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip)
-      operands[strip] = StripWords::Load<true>(right[strip]);
+      operands[strip] = StripFragment::Load<true>(right[strip]);
 #pragma unroll
     for (int i = 0; kWeighted && i < 8; ++i) {
-      const float2 by = *reinterpret_cast<const float2*>(weights + 8 * i + LaneIndex() % 4 * 2);
+      const float2 by = *reinterpret_cast<const float2*>(scalars + 8 * i + LaneIndex() % 4 * 2);
 #pragma unroll
-      for (StripWords& operand : operands) {
+      for (StripFragment& operand : operands) {
         operand.Set<T>(i, {by.x * operand.At<T>(i).a, by.y * operand.At<T>(i).b});
       }
     }
@@ -126,12 +127,12 @@ struct Strips {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (kLower && (kTransposed ? inner < block : inner > block)) continue;
-        const Left a =
-            kTransposed ? left.Rows(inner).AsLeftT(block) : left.Rows(block).AsLeft(inner);
+        const FragmentA a =
+            kTransposed ? left.Rows(inner).LoadTransposedA(block) : left.Rows(block).LoadA(inner);
 #pragma unroll
         for (int strip = 0; strip < kCount; ++strip) {
-          Mma<T>(values[strip][block], a.words,
-                 {operands[strip].words[2 * inner], operands[strip].words[2 * inner + 1]});
+          gpu::Mma<T>(values[strip][block], a.words,
+                      {operands[strip].words[2 * inner], operands[strip].words[2 * inner + 1]});
         }
       }
     }
@@ -168,49 +169,54 @@ __device__ __forceinline__ float ColumnSum(float value) {
 
 // A warp's 16 rows and 32 columns in float32. Each half of the columns is a warpgroup's.
 //
-// A product may still be under way when its call returns. It comes between `Open` and
+// A product may still be in flight when its call returns. It comes between `Open` and
 // `WarpgroupCommitBatch`, and its result is there after `Wait`.
-struct Patch {
-  Square squares[2];
+struct PanelAccumulator {
+  Accumulator tiles[2];
 
   __device__ static int Half() { return WarpIndex() / kBlocks; }
   __device__ static int Block() { return WarpIndex() % kBlocks; }
-  __device__ static int Index(int square) { return 2 * Half() + square; }
+  __device__ static int Index(int tile_index) { return 2 * Half() + tile_index; }
   __device__ static bool IsAboveDiagonal() { return Index(0) > Block(); }
 
   // Of the lane's value number i, of 16.
-  __device__ static int Row(int i) { return 16 * Block() + Square::Row(i % 8); }
-  __device__ static int Column(int i) { return 32 * Half() + i / 8 * 16 + Square::Column(i % 8); }
+  __device__ static int Row(int i) { return 16 * Block() + Accumulator::Row(i % 8); }
+  __device__ static int Column(int i) {
+    return 32 * Half() + i / 8 * 16 + Accumulator::Column(i % 8);
+  }
 
-  __device__ float& operator[](int i) { return squares[i / 8][i % 8]; }
-  __device__ float operator[](int i) const { return squares[i / 8][i % 8]; }
+  __device__ float& operator[](int i) { return tiles[i / 8][i % 8]; }
+  __device__ float operator[](int i) const { return tiles[i / 8][i % 8]; }
 
   template <typename T>
-  __device__ static Patch Load(Panel& panel) {
+  __device__ static PanelAccumulator Load(Panel& panel) {
     const Tile<64> rows = panel.Rows(Block());
-    return {{Square::Widen<T>(rows.AsLeft(Index(0))), Square::Widen<T>(rows.AsLeft(Index(1)))}};
+    return {
+        {Accumulator::Widen<T>(rows.LoadA(Index(0))), Accumulator::Widen<T>(rows.LoadA(Index(1)))}};
   }
 
   template <typename T>
   __device__ void Store(Panel& panel) const {
 #pragma unroll
-    for (int square = 0; square < 2; ++square)
-      panel.Rows(Block()).Store(squares[square].Round<T>(), Index(square));
+    for (int tile_index = 0; tile_index < 2; ++tile_index)
+      panel.Rows(Block()).Store(tiles[tile_index].Round<T>(), Index(tile_index));
   }
 
-  template <typename... Patches>
-  __device__ __forceinline__ static void Open(Patches&... patches) {
-    (patches.PinAll(), ...), WarpgroupArrive();
+  template <typename... Accumulators>
+  __device__ __forceinline__ static void Open(Accumulators&... accumulators) {
+    (accumulators.PinAll(), ...);
+    WarpgroupArrive();
   }
 
-  template <typename... Patches>
-  __device__ __forceinline__ static void Wait(Patches&... patches) {
-    WarpgroupWait(), (patches.PinAll(), ...);
+  template <typename... Accumulators>
+  __device__ __forceinline__ static void Wait(Accumulators&... accumulators) {
+    WarpgroupWait();
+    (accumulators.PinAll(), ...);
   }
 
   // Sets it to `left` times the transpose of `right`, which are kPanels wide.
   template <typename T, int kPanels>
-  __device__ __forceinline__ void SetProduct(Panel* left, Panel* right) {
+  __device__ __forceinline__ void SetToProduct(Panel* left, Panel* right) {
     if constexpr (kHasWgmma) {
       const SmemDescriptor a = SmemDescriptor::Of(left), b = SmemDescriptor::Of(right, 32 * Half());
 #pragma unroll
@@ -223,10 +229,10 @@ struct Patch {
 #pragma unroll
       for (int i = 0; i < kPanels * kBlocks; ++i) {
         const int panel = i / kBlocks, inner = i % kBlocks;
-        const Left a = left[panel].Rows(Block()).AsLeft(inner);
+        const FragmentA a = left[panel].Rows(Block()).LoadA(inner);
 #pragma unroll
-        for (int square = 0; square < 2; ++square)
-          squares[square].AddProduct<T>(a, right[panel].Rows(Index(square)).AsRight(inner));
+        for (int tile_index = 0; tile_index < 2; ++tile_index)
+          tiles[tile_index].Mma<T>(a, right[panel].Rows(Index(tile_index)).LoadB(inner));
       }
     }
   }
@@ -234,7 +240,7 @@ struct Patch {
   // Adds `lower` times `right`, with `lower` transposed if kTransposed. It has only zeros above its
   // diagonal.
   template <typename T, bool kTransposed>
-  __device__ __forceinline__ void AddProduct(Panel& lower, Panel& right) {
+  __device__ __forceinline__ void Mma(Panel& lower, Panel& right) {
     if constexpr (kHasWgmma) {
       const SmemDescriptor a = SmemDescriptor::Of(&lower),
                            b = SmemDescriptor::Of(&right, 0, 32 * Half());
@@ -247,11 +253,11 @@ struct Patch {
 #pragma unroll
       for (int inner = 0; inner < kBlocks; ++inner) {
         if (kTransposed ? inner < Block() : inner > Block()) continue;
-        const Left a =
-            kTransposed ? lower.Rows(inner).AsLeftT(Block()) : lower.Rows(Block()).AsLeft(inner);
+        const FragmentA a = kTransposed ? lower.Rows(inner).LoadTransposedA(Block())
+                                        : lower.Rows(Block()).LoadA(inner);
 #pragma unroll
-        for (int square = 0; square < 2; ++square)
-          squares[square].AddProduct<T>(a, right.Rows(inner).AsRightT(Index(square)));
+        for (int tile_index = 0; tile_index < 2; ++tile_index)
+          tiles[tile_index].Mma<T>(a, right.Rows(inner).LoadTransposedB(Index(tile_index)));
       }
     }
   }
@@ -263,7 +269,7 @@ struct Patch {
   }
 
   // The products of the lane's two rows with those of `other`, in all four lanes of a row.
-  __device__ float2 RowDots(const Patch& other) const {
+  __device__ float2 RowDots(const PanelAccumulator& other) const {
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) sums[i / 2 % 2] += (*this)[i] * other[i];
@@ -271,7 +277,10 @@ struct Patch {
   }
 
   __device__ static void StoreRows(const float2& values, float* to) {
-    if (LaneIndex() % 4 == 0) to[Row(0)] = values.x, to[Row(2)] = values.y;
+    if (LaneIndex() % 4 == 0) {
+      to[Row(0)] = values.x;
+      to[Row(2)] = values.y;
+    }
   }
 
  private:

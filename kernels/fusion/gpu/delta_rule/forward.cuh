@@ -7,7 +7,7 @@
 
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
-#include "kernels/fusion/gpu/rwkv7/hard.cuh"
+#include "kernels/fusion/gpu/delta_rule/recurrent_chunk.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
@@ -20,29 +20,31 @@ struct ForwardMemory {
 
 // Two matrices side by side, as the accumulator of a warpgroup's product.
 struct SquarePair {
-  Square* squares;
+  Accumulator* tiles;
 
-  __device__ float& operator[](int i) const { return squares[i / 8][i % 8]; }
+  __device__ float& operator[](int i) const { return tiles[i / 8][i % 8]; }
 };
 
-template <int kSquares>
-__device__ __forceinline__ void PinState(Square (&state)[kSquares]) {
+template <int kKeyTiles>
+__device__ __forceinline__ void PinState(Accumulator (&state)[kKeyTiles]) {
 #pragma unroll
-  for (int i = 0; i < 8 * kSquares; ++i) WarpgroupFenceOperand(state[i / 8][i % 8]);
+  for (int i = 0; i < 8 * kKeyTiles; ++i) WarpgroupFenceOperand(state[i / 8][i % 8]);
 }
 
 // Starts to add V^T K + U^T B to the state. A warpgroup's product reads K and B once for its four
 // warps, which spares shared memory.
-template <typename T, int kSquares>
-__device__ __forceinline__ void StartUpdate(Square (&state)[kSquares], const Left& values,
-                                            const Left& u, SmemDescriptor panels) {
-  PinState(state), WarpgroupArrive();
+template <typename T, int kKeyTiles>
+__device__ __forceinline__ void StartUpdate(Accumulator (&state)[kKeyTiles],
+                                            const FragmentA& values, const FragmentA& u,
+                                            SmemDescriptor panels) {
+  PinState(state);
+  WarpgroupArrive();
 #pragma unroll
-  for (int i = 0; i < 2 * kSquares; i += 2) {
-    const int square = i % kSquares, tile = i < kSquares ? kScaledK : kScaledB;
-    const SquarePair pair{state + square};
-    Wgmma<T, true>(pair, (i < kSquares ? values : u).words,
-                   panels.At(square / 4 * 64 + 16 * tile, square % 4 * 16), true);
+  for (int i = 0; i < 2 * kKeyTiles; i += 2) {
+    const int tile_index = i % kKeyTiles, tile = i < kKeyTiles ? kScaledK : kScaledB;
+    const SquarePair pair{state + tile_index};
+    Wgmma<T, true>(pair, (i < kKeyTiles ? values : u).words,
+                   panels.At(tile_index / 4 * 64 + 16 * tile, tile_index % 4 * 16), true);
   }
   WarpgroupCommitBatch();
 }
@@ -51,68 +53,69 @@ __device__ __forceinline__ void StartUpdate(Square (&state)[kSquares], const Lef
 template <typename T, int kKeys>
 __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
     ForwardKernel(const __grid_constant__ ChunkedParams params) {
-  constexpr int kSquares = kKeys / 16;
-  constexpr float kGauge = Range<T>::kGauge;
+  constexpr int kKeyTiles = kKeys / 16;
+  constexpr float kScale = Range<T>::kScale;
   auto& shared = *reinterpret_cast<ForwardMemory<kKeys>*>(DynamicShared());
   static_assert(offsetof(ForwardMemory<kKeys>, chunk) % 1024 == 0);  // as a panel must be
   ChunkMemory<kKeys>& memory = shared.chunk;
   const Block<T, kKeys> block(params, memory.cursors);
   if (!block.Start()) return;
   const int chunks = block.Chunks(), warp = WarpIndex();
-  const bool emits = !params.summarising && block.p.y;
+  const bool writes_y = !params.summarising && block.p.y;
   const bool saves = !params.summarising && block.p.saved;
   const ValueTile<kKeys> y_tile{shared.y};
   const auto tiles_of = [&](int chunk) { return Tiles<kKeys>{shared.inputs[chunk & 1]}; };
 
   if (chunks > 0) block.template Fetch<false>(0, tiles_of(0));
   const SmemDescriptor panels = SmemDescriptor::Of(memory.scaled);
-  Square state[kSquares];
-  block.Enter(state, 1 / kGauge);
+  Accumulator state[kKeyTiles];
+  block.Enter(state, 1 / kScale);
   for (int chunk = 0;; ++chunk) {
     CpAsyncWaitAll();
     __syncthreads();
     if (chunk + 1 < chunks) block.template Fetch<false>(chunk + 1, tiles_of(chunk + 1));
-    if (emits && chunk > 0) block.template Flush<kY, kY>(chunk - 1, {}, y_tile);
+    if (writes_y && chunk > 0) block.template Flush<kY, kY>(chunk - 1, {}, y_tile);
     if (chunk == chunks) break;
     const Tiles<kKeys> tiles = tiles_of(chunk);
     Factors factors;
-    bool hard = ScaleChunk(block, tiles, memory, factors);
+    bool out_of_range = ScaleChunk(block, tiles, memory, factors);
 
     FenceProxyAsync();
     __syncthreads();
-    hard |= PairChunk<T>(chunk, memory);
-    Square x, y;
+    out_of_range |= FindGrams<T>(chunk, memory);
+    Accumulator x, y;
     uint4* checkpoint = saves && !block.StartsSequence(chunk) ? block.Checkpoint(chunk) : nullptr;
 #pragma unroll
-    for (int i = 0; i < kSquares; ++i) {
-      const Left rounded = state[i].template Round<T>();
+    for (int i = 0; i < kKeyTiles; ++i) {
+      const FragmentA rounded = state[i].template Round<T>();
       if (checkpoint) checkpoint[i * block.kThreads] = rounded.words;
-      x.AddProduct<T>(rounded, memory.Scaled(kScaledA).AsRight(i));
-      y.AddProduct<T>(rounded, memory.Scaled(kScaledR).AsRight(i));
+      x.Mma<T>(rounded, memory.Scaled(kScaledA).LoadB(i));
+      y.Mma<T>(rounded, memory.Scaled(kScaledR).LoadB(i));
     }
 
-    if (__syncthreads_or(hard)) {
-      HardRows<T, kKeys>::Lend(state, 1 / kGauge, [&](auto& rows) {
-        AdvanceHard(HardChunk<T, kKeys>(block, tiles, memory), rows, y_tile);
+    if (__syncthreads_or(out_of_range)) {
+      RecurrentRows<T, kKeys>::WithCopy(state, 1 / kScale, [&](auto& rows) {
+        RecurrentForward(RecurrentChunk<T, kKeys>(block, tiles, memory), rows, y_tile);
       });
       continue;
     }
-    const Left values = tiles.Value(kV).AsLeftT(warp), u = Solve<T>(x, values, memory);
+    const FragmentA values = tiles.Value(kV).LoadTransposedA(warp), u = Solve<T>(x, values, memory);
     if constexpr (kHasWgmma) StartUpdate<T>(state, values, u, panels);
-    y.AddProduct<T>(values, memory.Pairing(kRk).AsRight());
-    y.AddProduct<T>(u, memory.Pairing(kRb).AsRight());
-    y_tile.StoreT(y.Round<T>(), warp);
-    WarpgroupWait(), PinState(state);
+    y.Mma<T>(values, memory.Gram(kRk).LoadB());
+    y.Mma<T>(u, memory.Gram(kRb).LoadB());
+    y_tile.StoreTransposed(y.Round<T>(), warp);
+    WarpgroupWait();
+    PinState(state);
 #pragma unroll
-    for (int i = 0; i < kSquares; ++i) {
+    for (int i = 0; i < kKeyTiles; ++i) {
       if constexpr (!kHasWgmma) {
-        state[i].template AddProduct<T>(values, memory.Scaled(kScaledK).AsRightT(i));
-        state[i].template AddProduct<T>(u, memory.Scaled(kScaledB).AsRightT(i));
+        state[i].template Mma<T>(values, memory.Scaled(kScaledK).LoadTransposedB(i));
+        state[i].template Mma<T>(u, memory.Scaled(kScaledB).LoadTransposedB(i));
       }
       ApplyDecays(state[i], memory.decays + 16 * i);
     }
   }
-  block.Leave(state, kGauge);
+  block.Leave(state, kScale);
   if (saves) block.ClearLastCheckpoint();
 }
 
