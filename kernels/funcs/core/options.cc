@@ -42,4 +42,10 @@ Options Options::Get() {
   return options;
 }
 
+void RefuseIfTestForces(std::string_view kernel) {
+  if (Options::Get().test_path != kernel) return;
+  throw ValueError("SEQFUSE_TEST_PATH asks for the ", kernel,
+                   " kernel, which this call does not fit");
+}
+
 }  // namespace seqfuse

@@ -20,4 +20,7 @@ struct Options {
   static Options Get();
 };
 
+// For a call that does not fit this kernel, before it takes another one.
+void RefuseIfTestForces(std::string_view kernel);
+
 }  // namespace seqfuse

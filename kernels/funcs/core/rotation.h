@@ -7,6 +7,15 @@
 
 namespace seqfuse {
 
+// Two neighbouring channels.
+template <typename Acc>
+struct Pair {
+  Acc a, b;
+
+  SEQFUSE_HOST_DEVICE Acc Dot(const Pair& other) const { return a * other.a + b * other.b; }
+  SEQFUSE_HOST_DEVICE Acc Cross(const Pair& grad) const { return a * grad.b - b * grad.a; }
+};
+
 // y_a = x_a * keep_a + x_b * cross_a, y_b = x_b * keep_b + x_a * cross_b.
 template <typename Acc>
 struct Rotation {

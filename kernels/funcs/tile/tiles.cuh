@@ -6,6 +6,7 @@
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
+#include "kernels/funcs/ptx/wgmma.cuh"
 
 namespace seqfuse::gpu {
 
@@ -20,8 +21,8 @@ struct FragmentA {
 struct FragmentB {
   uint4 words;
 
-  __device__ static FragmentB Of(const FragmentA& left) {
-    return {{left.words.x, left.words.z, left.words.y, left.words.w}};
+  __device__ static FragmentB Of(const FragmentA& a) {
+    return {{a.words.x, a.words.z, a.words.y, a.words.w}};
   }
 };
 
@@ -38,17 +39,17 @@ struct Accumulator {
   // The matrix with `value(i)` as the lane's value number i.
   template <typename Value>
   __device__ static Accumulator From(const Value& value) {
-    Accumulator tile_index;
+    Accumulator result;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) tile_index[i] = value(i);
-    return tile_index;
+    for (int i = 0; i < 8; ++i) result[i] = value(i);
+    return result;
   }
 
   template <typename T>
-  __device__ static Accumulator Widen(const FragmentA& left) {
-    Accumulator tile_index;
-    BitCast<AlignedVector<T, 8>>(left.words).Widen(tile_index.halves[0]);
-    return tile_index;
+  __device__ static Accumulator Widen(const FragmentA& a) {
+    Accumulator result;
+    BitCast<AlignedVector<T, 8>>(a.words).Widen(result.halves[0]);
+    return result;
   }
 
   template <typename T>
@@ -67,6 +68,41 @@ struct Accumulator {
     return From([&](int i) { return Row(i) >= Column(i) + gap ? (*this)[i] : 0; });
   }
 };
+
+// kTiles accumulators side by side. Each warp of the block has its own 16 rows.
+template <int kTiles>
+struct WarpAccumulator {
+  static constexpr int kValues = 8 * kTiles;
+
+  Accumulator tiles[kTiles];
+
+  // The row and the column of the lane's value number i.
+  __device__ static int2 Position(int i) {
+    return {16 * WarpIndex() + Accumulator::Row(i % 8), i / 8 * 16 + Accumulator::Column(i % 8)};
+  }
+
+  __device__ float& operator[](int i) { return tiles[i / 8][i % 8]; }
+  __device__ float operator[](int i) const { return tiles[i / 8][i % 8]; }
+};
+
+template <int kTiles>
+__device__ __forceinline__ void WarpgroupFenceOperand(WarpAccumulator<kTiles>& accumulator) {
+#pragma unroll
+  for (int i = 0; i < 8 * kTiles; ++i) WarpgroupFenceOperand(accumulator[i]);
+}
+
+// These enclose the asynchronous products that write the accumulators.
+template <typename... Accumulators>
+__device__ __forceinline__ void WarpgroupArrive(Accumulators&... accumulators) {
+  (WarpgroupFenceOperand(accumulators), ...);
+  WarpgroupArrive();
+}
+
+template <typename... Accumulators>
+__device__ __forceinline__ void WarpgroupWait(Accumulators&... accumulators) {
+  WarpgroupWait();
+  (WarpgroupFenceOperand(accumulators), ...);
+}
 
 // 16 rows of kColumns 16-bit values in shared memory: kColumns / 16 matrices side by side. Each
 // row's 16-byte vectors are permuted, so that eight rows of one vector lie in different banks.
@@ -90,7 +126,7 @@ struct Tile {
     return reinterpret_cast<T*>(Vector(row, column / kWidth))[column % kWidth];
   }
 
-  // Matrix number `index`, or with T its transpose.
+  // Matrix number `index`, or its transpose.
   __device__ FragmentA LoadA(int index = 0) const { return {Ldmatrix<false>(Downwards(index))}; }
   __device__ FragmentA LoadTransposedA(int index = 0) const {
     return {Ldmatrix<true>(Across(index))};
@@ -100,12 +136,12 @@ struct Tile {
     return {Ldmatrix<true>(Downwards(index))};
   }
 
-  __device__ void Store(const FragmentA& left, int index = 0) const {
-    Stmatrix<false>(Downwards(index), left.words);
+  __device__ void Store(const FragmentA& a, int index = 0) const {
+    Stmatrix<false>(Downwards(index), a.words);
   }
 
-  __device__ void StoreTransposed(const FragmentA& left, int index = 0) const {
-    Stmatrix<true>(Across(index), left.words);
+  __device__ void StoreTransposed(const FragmentA& a, int index = 0) const {
+    Stmatrix<true>(Across(index), a.words);
   }
 
  private:
@@ -118,6 +154,18 @@ struct Tile {
     return Vector(LaneIndex() % 8 + LaneIndex() / 16 * 8, 2 * index + LaneIndex() / 8 % 2);
   }
 };
+
+// The sum of a value over the lanes before this one.
+__device__ __forceinline__ float SumOfEarlierLanes(float value) {
+  float sum = __shfl_up_sync(~0u, value, 1);
+  if (LaneIndex() == 0) sum = 0;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_up_sync(~0u, sum, distance);
+    if (LaneIndex() >= distance) sum += earlier;
+  }
+  return sum;
+}
 
 // The four lanes that share a matrix's row each bring a value.
 struct QuadScan {

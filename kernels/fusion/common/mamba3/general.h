@@ -162,7 +162,7 @@ struct GateTokens {
   }
 };
 
-// Rotates a chunk's W^T do, G'^T v and G' k into its gradients, or their parts.
+// Turns a chunk's W^T do, G'^T v and G' k into its gradients, or their parts.
 struct FinishTokens {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {

@@ -7,7 +7,7 @@
 
 namespace seqfuse::mamba3 {
 
-// Rotates the terms into the gradients of adt, dt and trap.
+// Turns the terms into the gradients of adt, dt and trap.
 struct FinishScalars {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const SpanTask& at, const Team& team) {

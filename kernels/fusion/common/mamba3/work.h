@@ -5,6 +5,7 @@
 // `lane`, `kSize` and `Sum`. A backend has `context`, `ForTeams` and `ForEach`.
 #pragma once
 
+#include "kernels/funcs/core/rotation.h"
 #include "kernels/funcs/sequence/spans.h"
 #include "kernels/fusion/common/mamba3/problem.h"
 
@@ -50,15 +51,6 @@ struct SpanTask : Span {
 
   SEQFUSE_HOST_DEVICE Coord At(int64_t step) const { return {batch, step, head}; }
   SEQFUSE_HOST_DEVICE bool IsEmpty() const { return first == last; }
-};
-
-// Two neighbouring channels. With an odd key_dim, the last pair's b is 0.
-template <typename Acc>
-struct Pair {
-  Acc a, b;
-
-  SEQFUSE_HOST_DEVICE Acc Dot(const Pair& other) const { return a * other.a + b * other.b; }
-  SEQFUSE_HOST_DEVICE Acc Cross(const Pair& grad) const { return a * grad.b - b * grad.a; }
 };
 
 template <typename Stage, typename Shared>

@@ -143,7 +143,7 @@ struct LeanParams {
     return {batch, index - batch * seq_len};
   }
 
-  // Rotates `head`, counted over all parts, into an index within its part, and returns that part.
+  // Turns `head`, counted over all parts, into an index within its part, and returns that part.
   SEQFUSE_HOST_DEVICE int SplitHead(int64_t& head) const {
     if (head < parts[0].heads) return 0;
     head -= parts[0].heads;

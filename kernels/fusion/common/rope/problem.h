@@ -1,4 +1,4 @@
-// Rotates each rotary op's arguments into the Params that the kernels of both devices work on.
+// Turns each rotary op's arguments into the Params that the kernels of both devices work on.
 #pragma once
 
 #include <vector>

@@ -15,7 +15,6 @@
 // precision.
 #pragma once
 
-#include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/fusion/gpu/delta_rule/recurrent_chunk.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -24,10 +23,10 @@ template <int kKeys>
 struct BackwardMemory {
   static constexpr int kTile = ValueTile<kKeys>::kBytes, kState = kKeys / 16 * kTile;
 
-  char inputs[2]
-             [Tiles<kKeys>::BytesBefore(kMostTiles)];  // the key inputs then hold their gradients
-  char states[kState], grads[kState];                  // S and G
-  char u[kTile], dx[kTile];                            // or a recurrent chunk's du
+  // The key inputs are replaced by their gradients.
+  char inputs[2][Tiles<kKeys>::BytesBefore(kMostTiles)];
+  char states[kState], grads[kState];  // S and G
+  char u[kTile], dx[kTile];            // or a recurrent chunk's du
   char dv[kTile];
   char gram_grads[kGrams * Tile<16>::kBytes];
   ChunkMemory<kKeys> chunk;
@@ -36,55 +35,59 @@ struct BackwardMemory {
 template <typename T, int kKeys>
 class BackwardMainloop {
  public:
-  __device__ BackwardMainloop(const ChunkedParams& params, BackwardMemory<kKeys>& shared)
-      : block_(params, shared.chunk.cursors),
+  __device__ BackwardMainloop(const Pass& pass, const Params& params, BackwardMemory<kKeys>& shared)
+      : block_(pass, params, shared.chunk.iterators),
         shared_(shared),
         memory_(shared.chunk),
-        summarising_(params.summarising) {}
+        summarising_(pass.summarising) {}
 
   __device__ __forceinline__ void Run() {
     if (!block_.Start()) return;
     const int last = block_.Chunks() - 1;
     if (last >= 0) {
-      block_.template Fetch<true>(last, TilesOf(last));
-      FetchState(last);
+      block_.template Load<true>(last, TilesOf(last));
+      LoadCheckpoint(last);
     }
-    block_.Enter(grad_, kScale);
+    grad_ = block_.LoadState(kScale);
     for (int chunk = last;; --chunk) {
+      // Phase 1: scale the chunk's inputs, while the next chunk loads.
       CpAsyncWaitAll();
       __syncthreads();
       // A thread reads the very vectors that it then loads over, so this needs no barrier.
-      if (!summarising_ && chunk < last) Flush(chunk + 1);
+      if (!summarising_ && chunk < last) StoreGrads(chunk + 1);
       if (chunk < 0) break;
       if (chunk > 0) {
-        block_.template Fetch<true>(chunk - 1, TilesOf(chunk - 1));
-        PrefetchState(chunk - 1);
+        block_.template Load<true>(chunk - 1, TilesOf(chunk - 1));
+        PrefetchCheckpoint(chunk - 1);
       }
-      if (block_.StartsSequence(chunk)) FetchInitialState();
+      if (block_.StartsSequence(chunk)) LoadInitialState();
       const Tiles<kKeys> tiles = TilesOf(chunk);
       Factors factors;
       bool out_of_range = ScaleChunk(block_, tiles, memory_, factors);
 
+      // Phase 2: the Gram matrices, and the product with the checkpoint.
       __syncthreads();
       out_of_range |= FindGrams<T>(chunk, memory_);
       const Accumulator x = ShareState();
 
+      // Phase 3: dV, and the state's gradient.
       if (__syncthreads_or(out_of_range)) {
         RunRecurrently(tiles);
         __syncthreads();
-        FetchState(chunk - 1);
+        LoadCheckpoint(chunk - 1);
         continue;
       }
       UpdateStateGrad(tiles, x);
       if (summarising_) continue;
 
+      // Phase 4: the gradients of the Gram matrices, and then of the key inputs.
       __syncthreads();
       FindGramGrads(chunk, tiles);
-      if constexpr (kKeys == Geometry<kKeys>::kRows) {
+      if constexpr (kKeys == Shape<kKeys>::kSliceRows) {
         ScaledGrads grads = GradsFromStates(tiles, WarpIndex());
 
         __syncthreads();
-        FetchState(chunk - 1);
+        LoadCheckpoint(chunk - 1);
         FinishKeyGrads(tiles, WarpIndex(), factors, grads);
       } else {  // the registers hold only one part's factors and gradients
         __syncthreads();
@@ -96,14 +99,14 @@ class BackwardMainloop {
           FinishKeyGrads(tiles, tile_index, factors, grads);
         }
         __syncthreads();
-        FetchState(chunk - 1);
+        LoadCheckpoint(chunk - 1);
       }
     }
-    block_.Leave(grad_, 1 / kScale);
+    block_.StoreState(grad_, 1 / kScale);
   }
 
  private:
-  static constexpr int kWarps = Geometry<kKeys>::kWarps, kKeyTiles = Geometry<kKeys>::kKeyTiles;
+  static constexpr int kWarps = Shape<kKeys>::kWarps, kKeyTiles = Shape<kKeys>::kKeyTiles;
   static constexpr float kScale = Range<T>::kScale;
 
   // Transposed, for a tile's key channels.
@@ -117,8 +120,8 @@ class BackwardMainloop {
   __device__ Tile<kKeys> Grads(int rows) const { return Tile<kKeys>{shared_.grads} + rows; }
   __device__ Tile<16> GramGrad(int index) const { return Tile<16>{shared_.gram_grads} + index; }
 
-  __device__ __forceinline__ void Flush(int chunk) const {
-    block_.template Flush<kR, kWideW>(chunk, TilesOf(chunk), {shared_.dv});
+  __device__ __forceinline__ void StoreGrads(int chunk) const {
+    block_.template Store<kR, kWideW>(chunk, TilesOf(chunk), {shared_.dv});
   }
 
   // A checkpoint arrives in G's place, between one chunk's use of that and the next one's.
@@ -127,31 +130,29 @@ class BackwardMainloop {
   }
 
   // That leaves only time for a load from L2, so it is sent for earlier.
-  __device__ __forceinline__ void PrefetchState(int chunk) const {
+  __device__ __forceinline__ void PrefetchCheckpoint(int chunk) const {
     constexpr int kLines = BackwardMemory<kKeys>::kState / 128;
     if (summarising_ || block_.StartsSequence(chunk)) return;
 #pragma unroll
     for (int first = 0; first < kLines; first += 32 * kWarps) {
-      if (threadIdx.x < kLines)
-        PrefetchToL2(block_.Checkpoint(chunk) + 8 * first +
-                     7 * threadIdx.x);  // a line for each thread
+      if (threadIdx.x < kLines) PrefetchToL2(block_.Checkpoint(chunk) + 8 * (first + threadIdx.x));
     }
   }
 
-  __device__ __forceinline__ void FetchState(int chunk) const {
+  __device__ __forceinline__ void LoadCheckpoint(int chunk) const {
     if (summarising_ || chunk < 0 || block_.StartsSequence(chunk)) return;
-    const uint4* checkpoint = block_.Checkpoint(chunk);
+    const uint4* checkpoint = block_.Checkpoint(chunk) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i)
       CpAsync(CheckpointBuffer(i), checkpoint + i * block_.kThreads, true);
   }
 
   // It stands in for a checkpoint at a sequence's first chunk.
-  __device__ __forceinline__ void FetchInitialState() const {
-    Accumulator initial[kKeyTiles];
-    block_.LoadInitial(initial, 1 / kScale);
+  __device__ __forceinline__ void LoadInitialState() const {
+    const auto initial = block_.LoadInitialState(1 / kScale);
 #pragma unroll
-    for (int i = 0; i < kKeyTiles; ++i) *CheckpointBuffer(i) = initial[i].template Round<T>().words;
+    for (int i = 0; i < kKeyTiles; ++i)
+      *CheckpointBuffer(i) = initial.tiles[i].template Round<T>().words;
   }
 
   // Puts the warp's rows of S in their tile, and returns S A^T.
@@ -176,8 +177,8 @@ class BackwardMainloop {
     dv.Mma<T>(dy, memory_.Gram(kRk).LoadTransposedB());
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      ApplyDecays(grad_[i], memory_.decays + 16 * i);
-      const FragmentA rounded = grad_[i].template Round<T>();
+      ApplyDecays(grad_.tiles[i], memory_.decays + 16 * i);
+      const FragmentA rounded = grad_.tiles[i].template Round<T>();
       du.Mma<T>(rounded, memory_.Scaled(kScaledB).LoadB(i));
       dv.Mma<T>(rounded, memory_.Scaled(kScaledK).LoadB(i));
       Grads(warp).Store(rounded, i);
@@ -188,8 +189,8 @@ class BackwardMainloop {
     dv.Mma<T>(rounded_dx, memory_.Gram(kAk).LoadTransposedB());
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      grad_[i].template Mma<T>(dy, memory_.Scaled(kScaledR).LoadTransposedB(i));
-      grad_[i].template Mma<T>(rounded_dx, memory_.Scaled(kScaledA).LoadTransposedB(i));
+      grad_.tiles[i].template Mma<T>(dy, memory_.Scaled(kScaledR).LoadTransposedB(i));
+      grad_.tiles[i].template Mma<T>(rounded_dx, memory_.Scaled(kScaledA).LoadTransposedB(i));
     }
     ValueTile<kKeys>{shared_.u}.StoreTransposed(u, warp);
     ValueTile<kKeys>{shared_.dx}.StoreTransposed(rounded_dx, warp);
@@ -273,11 +274,11 @@ class BackwardMainloop {
   __device__ __forceinline__ void RunRecurrently(Tiles<kKeys> tiles) {
     const RecurrentChunk<T, kKeys> chunk(block_, tiles, memory_);
     auto* du = reinterpret_cast<RowFloats<kKeys>*>(shared_.u);
-    Accumulator state[kKeyTiles];
+    WarpAccumulator<kKeyTiles> state;
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      Grads(WarpIndex()).Store(grad_[i].template Round<T>(), i);
-      if (!summarising_) state[i] = Accumulator::Widen<T>(States(WarpIndex()).LoadA(i));
+      Grads(WarpIndex()).Store(grad_.tiles[i].template Round<T>(), i);
+      if (!summarising_) state.tiles[i] = Accumulator::Widen<T>(States(WarpIndex()).LoadA(i));
     }
     RecurrentRows<T, kKeys>::WithCopy(grad_, kScale, [&](auto& grads) {
       grads.WithCopy(state, 1 / kScale,
@@ -291,15 +292,14 @@ class BackwardMainloop {
   BackwardMemory<kKeys>& shared_;
   ChunkMemory<kKeys>& memory_;
   const bool summarising_;
-  Accumulator grad_[kKeyTiles];
+  WarpAccumulator<kKeyTiles> grad_;
 };
 
-// The grid is as in the forward pass.
 template <typename T, int kKeys>
-__global__ void __launch_bounds__(Geometry<kKeys>::kThreads, kKeys == 64 ? 2 : 1)
-    BackwardKernel(const __grid_constant__ ChunkedParams params) {
-  BackwardMainloop<T, kKeys>(params, *reinterpret_cast<BackwardMemory<kKeys>*>(DynamicShared()))
-      .Run();
+__global__ void __launch_bounds__(Shape<kKeys>::kThreads, kKeys == 64 ? 2 : 1)
+    BackwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
+  auto& shared = *reinterpret_cast<BackwardMemory<kKeys>*>(DynamicShared());
+  BackwardMainloop<T, kKeys>(pass, params, shared).Run();
 }
 
 }  // namespace seqfuse::gpu::rwkv7

@@ -29,6 +29,8 @@ enum { kAb, kAk, kRb, kRk, kGrams };  // kAb's tile holds the transpose of (I - 
 
 // The four scaled tiles make a panel of wgmma.cuh for each 64 channels.
 struct ScaledTile {
+  static_assert(kScaledTiles * kChunk == 64);
+
   Tile<64> first;
 
   __device__ FragmentA LoadA(unsigned index) const { return Around(index).LoadA(index % 4); }
@@ -39,8 +41,8 @@ struct ScaledTile {
   __device__ FragmentB LoadTransposedB(unsigned index) const {
     return Around(index).LoadTransposedB(index % 4);
   }
-  __device__ void StoreTransposed(const FragmentA& left, unsigned index) const {
-    Around(index).StoreTransposed(left, index % 4);
+  __device__ void StoreTransposed(const FragmentA& a, unsigned index) const {
+    Around(index).StoreTransposed(a, index % 4);
   }
 
  private:
@@ -53,7 +55,7 @@ struct ChunkMemory {
   char grams[kGrams * Tile<16>::kBytes];
   float aab[kChunk][8 + 4];  // the two blocks on its diagonal
   float decays[kKeys];       // of the whole chunk
-  Cursors cursors;
+  Iterators iterators;
 
   __device__ auto Scaled(int index) {
     return std::conditional_t<kKeys == 64, Tile<64>, ScaledTile>{Tile<64>{scaled} + index};
@@ -141,7 +143,7 @@ __device__ __forceinline__ bool ScaleChunk(const Block<T, kKeys>& block, Tiles<k
     write(kScaledB, b, factors.of_keys);
     write(kScaledK, k, factors.of_keys);
   }
-  return out_of_range | HasNonFinite<T>(*block.Own(tiles.Value(kV)));
+  return out_of_range | HasNonFinite<T>(*Block<T, kKeys>::Copy::Own(tiles.Value(kV)));
 }
 
 // The other warps wait for this. With D the inverse for the two blocks on the diagonal, of which a
@@ -185,7 +187,8 @@ __device__ __forceinline__ void Invert(const Accumulator& aab, ChunkMemory<kKeys
 // Returns whether it finds the chunk out of range.
 template <typename T, int kKeys>
 __device__ __forceinline__ bool FindGrams(int chunk, ChunkMemory<kKeys>& memory) {
-  const int role = unsigned(WarpIndex() + chunk) % Geometry<kKeys>::kWarps;
+  static_assert(Shape<kKeys>::kWarps >= kGrams);
+  const int role = unsigned(WarpIndex() + chunk) % Shape<kKeys>::kWarps;
   if (role >= kGrams) return false;
   const auto left = memory.Scaled(kScaledA + role / 2), right = memory.Scaled(kScaledB + role % 2);
   Accumulator gram;

@@ -1,12 +1,9 @@
 // The chunked forward kernel. chunk.cuh has the maths.
 //
 // The warps hold the state as accumulators, and so work with transposes: it is their left operand.
-// A chunk has three phases with a barrier before each, and the next chunk loads meanwhile. Several
-// blocks share a multiprocessor, and fill each other's waits.
+// Several blocks share a multiprocessor, and fill each other's waits.
 #pragma once
 
-#include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/delta_rule/recurrent_chunk.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -18,81 +15,69 @@ struct ForwardMemory {
   ChunkMemory<kKeys> chunk;
 };
 
-// Two matrices side by side, as the accumulator of a warpgroup's product.
-struct SquarePair {
-  Accumulator* tiles;
-
-  __device__ float& operator[](int i) const { return tiles[i / 8][i % 8]; }
-};
-
-template <int kKeyTiles>
-__device__ __forceinline__ void PinState(Accumulator (&state)[kKeyTiles]) {
-#pragma unroll
-  for (int i = 0; i < 8 * kKeyTiles; ++i) WarpgroupFenceOperand(state[i / 8][i % 8]);
-}
-
 // Starts to add V^T K + U^T B to the state. A warpgroup's product reads K and B once for its four
 // warps, which spares shared memory.
 template <typename T, int kKeyTiles>
-__device__ __forceinline__ void StartUpdate(Accumulator (&state)[kKeyTiles],
+__device__ __forceinline__ void StartUpdate(WarpAccumulator<kKeyTiles>& state,
                                             const FragmentA& values, const FragmentA& u,
                                             SmemDescriptor panels) {
-  PinState(state);
-  WarpgroupArrive();
+  WarpgroupArrive(state);
 #pragma unroll
   for (int i = 0; i < 2 * kKeyTiles; i += 2) {
     const int tile_index = i % kKeyTiles, tile = i < kKeyTiles ? kScaledK : kScaledB;
-    const SquarePair pair{state + tile_index};
-    Wgmma<T, true>(pair, (i < kKeyTiles ? values : u).words,
+    float* two_tiles = &state[8 * tile_index];
+    Wgmma<T, true>(two_tiles, (i < kKeyTiles ? values : u).words,
                    panels.At(tile_index / 4 * 64 + 16 * tile, tile_index % 4 * 16), true);
   }
   WarpgroupCommitBatch();
 }
 
-// The grid is [slots * heads, slices], with further slices while summarising.
 template <typename T, int kKeys>
-__global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
-    ForwardKernel(const __grid_constant__ ChunkedParams params) {
+__global__ void __launch_bounds__(Shape<kKeys>::kThreads, 256 / kKeys)
+    ForwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
   constexpr int kKeyTiles = kKeys / 16;
   constexpr float kScale = Range<T>::kScale;
   auto& shared = *reinterpret_cast<ForwardMemory<kKeys>*>(DynamicShared());
   static_assert(offsetof(ForwardMemory<kKeys>, chunk) % 1024 == 0);  // as a panel must be
   ChunkMemory<kKeys>& memory = shared.chunk;
-  const Block<T, kKeys> block(params, memory.cursors);
+  const Block<T, kKeys> block(pass, params, memory.iterators);
   if (!block.Start()) return;
   const int chunks = block.Chunks(), warp = WarpIndex();
-  const bool writes_y = !params.summarising && block.p.y;
-  const bool saves = !params.summarising && block.p.saved;
+  const bool writes_y = !pass.summarising && block.p.y;
+  const bool saves = !pass.summarising && block.p.saved;
   const ValueTile<kKeys> y_tile{shared.y};
   const auto tiles_of = [&](int chunk) { return Tiles<kKeys>{shared.inputs[chunk & 1]}; };
 
-  if (chunks > 0) block.template Fetch<false>(0, tiles_of(0));
+  if (chunks > 0) block.template Load<false>(0, tiles_of(0));
   const SmemDescriptor panels = SmemDescriptor::Of(memory.scaled);
-  Accumulator state[kKeyTiles];
-  block.Enter(state, 1 / kScale);
+  auto state = block.LoadState(1 / kScale);
   for (int chunk = 0;; ++chunk) {
+    // Phase 1: scale the chunk's inputs, while the next chunk loads.
     CpAsyncWaitAll();
     __syncthreads();
-    if (chunk + 1 < chunks) block.template Fetch<false>(chunk + 1, tiles_of(chunk + 1));
-    if (writes_y && chunk > 0) block.template Flush<kY, kY>(chunk - 1, {}, y_tile);
+    if (chunk + 1 < chunks) block.template Load<false>(chunk + 1, tiles_of(chunk + 1));
+    if (writes_y && chunk > 0) block.template Store<kY, kY>(chunk - 1, {}, y_tile);
     if (chunk == chunks) break;
     const Tiles<kKeys> tiles = tiles_of(chunk);
     Factors factors;
     bool out_of_range = ScaleChunk(block, tiles, memory, factors);
 
+    // Phase 2: the Gram matrices, and the products with the state.
     FenceProxyAsync();
     __syncthreads();
     out_of_range |= FindGrams<T>(chunk, memory);
     Accumulator x, y;
-    uint4* checkpoint = saves && !block.StartsSequence(chunk) ? block.Checkpoint(chunk) : nullptr;
+    uint4* checkpoint =
+        saves && !block.StartsSequence(chunk) ? block.Checkpoint(chunk) + threadIdx.x : nullptr;
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      const FragmentA rounded = state[i].template Round<T>();
+      const FragmentA rounded = state.tiles[i].template Round<T>();
       if (checkpoint) checkpoint[i * block.kThreads] = rounded.words;
       x.Mma<T>(rounded, memory.Scaled(kScaledA).LoadB(i));
       y.Mma<T>(rounded, memory.Scaled(kScaledR).LoadB(i));
     }
 
+    // Phase 3: solve for U, and update y and the state.
     if (__syncthreads_or(out_of_range)) {
       RecurrentRows<T, kKeys>::WithCopy(state, 1 / kScale, [&](auto& rows) {
         RecurrentForward(RecurrentChunk<T, kKeys>(block, tiles, memory), rows, y_tile);
@@ -104,18 +89,17 @@ __global__ void __launch_bounds__(Geometry<kKeys>::kThreads, 256 / kKeys)
     y.Mma<T>(values, memory.Gram(kRk).LoadB());
     y.Mma<T>(u, memory.Gram(kRb).LoadB());
     y_tile.StoreTransposed(y.Round<T>(), warp);
-    WarpgroupWait();
-    PinState(state);
+    WarpgroupWait(state);
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
       if constexpr (!kHasWgmma) {
-        state[i].template Mma<T>(values, memory.Scaled(kScaledK).LoadTransposedB(i));
-        state[i].template Mma<T>(u, memory.Scaled(kScaledB).LoadTransposedB(i));
+        state.tiles[i].template Mma<T>(values, memory.Scaled(kScaledK).LoadTransposedB(i));
+        state.tiles[i].template Mma<T>(u, memory.Scaled(kScaledB).LoadTransposedB(i));
       }
-      ApplyDecays(state[i], memory.decays + 16 * i);
+      ApplyDecays(state.tiles[i], memory.decays + 16 * i);
     }
   }
-  block.Leave(state, kScale);
+  block.StoreState(state, kScale);
   if (saves) block.ClearLastCheckpoint();
 }
 

@@ -52,7 +52,7 @@ struct RecurrentChunk {
 // A warp's rows of the state, without kScale. A float2 has a value for each of a lane's two rows.
 template <typename T, int kKeys>
 struct RecurrentRows {
-  Accumulator state[kKeys / 16];
+  WarpAccumulator<kKeys / 16> state;
 
   __device__ static int Row() { return 16 * WarpIndex() + Accumulator::Row(0); }
 
@@ -75,7 +75,8 @@ struct RecurrentRows {
 #pragma unroll
     for (int at = 0; at < kKeys / 4; ++at) {
       const int i = at % 2 + at / 2 % 2 * 4;
-      action(state[at / 4][i], state[at / 4][i + 2], at / 4 * 16 + Accumulator::Column(i));
+      action(state.tiles[at / 4][i], state.tiles[at / 4][i + 2],
+             at / 4 * 16 + Accumulator::Column(i));
     }
   }
 
@@ -106,14 +107,14 @@ struct RecurrentRows {
 
   // Calls `run(rows)` on a copy of `held`, which is the state times `scale`.
   template <typename Run>
-  __device__ __forceinline__ static void WithCopy(Accumulator (&held)[kKeys / 16], float scale,
+  __device__ __forceinline__ static void WithCopy(WarpAccumulator<kKeys / 16>& held, float scale,
                                                   const Run& run) {
     RecurrentRows rows;
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) rows.state[i / 8][i % 8] = held[i / 8][i % 8] * (1 / scale);
+    for (int i = 0; i < kKeys / 2; ++i) rows.state[i] = held[i] * (1 / scale);
     run(rows);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) held[i / 8][i % 8] = rows.state[i / 8][i % 8] * scale;
+    for (int i = 0; i < kKeys / 2; ++i) held[i] = rows.state[i] * scale;
   }
 };
 
@@ -137,7 +138,7 @@ __device__ __noinline__ void RecurrentForward(RecurrentChunk<T, kKeys> chunk,
   copy = rows;
 }
 
-// After AdvanceHard, takes the state's gradient back through the chunk, and leaves du and dv.
+// After RecurrentForward, takes the state's gradient back through the chunk, and leaves du and dv.
 template <typename T, int kKeys>
 __device__ __noinline__ void RecurrentBackward(RecurrentChunk<T, kKeys> chunk,
                                                RecurrentRows<T, kKeys>& copy, RowFloats<kKeys>* du,

@@ -1,4 +1,5 @@
 // Picks the path of Mamba-3's scan on the GPU.
+#include "kernels/funcs/core/options.h"
 #include "kernels/fusion/gpu/mamba3/launch.h"
 
 namespace seqfuse::gpu::mamba3 {
@@ -7,11 +8,6 @@ namespace {
 bool SuitsChunks(const Problem& p) {
   // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
   if (p.backward && p.seq_len < 16) return false;
-  // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
-  for (const TokenView& view : {p.in.q, p.in.k, p.in.v, p.in.z, p.in.angles, p.y}) {
-    if (std::max(view.step_stride, p.seq_len) >= 1 << 29 || view.step_stride < 0) return false;
-  }
-  if (p.heads * SavedWidth(p.key_dim, p.value_dim) >= 1 << 23) return false;
   return ChunkedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&
          p.in.trap.values.dtype != DType::kFloat64;
 }
@@ -27,6 +23,7 @@ void Run(Context& context, Problem problem) {
     if (problem.dtype == DType::kBFloat16 && RunChunked<BFloat16>(context, problem, spans)) return;
     if (problem.dtype == DType::kFloat16 && RunChunked<Float16>(context, problem, spans)) return;
   }
+  RefuseIfTestForces("chunked");
   RunRecurrent(context, problem, spans);
 }
 

@@ -10,7 +10,7 @@ using namespace seqfuse::mamba3;
 // One token with an aligned state. It returns false if it declines.
 bool RunStep(const Context& context, const Problem& problem);
 
-// Half inputs on the tensor cores. It returns false if the device lacks the shared memory.
+// Half inputs on the tensor cores. It returns false if the call does not fit them.
 template <typename T>
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 

@@ -1,4 +1,5 @@
 // Picks the generalized delta rule's path on the GPU.
+#include "kernels/funcs/core/options.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
@@ -21,6 +22,7 @@ void RunScan(Context& context, Problem problem, const Spans& spans) {
       return;
     if (problem.dtype == DType::kFloat16 && RunChunkedIn<Float16>(context, problem, spans)) return;
   }
+  RefuseIfTestForces("chunked");
   problem.ClearSaved(context);
   RunRecurrent(context, problem, spans);
 }

@@ -13,7 +13,7 @@ inline constexpr int kLargestKeyDim = 2048;
 // One token with aligned heads. It returns false if it declines.
 bool RunStep(const Context& context, const Problem& problem);
 
-// Half inputs on the tensor cores. It returns false if the device lacks the shared memory.
+// Half inputs on the tensor cores. It returns false if the call does not fit them.
 template <typename T, int kKeys>
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 

@@ -4,7 +4,6 @@
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
 #include "kernels/fusion/gpu/rwkv7/plain_shift.h"
-#include "kernels/fusion/gpu/rwkv7/shift_loan.cuh"
 
 namespace seqfuse::gpu {
 namespace {
@@ -18,7 +17,6 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 template <typename T, int kCount>
 struct Channels {
   using Acc = float;
-  using Element = T;
   static constexpr int kWidth = kCount;
   using Raw = AlignedVector<std::conditional_t<std::is_void_v<T>, float, T>, kWidth>;
 
@@ -57,14 +55,13 @@ struct Layout {
   Spans spans;
   int64_t span, rows;
   unsigned strips;  // blocks across the channels
-  float* partials;  // [CeilDiv(rows, kWarps), kMixes, channels], or null with a loan
-  Loan loan;
+  float* partials;  // [CeilDiv(rows, kWarps), kMixes, channels]
 };
 
-// Adds the warps' sums up, and stores each at `place(mix, channel)`.
-template <int kMixes, int kWidth, typename Place>
+// Adds the warps' sums up into [kMixes, channels].
+template <int kMixes, int kWidth>
 __device__ void StoreSums(const float (&sums)[kMixes][kWidth], int64_t first_channel,
-                          int64_t channels, const Place& place) {
+                          int64_t channels, float* to) {
   constexpr int kAcross = kWarpSize * kWidth;
   __shared__ float shared[kWarps][kAcross];
 #pragma unroll
@@ -77,7 +74,7 @@ __device__ void StoreSums(const float (&sums)[kMixes][kWidth], int64_t first_cha
     for (int i = threadIdx.x; i < kAcross && first_channel + i < channels; i += kThreads) {
       float sum = 0;
       for (const auto& row : shared) sum += row[i];
-      *place(mix, first_channel + i) = sum;
+      to[mix * channels + first_channel + i] = sum;
     }
   }
 }
@@ -89,25 +86,18 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t band = blockIdx.x / layout.strips, row = band * kWarps + threadIdx.x / kWarpSize;
   const int64_t first_channel = int64_t{blockIdx.x % layout.strips} * kWarpSize * kWidth;
   const Mover mover{first_channel + threadIdx.x % kWarpSize * kWidth};
-  constexpr bool kBorrows = kBackward && kMixes == 1;
   float mu_grads[kMixes][kWidth] = {};
   if (row < layout.rows && mover.first < p.channels) {
     const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.IsInvalid());
     const int64_t slots = layout.spans.Slots(layout.span);
     for (int64_t slot = row; slot < slots; slot += layout.rows) {
-      if (kBorrows && slot >= layout.loan.first_slot && slot < layout.loan.end_slot) continue;
       const Span span = layout.spans.AtSlot(slot, layout.span);
       if (span.Exists()) kBackward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
     }
   }
   if constexpr (kBackward) {
     LaunchDependents();
-    StoreSums(mu_grads, first_channel, p.channels, [&](int mix, int64_t channel) {
-      if constexpr (kBorrows) {
-        if (layout.loan) return BorrowedSum<typename Mover::Element>(p, layout.loan, band, channel);
-      }
-      return layout.partials + (band * kMixes + mix) * p.channels + channel;
-    });
+    StoreSums(mu_grads, first_channel, p.channels, layout.partials + band * kMixes * p.channels);
   }
 }
 
@@ -127,13 +117,6 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   layout.rows = p.backward ? std::min(slots, most_rows) : slots;
   const int64_t bands = CeilDiv(layout.rows, kWarps);
   shape.grid = GridOf(bands * layout.strips);
-  if constexpr (kMixes == 1) {
-    using T = typename Mover::Element;
-    if (p.backward && (layout.loan = LoanFor<T>(spans, layout.span, bands))) {
-      Launch(context, kernel, shape, p, layout);
-      return LaunchRepay<T>(context, p, layout.loan);
-    }
-  }
   if (p.backward) layout.partials = context.Workspace<float>(bands * kMixes * p.channels);
   if (bands > 0) Launch(context, kernel, shape, p, layout);
   if (!p.backward) return;

@@ -8,16 +8,14 @@
 // use the same rounded operands, so paths that do not cross a token cancel to float32's precision.
 #pragma once
 
-#include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/ssd/chunk.cuh"
 
 namespace seqfuse::gpu::mamba3 {
 
 // The warps' parts of each token's terms.
 struct alignas(16) TermParts {
-  float drops[2][kChunk];             // of dadt to the next token, by half
-  float factor[2 + kBlocks][kChunk];  // through W' by half, and through M by block
+  float drops[2][kChunk];                    // of dadt to the next token, by half
+  float factor[2 + Panel::kBlocks][kChunk];  // through W' by half, and through M by block
   float gamma[kChunk];
   float angle_dt[4 * kWarps][kChunk + 8];
   float adt[kWarps];  // at the chunk's start
@@ -39,7 +37,7 @@ struct BackwardMemory {
   Panel grad[kCount], angles[kCount], masked, masked_grad, v_grad;
   ChunkScalars scalars[2];
   float theta[2][kThreads];
-  Cursor cursors[kStreams];
+  TokenIterator iterators[kOperands];
   TermParts terms;
   Stage stages[2];  // the second only if pipelined
 };
@@ -47,23 +45,21 @@ struct BackwardMemory {
 template <typename T, int kDim>
 class BackwardMainloop {
  public:
-  __device__ __forceinline__ BackwardMainloop(const ChunkedParams& params,
-                                              const Block<T, kDim>& block,
+  __device__ __forceinline__ BackwardMainloop(const Block<T, kDim>& block,
                                               BackwardMemory<kDim>& shared)
-      : params_(params),
-        block_(block),
-        w_(params.work),
+      : block_(block),
+        w_(block.w),
         shared_(shared),
         rotator_(block, shared.angles),
         direct_(w_.in.d.Load<float>(block.CoordOf(0), 0)) {}
 
   __device__ __forceinline__ void Run() {
     const int last = block_.Chunks() - 1;
-    const bool whole = !params_.summarising;
+    const bool whole = !block_.pass.summarising;
     if (last >= 0) {
-      FetchValues(last);
-      FetchKeys(last);
-      rotator_.Fetch(block_, last);
+      LoadValues(last);
+      LoadKeys(last);
+      rotator_.Load(block_, last);
     }
     PanelAccumulator{}.Store<T>(shared_.masked);
     PanelAccumulator{}.Store<T>(shared_.masked_grad);
@@ -74,24 +70,25 @@ class BackwardMainloop {
       final_theta_grads_[strip] =
           w_.final_theta_grads.template Load<float>(block_.span.sequence, block_.head, 0, pair);
     }
-    for (int i = threadIdx.x; i < kBlocks * kChunk; i += kThreads)
+    for (int i = threadIdx.x; i < Panel::kBlocks * kChunk; i += kThreads)
       shared_.terms.factor[2 + i / kChunk][i % kChunk] = 0;
-    block_.Enter(carry_);
+    block_.LoadCarry(carry_);
     for (int chunk = last;; --chunk) {
+      // Phase 1: rotate q and k and find dO, while the next chunk loads.
       CpAsyncWaitAll();
       __syncthreads();
       // Stores come in two lots, since a burst of them stalls the warps.
-      const bool flushes = whole && chunk < last,
-                 fetches = kPipelined ? chunk > 0 : chunk < last && chunk >= 0;
+      const bool stores = whole && chunk < last,
+                 loads = kPipelined ? chunk > 0 : chunk < last && chunk >= 0;
       const auto swap_keys = [&] {
-        if (flushes) FlushKeys(chunk + 1);
-        if (fetches) FetchKeys(chunk - kPipelined);
+        if (stores) StoreKeys(chunk + 1);
+        if (loads) LoadKeys(chunk - kPipelined);
       };
-      if (flushes) FlushValues(chunk + 1);
-      if (fetches) FetchValues(chunk - kPipelined);
+      if (stores) StoreValues(chunk + 1);
+      if (loads) LoadValues(chunk - kPipelined);
       if (!kPipelined || chunk < 0) swap_keys();
       if (chunk < 0) break;
-      if (!kPipelined && fetches) {
+      if (!kPipelined && loads) {
         CpAsyncWaitAll();
         __syncthreads();
       }
@@ -108,13 +105,14 @@ class BackwardMainloop {
         block_.LoadState(w_.folded_initial).template Store<T>(stage.state);
       const auto update_grad = [&] {
         if (kPipelined) swap_keys();
-        if (chunk > 0) rotator_.Fetch(block_, chunk - 1);
+        if (chunk > 0) rotator_.Load(block_, chunk - 1);
         const float decay = scalars.Decay();
         carry_.decay *= decay;
         carry_.state.Scale([&](int) { return decay; });
         carry_.state.template Mma<T, true, false, true>(stage.out, stage.q, scalars.from_start);
       };
 
+      // Phase 2: M, dM and the products with the states. G is updated meanwhile.
       FenceProxyAsync();
       __syncthreads();
       if (!whole) {
@@ -122,22 +120,23 @@ class BackwardMainloop {
         continue;
       }
       PanelAccumulator out, v_grad, scores, score_grads;
-      PanelAccumulator::Open(out, v_grad, scores, score_grads);
+      WarpgroupArrive(out, v_grad, scores, score_grads);
       scores.SetToProduct<T, kCount>(stage.q, stage.k);
       score_grads.SetToProduct<T, 1>(&stage.out, &stage.v);
       out.SetToProduct<T, kCount>(stage.q, stage.state);
       v_grad.SetToProduct<T, kCount>(stage.k, shared_.grad);
       WarpgroupCommitBatch();
       update_grad();
-      PanelAccumulator::Wait(out, v_grad, scores, score_grads);
+      WarpgroupWait(out, v_grad, scores, score_grads);
       if (!PanelAccumulator::IsAboveDiagonal()) ApplyMask(scalars, scores, score_grads);
 
+      // Phase 3: the inputs' gradients.
       FenceProxyAsync();
       __syncthreads();
       FinishValues(stage, scalars, out, v_grad);
       FinishKeys(stage, scalars);
     }
-    block_.Leave(carry_);
+    block_.StoreCarry(carry_);
     if (whole) WriteParameterGrads();
   }
 
@@ -147,19 +146,19 @@ class BackwardMainloop {
 
   __device__ Stage& StageOf(int chunk) const { return shared_.stages[chunk & kPipelined]; }
 
-  __device__ __forceinline__ void FetchValues(int chunk) const {
+  __device__ __forceinline__ void LoadValues(int chunk) const {
     Stage& stage = StageOf(chunk);
-    block_.Fetch(kY, chunk, stage.out);
+    block_.Load(kY, chunk, stage.out);
     block_.LoadScalars(chunk, shared_.scalars[chunk & 1]);
-    if (w_.in.z) block_.Fetch(kZ, chunk, stage.z);
-    if (!params_.summarising) block_.Fetch(kV, chunk, stage.v);
-    block_.FetchCheckpoint(chunk, params_.summarising ? nullptr : stage.state,
-                           shared_.theta[chunk & 1]);
+    if (w_.in.z) block_.Load(kZ, chunk, stage.z);
+    if (!block_.pass.summarising) block_.Load(kV, chunk, stage.v);
+    block_.LoadCheckpoint(chunk, block_.pass.summarising ? nullptr : stage.state,
+                          shared_.theta[chunk & 1]);
   }
 
-  __device__ __forceinline__ void FetchKeys(int chunk) const {
-    block_.Fetch(kQ, chunk, StageOf(chunk).q);
-    if (!params_.summarising) block_.Fetch(kK, chunk, StageOf(chunk).k);
+  __device__ __forceinline__ void LoadKeys(int chunk) const {
+    block_.Load(kQ, chunk, StageOf(chunk).q);
+    if (!block_.pass.summarising) block_.Load(kK, chunk, StageOf(chunk).k);
   }
 
   // d's gradient takes dO before it is rounded: it is one long sum, whose terms may nearly cancel.
@@ -221,13 +220,13 @@ class BackwardMainloop {
     v_grad.ScaleRows(scalars.to_end);
     PanelAccumulator::StoreRows(v_grad.RowDots(v), shared_.terms.factor[PanelAccumulator::Half()]);
     v_grad.ScaleRows(scalars.factor);
-    PanelAccumulator::Open(out, v_grad);
+    WarpgroupArrive(out, v_grad);
     out.Mma<T, false>(shared_.masked, stage.v);
     v_grad.Mma<T, true>(shared_.masked, stage.out);
     WarpgroupCommitBatch();
     const PanelAccumulator out_grad = PanelAccumulator::Load<T>(stage.out),
                            slopes = PanelAccumulator::Load<T>(stage.z);
-    PanelAccumulator::Wait(out, v_grad);
+    WarpgroupWait(out, v_grad);
     v_grad.Store<T>(shared_.v_grad);
     const float2 ending = out.RowDots(out_grad), starting = v_grad.RowDots(v);
     PanelAccumulator::StoreRows({ending.x - starting.x, ending.y - starting.y},
@@ -309,25 +308,26 @@ class BackwardMainloop {
     return grads;
   }
 
-  __device__ __forceinline__ void FlushKeys(int chunk) const {
-    block_.Flush(kQGrad, chunk, StageOf(chunk).q);
-    block_.Flush(kKGrad, chunk, StageOf(chunk).k);
+  __device__ __forceinline__ void StoreKeys(int chunk) const {
+    block_.Store(kQGrad, chunk, StageOf(chunk).q);
+    block_.Store(kKGrad, chunk, StageOf(chunk).k);
   }
 
-  __device__ __forceinline__ void FlushValues(int chunk) const {
+  __device__ __forceinline__ void StoreValues(int chunk) const {
     Stage& stage = StageOf(chunk);
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
       if (4 * kWarps * strip < w_.angles)
-        block_.Flush(kAnglesGrad, chunk, stage.state[strip], strip);
+        block_.Store(kAnglesGrad, chunk, stage.state[strip], strip);
     }
-    block_.Flush(kVGrad, chunk, shared_.v_grad);
-    if (w_.in.z) block_.Flush(kZGrad, chunk, stage.z);
-    if (WarpIndex() < kTerms) FlushTerm(chunk, WarpIndex());
+    block_.Store(kVGrad, chunk, shared_.v_grad);
+    if (w_.in.z) block_.Store(kZGrad, chunk, stage.z);
+    static_assert(kTerms <= kWarps);
+    if (WarpIndex() < kTerms) StoreTerm(chunk, WarpIndex());
   }
 
   // A warp adds up one term, two tokens in each lane.
-  __device__ __forceinline__ void FlushTerm(int chunk, int term) const {
+  __device__ __forceinline__ void StoreTerm(int chunk, int term) const {
     const TermParts& terms = shared_.terms;
     const int t = 2 * LaneIndex();
     float2 sum{};
@@ -377,7 +377,6 @@ class BackwardMainloop {
     if (threadIdx.x == 0) w_.d_parts[row] = d_grad;
   }
 
-  const ChunkedParams& params_;
   const Block<T, kDim>& block_;
   const Work<float>& w_;
   BackwardMemory<kDim>& shared_;
@@ -391,10 +390,10 @@ class BackwardMainloop {
 
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
-    BackwardKernel(const __grid_constant__ ChunkedParams params) {
+    BackwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
   auto& shared = *reinterpret_cast<BackwardMemory<kDim>*>(DynamicShared());
-  const Block<T, kDim> block(params, shared.cursors);
-  if (block.Start()) BackwardMainloop<T, kDim>(params, block, shared).Run();
+  const Block<T, kDim> block(pass, params, shared.iterators);
+  if (block.Start()) BackwardMainloop<T, kDim>(block, shared).Run();
 }
 
 }  // namespace seqfuse::gpu::mamba3

@@ -36,10 +36,10 @@ class Rotator {
   }
 
   // Starts to load a chunk's angles, once no warp needs the last ones.
-  __device__ __forceinline__ void Fetch(const Block<T, kDim>& block, int chunk) const {
+  __device__ __forceinline__ void Load(const Block<T, kDim>& block, int chunk) const {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
-      if (4 * kWarps * strip < angles_) block.Fetch(kAngles, chunk, panels_[strip], strip);
+      if (4 * kWarps * strip < angles_) block.Load(kAngles, chunk, panels_[strip], strip);
     }
   }
 
@@ -66,7 +66,7 @@ class Rotator {
     Rotation<float>::Of(cosine, cosine, sine, sine, backward).Apply(pair.a, pair.b);
   }
 
-  template <bool kTurns>
+  template <bool kRotates>
   __device__ __forceinline__ void Rewrite(Which which, int strip, Panel& panel) const {
     StripFragment words = StripFragment::Load<false>(panel);
 #pragma unroll
@@ -74,7 +74,7 @@ class Rotator {
       Pair<float> pair = words.At<T>(i);
       pair.a += biases_[which][strip].a;
       pair.b += biases_[which][strip].b;
-      if (kTurns) Apply(strip, i, pair, false);
+      if (kRotates) Apply(strip, i, pair, false);
       words.Set<T>(i, pair);
     }
     words.Store(panel);

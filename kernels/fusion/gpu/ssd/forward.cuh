@@ -1,10 +1,6 @@
 // The chunked forward kernel. chunk.cuh has the maths.
-//
-// A chunk has three phases with a barrier before each, and the next chunk loads meanwhile.
 #pragma once
 
-#include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/ssd/chunk.cuh"
 
 namespace seqfuse::gpu::mamba3 {
@@ -20,45 +16,46 @@ struct ForwardMemory {
 
   Panel state[kCount], angles[kCount], masked;
   ChunkScalars scalars[2];
-  Cursor cursors[kStreams];
+  TokenIterator iterators[kOperands];
   Stage stages[2];  // the second only if pipelined
 };
 
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
-    ForwardKernel(const __grid_constant__ ChunkedParams params) {
+    ForwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
   constexpr int kCount = StripAccumulator<kDim>::kCount;
   auto& shared = *reinterpret_cast<ForwardMemory<kDim>*>(DynamicShared());
-  const Block<T, kDim> block(params, shared.cursors);
+  const Block<T, kDim> block(pass, params, shared.iterators);
   if (!block.Start()) return;
   const Work<float>& w = block.w;
   const int chunks = block.Chunks();
-  const bool writes_y = !params.summarising && w.y, saves = !params.summarising && w.saved;
+  const bool writes_y = !pass.summarising && w.y, saves = !pass.summarising && w.saved;
   const float direct = w.in.d.Load<float>(block.CoordOf(0), 0);
   const auto stage_of = [&](int chunk) { return &shared.stages[chunk & kPipelined]; };
-  const auto fetch = [&](int chunk) {
+  const auto load = [&](int chunk) {
     auto& stage = *stage_of(chunk);
-    block.Fetch(kK, chunk, stage.k);
-    block.Fetch(kV, chunk, stage.v);
+    block.Load(kK, chunk, stage.k);
+    block.Load(kV, chunk, stage.v);
     block.LoadScalars(chunk, shared.scalars[chunk & 1]);
-    if (writes_y) block.Fetch(kQ, chunk, stage.q);
-    if (writes_y && w.in.z) block.Fetch(kZ, chunk, stage.z);
+    if (writes_y) block.Load(kQ, chunk, stage.q);
+    if (writes_y && w.in.z) block.Load(kZ, chunk, stage.z);
   };
 
   Rotator<T, kDim> rotator(block, shared.angles);
   if (chunks > 0) {
-    fetch(0);
-    rotator.Fetch(block, 0);
+    load(0);
+    rotator.Load(block, 0);
   }
   PanelAccumulator{}.Store<T>(shared.masked);
   Carry<kDim> carry;
-  block.Enter(carry);
+  block.LoadCarry(carry);
   for (int chunk = 0;; ++chunk) {
+    // Phase 1: rotate q and k, while the next chunk loads.
     CpAsyncWaitAll();
     __syncthreads();
-    if (writes_y && chunk > 0) block.Flush(kY, chunk - 1, stage_of(chunk - 1)->z);
+    if (writes_y && chunk > 0) block.Store(kY, chunk - 1, stage_of(chunk - 1)->z);
     if (chunk == chunks) break;
-    if (kPipelined ? chunk + 1 < chunks : chunk > 0) fetch(chunk + kPipelined);
+    if (kPipelined ? chunk + 1 < chunks : chunk > 0) load(chunk + kPipelined);
     if (!kPipelined && chunk > 0) {
       CpAsyncWaitAll();
       __syncthreads();
@@ -69,10 +66,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) theta[strip] = carry.theta[strip];
     rotator.Run(theta, scalars, writes_y ? stage.q : nullptr, stage.k, steps);
-    if (!params.summarising) carry.state.template Store<T>(shared.state);
+    if (!pass.summarising) carry.state.template Store<T>(shared.state);
     const auto update_state = [&] {
-      if (chunk + 1 < chunks) rotator.Fetch(block, chunk + 1);
-      if (saves && !block.StartsSequence(chunk)) block.SaveCheckpoint(chunk, shared.state, theta);
+      if (chunk + 1 < chunks) rotator.Load(block, chunk + 1);
+      if (saves && !block.StartsSequence(chunk)) block.StoreCheckpoint(chunk, shared.state, theta);
 #pragma unroll
       for (int strip = 0; strip < kCount; ++strip)
         carry.theta[strip] = Wrapped(carry.theta[strip] + M_PI * steps[strip]);
@@ -82,6 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       carry.state.template Mma<T, true, false, true>(stage.v, stage.k, scalars.kept);
     };
 
+    // Phase 2: M and the products with the state, which is updated meanwhile.
     FenceProxyAsync();
     __syncthreads();
     if (!writes_y) {
@@ -89,30 +87,31 @@ __global__ void __launch_bounds__(kThreads, 1)
       continue;
     }
     PanelAccumulator out, scores;
-    PanelAccumulator::Open(out, scores);
+    WarpgroupArrive(out, scores);
     scores.SetToProduct<T, kCount>(stage.q, stage.k);
     out.SetToProduct<T, kCount>(stage.q, shared.state);
     WarpgroupCommitBatch();
     update_state();
-    PanelAccumulator::Wait(out, scores);
+    WarpgroupWait(out, scores);
     if (!PanelAccumulator::IsAboveDiagonal())
       DecayMask(scalars).Of(scores, direct).template Store<T>(shared.masked);
     out.ScaleRows(scalars.from_start);
 
+    // Phase 3: add M V, and apply the gate.
     FenceProxyAsync();
     __syncthreads();
-    PanelAccumulator::Open(out);
+    WarpgroupArrive(out);
     out.Mma<T, false>(shared.masked, stage.v);
     WarpgroupCommitBatch();
     PanelAccumulator gates = PanelAccumulator::Load<T>(stage.z);
 #pragma unroll
     for (int i = 0; i < 16; ++i) gates[i] = Gate<float>(gates[i]).value;
-    PanelAccumulator::Wait(out);
+    WarpgroupWait(out);
 #pragma unroll
     for (int i = 0; w.in.z && i < 16; ++i) out[i] *= gates[i];
     out.Store<T>(stage.z);
   }
-  block.Leave(carry);
+  block.StoreCarry(carry);
   if (saves) block.ClearLastCheckpoint();
 }
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/funcs/ptx/math.cuh"
+#include "kernels/funcs/tile/tiles.cuh"
 #include "kernels/fusion/gpu/mamba3/backend.cuh"
-#include "kernels/fusion/gpu/ssd/fragments.cuh"
+#include "kernels/fusion/gpu/mamba3/launch.h"
 
 namespace seqfuse::gpu::mamba3 {
 
@@ -16,18 +17,6 @@ struct alignas(16) ChunkScalars {
   __device__ float Decay() const { return from_start[kChunk - 1]; }
 };
 
-// The sum of a value over the lanes before this one.
-__device__ __forceinline__ float SumOfEarlierLanes(float value) {
-  float sum = __shfl_up_sync(~0u, value, 1);
-  if (LaneIndex() == 0) sum = 0;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(~0u, sum, distance);
-    if (LaneIndex() >= distance) sum += earlier;
-  }
-  return sum;
-}
-
 struct ScalarsProblem : Problem {
   using Value = float;
 
@@ -37,6 +26,8 @@ struct ScalarsProblem : Problem {
 
 // A warp takes a chunk, two tokens in each lane.
 struct FindScalars {
+  static_assert(kChunk == 2 * kWarpSize);
+
   template <typename>
   __device__ static void Run(const ScalarsProblem& w, const SpanTask& at, const Warp& warp) {
     constexpr float kLeast = -150;  // it decays to 0, and keeps the sums precise

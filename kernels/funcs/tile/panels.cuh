@@ -1,23 +1,19 @@
-// The two ways in which the eight warps of a chunked kernel share a matrix of 64 rows.
-//
-// Matrices that are key_dim wide lie in strips, so that a lane has a pair of channels at eight
-// tokens. The square ones lie in accumulators. In shared memory they all lie in panels of 64
+// Matrices of 64 rows, which two warpgroups share. In shared memory they lie in panels of 64
 // columns.
+//
+// In registers a warp has either strips of all rows, so that a lane has a pair of channels at eight
+// tokens, or 16 rows of half a panel, as wgmma leaves them.
 #pragma once
 
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/ptx/wgmma.cuh"
+#include "kernels/funcs/core/rotation.h"
 #include "kernels/funcs/tile/tiles.cuh"
-#include "kernels/fusion/gpu/mamba3/launch.h"
 
-namespace seqfuse::gpu::mamba3 {
-
-inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
-inline constexpr int kBlocks = 4;  // of 16 rows
-static_assert(kChunk == 16 * kBlocks && kSlice == 16 * kBlocks);
+namespace seqfuse::gpu {
 
 struct alignas(1024) Panel {
-  static constexpr int kVectors = 64 * 64 / 8;
+  static constexpr int kBlocks = 4;  // of 16 rows
+  static constexpr int kWarps = 8, kVectors = 64 * 64 / 8;
 
   uint4 vectors[kVectors];
 
@@ -62,17 +58,23 @@ struct StripFragment {
   }
 };
 
-// A warp's strips of 8 columns in float32. They lie 64 columns apart, so that all warps have their
-// share of the channels that rotate, which come first.
+// A warp's strips of 8 columns in float32. They lie 64 columns apart, one in each panel.
 template <int kDim>
 struct StripAccumulator {
-  static constexpr int kCount = kDim / 64;
+  static constexpr int kBlocks = Panel::kBlocks, kCount = kDim / 64, kValues = 16 * kCount;
+  static_assert(kDim % 64 == 0);
 
   float values[kCount][kBlocks][4] = {};
 
-  __device__ static int Vector(int strip) { return WarpIndex() + kWarps * strip; }
+  __device__ static int Vector(int strip) { return WarpIndex() + Panel::kWarps * strip; }
   __device__ static int PairIndex(int strip) { return 4 * Vector(strip) + LaneIndex() % 4; }
   __device__ static int Row(int i) { return 8 * i + LaneIndex() / 4; }
+
+  // The row and the column of the lane's value number i.
+  __device__ static int2 Position(int i) { return {Row(i / 2 % 8), 2 * PairIndex(i / 16) + i % 2}; }
+
+  __device__ float& operator[](int i) { return values[i / 16][i / 4 % 4][i % 4]; }
+  __device__ float operator[](int i) const { return values[i / 16][i / 4 % 4][i % 4]; }
 
   __device__ Pair<float> At(int strip, int i) const {
     return {values[strip][i / 2][i % 2 * 2], values[strip][i / 2][i % 2 * 2 + 1]};
@@ -109,14 +111,14 @@ struct StripAccumulator {
   // Adds `left` times `right`, with `left` transposed if kTransposed. If kLower, `left` has only
   // zeros above its diagonal. Any `weights` multiply the rows of `right`.
   template <typename T, bool kTransposed, bool kLower, bool kWeighted = false>
-  __device__ __forceinline__ void Mma(Panel& left, Panel* right, const float* scalars = nullptr) {
+  __device__ __forceinline__ void Mma(Panel& left, Panel* right, const float* weights = nullptr) {
     StripFragment operands[kCount];
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip)
       operands[strip] = StripFragment::Load<true>(right[strip]);
 #pragma unroll
     for (int i = 0; kWeighted && i < 8; ++i) {
-      const float2 by = *reinterpret_cast<const float2*>(scalars + 8 * i + LaneIndex() % 4 * 2);
+      const float2 by = *reinterpret_cast<const float2*>(weights + 8 * i + LaneIndex() % 4 * 2);
 #pragma unroll
       for (StripFragment& operand : operands) {
         operand.Set<T>(i, {by.x * operand.At<T>(i).a, by.y * operand.At<T>(i).b});
@@ -169,49 +171,37 @@ __device__ __forceinline__ float ColumnSum(float value) {
 
 // A warp's 16 rows and 32 columns in float32. Each half of the columns is a warpgroup's.
 //
-// A product may still be in flight when its call returns. It comes between `Open` and
-// `WarpgroupCommitBatch`, and its result is there after `Wait`.
-struct PanelAccumulator {
-  Accumulator tiles[2];
+// A product may still be in flight when its call returns. It comes between `WarpgroupArrive`
+// and `WarpgroupCommitBatch`, and its result is there after `WarpgroupWait`.
+struct PanelAccumulator : WarpAccumulator<2> {
+  static constexpr int kBlocks = Panel::kBlocks;
 
   __device__ static int Half() { return WarpIndex() / kBlocks; }
   __device__ static int Block() { return WarpIndex() % kBlocks; }
-  __device__ static int Index(int tile_index) { return 2 * Half() + tile_index; }
+  __device__ static int Index(int tile) { return 2 * Half() + tile; }
   __device__ static bool IsAboveDiagonal() { return Index(0) > Block(); }
 
   // Of the lane's value number i, of 16.
+  static int2 Position(int i) = delete;
   __device__ static int Row(int i) { return 16 * Block() + Accumulator::Row(i % 8); }
   __device__ static int Column(int i) {
     return 32 * Half() + i / 8 * 16 + Accumulator::Column(i % 8);
   }
 
-  __device__ float& operator[](int i) { return tiles[i / 8][i % 8]; }
-  __device__ float operator[](int i) const { return tiles[i / 8][i % 8]; }
-
   template <typename T>
   __device__ static PanelAccumulator Load(Panel& panel) {
-    const Tile<64> rows = panel.Rows(Block());
-    return {
-        {Accumulator::Widen<T>(rows.LoadA(Index(0))), Accumulator::Widen<T>(rows.LoadA(Index(1)))}};
+    PanelAccumulator loaded;
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile)
+      loaded.tiles[tile] = Accumulator::Widen<T>(panel.Rows(Block()).LoadA(Index(tile)));
+    return loaded;
   }
 
   template <typename T>
   __device__ void Store(Panel& panel) const {
 #pragma unroll
-    for (int tile_index = 0; tile_index < 2; ++tile_index)
-      panel.Rows(Block()).Store(tiles[tile_index].Round<T>(), Index(tile_index));
-  }
-
-  template <typename... Accumulators>
-  __device__ __forceinline__ static void Open(Accumulators&... accumulators) {
-    (accumulators.PinAll(), ...);
-    WarpgroupArrive();
-  }
-
-  template <typename... Accumulators>
-  __device__ __forceinline__ static void Wait(Accumulators&... accumulators) {
-    WarpgroupWait();
-    (accumulators.PinAll(), ...);
+    for (int tile = 0; tile < 2; ++tile)
+      panel.Rows(Block()).Store(tiles[tile].Round<T>(), Index(tile));
   }
 
   // Sets it to `left` times the transpose of `right`, which are kPanels wide.
@@ -231,8 +221,8 @@ struct PanelAccumulator {
         const int panel = i / kBlocks, inner = i % kBlocks;
         const FragmentA a = left[panel].Rows(Block()).LoadA(inner);
 #pragma unroll
-        for (int tile_index = 0; tile_index < 2; ++tile_index)
-          tiles[tile_index].Mma<T>(a, right[panel].Rows(Index(tile_index)).LoadB(inner));
+        for (int tile = 0; tile < 2; ++tile)
+          tiles[tile].Mma<T>(a, right[panel].Rows(Index(tile)).LoadB(inner));
       }
     }
   }
@@ -256,8 +246,8 @@ struct PanelAccumulator {
         const FragmentA a = kTransposed ? lower.Rows(inner).LoadTransposedA(Block())
                                         : lower.Rows(Block()).LoadA(inner);
 #pragma unroll
-        for (int tile_index = 0; tile_index < 2; ++tile_index)
-          tiles[tile_index].Mma<T>(a, right.Rows(inner).LoadTransposedB(Index(tile_index)));
+        for (int tile = 0; tile < 2; ++tile)
+          tiles[tile].Mma<T>(a, right.Rows(inner).LoadTransposedB(Index(tile)));
       }
     }
   }
@@ -282,12 +272,6 @@ struct PanelAccumulator {
       to[Row(2)] = values.y;
     }
   }
-
- private:
-  __device__ __forceinline__ void PinAll() {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) WarpgroupFenceOperand((*this)[i]);
-  }
 };
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu

@@ -1,0 +1,73 @@
+// Launches the passes of a chunked scan: a forward pass again if its checkpoints are missing, the
+// segments' summaries if the sequences are too few to fill the GPU, and then the main pass.
+//
+// A `Scan` has WorkTile's shape, and these:
+//
+//   kExtraSummarySlices               slices that only the summaries have
+//   Kernel(backward)                  which takes the Pass and `params`
+//   SharedBytes(backward, on_hopper)
+//   LeastSegments(backward)           from which on cutting a sequence pays
+//   ForEachInput(problem, visit)      calls visit(view, heads, channels)
+//   Scan(context, problem, pass)      sets `params`, and launches what a pass needs first
+//   Chain(pass), Finish()             run after the summaries, and after the main pass
+#pragma once
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/scan/work_tile.cuh"
+
+namespace seqfuse::gpu {
+
+template <typename Scan, typename Problem>
+void RunPass(Context& context, const Problem& p, const Spans& spans, int slices) {
+  const Context::Scope workspaces(context);
+  const auto kernel = Scan::Kernel(p.backward);
+  LaunchShape shape{dim3(1), dim3(Scan::kThreads),
+                    Scan::SharedBytes(p.backward, RunsHopperCode(kernel))};
+  Pass pass{Segments::Plan(spans, p.heads * slices, Scan::kChunk,
+                           ResidentBlocks(context, kernel, shape), Scan::LeastSegments(p.backward)),
+            int(p.heads), slices, slices + Scan::kExtraSummarySlices, p.backward};
+  pass.checkpoints = static_cast<uint4*>(p.saved.data);
+  Scan scan(context, p, pass);
+  const int64_t heads = pass.segments.Slots() * p.heads;
+  const auto launch = [&](bool summarising) {
+    pass.summarising = summarising;
+    shape.grid = GridOf(heads * pass.Slices());
+    Launch(context, kernel, shape, pass, scan.params);
+  };
+  if (pass.segments.MayCut()) {
+    pass.summaries = context.Workspace<float>(heads * pass.summary_slices * Scan::kSummaryFloats);
+    launch(/*summarising=*/true);
+    scan.Chain(pass);
+  }
+  launch(/*summarising=*/false);
+  scan.Finish();
+}
+
+// Returns false if the call does not fit the kernels.
+template <typename Scan, typename Problem>
+bool RunChunkedScan(Context& context, Problem p, const Spans& spans) {
+  if (Scan::SharedBytes(true, false) > size_t(SharedLimit(context.device.index))) return false;
+  // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
+  const int64_t slices = CeilDiv(p.value_dim, Scan::kSliceRows);
+  if (p.seq_len >= 1 << 30 || p.heads * slices >= 1 << 21) return false;
+
+  const auto align = [&](TokenView& view, int64_t heads, int64_t channels) {
+    view = WithVectors(context, view, p.batch_size, p.seq_len, heads, channels);
+  };
+  Scan::ForEachInput(p, align);
+  if (p.backward) align(p.y, p.heads, p.value_dim);
+
+  if (p.backward && !p.saved) {
+    p.saved.data = context.Workspace<uint4>(p.batch_size * p.heads * slices * p.seq_len *
+                                            WorkTile<Scan>::kVectorsPerToken);
+    Problem forward = p;
+    forward.backward = false;
+    forward.y = {};
+    forward.last = {};
+    RunPass<Scan>(context, forward, spans, slices);
+  }
+  RunPass<Scan>(context, p, spans, slices);
+  return true;
+}
+
+}  // namespace seqfuse::gpu

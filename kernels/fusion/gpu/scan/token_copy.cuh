@@ -1,0 +1,92 @@
+// Copies a chunk's tokens between a tensor and a tile in shared memory, in 16-byte vectors.
+#pragma once
+
+#include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/sequence/token_view.h"
+#include "kernels/funcs/tile/tiles.cuh"
+
+namespace seqfuse::gpu {
+
+// Token t of a segment starts at `base + t * stride`, and has this many vectors. A block keeps one
+// for each tensor in shared memory, since they would take too many registers.
+struct alignas(16) TokenIterator {
+  char* base;
+  uint32_t stride;
+  int vectors;
+
+  // The channels from `first` to before `end`. An absent tensor has none.
+  __device__ static TokenIterator Of(const TokenView& view, const Coord& start, int first,
+                                     int end) {
+    const int size = view.values.dtype == DType::kFloat32 ? 4 : 2;
+    return {static_cast<char*>(view.values.data) + (view.Offset(start) + first) * size,
+            uint32_t(view.step_stride * size), view ? (end - first) * size / 16 : 0};
+  }
+};
+
+// A thread's share of one copy. kAcross threads share a token, and a wider token comes in parts.
+// A thread stores the very vectors of a tile that it loads, so it needs no barrier between the two.
+template <int kChunk, int kThreads, int kAcross>
+class TokenCopy {
+ public:
+  static constexpr int kRows = kThreads / kAcross, kCount = kChunk / kRows;
+  static_assert(kChunk % kRows == 0 && kRows % 8 == 0, "a thread's rows have the same swizzle");
+
+  struct Vectors {
+    uint4 of[kCount];
+  };
+
+  __device__ static int Row() { return threadIdx.x / kAcross; }
+
+  // The thread's first vector in a tile. Any others follow kThreads apart.
+  template <int kColumns>
+  __device__ static uint4* Own(Tile<kColumns> tile, int part = 0) {
+    static_assert(kCount == 1 || kColumns == 8 * kAcross);
+    return reinterpret_cast<uint4*>(tile.Vector(Row(), Column() + part * kAcross));
+  }
+
+  __device__ static Vectors Read(const uint4* own) {
+    Vectors vectors;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) vectors.of[i] = own[i * kThreads];
+    return vectors;
+  }
+
+  TokenCopy() = default;
+
+  // The segment has `length` tokens.
+  __device__ TokenCopy(const TokenIterator& shared, int chunk, int length)
+      : tokens_(BitCast<TokenIterator>(reinterpret_cast<const uint4&>(shared))),
+        t_(chunk * kChunk + Row()),
+        length_(length) {}
+
+  __device__ bool Exists(int part, int i = 0) const {
+    return Column() + part * kAcross < tokens_.vectors && t_ + i * kRows < length_;
+  }
+
+  // Starts to load. What the tensor lacks becomes zeros, and so does a token that is not `kept`.
+  __device__ void Load(uint4* own, int part, bool kept = true) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      CpAsync(own + i * kThreads, Address(part, i), kept && Exists(part, i));
+  }
+
+  __device__ void Store(const Vectors& vectors, int part) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (Exists(part, i)) StoreGlobal(Address(part, i), vectors.of[i]);
+    }
+  }
+
+ private:
+  __device__ static int Column() { return threadIdx.x % kAcross; }
+
+  __device__ char* Address(int part, int i) const {
+    return tokens_.base + 16 * Column() + uint64_t{t_ + i * kRows} * tokens_.stride +
+           16 * kAcross * part;
+  }
+
+  TokenIterator tokens_;
+  uint32_t t_, length_;
+};
+
+}  // namespace seqfuse::gpu

@@ -1,0 +1,86 @@
+// Gives each block of a chunked kernel its work: one slice of the rows of one head's state, over
+// one segment of one sequence.
+#pragma once
+
+#include "kernels/fusion/gpu/scan/segments.cuh"
+#include "kernels/fusion/gpu/scan/state_matrix.cuh"
+
+namespace seqfuse::gpu {
+
+// One launch of a chunked kernel. Its grid is [slots * heads * Slices()].
+struct Pass {
+  Segments segments;
+  int heads, slices, summary_slices;
+  bool backward, summarising;
+  float* summaries;    // [slots, heads, summary_slices, ...]
+  uint4* checkpoints;  // [batch_size, heads, slices, seq_len, ...], or null
+
+  SEQFUSE_HOST_DEVICE unsigned Slices() const { return summarising ? summary_slices : slices; }
+};
+
+// `Shape` has kChunk, kSliceRows, and the sizes of what a block stores: kSummaryFloats for its
+// segment, and kCheckpointVectors of 16 bytes for a chunk.
+template <typename Shape>
+class WorkTile : public Shape {
+ public:
+  using Shape::kChunk, Shape::kSliceRows;
+  static constexpr int kVectorsPerToken = Shape::kCheckpointVectors / kChunk;
+  static_assert(Shape::kCheckpointVectors % kChunk == 0, "a chunk's tokens share its checkpoint");
+
+  __device__ explicit WorkTile(const Pass& pass)
+      : pass(pass),
+        slice(blockIdx.x % pass.Slices()),
+        head(blockIdx.x / pass.Slices() % pass.heads),
+        slot(blockIdx.x / pass.Slices() / pass.heads),
+        span(pass.segments.AtSlot(slot)),
+        length(span.end - span.begin) {}
+
+  // Of the sequence's segments, in the pass's direction. No segment needs the last one's summary.
+  __device__ bool IsFirst() const { return pass.backward ? span.Ends() : span.Starts(); }
+  __device__ bool IsLast() const { return pass.backward ? span.Starts() : span.Ends(); }
+  __device__ bool HasWork() const { return span.Exists() && !(pass.summarising && IsLast()); }
+
+  __device__ int Chunks() const { return (length + kChunk - 1) / kChunk; }
+  __device__ int TokensIn(int chunk) const { return min(length - chunk * kChunk, kChunk); }
+  __device__ bool StartsSequence(int chunk) const { return chunk == 0 && span.Starts(); }
+  __device__ Coord CoordOf(int chunk, int t = 0) const {
+    return {span.batch, span.begin + chunk * kChunk + t, head};
+  }
+
+  __device__ float NanIfInvalid() const { return pass.segments.spans.NanIfInvalid(); }
+
+  // The block's slice of its sequence's state.
+  __device__ StateMatrix SliceOf(const StateView& view, int value_dim, int key_dim) const {
+    return {&view.At<float>(span.sequence, head, slice * kSliceRows, 0), view.row_stride,
+            view.column_stride, view ? value_dim - slice * kSliceRows : 0, key_dim};
+  }
+
+  // That of the same head and slice in any segment.
+  __device__ float* Summary(int64_t of_slot) const {
+    const int64_t index = (of_slot * pass.heads + head) * pass.summary_slices + slice;
+    return pass.summaries + index * Shape::kSummaryFloats;
+  }
+
+  // The state before a chunk lies at the tokens of the chunk before, so that the checkpoints' size
+  // does not depend on the bounds of a packed batch. A sequence's first chunk has none.
+  __device__ uint4* Checkpoint(int chunk) const {
+    const int64_t row = (span.batch * pass.heads + head) * pass.slices + slice;
+    const int64_t token = row * pass.segments.spans.seq_len + span.begin + (chunk - 1) * kChunk;
+    return pass.checkpoints + token * kVectorsPerToken;
+  }
+
+  // That leaves the tokens of a sequence's last chunk, and no output may stay unset.
+  __device__ void ClearLastCheckpoint() const {
+    if (!span.Ends() || length == 0) return;
+    uint4* first = Checkpoint(Chunks());
+    const int vectors = TokensIn(Chunks() - 1) * kVectorsPerToken;
+    for (int i = threadIdx.x; i < vectors; i += Shape::kThreads) first[i] = {};
+  }
+
+  const Pass& pass;
+  const int slice, head, slot;
+  const Span span;
+  const int length;
+};
+
+}  // namespace seqfuse::gpu
