@@ -1,1 +1,1 @@
-"""Times SeqFuse against its peers on a GPU. docs/benchmarks.md has the method and the results."""
+"""Times SeqFuse against its peers on a GPU. docs/benchmark-method.md has the method."""

@@ -153,9 +153,11 @@ class OpTest:
         for case in self.cases.values():
             self.check(runner, "float32", replace(case, unused=(), wrt=slice(-1, None)))
 
-    def test_results_repeat_bit_for_bit(self, eager):
+    @pytest.mark.parametrize("dtype", GPU_DTYPES)
+    def test_results_repeat_bit_for_bit(self, eager, dtype):
+        """Every eager run also checks that the inputs and the outputs' gradients are unchanged."""
         for case in self.cases.values():
-            first, second = (self.check(eager, "float32", case) for _ in range(2))
+            first, second = (self.check(eager, dtype, case) for _ in range(2))
             assert [x.tobytes() for x in first] == [x.tobytes() for x in second]
 
     def tolerance(self, runner, case, dtype):

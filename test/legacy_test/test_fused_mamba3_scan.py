@@ -52,6 +52,7 @@ def run(runner, case, dtype, seeds=()):
 @pytest.mark.parametrize("chunks", ["", "1", "2"])
 @kernels_only
 def test_segments(eager, chunks, dims, dtype, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     bounds = [0, 20, 20, 276, 410]
     case = make_case(

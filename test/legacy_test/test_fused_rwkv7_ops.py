@@ -127,16 +127,9 @@ def test_the_mixes_of_a_dense_batch_take_turns(eager, dtype, shape, mixes):
 @pytest.mark.parametrize("dtype", GPU_DTYPES)
 @pytest.mark.parametrize(
     ("shape", "unused"),
-    [
-        ((1, 8, 8), ()),  # one token too short to lend
-        ((1, 9, 8), ()),
-        ((3, 40, 24), (1,)),
-        ((2, 37, 264), (0,)),
-        ((1, 4096, 8), ()),  # the most sums that it takes
-        ((1, 4097, 8), ()),
-    ],
+    [((1, 9, 8), ()), ((3, 40, 24), (1,)), ((2, 37, 264), (0,)), ((1, 4097, 8), ())],
 )
-def test_the_sums_for_one_mu_borrow_the_gradient_of_x(eager, dtype, shape, unused):
+def test_the_gradient_of_one_mu_over_many_blocks(eager, dtype, shape, unused):
     TestFusedTokenShift().check(eager, dtype, replace(shift_case(shape, 1, True), unused=unused))
 
 

@@ -66,7 +66,8 @@ def test_every_decay_is_right(eager, d, form, dim, dtype):
 @each_dim
 @pytest.mark.parametrize("chunks", ["", "1", "3"])
 @kernels_only
-def test_rare_hard_chunks_and_segments(eager, chunks, dim, dtype, monkeypatch):
+def test_segments_with_a_few_chunks_out_of_range(eager, chunks, dim, dtype, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     mask = np.arange(230)[None] % 11
     case = make_case((1, 230, 2, dim, dim - 8), 4, mask=mask, cu_seqlens=[0, 20, 20, 181, 230])
@@ -91,6 +92,13 @@ def test_long_sequences_and_large_heads(eager, shape, dtype):
     case = make_case(shape, 1)
     case.inputs["w"] -= 4
     TEST.check(eager, dtype, case)
+
+
+@pytest.mark.runners(modes=["eager"], devices=["gpu"])
+def test_a_forced_kernel_that_does_not_fit_raises(eager, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    with pytest.raises(eager.kernel_error(ValueError), match="asks for the chunked kernel"):
+        run(eager, make_case((1, 20, 1, 600, 9)), "bfloat16")
 
 
 @each_dtype

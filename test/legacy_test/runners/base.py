@@ -92,7 +92,10 @@ class BaseRunner:
         grads = []
         if wrt:
             sources = [tensors[name] for name in wrt]
-            grads = self.gradients([y for y, _ in used], sources, [self.tensor(g) for _, g in used])
+            seeds = [self.tensor(g) for _, g in used]
+            grads = self.gradients([y for y, _ in used], sources, seeds)
+            for seed, (_, array) in zip(seeds, used, strict=True):
+                assert self.array(seed).tobytes() == array.tobytes(), "a gradient was overwritten"
         expected = {**inputs, **dict(zip(self.updated, self.arrays(outputs[1:]), strict=False))}
         for name, array in expected.items():
             assert self.array(tensors[name]).tobytes() == array.tobytes(), f"{name} is wrong now"
