@@ -362,11 +362,6 @@ def test_a_gate_near_one_gets_its_gradient(eager, kind, gate, bias, dtype):
         return torch.autograd.grad(y, list(layer.parameters()), seed.to(place, dtype))
 
     results = gradients(ours, eager.place, dtype), gradients(theirs, "cpu", torch.float64)
-    limits = [1e-2] * 4
-    if (eager.device, kind, gate) == ("gpu", "LSTM", 1):
-        # c sums a thousand steps, so rounding the tensor cores' h alone costs several percent.
-        peer = gradients(theirs, "cuda", dtype)
-        limits = [max(1e-2, error_of(*each) / 2) for each in zip(peer, results[1], strict=True)]
-    for actual, exact, limit in zip(*results, limits, strict=True):
-        assert error_of(actual, exact) < limit
-        assert error_of(actual[rows], exact[rows]) < limit
+    for actual, exact in zip(*results, strict=True):
+        assert error_of(actual, exact) < 1e-2
+        assert error_of(actual[rows], exact[rows]) < 1e-2

@@ -97,6 +97,23 @@ def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
     TESTS[cell].check(eager, dtype, make_case(cell, (2, 4096, 16, 40), precision=precision))
 
 
+@pytest.mark.runners(modes=["eager"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lengths": [40, 0, 7], "reverse": True, "return_cells": True},
+        {"time_major": True, "save": False},
+        {"proj_size": 8},
+    ],
+    ids=["ragged", "unsaved", "projected"],
+)
+def test_a_small_half_lstm_that_runs_forward_in_float32(eager, dtype, options):
+    case = make_case("lstm", (3, 40, 7, 21), **options)
+    TESTS["lstm"].check(eager, dtype, case)
+    TESTS["lstm"].check(eager, dtype, replace(case, dtypes=MASTER_WEIGHTS))
+
+
 @each_cell
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 @pytest.mark.parametrize(

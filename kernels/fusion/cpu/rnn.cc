@@ -2,6 +2,7 @@
 #include "kernels/funcs/core/arithmetic.h"
 #include "kernels/funcs/core/parallel.h"
 #include "kernels/fusion/common/rnn/layer.h"
+#include "kernels/fusion/common/rnn/passes.h"
 
 namespace seqfuse::cpu {
 namespace {
@@ -56,7 +57,16 @@ void RunRnn(Context& context, const rnn::Problem& problem) {
   Backend backend{context};
   DispatchFloating(problem.dtype, [&](auto type) {
     using T = decltype(type);
-    rnn::Layer<Backend, T, AccumulatorOf<T>>(backend, problem).Run();
+    using Acc = AccumulatorOf<T>;
+    const auto forward = [&](const rnn::Problem& p) {
+      rnn::Layer<Backend, Acc, Acc> layer(backend, p);
+      rnn::IsLoneStep(p) ? layer.Decode() : layer.Forward();
+    };
+    rnn::RunWithSaved(context, problem, [&](const rnn::Problem& p) {
+      if (p.backward) return rnn::Layer<Backend, T, Acc>(backend, p).Backward();
+      if constexpr (sizeof(T) == 2) return rnn::ForwardInFloat32<T>(backend, p, forward);
+      forward(p);
+    });
   });
 }
 

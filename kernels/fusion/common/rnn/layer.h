@@ -33,32 +33,23 @@ class Layer {
     if (p_.projects) weight_ho_ = Operand(p_.weight_ho, r_.output, r_.hidden);
   }
 
-  void Run() {
-    if (IsLoneStep(p_)) return Decode();
-    if (r_.packed_rows) Unpack();
-    p_.backward ? Backward() : Forward();
-  }
-
- private:
-  using Acc = AccumulatorOf<T>;
-
-  void Unpack() {
-    const std::vector<Stretch> stretches = StretchesOf(*p_.packing);
-    int64_t* starts = context_.Workspace<int64_t>(r_.seq_len + r_.batch_size);
-    LayOut(backend_, stretches, starts, starts + r_.seq_len);
-    r_.starts = starts;
-    p_.lengths = {starts + r_.seq_len, /*wide=*/true}, p_.lengths_stride = 1;
-    spans_ = CutIntoSpans(stretches, backend_.CutCost(r_));
-  }
-
   void Forward() {
+    Start(p_.initial_h, r_.cell == Cell::kGru ? p_.initial_h : p_.initial_c);
     r_.y = static_cast<T*>(p_.y.values.data);
     r_.cells = static_cast<T*>(p_.cells.data);
-    Advance(static_cast<T*>(p_.saved.values.data));
+    r_.save = bool(p_.saved);
+    r_.gate_pitch = r_.save ? kSaved * r_.hidden : r_.GateWidth();
+    r_.gates = r_.save ? static_cast<T*>(p_.saved.values.data)
+                       : context_.Workspace<T>(r_.Rows() * r_.gate_pitch);
+    // What x holds in the padding stays in rows that nothing reads.
+    backend_.Gemm(Matrix{r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch},
+                  Sequence<O>(p_.x, p_.input_size, /*copy=*/false), weight_ih_.Transposed());
+    Recur(/*backward=*/false);
     backend_.ForRows(r_.batch_size, r_.hidden,
                      StoreStates<T, O>{r_, p_.final_h, p_.final_c, false});
   }
 
+  // A quicker forward pass, where `IsLoneStep` holds.
   void Decode() {
     const int64_t rows = r_.batch_size, width = r_.GateWidth();
     Acc* input = context_.Workspace<Acc>(rows * width);
@@ -72,25 +63,33 @@ class Layer {
     backend_.ForRows(rows, r_.hidden, LoneStep<Acc>{p_, input, recurrent});
   }
 
-  // `saved` is null if nothing is to be saved.
-  void Advance(T* saved) {
-    Start(p_.initial_h, r_.cell == Cell::kGru ? p_.initial_h : p_.initial_c);
-    r_.save = saved;
-    r_.gate_pitch = saved ? kSaved * r_.hidden : r_.GateWidth();
-    r_.gates = saved;
-    Matrix inputs;
-    if constexpr (sizeof(O) > sizeof(T)) {
-      r_.wide_inputs = context_.Workspace<O>(r_.Rows() * r_.GateWidth());
-      inputs = Dense(r_.wide_inputs, r_.Rows(), r_.GateWidth());
-    } else {
-      if (!saved) r_.gates = context_.Workspace<T>(r_.Rows() * r_.gate_pitch);
-      inputs = {r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch};
+  void Backward() {
+    const int64_t rows = r_.Rows(), hidden = r_.hidden;
+    Start(p_.final_h_grad, p_.final_c_grad);
+    const Matrix saved = Sequence<T>(p_.saved, kSaved * hidden, /*copy=*/!IsAligned(p_.saved));
+    r_.gates = static_cast<T*>(saved.data);
+    r_.gate_pitch = saved.pitch;
+    r_.y_grad = Gradient(p_.y_grad, r_.output);
+    r_.cells_grad = Gradient(p_.cells_grad, hidden);
+    const int64_t grads = kGateGrads * hidden, whole = 16 / sizeof(O);
+    r_.grad_pitch = CeilDiv(grads, whole) * whole;
+    r_.gate_grads = context_.Workspace<O>(rows * r_.grad_pitch);
+    if (r_.grad_pitch > grads)
+      backend_.ForRows(rows, whole, ClearMargins<O>{r_.gate_grads, grads, r_.grad_pitch});
+    if (p_.projects) {
+      r_.output_grads = context_.Workspace<O>(rows * r_.output);
+      r_.unprojected = context_.Workspace<O>(rows * hidden);
     }
-    // What x holds in the padding stays in rows that nothing reads.
-    backend_.Gemm(inputs, Sequence<O>(p_.x, p_.input_size, /*copy=*/false),
-                  weight_ih_.Transposed());
-    Recur(/*backward=*/false);
+    Recur(/*backward=*/true);
+    backend_.ForRows(
+        r_.batch_size, hidden,
+        StoreStates<T, O>{r_, p_.initial_h_grad, p_.initial_c_grad, r_.cell == Cell::kGru});
+    MultiplyOutGrads();
+    if (p_.bias_ih_grad || p_.bias_hh_grad) SumBiasGrads();
   }
+
+ private:
+  using Acc = AccumulatorOf<T>;
 
   // The states pass from span to span in place, since each takes their first rows.
   void Recur(bool backward) {
@@ -113,37 +112,6 @@ class Layer {
     const Context::Scope buffers(context_);
     const auto steps = backward ? StepBackward<Backend, T, O> : StepForward<Backend, T, O>;
     steps(backend_, r, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr, has_initial_h);
-  }
-
-  void Backward() {
-    const int64_t rows = r_.Rows(), hidden = r_.hidden;
-    if (!p_.saved) {  // the forward pass expected no backward pass, so it runs again
-      r_.y = context_.Workspace<T>(rows * r_.output);
-      Advance(context_.Workspace<T>(rows * kSaved * hidden));
-    }
-    Start(p_.final_h_grad, p_.final_c_grad);
-    if (p_.saved) {
-      const Matrix saved = Sequence<T>(p_.saved, kSaved * hidden, /*copy=*/!IsAligned(p_.saved));
-      r_.gates = static_cast<T*>(saved.data);
-      r_.gate_pitch = saved.pitch;
-    }
-    r_.y_grad = Gradient(p_.y_grad, r_.output);
-    r_.cells_grad = Gradient(p_.cells_grad, hidden);
-    const int64_t grads = kGateGrads * hidden, whole = 16 / sizeof(O);
-    r_.grad_pitch = CeilDiv(grads, whole) * whole;
-    r_.gate_grads = context_.Workspace<O>(rows * r_.grad_pitch);
-    if (r_.grad_pitch > grads)
-      backend_.ForRows(rows, whole, ClearMargins<O>{r_.gate_grads, grads, r_.grad_pitch});
-    if (p_.projects) {
-      r_.output_grads = context_.Workspace<O>(rows * r_.output);
-      r_.unprojected = context_.Workspace<O>(rows * hidden);
-    }
-    Recur(/*backward=*/true);
-    backend_.ForRows(
-        r_.batch_size, hidden,
-        StoreStates<T, O>{r_, p_.initial_h_grad, p_.initial_c_grad, r_.cell == Cell::kGru});
-    MultiplyOutGrads();
-    if (p_.bias_ih_grad || p_.bias_hh_grad) SumBiasGrads();
   }
 
   void MultiplyOutGrads() {
@@ -215,6 +183,14 @@ class Layer {
   }
 
   void Start(const View& h, const View& state) {
+    if (r_.packed_rows) {
+      const std::vector<Stretch> stretches = StretchesOf(*p_.packing);
+      int64_t* starts = context_.Workspace<int64_t>(r_.seq_len + r_.batch_size);
+      LayOut(backend_, stretches, starts, starts + r_.seq_len);
+      r_.starts = starts;
+      p_.lengths = {starts + r_.seq_len, /*wide=*/true}, p_.lengths_stride = 1;
+      spans_ = CutIntoSpans(stretches, backend_.CutCost(r_));
+    }
     backend_.ForRows(
         r_.batch_size + 1, r_.GateWidth(),
         LoadStates<T, O>{r_, p_.lengths, p_.lengths_stride, h, state, p_.bias_ih, p_.bias_hh});

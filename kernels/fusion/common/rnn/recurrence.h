@@ -35,9 +35,8 @@ struct Recurrence : Sizes {
   T* gates;
   int64_t gate_pitch;
   bool save;
-  O* wide_inputs;  // [rows, gates, hidden]: W x instead, where O is wider than T, as on the CPU
-  T* y;            // [rows, output]
-  T* cells;        // [rows, hidden], or null
+  T* y;      // [rows, output]
+  T* cells;  // [rows, hidden], or null
 
   Tokens<T> y_grad, cells_grad;
   O* gate_grads;  // each row starts with [kGateGrads, hidden]
@@ -59,7 +58,6 @@ struct Recurrence : Sizes {
       rows = rows ? rows + first_row * pitch : rows;
     };
     skip(gates, gate_pitch), skip(y, output), skip(cells, hidden), skip(gate_grads, grad_pitch);
-    skip(wide_inputs, GateWidth());
     skip(output_grads, output), skip(unprojected, hidden);
     for (Tokens<T>* tokens : {&y_grad, &cells_grad})
       skip(tokens->data, tokens->time_stride), tokens->time_stride *= batch_size;

@@ -75,12 +75,11 @@ struct StepCells {
     const Acc *bias_ih = s.biases, *bias_hh = s.biases + s.GateWidth();
     Acc *product = s.product + batch * s.GateWidth(), *state = s.state + batch * hidden;
     T* gates = s.gates + row * s.gate_pitch;
-    const O* wide_inputs = s.wide_inputs + row * s.GateWidth();
     loop(hidden, [=](int64_t unit) {
       Acc input[4], recurrent[4], saved[kSaved];
       for (int gate = 0; gate < GatesOf(kCell); ++gate) {
         const int64_t at = gate * hidden + unit;
-        input[gate] = (sizeof(O) > sizeof(T) ? Acc(wide_inputs[at]) : Acc(gates[at])) + bias_ih[at];
+        input[gate] = Acc(gates[at]) + bias_ih[at];
         recurrent[gate] = product[at] + bias_hh[at];
       }
       product[unit] = CellForward(kCell, input, recurrent, state[unit], saved);

@@ -3,6 +3,7 @@
 #include "kernels/funcs/core/gpu_runtime.h"
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/common/rnn/layer.h"
+#include "kernels/fusion/common/rnn/passes.h"
 #include "kernels/fusion/common/rnn/path.h"
 #include "kernels/fusion/gpu/rnn/choice.h"
 #include "kernels/fusion/gpu/rnn/common/launch.h"
@@ -135,19 +136,8 @@ struct Launcher {
   }
 };
 
-template <Precision kPrecision>
-struct Backend {
+struct RowRunner {
   Context& context;
-  gpu::Gemm Gemm;
-
-  Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
-
-  Matrix Share(const Matrix& b, int64_t rows) { return Gemm.Share(b, rows); }
-
-  // A span's launches take as long as about 2^30 multiply-adds, and pass over the weights.
-  int64_t CutCost(const rnn::Sizes& sizes) const {
-    return std::clamp<int64_t>((1 << 30) / (sizes.GateWidth() * sizes.hidden), 256, 4096);
-  }
 
   // With many rows a thread takes several columns, which spreads the cost of finding its row.
   template <typename Task>
@@ -157,6 +147,20 @@ struct Backend {
     const int across = std::min(NextPowerOfTwo(threads), kRowThreads), down = kRowThreads / across;
     const dim3 grid(std::min<int64_t>(CeilDiv(rows, down), 1 << 20), CeilDiv(threads, across));
     Launch(context, RunRows<Task>, {grid, dim3(across, down)}, rows, task);
+  }
+};
+
+template <Precision kPrecision>
+struct Backend : RowRunner {
+  gpu::Gemm Gemm;
+
+  Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
+
+  Matrix Share(const Matrix& b, int64_t rows) { return Gemm.Share(b, rows); }
+
+  // A span's launches take as long as about 2^30 multiply-adds, and pass over the weights.
+  int64_t CutCost(const rnn::Sizes& sizes) const {
+    return std::clamp<int64_t>((1 << 30) / (sizes.GateWidth() * sizes.hidden), 256, 4096);
   }
 
   template <typename T, typename O>
@@ -184,8 +188,23 @@ void RunLayer(Context& context, const rnn::Problem& problem) {
   const int mebibytes = size < (1 << 20)                                ? 4
                         : problem.backward && tf32 && size >= (1 << 23) ? 32
                                                                         : 8;
-  Backend<kPrecision> backend{context, {context, tf32, size_t(mebibytes) << 20}};
-  rnn::Layer<Backend<kPrecision>, T, O>(backend, problem).Run();
+  Backend<kPrecision> backend{{context}, {context, tf32, size_t(mebibytes) << 20}};
+  rnn::Layer<Backend<kPrecision>, T, O> layer(backend, problem);
+  problem.backward ? layer.Backward() : rnn::IsLoneStep(problem) ? layer.Decode() : layer.Forward();
+}
+
+// Float32 products take about twice as long, so only small LSTMs get them. A few steps, or a GRU's
+// bounded state, sum too little rounding to need them.
+template <typename T, Precision kPrecision>
+void RunHalfLayer(Context& context, const rnn::Problem& problem) {
+  const rnn::Sizes& sizes = problem.sizes;
+  if (problem.backward || sizes.cell == rnn::Cell::kGru || sizes.hidden >= 128 ||
+      sizes.seq_len <= 32)
+    return RunLayer<T, T, kPrecision>(context, problem);
+  RowRunner rows{context};
+  rnn::ForwardInFloat32<T>(rows, problem, [&](const rnn::Problem& p) {
+    RunLayer<float, float, Precision::kFloat32>(context, p);
+  });
 }
 
 void RejectFloat64(DType dtype) {
@@ -193,8 +212,7 @@ void RejectFloat64(DType dtype) {
   throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
 }
 
-void RunRnn(Context& context, const rnn::Problem& problem) {
-  RejectFloat64(problem.dtype);
+void RunPass(Context& context, const rnn::Problem& problem) {
   if (rnn::IsLoneStep(problem) && ForcedRnnPath().empty() && token::Run(context, problem)) return;
   switch (problem.precision) {
     case Precision::kFloat32:
@@ -202,12 +220,17 @@ void RunRnn(Context& context, const rnn::Problem& problem) {
     case Precision::kTf32:
       return RunLayer<float, float, Precision::kTf32>(context, problem);
     case Precision::kFloat16:
-      return RunLayer<Float16, Float16, Precision::kFloat16>(context, problem);
+      return RunHalfLayer<Float16, Precision::kFloat16>(context, problem);
     case Precision::kBFloat16:
       return problem.dtype == DType::kFloat32
                  ? RunLayer<float, BFloat16, Precision::kBFloat16>(context, problem)
-                 : RunLayer<BFloat16, BFloat16, Precision::kBFloat16>(context, problem);
+                 : RunHalfLayer<BFloat16, Precision::kBFloat16>(context, problem);
   }
+}
+
+void RunRnn(Context& context, const rnn::Problem& problem) {
+  RejectFloat64(problem.dtype);
+  rnn::RunWithSaved(context, problem, [&](const rnn::Problem& p) { RunPass(context, p); });
 }
 
 }  // namespace
