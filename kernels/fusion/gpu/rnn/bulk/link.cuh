@@ -79,18 +79,15 @@ class BulkLink {
 
   __device__ void ReceiveShares(int round, int chunk, bool, float (&sums)[kCount]) const {
     const uint32_t* from = memory_.Mailbox(chunk, blockIdx.x, 0) + thread_ * kCount;
-    uint32_t words[kTeam][kCount];
-    for (int retries = 0;; CountRetry(retries)) {
-      uint32_t stale = 0;
+    uint32_t words[kTeam * kCount];
+    persistent::PollWords(words, round, [&] {
 #pragma unroll
       for (int sender = 0; sender < kTeam; ++sender)
-        persistent::LoadWords(from + sender * kRows * kUnits, words[sender]);
-      for (int at = 0; at < kTeam * kCount; ++at) stale |= words[at / kCount][at % kCount] ^ round;
-      if (!__any_sync(~0u, stale & 1)) break;
-    }
+        persistent::LoadWords<kCount>(from + sender * kRows * kUnits, words + sender * kCount);
+    });
 #pragma unroll
     for (int at = 0; at < kTeam * kCount; ++at)
-      sums[at % kCount] += __uint_as_float(words[at / kCount][at % kCount] & ~1u);
+      sums[at % kCount] += __uint_as_float(words[at] & ~1u);
   }
 
  private:

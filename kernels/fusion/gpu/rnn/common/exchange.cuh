@@ -8,6 +8,7 @@
 #pragma once
 
 #include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/gpu/rnn/common/launch.h"
 
@@ -47,7 +48,7 @@ __device__ __forceinline__ void StoreWords(void* to, const uint32_t (&words)[kCo
 }
 
 template <int kCount>
-__device__ __forceinline__ void LoadWords(const void* from, uint32_t (&words)[kCount]) {
+__device__ __forceinline__ void LoadWords(const void* from, uint32_t* words) {
   if constexpr (kCount == 2) {
     asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
                  : "=r"(words[0]), "=r"(words[1])
@@ -64,6 +65,33 @@ __device__ __forceinline__ uint32_t EitherDiffers(uint32_t a, uint32_t b, uint32
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0x7e;" : "=r"(result) : "r"(a), "r"(b), "r"(tag));
   return result;
+}
+
+// A whole warp calls `load()`, which fills `words`, until all of them have the tag.
+template <int kCount, typename Load>
+__device__ __forceinline__ void PollWords(uint32_t (&words)[kCount], uint32_t tag,
+                                          const Load& load) {
+  for (int retries = 0;; CountRetry(retries)) {
+    load();
+    uint32_t stale = 0;
+    for (const uint32_t word : words) stale |= word ^ tag;
+    if (!__any_sync(~0u, stale & 1)) break;
+  }
+}
+
+// The same for tiles that have been requested already. The lowest bit of `mismatch(i)` marks a
+// stale one, and `load_if(stale, i)` requests it again.
+template <int kTiles, typename Mismatch, typename LoadIf>
+__device__ __forceinline__ void PollTiles(const Mismatch& mismatch, const LoadIf& load_if) {
+  for (int retries = 0;; CountRetry(retries)) {
+    uint32_t stale = 0;
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) stale |= mismatch(i);
+    asm volatile("" : "+r"(stale));
+    if (!__any_sync(~0u, stale & 1)) break;
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) load_if(mismatch(i) & 1, i);
+  }
 }
 
 // Rounds away the mantissa's bits up to number kBit. NaN and infinity stay what they are.
@@ -142,13 +170,21 @@ struct Vector {
     return {tag, kHalf ? 0 : tag, kHalf ? 0 : tag, tag};
   }
 
-  // An aligned load of 16 bytes is one access, so it never sees half of an 8-byte word.
+  // PTX keeps only each element of a vector whole, so the elements are as wide as the stores.
   __device__ static void LoadIf(bool wanted, const uint4* from, uint4& words) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, "
-        "[%4]; }"
-        : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-        : "l"(from), "r"(int{wanted}));
+#define SEQFUSE_LOAD(code)                                                  \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;" code "}"             \
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) \
+               : "l"(from), "r"(int{wanted}))
+    if constexpr (kHalf) {
+      SEQFUSE_LOAD(
+          ".reg .b64 a, b; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3};"
+          "@p ld.relaxed.gpu.global.v2.b64 {a, b}, [%4];"
+          "mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b;");
+    } else {
+      SEQFUSE_LOAD("@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];");
+    }
+#undef SEQFUSE_LOAD
   }
 
   // The result's lowest bit is set if any tag is wrong.

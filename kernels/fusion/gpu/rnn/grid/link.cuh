@@ -82,15 +82,11 @@ class GridLink {
     const uint32_t tag = round & 1;
     uint32_t words[4 * kCount];
     for (uint32_t& word : words) word = tag;
-    for (int retries = 0;; CountRetry(retries)) {
-      uint32_t stale = 0;
+    PollWords(words, tag, [&] {
 #pragma unroll
-      for (int at = 0; at < 4 * kCount; ++at) {
+      for (int at = 0; at < 4 * kCount; ++at)
         LoadWordIf(wanted & (at < 3 * kCount || gates_ == 4), from + at * kCellThreads, words[at]);
-      }
-      for (uint32_t word : words) stale |= word ^ tag;
-      if (!__any_sync(~0u, stale & 1)) break;
-    }
+    });
 #pragma unroll
     for (int at = 0; at < 4 * kCount; ++at) sums[at % kCount] += __uint_as_float(words[at] & ~1u);
   }

@@ -123,18 +123,9 @@ class ProductWarp {
   __device__ void MultiplyWindow(const Source& source, int first, float (&sums)[kColumnTiles][4],
                                  const Weights& weights) {
     const uint4* tiles = source.tiles + first * kProductThreads;
-    for (int retries = 0;; CountRetry(retries)) {
-      uint32_t mismatch = 0;
-#pragma unroll
-      for (int i = 0; i < kWindow; ++i) mismatch |= Tiles::Mismatch(window_[i], source.tag);
-      asm volatile("" : "+r"(mismatch));
-      if (!__any_sync(~0u, mismatch & 1)) break;
-#pragma unroll
-      for (int i = 0; i < kWindow; ++i) {
-        Tiles::LoadIf(Tiles::Mismatch(window_[i], source.tag) & 1, tiles + i * kProductThreads,
-                      window_[i]);
-      }
-    }
+    PollTiles<kWindow>(
+        [&](int i) { return Tiles::Mismatch(window_[i], source.tag); },
+        [&](bool stale, int i) { Tiles::LoadIf(stale, tiles + i * kProductThreads, window_[i]); });
 #pragma unroll
     for (int i = 0; i < kWindow; ++i) {
       if (i > 0 && i % 2 == 0 && first + i >= plan_.warp_tiles) break;

@@ -104,14 +104,11 @@ class SlimLink {
       for (int i = 0; i < kTeam; ++i) words[i] = Memory::Shared().mail[mails_ % 2][i][thread_];
     } else {
       const uint32_t* from = Mailbox(blockIdx.x);
-      for (int retries = 0;; CountRetry(retries)) {
-        uint32_t stale = 0;
+      persistent::PollWords(words, TagOf(mails_), [&] {
 #pragma unroll
         for (int i = 0; i < kTeam; ++i)
           persistent::LoadWordIf(true, from + i * kCellThreads, words[i] = 0);
-        for (const uint32_t word : words) stale |= word ^ TagOf(mails_);
-        if (!__any_sync(~0u, stale & 1)) break;
-      }
+      });
     }
     const auto share = [&](int i) { return __uint_as_float(words[i] & ~1u); };
     sums[0] = (share(0) + share(1)) + (share(2) + share(3));

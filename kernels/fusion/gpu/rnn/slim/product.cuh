@@ -95,25 +95,15 @@ class ProductWarp {
         wanted, source + (tile + 1 < kTiles ? tile * kProductThreads : last_), window_[tile]);
   }
 
-  __device__ __forceinline__ uint32_t Mismatch(int tile, uint32_t tag) const {
-    return persistent::EitherDiffers(window_[tile].x, window_[tile].z, tag);
-  }
-
   __device__ __forceinline__ void RequestIf(bool wanted, const uint4* source) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) LoadIf(wanted, source, tile);
   }
 
   __device__ __forceinline__ void Wait(const uint4* source, uint32_t tag) {
-    for (int retries = 0;; CountRetry(retries)) {
-      uint32_t mismatch = 0;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) mismatch |= Mismatch(tile, tag);
-      asm volatile("" : "+r"(mismatch));
-      if (!__any_sync(~0u, mismatch & 1)) break;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) LoadIf(Mismatch(tile, tag) & 1, source, tile);
-    }
+    persistent::PollTiles<kTiles>(
+        [&](int i) { return persistent::EitherDiffers(window_[i].x, window_[i].z, tag); },
+        [&](bool stale, int i) { LoadIf(stale, source, i); });
   }
 
   // As in exchange.cuh, every word passes through an instruction.
