@@ -193,7 +193,7 @@ void RunLayer(Context& context, const rnn::Problem& problem) {
   problem.backward ? layer.Backward() : rnn::IsLoneStep(problem) ? layer.Decode() : layer.Forward();
 }
 
-// Float32 products take about twice as long, so only small LSTMs get them. A few steps, or a GRU's
+// Float32 products take over twice as long, so only small LSTMs get them. A few steps, or a GRU's
 // bounded state, sum too little rounding to need them.
 template <typename T, Precision kPrecision>
 void RunHalfLayer(Context& context, const rnn::Problem& problem) {
