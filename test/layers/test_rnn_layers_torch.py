@@ -115,11 +115,12 @@ def test_packed_batches_equal_pytorchs(eager, cell, proj_size, fallback):
         ("slim", "bfloat16", "tf32", 650),
         ("bulk", "float32", "tf32", 650),
         ("stepwise", "float16", "tf32", 650),
-        ("persistent", "float32", "fp32", 1301),
+        ("wide", "float32", "fp32", 1301),
     ],
 )
 def test_each_kernel_on_a_packed_batch(eager, cell, path, dtype, precision, hidden, monkeypatch):
-    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    rnn_cases.require_h100()
+    rnn_cases.force_kernel(monkeypatch, path)
     options = {"device": "cuda", "dtype": getattr(torch, dtype)}
     ours, theirs = pair(cell, 130, hidden, bidirectional=True, precision=precision, **options)
     lengths = SKEWED[-20:] if precision == "fp32" else SKEWED

@@ -1,14 +1,41 @@
 """What the tests of fused_lstm and fused_gru share."""
 
 import numpy as np
+import pytest
 from op_test import TOLERANCES, Case, normal, scattered
+
+import seqfuse
 
 GATES = {"lstm": 4, "gru": 3}
 PRECISION_TOLERANCES = {"fp32": TOLERANCES["float32"], "tf32": 2e-3, "bf16": TOLERANCES["bfloat16"]}
 BIASES = ("bias_ih", "bias_hh")
 STATES = {"lstm": ("initial_h", "initial_c"), "gru": ("initial_h",)}
+HOPPER_KERNELS = ("cluster", "slim", "bulk")  # which have no "fp32" mode
+HIDDEN_SIZES = {  # of the random cases, by the kernel that they must fit
+    None: [5, 8, 17, 33, 64, 100, 150],
+    "cluster": [6, 8, 18, 34, 64, 100, 150],
+    "bulk": [6, 8, 18, 34, 64, 100, 150],
+    "slim": [257, 300, 333],
+}
 
 _random = np.random.default_rng(3)
+
+
+def force_kernel(monkeypatch: pytest.MonkeyPatch, kernel: str) -> None:
+    """Makes every call that `kernel` does not fit raise. Skips a Hopper kernel that is absent."""
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", kernel)
+    if kernel in HOPPER_KERNELS:
+        try:
+            seqfuse.rnn_path("lstm", 1, 320)
+        except ValueError:
+            pytest.skip(f"the {kernel} kernel needs Hopper, and a build for it")
+
+
+def require_h100() -> None:
+    import torch
+
+    if torch.cuda.get_device_properties(0).multi_processor_count < 132:
+        pytest.skip("these sizes are promised for an H100")
 
 
 def make_case(cell, sizes, optional=None, lengths=None, proj_size=0, random=_random, **attrs):
@@ -30,7 +57,9 @@ def make_case(cell, sizes, optional=None, lengths=None, proj_size=0, random=_ran
     return Case({"x": x.swapaxes(0, 1).copy() if attrs.get("time_major") else x, **inputs}, attrs)
 
 
-def random_case(cell, random):
+def random_case(cell, random, kernel=None):
+    """With a `kernel`, the case fits that one."""
+
     def chance(probability):
         return random.random() < probability
 
@@ -38,7 +67,11 @@ def random_case(cell, random):
         random.choice([0, 1, 2, 3, 17, 37, 150], p=[0.03, 0.2, 0.17, 0.2, 0.2, 0.1, 0.1])
     )
     seq_len = int(random.choice([0, 1, 2, 5, 11], p=[0.04, 0.16, 0.2, 0.3, 0.3]))
-    hidden = int(random.choice([5, 8, 17, 33, 64, 100, 150]))
+    hidden = int(random.choice(HIDDEN_SIZES.get(kernel, HIDDEN_SIZES[None])))
+    precisions = ["tf32", "bf16"] if kernel in HOPPER_KERNELS else list(PRECISION_TOLERANCES)
+    if kernel == "wide":
+        batch_size, precisions = min(batch_size, 64), ["fp32"]
+    projects = cell == "lstm" and kernel in (None, "stepwise")
     names = [name for name in (*BIASES, *STATES[cell]) if chance(0.7)]
     lengths = random.integers(0, seq_len + 1, batch_size).astype(random.choice(["int32", "int64"]))
     case = make_case(
@@ -46,11 +79,11 @@ def random_case(cell, random):
         (batch_size, seq_len, int(random.choice([4, 7, 32])), hidden),
         names,
         lengths if chance(0.5) else None,
-        proj_size=4 if cell == "lstm" and chance(0.15) else 0,
+        proj_size=4 if projects and chance(0.15) else 0,
         random=random,
         reverse=chance(0.5),
         time_major=chance(0.5),
-        precision=str(random.choice(list(PRECISION_TOLERANCES))),
+        precision=str(random.choice(precisions)),
         save=chance(0.8),
         **({"return_cells": chance(0.5)} if cell == "lstm" else {}),
     )

@@ -2,16 +2,21 @@
 
 import functools
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import rnn_cases
 from op_test import DTYPES, GPU_DTYPES, OpTest, assert_close, widened
 from reference import rnn
-from rnn_cases import make_case
+from rnn_cases import force_kernel, make_case, require_h100
 from runners import kernels_in_paddle_and_torch
 
 MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h", 1], "float32")
+each_kernel = pytest.mark.parametrize(
+    ("path", "dtype"),
+    [*product(["stepwise", "cluster", "grid", "slim", "bulk"], GPU_DTYPES), ("wide", "float32")],
+)
 
 
 class RnnTest(OpTest):
@@ -21,11 +26,32 @@ class RnnTest(OpTest):
     tolerance = staticmethod(rnn_cases.tolerance)
 
     @pytest.mark.runners(devices=["gpu"])
-    @pytest.mark.parametrize("dtype", gpu_dtypes)
-    @pytest.mark.parametrize("path", ["stepwise", "grid", "slim", "bulk"])
+    @each_kernel
     def test_the_other_paths(self, eager, path, dtype, monkeypatch):
-        monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+        force_kernel(monkeypatch, path)
+        monkeypatch.setattr(self, "random_case", functools.partial(self.random_case, kernel=path))
         self.test_random_cases(eager, dtype)
+
+    @pytest.mark.runners(devices=["gpu"])
+    @each_kernel
+    def test_each_kernel_repeats_bit_for_bit(self, eager, path, dtype, monkeypatch):
+        force_kernel(monkeypatch, path)
+        cell, lengths = self.op.removeprefix("fused_"), 7 - np.arange(37) % 8
+        precision = "fp32" if path == "wide" else "tf32"
+        case = make_case(cell, (37, 7, 8, 300), None, lengths, precision=precision)
+        self.check_twice(eager, dtype, case)
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+    def test_half_results_repeat_bit_for_bit(self, eager, dtype):
+        cell = self.op.removeprefix("fused_")
+        one_token, many = (make_case(cell, (3, seq_len, 8, 24)) for seq_len in (1, 40))
+        for case in (*self.cases.values(), one_token, many):
+            self.check_twice(eager, dtype, case)
+
+    def check_twice(self, eager, dtype, case):
+        """Each eager run also checks that the inputs are unchanged."""
+        first, second = (self.check(eager, dtype, case) for _ in range(2))
+        assert [x.tobytes() for x in first] == [x.tobytes() for x in second]
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
     def test_float32_weights_beside_half_inputs(self, eager, dtype):
@@ -139,10 +165,7 @@ def test_a_small_half_lstm_that_runs_forward_in_float32(eager, dtype, options):
 def test_large_layers_run_persistently(
     eager, cell, dtype, precision, batch_size, hidden, monkeypatch
 ):
-    import torch
-
-    if torch.cuda.get_device_properties(0).multi_processor_count < 132:
-        pytest.skip("these sizes are promised for an H100")
+    require_h100()
     monkeypatch.setenv("SEQFUSE_RNN_PATH", "persistent")
     lengths = 6 - np.arange(batch_size) % 7
     case = make_case(
@@ -153,15 +176,21 @@ def test_large_layers_run_persistently(
 
 @each_cell
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize("path", ["cluster", "grid", "slim", "bulk"])
 @pytest.mark.parametrize(
-    ("dtype", "precision", "batch_size", "hidden"),
-    [("float32", "tf32", 75, 500), ("float32", "bf16", 900, 200), ("float16", "tf32", 130, 1150)],
+    ("path", "dtype", "precision", "batch_size", "hidden"),
+    [
+        *[(path, "float32", "tf32", 75, 500) for path in ("cluster", "grid", "slim", "bulk")],
+        *[(path, "float32", "bf16", 900, 300) for path in ("grid", "slim", "bulk")],
+        *[(path, "float16", "tf32", 130, 1150) for path in ("grid", "slim", "bulk")],
+        ("cluster", "float32", "bf16", 300, 200),
+        ("cluster", "float16", "tf32", 130, 400),
+    ],
 )
 def test_each_kernel_with_several_chunks(
     eager, cell, path, dtype, precision, batch_size, hidden, monkeypatch
 ):
-    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    require_h100()
+    force_kernel(monkeypatch, path)
     lengths = 5 - np.arange(batch_size) % 6
     case = make_case(cell, (batch_size, 5, 8, hidden), None, lengths, precision=precision)
     TESTS[cell].check(eager, dtype, case)
@@ -180,7 +209,8 @@ def test_each_kernel_with_several_chunks(
     ],
 )
 def test_each_width_of_the_slim_kernel(eager, cell, dtype, batch_size, hidden, monkeypatch):
-    monkeypatch.setenv("SEQFUSE_RNN_PATH", "slim")
+    require_h100()
+    force_kernel(monkeypatch, "slim")
     lengths = 9 - np.arange(batch_size) % 10
     TESTS[cell].check(eager, dtype, make_case(cell, (batch_size, 9, 8, hidden), None, lengths))
 
@@ -190,11 +220,23 @@ def test_each_width_of_the_slim_kernel(eager, cell, dtype, batch_size, hidden, m
 @pytest.mark.parametrize("path", ["cluster", "grid", "slim", "bulk"])
 def test_tf32_has_more_range_than_float16(eager, cell, path, monkeypatch):
     """One row starts from a huge h, which tiny weights bring down. The others lose nothing."""
-    monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
+    force_kernel(monkeypatch, path)
     case = make_case(cell, (3, 4, 8, 320))
     case.inputs["initial_h"][1] *= 1e12
     case.inputs["weight_hh"] *= 1e-12
     TESTS[cell].check(eager, "float32", case)
+
+
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize("path", ["cluster", "slim", "bulk", "wide", "token"])
+def test_only_a_test_insists_on_its_kernel(eager, path, monkeypatch):
+    case = make_case("gru", (2, 5, 4, 7), precision="tf32")
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", path)
+    with pytest.raises(ValueError, match=f"SEQFUSE_TEST_PATH is '{path}', but this GPU has no"):
+        TESTS["gru"].check(eager, "float32", case)
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")  # a scan's
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", path if path in rnn_cases.HOPPER_KERNELS else "")
+    TESTS["gru"].check(eager, "float32", case)
 
 
 @each_cell
@@ -230,11 +272,15 @@ def test_an_infinite_input_saturates_one_tokens_gates(eager, cell, optional, dty
         ("float32", 1, 129, 301),
         ("float32", 33, 300, 650),
         ("bfloat16", 64, 258, 1150),
-        ("float16", 128, 512, 1096),
+        ("float16", 128, 516, 1096),
         ("bfloat16", 17, 4, 1604),
     ],
 )
-def test_one_token_in_a_wide_layer(eager, cell, optional, dtype, batch_size, input_size, hidden):
+def test_one_token_in_a_wide_layer(
+    eager, cell, optional, dtype, batch_size, input_size, hidden, monkeypatch
+):
+    require_h100()
+    force_kernel(monkeypatch, "token")
     for precision in ("tf32", "fp32") if dtype == "float32" else ("tf32",):
         case = make_case(cell, (batch_size, 1, input_size, hidden), optional, precision=precision)
         TESTS[cell].check(eager, dtype, case)

@@ -190,7 +190,10 @@ void RunLayer(Context& context, const rnn::Problem& problem) {
                                                                         : 8;
   Backend<kPrecision> backend{{context}, {context, tf32, size_t(mebibytes) << 20}};
   rnn::Layer<Backend<kPrecision>, T, O> layer(backend, problem);
-  problem.backward ? layer.Backward() : rnn::IsLoneStep(problem) ? layer.Decode() : layer.Forward();
+  if (problem.backward) return layer.Backward();
+  const std::string_view forced = ForcedRnnPath::Get().name;
+  if (rnn::IsLoneStep(problem) && (forced.empty() || forced == "stepwise")) return layer.Decode();
+  layer.Forward();
 }
 
 // Float32 products take over twice as long, so only small LSTMs get them. A few steps, or a GRU's
@@ -213,7 +216,12 @@ void RejectFloat64(DType dtype) {
 }
 
 void RunPass(Context& context, const rnn::Problem& problem) {
-  if (rnn::IsLoneStep(problem) && ForcedRnnPath().empty() && token::Run(context, problem)) return;
+  const ForcedRnnPath forced = ForcedRnnPath::Get();
+  if (forced.name.empty() || forced.name == "token") {
+    if (rnn::IsLoneStep(problem) && token::Run(context, problem)) return;
+    if (forced.by_test && !problem.backward)
+      throw forced.DoesNotFit(problem.sizes, problem.projects);
+  }
   switch (problem.precision) {
     case Precision::kFloat32:
       return RunLayer<float, float, Precision::kFloat32>(context, problem);
