@@ -123,7 +123,10 @@ def test_each_kernel_on_a_packed_batch(eager, cell, path, dtype, precision, hidd
     rnn_cases.force_kernel(monkeypatch, path)
     options = {"device": "cuda", "dtype": getattr(torch, dtype)}
     ours, theirs = pair(cell, 130, hidden, bidirectional=True, precision=precision, **options)
-    lengths = SKEWED[-20:] if precision == "fp32" else SKEWED
+    # Just skewed enough for CutCost to make two spans. racecheck's use of the host's memory grows
+    # with a launch's steps, so they are few.
+    pairs, longest = (94, 24) if hidden < 650 else (44, 12) if hidden == 650 else (14, 12)
+    lengths = [1, 2] * pairs + [3, 7, 8, longest]
     x, h, c = (
         torch.randn(outer, len(lengths), inner, **options, requires_grad=True)
         for outer, inner in [(max(lengths), 130), (2, hidden), (2, hidden)]
