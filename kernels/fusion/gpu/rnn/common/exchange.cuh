@@ -170,7 +170,8 @@ struct Vector {
     return {tag, kHalf ? 0 : tag, kHalf ? 0 : tag, tag};
   }
 
-  // PTX keeps only each element of a vector whole, so the elements are as wide as the stores.
+  // PTX keeps only each element of a vector whole, so the elements are as wide as the stores. ptxas
+  // turns the branch into a predicate. Around a predicated load it would keep the moves.
   __device__ static void LoadIf(bool wanted, const uint4* from, uint4& words) {
 #define SEQFUSE_LOAD(code)                                                  \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;" code "}"             \
@@ -178,9 +179,8 @@ struct Vector {
                : "l"(from), "r"(int{wanted}))
     if constexpr (kHalf) {
       SEQFUSE_LOAD(
-          ".reg .b64 a, b; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3};"
-          "@p ld.relaxed.gpu.global.v2.b64 {a, b}, [%4];"
-          "mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b;");
+          ".reg .b64 a, b; @!p bra SKIP; ld.relaxed.gpu.global.v2.b64 {a, b}, [%4];"
+          "mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; SKIP:");
     } else {
       SEQFUSE_LOAD("@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];");
     }
