@@ -19,7 +19,7 @@ constexpr size_t kWorkspaceAlignment = 256;
 // Hopper's quick kernels need rows of whole, aligned 16 bytes. Copies repay that once the product
 // has this many terms, and no side is short. The result passes through a buffer that stays in L2.
 constexpr int64_t kTermsForCopies = int64_t{1} << 28, kFewRows = 32, kShortSide = 128,
-                  kPassingBytes = 24 << 20;
+                  kStagingBytes = 24 << 20;
 // Its TF32 kernels are up to twice as quick if b's columns are dense. That repays a transposing
 // copy from these sizes on.
 constexpr int64_t kTermsForTransposing = int64_t{1} << 32, kRowsForTransposing = 1536;
@@ -170,8 +170,9 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
     return inner ? CeilDiv(side, whole) * whole : side;
   };
   const int64_t depth = padded(a.columns, !a.transposed || b.transposed);
-  // A roomy a is padded with its neighbours. They meet b's zeros, or give rows that are left out.
-  const bool widens = a.roomy && (a.transposed ? depth == a.columns : IsAligned(a));
+  // An a with margins is padded with its neighbours. They meet b's zeros, or give rows that are
+  // left out.
+  const bool widens = a.has_margins && (a.transposed ? depth == a.columns : IsAligned(a));
   const int64_t lead = widens ? reinterpret_cast<uintptr_t>(a.data) % 16 / SizeOf(a.dtype) : 0;
   const int64_t end = lead + out.rows;
   const int64_t rows = padded(end, a.transposed), columns = padded(out.columns, true);
@@ -189,14 +190,14 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
   const Matrix right =
       RepaysTransposing(b, rows) ? ByColumns(b, columns) : operand(b, depth, columns);
   if (suits(out, rows, columns)) return Call(out, left, right);
-  const int64_t passes = CeilDiv(rows * columns * SizeOf(out.dtype), kPassingBytes);
+  const int64_t passes = CeilDiv(rows * columns * SizeOf(out.dtype), kStagingBytes);
   const int64_t step = CeilDiv(rows, passes * kShortSide) * kShortSide;
-  const Matrix passing = Resized(out, std::min(step, rows), columns);
+  const Matrix staging = Resized(out, std::min(step, rows), columns);
   for (int64_t first = 0; first < end; first += step) {
     const int64_t count = std::min(step, rows - first);
-    Call(passing.Rows(0, count), left.Rows(first, count), right);
+    Call(staging.Rows(0, count), left.Rows(first, count), right);
     const int64_t from = std::max(first, lead), kept = std::min(first + step, end) - from;
-    Copy(context_, out.Rows(from - lead, kept), passing.Rows(from - first, kept));
+    Copy(context_, out.Rows(from - lead, kept), staging.Rows(from - first, kept));
   }
 }
 

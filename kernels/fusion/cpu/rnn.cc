@@ -60,7 +60,7 @@ void RunRnn(Context& context, const rnn::Problem& problem) {
     using Acc = AccumulatorOf<T>;
     const auto forward = [&](const rnn::Problem& p) {
       rnn::Layer<Backend, Acc, Acc> layer(backend, p);
-      rnn::IsLoneStep(p) ? layer.Decode() : layer.Forward();
+      rnn::IsOneToken(p) ? layer.Decode() : layer.Forward();
     };
     rnn::RunWithSaved(context, problem, [&](const rnn::Problem& p) {
       if (p.backward) return rnn::Layer<Backend, T, Acc>(backend, p).Backward();

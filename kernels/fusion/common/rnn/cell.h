@@ -26,31 +26,32 @@ SEQFUSE_HOST_DEVICE constexpr int RecurrentGrad(Cell cell, int gate) {
   return cell == Cell::kGru && gate == 2 ? 3 : gate;
 }
 
-// A GPU kernel whose products round to 11 bits or fewer may ask for a rough one, which is quicker.
-template <bool kRough, typename Acc>
-SEQFUSE_HOST_DEVICE Acc Squash(Acc x) {
+// A GPU kernel whose products round to 11 bits or fewer may ask for the approximate tanh, which is
+// quicker.
+template <bool kApprox, typename Acc>
+SEQFUSE_HOST_DEVICE Acc TanhOf(Acc x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (kRough) return gpu::TanhApprox(x);
+  if constexpr (kApprox) return gpu::TanhApprox(x);
 #endif
   return Tanh(x);
 }
 
 // Returns h'.
-template <bool kRough = false, typename Acc>
+template <bool kApprox = false, typename Acc>
 SEQFUSE_HOST_DEVICE Acc CellForward(Cell cell, const Acc* input, const Acc* recurrent, Acc& state,
                                     Acc* saved) {
   saved[0] = Sigmoid(input[0] + recurrent[0]);
   saved[1] = Sigmoid(input[1] + recurrent[1]);
   saved[4] = state;
   if (cell == Cell::kGru) {
-    saved[2] = Squash<kRough>(input[2] + saved[0] * recurrent[2]);
+    saved[2] = TanhOf<kApprox>(input[2] + saved[0] * recurrent[2]);
     saved[3] = recurrent[2];
     return state = saved[1] * state + (1 - saved[1]) * saved[2];
   }
-  saved[2] = Squash<kRough>(input[2] + recurrent[2]);
+  saved[2] = TanhOf<kApprox>(input[2] + recurrent[2]);
   saved[3] = Sigmoid(input[3] + recurrent[3]);
   state = saved[1] * state + saved[0] * saved[2];
-  return saved[3] * Squash<kRough>(state);
+  return saved[3] * TanhOf<kApprox>(state);
 }
 
 // A gate's slope depends on its distance from 1, which rounding to a half type would lose. So a
@@ -82,9 +83,9 @@ SEQFUSE_HOST_DEVICE void DecodeSaved(Cell cell, Acc* saved) {
 }
 
 // An LSTM's tanh(c').
-template <bool kRough = false, typename Acc>
-SEQFUSE_HOST_DEVICE Acc SquashedCell(const Acc* saved) {
-  return Squash<kRough>(saved[1] * saved[4] + saved[0] * saved[2]);
+template <bool kApprox = false, typename Acc>
+SEQFUSE_HOST_DEVICE Acc CellTanh(const Acc* saved) {
+  return TanhOf<kApprox>(saved[1] * saved[4] + saved[0] * saved[2]);
 }
 
 // The part of a cell's backward pass that does not depend on the incoming gradients.
@@ -94,16 +95,16 @@ struct CellSlopes {
   Acc gates[kGateGrads];  // from the new state to the gates' sums, but in an LSTM from h' to o's
   Acc kept;               // from the new state to the old one
 
-  template <bool kRough = false>
+  template <bool kApprox = false>
   SEQFUSE_HOST_DEVICE static CellSlopes Of(Cell cell, const Acc* saved) {
     if (cell == Cell::kGru) {
       const Acc r = saved[0], z = saved[1], n = saved[2], to_n = (1 - z) * (1 - n * n);
       return {1, {to_n * r * saved[3] * (1 - r), (saved[4] - n) * z * (1 - z), to_n, to_n * r}, z};
     }
     const Acc i = saved[0], f = saved[1], g = saved[2], o = saved[3],
-              squashed = SquashedCell<kRough>(saved);
-    return {o * (1 - squashed * squashed),
-            {g * i * (1 - i), saved[4] * f * (1 - f), i * (1 - g * g), squashed * o * (1 - o)},
+              cell_tanh = CellTanh<kApprox>(saved);
+    return {o * (1 - cell_tanh * cell_tanh),
+            {g * i * (1 - i), saved[4] * f * (1 - f), i * (1 - g * g), cell_tanh * o * (1 - o)},
             f};
   }
 

@@ -13,7 +13,7 @@
 #include <numeric>
 
 #include "kernels/funcs/core/arithmetic.h"
-#include "kernels/fusion/common/rnn/lone_step.h"
+#include "kernels/fusion/common/rnn/one_token.h"
 #include "kernels/fusion/common/rnn/packing.h"
 #include "kernels/fusion/common/rnn/stepwise.h"
 
@@ -49,7 +49,7 @@ class Layer {
                      StoreStates<T, O>{r_, p_.final_h, p_.final_c, false});
   }
 
-  // A quicker forward pass, where `IsLoneStep` holds.
+  // A quicker forward pass, where `IsOneToken` holds.
   void Decode() {
     const int64_t rows = r_.batch_size, width = r_.GateWidth();
     Acc* input = context_.Workspace<Acc>(rows * width);
@@ -60,7 +60,7 @@ class Layer {
       backend_.Gemm(Dense(recurrent, rows, width), Operand(p_.initial_h, rows, r_.hidden),
                     RecurrentWeight().Transposed());
     }
-    backend_.ForRows(rows, r_.hidden, LoneStep<Acc>{p_, input, recurrent});
+    backend_.ForRows(rows, r_.hidden, OneToken<Acc>{p_, input, recurrent});
   }
 
   void Backward() {
@@ -120,7 +120,7 @@ class Layer {
       return Matrix{to.data, to.dtype, rows, columns, columns};
     };
     Matrix all_grads = Dense(r_.gate_grads, rows, r_.grad_pitch);
-    all_grads.roomy = true;
+    all_grads.has_margins = true;
     const Matrix grads = all_grads.Columns(0, width);
     {
       const Context::Scope copy(context_);

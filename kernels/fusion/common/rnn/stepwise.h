@@ -163,7 +163,7 @@ struct StepCellsBackward {
       for (int gate = 0; gate < GatesOf(kCell); ++gate) {
         operand[gate * hidden + unit] = O(grads[RecurrentGrad(kCell, gate)]);
       }
-      if (kProjects) unprojected[unit] = O(saved[3] * SquashedCell(saved));
+      if (kProjects) unprojected[unit] = O(saved[3] * CellTanh(saved));
     });
   }
 };

@@ -3,7 +3,7 @@
 #include "kernels/funcs/core/options.h"
 #include "kernels/fusion/gpu/rnn/choice.h"
 
-namespace seqfuse::gpu {
+namespace seqfuse::gpu::persistent {
 
 ForcedRnnPath ForcedRnnPath::Get() {
   const Options options = Options::Get();
@@ -47,8 +47,8 @@ RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precisio
     consider("cluster", tf32 ? 1.45 : 1.15,
              cluster::MakePlan(device, precision, batch_size, hidden));
     consider("grid", tf32 ? 1.2 : 1.35,
-             persistent::MakePlan(device, sizes.cell, persistent::ExchangedAs(precision, backward),
-                                  batch_size, hidden));
+             grid::MakePlan(device, sizes.cell, grid::ExchangedAs(precision, backward), batch_size,
+                            hidden));
     consider("slim", tf32 ? 1.7 : 1.4,
              slim::MakePlan(device, precision, batch_size, hidden, backward));
     consider("bulk", tf32 ? 1.65 : 1.3,
@@ -62,4 +62,4 @@ RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precisio
   return choice;
 }
 
-}  // namespace seqfuse::gpu
+}  // namespace seqfuse::gpu::persistent

@@ -7,14 +7,16 @@
 #include "kernels/funcs/core/error.h"
 #include "kernels/fusion/gpu/rnn/bulk/plan.h"
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
 #include "kernels/fusion/gpu/rnn/slim/plan.h"
+#include "kernels/fusion/gpu/rnn/wide/plan.h"
 
-namespace seqfuse::gpu {
+namespace seqfuse::gpu::persistent {
 
 struct Stepwise {};
 
 using RnnChoice =
-    std::variant<Stepwise, cluster::Plan, persistent::Plan, slim::Plan, bulk::Plan, wide::Plan>;
+    std::variant<Stepwise, cluster::Plan, grid::Plan, slim::Plan, bulk::Plan, wide::Plan>;
 
 // A user's SEQFUSE_RNN_PATH picks a kernel wherever it fits. A test's SEQFUSE_TEST_PATH, if it
 // names an RNN kernel, allows no other.
@@ -31,4 +33,4 @@ struct ForcedRnnPath {
 RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision, bool projects,
                     bool backward);
 
-}  // namespace seqfuse::gpu
+}  // namespace seqfuse::gpu::persistent

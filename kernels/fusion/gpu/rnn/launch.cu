@@ -13,7 +13,7 @@
 namespace seqfuse::gpu {
 namespace {
 
-using rnn::Precision;
+using namespace persistent;
 
 constexpr int kRowThreads = 256;
 
@@ -50,8 +50,8 @@ struct Launcher {
       wide::LaunchKernel(context, r, problem.weight_hh, plan, backward);
   }
 
-  void operator()(const persistent::Plan& plan) const {
-    using namespace persistent;
+  void operator()(const grid::Plan& plan) const {
+    using namespace grid;
     const int parts = backward ? rnn::GatesOf(r.cell) : 1;
     const int64_t chunks = plan.groups * plan.chunks,
                   vectors = 2 * chunks * parts * plan.tiles * 32;
@@ -59,8 +59,8 @@ struct Launcher {
     uint4* zeros = Zeros(vectors + mail);
     const uint32_t* largest = Largest();
     const dim3 pieces(plan.blocks, plan.warp_tiles, plan.shape.Pieces());
-    uint2* weights = context.Workspace<uint2>(pieces.x * pieces.y * pieces.z * kProductThreads);
-    Launch(context, PackWeights<T>, {pieces, dim3(kProductThreads)}, Slice(plan.shape.units),
+    uint2* weights = context.Workspace<uint2>(pieces.x * pieces.y * pieces.z * kMmaThreads);
+    Launch(context, PackWeights<T>, {pieces, dim3(kMmaThreads)}, Slice(plan.shape.units),
            plan.shape, largest, weights);
     LaunchKernel<T, O, kPrecision>(context, r, plan,
                                    {weights, largest, zeros, parts, &zeros[vectors].x}, backward);
@@ -69,8 +69,8 @@ struct Launcher {
   void operator()(const cluster::Plan& plan) const {
     using namespace cluster;
     const uint32_t* largest = Largest();
-    uint4* weights = context.Workspace<uint4>(plan.blocks * kWeightVectors * kProductThreads);
-    Launch(context, PackWeights<T>, {dim3(plan.blocks, kWeightVectors), dim3(kProductThreads)},
+    uint4* weights = context.Workspace<uint4>(plan.blocks * kWeightVectors * kMmaThreads);
+    Launch(context, PackWeights<T>, {dim3(plan.blocks, kWeightVectors), dim3(kMmaThreads)},
            Slice(kUnits), kPrecision, largest, weights);
     if constexpr (kPrecision != Precision::kFloat32)
       LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
@@ -83,13 +83,13 @@ struct Launcher {
     buffers.group_bytes = plan.Strips() * buffers.strip_bytes;
     buffers.slot_bytes = plan.groups * buffers.group_bytes;
     const int64_t mail =
-        backward && !plan.clustered ? plan.groups * plan.blocks * sizeof(Fixed::mail) : 0;
+        backward && !plan.clustered ? plan.groups * plan.blocks * sizeof(SharedStorage::mail) : 0;
     buffers.vectors = reinterpret_cast<char*>(Zeros((2 * buffers.slot_bytes + mail) / 16));
     buffers.mailboxes = reinterpret_cast<uint32_t*>(buffers.vectors + 2 * buffers.slot_bytes);
     buffers.largest = Largest();
     const dim3 vectors(plan.blocks, plan.WarpTiles(), kTileVectors);
-    uint4* weights = context.Workspace<uint4>(vectors.x * vectors.y * vectors.z * kProductThreads);
-    Launch(context, PackWeights<T>, {vectors, dim3(kProductThreads)}, Slice(kUnits), kPrecision,
+    uint4* weights = context.Workspace<uint4>(vectors.x * vectors.y * vectors.z * kMmaThreads);
+    Launch(context, PackWeights<T>, {vectors, dim3(kMmaThreads)}, Slice(kUnits), kPrecision,
            buffers.largest, weights);
     buffers.weights = weights;
     if constexpr (kPrecision != Precision::kFloat32)
@@ -103,17 +103,19 @@ struct Launcher {
     const int64_t mail = backward ? chunks * plan.blocks * kTeam * kRows * plan.units / 4 : 0;
     uint4* zeros = Zeros(vectors + mail + chunks * kCounterWords / 4);
     const uint32_t* largest = Largest();
-    const dim3 jobs(plan.blocks, plan.stages, kJobs), pieces(kWeightPanelBytes / sizeof(uint4));
-    uint4* weights = context.Workspace<uint4>(jobs.x * jobs.y * jobs.z * pieces.x);
-    Launch(context, PackWeights<T>, {jobs, pieces}, Slice(plan.units), plan, kPrecision, largest,
-           weights);
+    const dim3 weight_panels(plan.blocks, plan.stages, kWeightPanels),
+        pieces(kWeightPanelBytes / sizeof(uint4));
+    uint4* weights =
+        context.Workspace<uint4>(weight_panels.x * weight_panels.y * weight_panels.z * pieces.x);
+    Launch(context, PackWeights<T>, {weight_panels, pieces}, Slice(plan.units), plan, kPrecision,
+           largest, weights);
     const Buffers buffers{weights, largest, reinterpret_cast<char*>(zeros), &zeros[vectors].x,
                           &zeros[vectors + mail].x};
     if constexpr (kPrecision != Precision::kFloat32)
       LaunchKernel<T, O, kPrecision>(context, r, plan, buffers);
   }
 
-  persistent::WeightSlice<T> Slice(int units) const {
+  WeightSlice<T> Slice(int units) const {
     return {problem.weight_hh, int(r.hidden), rnn::GatesOf(r.cell), units, backward};
   }
 
@@ -129,9 +131,8 @@ struct Launcher {
     uint32_t* largest = context.Workspace<uint32_t>(1 + r.batch_size);
     context.Fill(largest, 0, sizeof(*largest));
     const dim3 block(32, kRowThreads / 32);
-    Launch(context, persistent::FindLargest,
-           {GridOf(CeilDiv(r.GateWidth() + r.batch_size, block.y)), block}, rnn::Sizes(r),
-           problem.weight_hh, problem.initial_h, largest);
+    Launch(context, FindLargest, {GridOf(CeilDiv(r.GateWidth() + r.batch_size, block.y)), block},
+           rnn::Sizes(r), problem.weight_hh, problem.initial_h, largest);
     return largest;
   }
 };
@@ -192,7 +193,7 @@ void RunLayer(Context& context, const rnn::Problem& problem) {
   rnn::Layer<Backend<kPrecision>, T, O> layer(backend, problem);
   if (problem.backward) return layer.Backward();
   const std::string_view forced = ForcedRnnPath::Get().name;
-  if (rnn::IsLoneStep(problem) && (forced.empty() || forced == "stepwise")) return layer.Decode();
+  if (rnn::IsOneToken(problem) && (forced.empty() || forced == "stepwise")) return layer.Decode();
   layer.Forward();
 }
 
@@ -218,7 +219,7 @@ void RejectFloat64(DType dtype) {
 void RunPass(Context& context, const rnn::Problem& problem) {
   const ForcedRnnPath forced = ForcedRnnPath::Get();
   if (forced.name.empty() || forced.name == "token") {
-    if (rnn::IsLoneStep(problem) && token::Run(context, problem)) return;
+    if (rnn::IsOneToken(problem) && token::Run(context, problem)) return;
     if (forced.by_test && !problem.backward)
       throw forced.DoesNotFit(problem.sizes, problem.projects);
   }

@@ -189,7 +189,7 @@ class Lane {
     iterator.at += iterator.step;
   }
 
-  // The head at the cursor. This is faster than loading it at once.
+  // The head at the iterator. This is faster than loading it at once.
   __device__ void Prefetch(const HeadIterator& iterator, bool wanted) const {
     if (wanted & (lane_ % 2 ? Has(1) : Has(0))) PrefetchToL2(iterator.at + lane_ % 2 * gap_);
   }

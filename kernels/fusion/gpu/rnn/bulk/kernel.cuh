@@ -1,6 +1,6 @@
 // The recurrence for a large batch on Hopper, forward and backward. As in grid/kernel.cuh, blocks
 // exchange through L2, and backward a team completes the sums. But a counter announces each vector,
-// the copy engine fetches it, and warpgroups multiply it. That adds latency and doubles throughput.
+// the TMA unit fetches it, and warpgroups multiply it. That adds latency and doubles throughput.
 //
 //   warps 0 to 3    the product
 //   warp 4          fetches the vectors
@@ -15,23 +15,23 @@
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "kernels/fusion/gpu/rnn/bulk/link.cuh"
-#include "kernels/fusion/gpu/rnn/bulk/product.cuh"
+#include "kernels/fusion/gpu/rnn/bulk/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/bulk/mainloop.cuh"
 #endif
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-inline constexpr int kAnnouncers = 3;
-static_assert(2 * kGroupThreads == persistent::kProductThreads, "the cell warps start there");
+inline constexpr int kSignalWarps = 3;
+static_assert(2 * kWarpgroupThreads == kMmaThreads, "the cell warps start there");
 
 template <int kUnits>
-__device__ __forceinline__ void FetchVectors(const Memory<kUnits>& memory, int rounds, int chunks,
-                                             int bytes) {
+__device__ __forceinline__ void LoadVectors(const Memory<kUnits>& memory, int rounds, int chunks,
+                                            int bytes) {
   const Plan& plan = memory.plan;
   const int first = plan.backward ? blockIdx.x % kTeam * plan.stages : 0;
-  Turn turn;
+  PipelineState pipeline;
   for (int round = 0, chunk = 0; round < rounds;) {
     const char* from = memory.Vector(round, chunk) + first * memory.kStageBytes;
     const uint32_t wanted = uint32_t(round + 1) * plan.blocks;  // the counter may wrap
@@ -45,22 +45,22 @@ __device__ __forceinline__ void FetchVectors(const Memory<kUnits>& memory, int r
     }
     asm volatile("fence.proxy.async.global;" ::: "memory");
 #pragma unroll 1
-    for (int stage = 0; stage < plan.stages; ++stage, turn.Advance(plan)) {
-      if (turn.lap > 0) memory.Vacant(turn.slot).Wait(turn.lap - 1);
-      CpAsyncBulk(SharedAddress(DynamicShared()) + turn.slot * memory.kStageBytes,
-                  from + stage * memory.kStageBytes, bytes, memory.Filled(turn.slot));
+    for (int stage = 0; stage < plan.stages; ++stage, pipeline.Advance(plan)) {
+      if (pipeline.phase > 0) memory.EmptyBarrier(pipeline.slot).Wait(pipeline.phase - 1);
+      CpAsyncBulk(SharedAddress(DynamicShared()) + pipeline.slot * memory.kStageBytes,
+                  from + stage * memory.kStageBytes, bytes, memory.FullBarrier(pipeline.slot));
     }
     if (++chunk == chunks) chunk = 0, ++round;
   }
 }
 
 template <int kUnits>
-__device__ __forceinline__ void AnnounceVectors(const Memory<kUnits>& memory, int rounds,
-                                                int chunks, int first) {
+__device__ __forceinline__ void SignalVectors(const Memory<kUnits>& memory, int rounds, int chunks,
+                                              int first) {
   for (int round = 0; round < rounds && first < chunks; ++round) {
 #pragma unroll 1
-    for (int chunk = first; chunk < chunks; chunk += kAnnouncers) {
-      memory.Stored(chunk).Wait(round);
+    for (int chunk = first; chunk < chunks; chunk += kSignalWarps) {
+      memory.StoredBarrier(chunk).Wait(round);
       asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(memory.Counter(chunk))
                    : "memory");
     }
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
            const __grid_constant__ Buffers buffers) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Product = ProductWarps<kPrecision, kUnits, kBackward>;
-  using Link = BulkLink<kPrecision, kUnits, kBackward>;
+  using Product = MmaWarpgroup<kPrecision, kUnits, kBackward>;
+  using Exchange = BulkExchange<kPrecision, kUnits, kBackward>;
   const Memory<kUnits> memory{plan, buffers};
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
@@ -90,13 +90,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else if (warp < 8) {
     SetMaxRegisters<32, false>();
     constexpr int kScaleBytes =
-        kBackward && kPrecision == Precision::kTf32 ? kJobs * kRows * sizeof(float) : 0;
+        kBackward && kPrecision == Precision::kTf32 ? kWeightPanels * kRows * sizeof(float) : 0;
     if (threadIdx.x % 32 > 0) return;
-    warp == 4 ? FetchVectors(memory, r.seq_len, chunks, memory.kScalesAt + kScaleBytes)
-              : AnnounceVectors(memory, r.seq_len, chunks, warp - 5);
+    warp == 4 ? LoadVectors(memory, r.seq_len, chunks, memory.kScalesAt + kScaleBytes)
+              : SignalVectors(memory, r.seq_len, chunks, warp - 5);
   } else {
-    persistent::RunCells<kPrecision, kBackward>(r, Link(memory, chunks), buffers.largest, first,
-                                                rows);
+    RunCells<kPrecision, kBackward>(r, Exchange(memory, chunks), buffers.largest, first, rows);
   }
 #endif
 }
@@ -115,4 +114,4 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
   LaunchCooperative(context, kernel, shape, r, plan, buffers);
 }
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

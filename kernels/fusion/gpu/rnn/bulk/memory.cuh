@@ -13,20 +13,20 @@
 //            states, rows and mbarriers
 //
 // Round n of a vector lies in half n % 2. Round n + 2 may overwrite it: it depends on round n + 1
-// of every block, and so on all that read round n. A mailbox is its own flag, as in exchange.cuh.
+// of every block, and so on all that read round n. A mailbox is its own flag, as in polling.cuh.
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 
 // A place in the ring of slots.
-struct Turn {
-  int slot = 0, lap = 0;
+struct PipelineState {
+  int slot = 0, phase = 0;
 
   __device__ void Advance(const Plan& plan) {
-    if (++slot == plan.slots) slot = 0, ++lap;
+    if (++slot == plan.slots) slot = 0, ++phase;
   }
 };
 
@@ -57,30 +57,30 @@ struct Memory {
            ((IndexOf(chunk) * plan.blocks + block) * kTeam + sender) * (kRows * kUnits);
   }
 
-  // A slot has its stage; the product warps have read it.
-  __device__ Mbarrier Filled(int slot) const { return Bell(slot); }
-  __device__ Mbarrier Vacant(int slot) const { return Bell(kMostSlots + slot); }
+  // A slot has its stage; the MMA warps have read it.
+  __device__ Mbarrier FullBarrier(int slot) const { return Barrier(slot); }
+  __device__ Mbarrier EmptyBarrier(int slot) const { return Barrier(kMostSlots + slot); }
 
   // The same for the sums, which the cell warps read.
-  __device__ Mbarrier SumsFilled() const { return Bell(2 * kMostSlots); }
-  __device__ Mbarrier SumsVacant() const { return Bell(2 * kMostSlots + 1); }
+  __device__ Mbarrier SumsFullBarrier() const { return Barrier(2 * kMostSlots); }
+  __device__ Mbarrier SumsEmptyBarrier() const { return Barrier(2 * kMostSlots + 1); }
 
   // The cell warps have stored their part of a chunk's vector.
-  __device__ Mbarrier Stored(int chunk) const { return Bell(2 * kMostSlots + 2 + chunk); }
+  __device__ Mbarrier StoredBarrier(int chunk) const { return Barrier(2 * kMostSlots + 2 + chunk); }
 
   // Thread 0 calls it, and the block then synchronises.
   __device__ void Init() const {
     for (int slot = 0; slot < plan.slots; ++slot)
-      Filled(slot).Init(1), Vacant(slot).Init(kGroupThreads);
-    SumsFilled().Init(kGroupThreads), SumsVacant().Init(kCellThreads);
-    for (int chunk = 0; chunk < plan.chunks; ++chunk) Stored(chunk).Init(kCellThreads);
+      FullBarrier(slot).Init(1), EmptyBarrier(slot).Init(kWarpgroupThreads);
+    SumsFullBarrier().Init(kWarpgroupThreads), SumsEmptyBarrier().Init(kCellThreads);
+    for (int chunk = 0; chunk < plan.chunks; ++chunk) StoredBarrier(chunk).Init(kCellThreads);
   }
 
  private:
   __device__ unsigned IndexOf(int chunk) const { return blockIdx.y * plan.chunks + chunk; }
-  __device__ Mbarrier Bell(int index) const {
+  __device__ Mbarrier Barrier(int index) const {
     return {SharedAddress(Shared<uint64_t>(plan.mbarriers_at) + index)};
   }
 };
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

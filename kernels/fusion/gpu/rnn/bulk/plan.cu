@@ -2,22 +2,22 @@
 #include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/plan.h"
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 namespace {
 
 // Its limit on threads tells the host whether the device's code has warpgroups.
-__global__ void __launch_bounds__(kHasWgmma ? kThreads : 32) StandIn() {}
+__global__ void __launch_bounds__(kHasWgmma ? kThreads : 32) ProbeKernel() {}
 
 // Lays out the shared memory. Returns false if it does not fit.
 bool Complete(Plan& plan, int shared_limit) {
   if (plan.chunks > kThreads || plan.stages > kThreads) return false;
   for (plan.slots = kMostSlots; plan.slots >= 2; --plan.slots) {
     plan.weights_at = plan.slots * plan.StageBytes();
-    plan.sums_at =
-        plan.weights_at + std::max(plan.stages - kRegisterStages, 0) * kJobs * kWeightPanelBytes;
+    plan.sums_at = plan.weights_at +
+                   std::max(plan.stages - kRegisterStages, 0) * kWeightPanels * kWeightPanelBytes;
     plan.states_at = plan.sums_at + (plan.backward ? 0 : kRows * plan.SumPitch() * sizeof(float));
     plan.rows_at = plan.states_at + plan.chunks * kRows * plan.units * sizeof(float);
-    plan.mbarriers_at = plan.rows_at + plan.chunks * kRows * sizeof(persistent::Row);
+    plan.mbarriers_at = plan.rows_at + plan.chunks * kRows * sizeof(Row);
     plan.shared_bytes = plan.mbarriers_at + (2 * kMostSlots + 2 + plan.chunks) * sizeof(uint64_t);
     if (plan.shared_bytes <= shared_limit) return true;
   }
@@ -33,8 +33,8 @@ double Plan::Cost() const {
   return std::max(latency, chunks * per_chunk);
 }
 
-bool RunsWarpgroups(int device) {
-  return AttributesOf(StandIn).maxThreadsPerBlock == kThreads &&
+bool RunsWgmma(int device) {
+  return AttributesOf(ProbeKernel).maxThreadsPerBlock == kThreads &&
          DeviceAttribute(cudaDevAttrCooperativeLaunch, device);
 }
 
@@ -43,7 +43,7 @@ std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size
   if (precision == Precision::kFloat32 || batch_size < 1 || batch_size > (1 << 24) ||
       hidden > (1 << 24))
     return {};
-  if (!RunsWarpgroups(device)) return {};
+  if (!RunsWgmma(device)) return {};
   const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
   std::optional<Plan> best;
   for (int units : {16, 32}) {
@@ -58,4 +58,4 @@ std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size
   return best;
 }
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

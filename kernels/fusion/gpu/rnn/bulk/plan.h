@@ -4,17 +4,15 @@
 // and work through the group's rows in chunks. The product's inner dimension comes in stages.
 #pragma once
 
-#include "kernels/fusion/gpu/rnn/grid/plan.h"
+#include "kernels/fusion/gpu/rnn/common/plan.h"
 
-namespace seqfuse::gpu::bulk {
-
-using rnn::Precision;
+namespace seqfuse::gpu::persistent::bulk {
 
 inline constexpr int kRows = 32;  // of a chunk
-inline constexpr int kGroupThreads = 128, kCellThreads = 8 * kRows;
-inline constexpr int kThreads = 2 * kGroupThreads + kCellThreads;
+inline constexpr int kCellThreads = 8 * kRows;
+inline constexpr int kThreads = 2 * kWarpgroupThreads + kCellThreads;
 inline constexpr int kTeam = 4;            // the blocks that share a backward sum
-inline constexpr int kJobs = 4;            // the panels of weights in a stage
+inline constexpr int kWeightPanels = 4;    // the panels of weights in a stage
 inline constexpr int kRegisterStages = 2;  // whose weights stay in registers
 inline constexpr int kMostSlots = 8;
 inline constexpr int kWeightPanelBytes = 64 * 128, kPanelBytes = kRows * 128;
@@ -27,7 +25,7 @@ struct Shape {
   SEQFUSE_HOST_DEVICE constexpr int ThreadUnits() const { return units / 8; }
 
   // Of the vector, in a stage.
-  SEQFUSE_HOST_DEVICE constexpr int Panels() const { return kJobs * 16 / units; }
+  SEQFUSE_HOST_DEVICE constexpr int Panels() const { return kWeightPanels * 16 / units; }
   SEQFUSE_HOST_DEVICE constexpr int StageBytes() const { return Panels() * kPanelBytes + 1024; }
 
   // Between rows of the sums, in floats. The padding avoids bank conflicts.
@@ -46,15 +44,15 @@ struct Plan : Shape {
   // The stages of a chunk's whole vector.
   SEQFUSE_HOST_DEVICE int VectorStages() const { return stages * (backward ? kTeam : 1); }
 
-  // As `persistent::Plan::Cost`.
+  // As `grid::Plan::Cost`.
   double Cost() const;
 };
 
 // Whether the device runs Hopper's own instructions, and cooperative launches.
-bool RunsWarpgroups(int device);
+bool RunsWgmma(int device);
 
 // The fastest plan that fits, if the device runs Hopper's own instructions.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

@@ -7,11 +7,11 @@
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #if __CUDA_ARCH__ == 900
-#include "kernels/fusion/gpu/rnn/cluster/link.cuh"
-#include "kernels/fusion/gpu/rnn/cluster/product.cuh"
+#include "kernels/fusion/gpu/rnn/cluster/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/cluster/mainloop.cuh"
 #endif
 
-namespace seqfuse::gpu::cluster {
+namespace seqfuse::gpu::persistent::cluster {
 
 // The grid is [blocks, groups].
 template <typename T, typename O, Precision kPrecision, bool kBackward>
@@ -22,15 +22,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
   Memory<kBackward>::Init(plan, rows);
-  if (threadIdx.x < kProductThreads) {
+  if (threadIdx.x < kMmaThreads) {
     SetMaxRegisters<184, true>();
-    ProductWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
+    MmaWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
   } else {
     SetMaxRegisters<136, false>();
-    using Link = ClusterLink<kPrecision, kBackward>;
-    const Link link(plan, r.seq_len, rows);
-    if (link.Chunks() > 0)
-      persistent::RunCells<kPrecision, kBackward>(r, link, largest, first, rows);
+    using Exchange = ClusterExchange<kPrecision, kBackward>;
+    const Exchange exchange(plan, r.seq_len, rows);
+    if (exchange.Chunks() > 0) RunCells<kPrecision, kBackward>(r, exchange, largest, first, rows);
   }
 #endif
 }
@@ -44,4 +43,4 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
   LaunchClusters(context, kernel, shape, {shape.grid.x}, r, plan, weights, largest);
 }
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster

@@ -11,13 +11,10 @@
 
 #include "kernels/funcs/ptx/cluster.cuh"
 #include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
-namespace seqfuse::gpu::cluster {
-
-using persistent::OperandOf;
-using persistent::Row;
+namespace seqfuse::gpu::persistent::cluster {
 
 template <bool kBackward>
 struct Memory {
@@ -37,16 +34,16 @@ struct Memory {
   }
 
   // The other blocks ring this one, and the block's own warps the other.
-  __device__ static Mbarrier Remote(int round, int chunk) {
+  __device__ static Mbarrier RemoteFullBarrier(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).remote)};
   }
-  __device__ static Mbarrier Local(int round, int chunk) {
+  __device__ static Mbarrier LocalFullBarrier(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).local)};
   }
 
-  // The warps that `Local` wakes ring this one when they have read what it announced.
-  __device__ static Mbarrier Vacant(int round, int chunk) {
-    return {SharedAddress(&At(round, chunk).vacant)};
+  // The warps that `LocalFullBarrier` wakes ring this one when they have read what it announced.
+  __device__ static Mbarrier EmptyBarrier(int round, int chunk) {
+    return {SharedAddress(&At(round, chunk).empty)};
   }
 
   __device__ static void Wait(Mbarrier mbarrier, int round) { mbarrier.Wait(round >> 1); }
@@ -66,14 +63,14 @@ struct Memory {
     const int chunk = threadIdx.x / 2, round = threadIdx.x % 2, rows_left = rows - chunk * kRows;
     if (rows_left > 0) {
       const int cell_threads = (min(rows_left, kRows) + 1) / 2 * 32;
-      Local(round, chunk).Init(kBackward ? cell_threads : kProductThreads);
-      Vacant(round, chunk).Init(kBackward ? min(2 * plan.blocks, kWarps) * 32 : cell_threads);
-      Remote(round, chunk).Init(1);
+      LocalFullBarrier(round, chunk).Init(kBackward ? cell_threads : kMmaThreads);
+      EmptyBarrier(round, chunk).Init(kBackward ? min(2 * plan.blocks, kWarps) * 32 : cell_threads);
+      RemoteFullBarrier(round, chunk).Init(1);
     }
     __syncthreads();
-    if (rows_left > 0) Remote(round, chunk).ArriveExpectTx(BytesFor(plan, rows_left));
+    if (rows_left > 0) RemoteFullBarrier(round, chunk).ArriveExpectTx(BytesFor(plan, rows_left));
     ClusterSync();
   }
 };
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster

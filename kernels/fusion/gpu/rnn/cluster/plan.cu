@@ -7,10 +7,10 @@
 #include "kernels/funcs/ptx/cluster.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
 
-namespace seqfuse::gpu::cluster {
+namespace seqfuse::gpu::persistent::cluster {
 namespace {
 
-__global__ void StandIn() {}
+__global__ void ProbeKernel() {}
 
 }  // namespace
 
@@ -22,7 +22,7 @@ int ClustersAtOnce(int device, int blocks) {
   const DeviceGuard guard(device);
   const LaunchShape shape{dim3(blocks), dim3(kThreads), size_t(SharedLimit(device))};
   return known[{device, blocks}] =
-             RunsHopperCode(StandIn) ? ResidentClusters(device, StandIn, shape) : 0;
+             RunsHopperCode(ProbeKernel) ? ResidentClusters(device, ProbeKernel, shape) : 0;
 }
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden) {
@@ -38,4 +38,4 @@ std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size
   return plan;
 }
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster

@@ -4,21 +4,15 @@
 // The batch is split into groups, one for each cluster. A cluster works through its rows in chunks.
 #pragma once
 
-#include <vector_types.h>
+#include "kernels/fusion/gpu/rnn/common/plan.h"
 
-#include "kernels/fusion/gpu/rnn/grid/plan.h"
-
-namespace seqfuse::gpu::cluster {
-
-using persistent::kProductThreads;
-using persistent::kWarps;
-using rnn::Precision;
+namespace seqfuse::gpu::persistent::cluster {
 
 inline constexpr int kUnits = 32;  // of a block
 inline constexpr int kRows = 8;    // of a chunk
 inline constexpr int kMostBlocks = 16;
-inline constexpr int kThreads = kProductThreads + kRows * kUnits / 2;
-inline constexpr int kWeightVectors = 32;  // of a product thread
+inline constexpr int kThreads = kMmaThreads + kRows * kUnits / 2;
+inline constexpr int kWeightVectors = 32;  // of an MMA thread
 inline constexpr int kQuarters = 4;        // the warps that share a forward sum
 inline constexpr int kSumPitch = kUnits + 1;
 
@@ -31,7 +25,7 @@ template <bool kBackward>
 struct Chunk {
   struct alignas(16) Slot {
     Piece pieces[kMostBlocks];
-    uint64_t remote, local, vacant;
+    uint64_t remote, local, empty;
   } slots[2];
   float4 sums[kQuarters][kRows][kSumPitch];  // of the even units, and then of the odd ones
 };
@@ -39,9 +33,9 @@ struct Chunk {
 template <>
 struct Chunk<true> {
   struct alignas(16) Slot {
-    float4 shares[kMostBlocks][2][kRows / 2][8];  // by sender: two rows of two units
+    float4 partials[kMostBlocks][2][kRows / 2][8];  // by sender: two rows of two units
     Piece pieces[4];
-    uint64_t remote, local, vacant;
+    uint64_t remote, local, empty;
   } slots[2];
 };
 
@@ -49,12 +43,12 @@ struct Plan {
   int blocks;  // in a cluster
   int groups, group_rows, chunks;
 
-  // As `persistent::Plan::Cost`.
+  // As `grid::Plan::Cost`.
   double Cost() const { return chunks == 1 ? 0.74 : 0.05 + 0.6 * chunks; }
 
   size_t SharedBytes(bool backward) const {
     const size_t chunk = backward ? sizeof(Chunk<true>) : sizeof(Chunk<false>);
-    return chunks * (chunk + kRows * (kUnits * sizeof(float) + sizeof(persistent::Row)));
+    return chunks * (chunk + kRows * (kUnits * sizeof(float) + sizeof(Row)));
   }
 };
 
@@ -64,4 +58,4 @@ int ClustersAtOnce(int device, int blocks);
 // A plan, if the device has clusters and the layer fits one. hidden must be even.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden);
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster

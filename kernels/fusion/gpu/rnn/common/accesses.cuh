@@ -8,10 +8,10 @@
 namespace seqfuse::gpu::persistent {
 
 // Has a value ready in a register at this point: the compiler would put its computation off.
-__device__ __forceinline__ void Pin(float& value) { asm volatile("" : "+f"(value)); }
-__device__ __forceinline__ void Pin(int& value) { asm volatile("" : "+r"(value)); }
+__device__ __forceinline__ void FenceOperand(float& value) { asm volatile("" : "+f"(value)); }
+__device__ __forceinline__ void FenceOperand(int& value) { asm volatile("" : "+r"(value)); }
 template <typename T>
-__device__ __forceinline__ void Pin(T*& value) {
+__device__ __forceinline__ void FenceOperand(T*& value) {
   asm volatile("" : "+l"(value));
 }
 

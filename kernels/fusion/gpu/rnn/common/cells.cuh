@@ -4,13 +4,13 @@
 // Only the stretch from the sums' arrival to Publish holds up the other blocks. So whatever can be
 // worked out earlier is, and the results are stored afterwards.
 //
-// A link ties them to the rest. It has kUnits in a block, kRows in a chunk and kCount units in a
-// thread, kWhole as in `Units`, the warp's `Chunks()`, shared memory for `States()` and `Rows()`,
+// An exchange ties them to the rest. It has kUnits in a block, kRows in a chunk and kCount units in
+// a thread, kWhole as in `Units`, the warp's `Chunks()`, shared memory for `States()` and `Rows()`,
 // and for a round of a chunk:
 //
-//   Aim                         works out ahead where the round is published
-//   Gather, Publish             forward: the product's sums, and the next h
-//   SendShares, ReceiveShares   backward: h's gradient from the round before
+//   PrepareAddress                         works out ahead where the round is published
+//   ReduceSums, Publish             forward: the product's sums, and the next h
+//   SendPartials, ReceivePartials   backward: h's gradient from the round before
 //   PublishGrads                backward: the gradients of the recurrent sums
 #pragma once
 
@@ -22,29 +22,29 @@ namespace seqfuse::gpu::persistent {
 
 inline constexpr int kPrefetchSteps = 4;  // how far ahead a step's inputs are brought into L2
 
-template <typename T, typename O, Precision kPrecision, typename Link, bool kPacked>
+template <typename T, typename O, Precision kPrecision, typename Exchange, bool kPacked>
 class CellWarp {
  public:
   // The block's group has this many rows of the batch, from `first` on.
-  __device__ CellWarp(const rnn::Recurrence<T, O>& r, const Link& link, const uint32_t* largest,
-                      int first, int rows)
+  __device__ CellWarp(const rnn::Recurrence<T, O>& r, const Exchange& exchange,
+                      const uint32_t* largest, int first, int rows)
       : r_(r),
-        link_(link),
-        thread_(threadIdx.x - kProductThreads),
+        exchange_(exchange),
+        thread_(threadIdx.x - kMmaThreads),
         row_(thread_ * kCount / kUnits),
         unit_(blockIdx.x * kUnits + thread_ * kCount % kUnits),
         units_{int(r.hidden) - unit_},
         batch_(first + row_),
         rows_(rows),
-        chunks_(link.Chunks()),
+        chunks_(exchange.Chunks()),
         hidden_(r.hidden),
         steps_(r.seq_len),
         gates_(rnn::GatesOf(r.cell)),
         time_rows_(r.RowOf(0, 1)),
         batch_rows_(r.RowOf(1, 0)),
         unscale_(kScaled ? Inverse(WeightScale(largest)) : 1),
-        states_(link.States() + thread_),
-        own_rows_(link.Rows() + row_) {
+        states_(exchange.States() + thread_),
+        own_rows_(exchange.Rows() + row_) {
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (unit_ % kUnits == 0) {
         const int batch = batch_ + chunk * kChunkRows;
@@ -85,7 +85,7 @@ class CellWarp {
       float h[kCount];
       for (int i = 0; i < kCount; ++i)
         h[i] = Has(chunk, i) ? r_.h[StateIndex(chunk, i)] * ScaleOf(chunk) + 0.0f : 0;
-      link_.Aim(0, chunk), link_.Publish(0, chunk, h);
+      exchange_.PrepareAddress(0, chunk), exchange_.Publish(0, chunk, h);
     }
 
     Pending<T> loaded[4];
@@ -96,17 +96,17 @@ class CellWarp {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         for (int gate = 0; gate < 4; ++gate)
-          Pin(input[i][gate] = loaded[gate][i] + biases[i][gate]);
+          FenceOperand(input[i][gate] = loaded[gate][i] + biases[i][gate]);
         state[i] = State(site.chunk, i);
       }
       float scale = ScaleOf(site.chunk), unscale = kScaled ? unscale_ * Inverse(scale) : 1;
-      if (kScaled) Pin(scale), Pin(unscale);
+      if (kScaled) FenceOperand(scale), FenceOperand(unscale);
       const bool wraps = site.chunk + 1 == chunks_;
       next = FetchInputs(site.step + wraps, wraps ? 0 : site.chunk + 1, loaded);
-      link_.Aim(site.step + 1, site.chunk);
+      exchange_.PrepareAddress(site.step + 1, site.chunk);
 
       float sums[kCount][4], saved[kCount][rnn::kSaved], h[kCount], scaled[kCount];
-      link_.Gather(site.step, site.chunk, sums);
+      exchange_.ReduceSums(site.step, site.chunk, sums);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         for (float& sum : sums[i]) sum *= unscale;
@@ -115,13 +115,13 @@ class CellWarp {
       const auto advance = [&](rnn::Cell cell) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
-          h[i] = rnn::CellForward<kRough>(cell, input[i], sums[i], state[i], saved[i]);
+          h[i] = rnn::CellForward<kApprox>(cell, input[i], sums[i], state[i], saved[i]);
       };
       r_.cell == rnn::Cell::kLstm ? advance(rnn::Cell::kLstm) : advance(rnn::Cell::kGru);
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         h[i] = site.active & HasUnit(i) ? h[i] : 0, scaled[i] = h[i] * scale;
-      link_.Publish(site.step + 1, site.chunk, scaled);
+      exchange_.Publish(site.step + 1, site.chunk, scaled);
       StoreOutputs(site, h, state, saved);
     }
   }
@@ -143,11 +143,12 @@ class CellWarp {
     }
   }
 
-  static constexpr int kUnits = Link::kUnits, kCount = Link::kCount, kChunkRows = Link::kRows;
+  static constexpr int kUnits = Exchange::kUnits, kCount = Exchange::kCount,
+                       kChunkRows = Exchange::kRows;
   static constexpr int kThreads = kChunkRows * kUnits / kCount;
-  static constexpr bool kRough = kPrecision != Precision::kFloat32,
+  static constexpr bool kApprox = kPrecision != Precision::kFloat32,
                         kScaled = kPrecision == Precision::kTf32;
-  using OwnUnits = Units<kCount, Link::kWhole>;
+  using OwnUnits = Units<kCount, Exchange::kWhole>;
   template <typename Value>
   using Pending = typename OwnUnits::template Pending<Value>;
 
@@ -252,7 +253,7 @@ class CellWarp {
     const Site site = next.site;
     const bool last = site.active & (site.step == site.length - 1);
     float* const h = r_.h + StateIndex(chunk, 0);
-    if (!kFirst) link_.SendShares(round, chunk);
+    if (!kFirst) exchange_.SendPartials(round, chunk);
 
     rnn::CellSlopes<float> slopes[kCount];
     float y_grad[kCount], state_grad[kCount], h_grad[kCount] = {};
@@ -261,16 +262,16 @@ class CellWarp {
       float saved[rnn::kSaved];
       for (int value = 0; value < rnn::kSaved; ++value) saved[value] = next.saved[value][i];
       rnn::DecodeSaved<T>(r_.cell, saved);
-      slopes[i] = rnn::CellSlopes<float>::Of<kRough>(r_.cell, saved);
-      for (float& slope : slopes[i].gates) Pin(slope);
-      Pin(slopes[i].into_state);
-      Pin(y_grad[i] = next.y[i] + next.h[i]);
-      Pin(state_grad[i] = State(chunk, i) + next.cells[i]);
+      slopes[i] = rnn::CellSlopes<float>::Of<kApprox>(r_.cell, saved);
+      for (float& slope : slopes[i].gates) FenceOperand(slope);
+      FenceOperand(slopes[i].into_state);
+      FenceOperand(y_grad[i] = next.y[i] + next.h[i]);
+      FenceOperand(state_grad[i] = State(chunk, i) + next.cells[i]);
     }
     const bool wraps = chunk + 1 == chunks_;
     next = FetchGrads(round + wraps, wraps ? 0 : chunk + 1);
-    link_.Aim(round, chunk);
-    if (!kFirst) link_.ReceiveShares(round, chunk, Has(chunk, 0), h_grad);
+    exchange_.PrepareAddress(round, chunk);
+    if (!kFirst) exchange_.ReceivePartials(round, chunk, Has(chunk, 0), h_grad);
 
     float grads[rnn::kGateGrads][kCount], recurrent[4][kCount];
 #pragma unroll
@@ -283,7 +284,7 @@ class CellWarp {
       for (int gate = 0; gate < 4; ++gate) recurrent[gate][i] = grads[gate][i];
       if (r_.cell == rnn::Cell::kGru) recurrent[2][i] = grads[3][i];
     }
-    link_.PublishGrads(round, chunk, recurrent);
+    exchange_.PublishGrads(round, chunk, recurrent);
 
     O* gate_grads = Place(r_.gate_grads, site, r_.grad_pitch);
 #pragma unroll
@@ -330,7 +331,7 @@ class CellWarp {
   }
 
   const rnn::Recurrence<T, O>& r_;
-  Link link_;
+  Exchange exchange_;
   const int thread_, row_, unit_;
   const OwnUnits units_;
   const int batch_;  // in the first chunk
@@ -342,13 +343,14 @@ class CellWarp {
 };
 
 // Looking up a packed batch's rows would cost the others up to a tenth, so it has code of its own.
-template <Precision kPrecision, bool kBackward, typename T, typename O, typename Link>
-__device__ __forceinline__ void RunCells(const rnn::Recurrence<T, O>& r, const Link& link,
+template <Precision kPrecision, bool kBackward, typename T, typename O, typename Exchange>
+__device__ __forceinline__ void RunCells(const rnn::Recurrence<T, O>& r, const Exchange& exchange,
                                          const uint32_t* largest, int first, int rows) {
   if (r.starts) {
-    CellWarp<T, O, kPrecision, Link, true>(r, link, largest, first, rows).template Run<kBackward>();
+    CellWarp<T, O, kPrecision, Exchange, true>(r, exchange, largest, first, rows)
+        .template Run<kBackward>();
   } else {
-    CellWarp<T, O, kPrecision, Link, false>(r, link, largest, first, rows)
+    CellWarp<T, O, kPrecision, Exchange, false>(r, exchange, largest, first, rows)
         .template Run<kBackward>();
   }
 }

@@ -6,9 +6,11 @@
 #include "kernels/fusion/common/rnn/recurrence.h"
 #include "kernels/fusion/gpu/rnn/bulk/plan.h"
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
 #include "kernels/fusion/gpu/rnn/slim/plan.h"
+#include "kernels/fusion/gpu/rnn/wide/plan.h"
 
-namespace seqfuse::gpu::persistent {
+namespace seqfuse::gpu::persistent::grid {
 
 struct Buffers {
   const uint2* weights;
@@ -22,17 +24,17 @@ template <typename T, typename O, Precision kPrecision>
 void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
                   const Buffers& buffers, bool backward);
 
-}  // namespace seqfuse::gpu::persistent
+}  // namespace seqfuse::gpu::persistent::grid
 
-namespace seqfuse::gpu::cluster {
+namespace seqfuse::gpu::persistent::cluster {
 
 template <typename T, typename O, Precision kPrecision>
 void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
                   const uint4* weights, const uint32_t* largest, bool backward);
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster
 
-namespace seqfuse::gpu::slim {
+namespace seqfuse::gpu::persistent::slim {
 
 // slim/memory.cuh has the layouts. The vectors and the mailboxes start as zeros.
 struct Buffers {
@@ -47,9 +49,9 @@ template <typename T, typename O, Precision kPrecision>
 void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
                   const Buffers& buffers);
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 
 // bulk/memory.cuh has the layouts. All but the first two start as zeros.
 struct Buffers {
@@ -64,18 +66,18 @@ template <typename T, typename O, Precision kPrecision>
 void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
                   const Buffers& buffers);
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk
 
-namespace seqfuse::gpu::wide {
+namespace seqfuse::gpu::persistent::wide {
 
 void LaunchKernel(Context& context, const rnn::Recurrence<float, float>& r, const rnn::View& weight,
                   Plan plan, bool backward);
 
-}  // namespace seqfuse::gpu::wide
+}  // namespace seqfuse::gpu::persistent::wide
 
 // Compiles a namespace's LaunchKernel. The last arguments are its parameters after the plan.
 #define SEQFUSE_INSTANTIATE_RNN(space, T, O, precision, ...)                           \
-  namespace seqfuse::gpu::space {                                                      \
+  namespace seqfuse::gpu::persistent::space {                                          \
   template void LaunchKernel<T, O, Precision::precision>(const Context&,               \
                                                          const rnn::Recurrence<T, O>&, \
                                                          const Plan&, __VA_ARGS__);    \

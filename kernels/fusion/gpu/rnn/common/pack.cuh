@@ -1,10 +1,10 @@
 // Lays the recurrent weights out as the persistent blocks hold them, in 8-byte pieces:
-// [blocks][warp_tiles][pieces][kProductThreads].
+// [blocks][warp_tiles][pieces][kMmaThreads].
 //
 // A block multiplies a vector by a [hidden, units, 4] slice, which gives four sums for each unit:
 //
 //   forward    the unit's four gates, from h
-//   backward   from the gradients of one gate, shares of h's gradient for the units of each block
+//   backward   from the gradients of one gate, partials of h's gradient for the units of each block
 //              in the team. Block b takes gate b % gates
 //
 // A GRU's fourth sum is 0. `largest` is null but in TF32 mode, which scales.cuh explains.
@@ -79,7 +79,11 @@ static __global__ void FindLargest(rnn::Sizes sizes, rnn::View weight, rnn::View
   if (batch < 0) atomicMax(largest, bits);
 }
 
-// The grid is [blocks, warp_tiles, pieces], with kProductThreads threads.
+}  // namespace seqfuse::gpu::persistent
+
+namespace seqfuse::gpu::persistent::grid {
+
+// The grid is [blocks, warp_tiles, pieces], with kMmaThreads threads.
 template <typename T>
 __global__ void PackWeights(WeightSlice<T> slice, Shape shape, const uint32_t* largest,
                             uint2* packed) {
@@ -99,22 +103,22 @@ __global__ void PackWeights(WeightSlice<T> slice, Shape shape, const uint32_t* l
     words = {PackWeightPair(shape.precision, four[0], four[1]),
              PackWeightPair(shape.precision, four[2], four[3])};
   }
-  packed[((blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + piece) * kProductThreads +
-         threadIdx.x] = words;
+  packed[((blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + piece) * kMmaThreads + threadIdx.x] =
+      words;
 }
 
-}  // namespace seqfuse::gpu::persistent
+}  // namespace seqfuse::gpu::persistent::grid
 
-namespace seqfuse::gpu::cluster {
+namespace seqfuse::gpu::persistent::cluster {
 
-// The same for cluster/product.cuh. The grid is [blocks, kWeightVectors], with kProductThreads
+// The same for cluster/mainloop.cuh. The grid is [blocks, kWeightVectors], with kMmaThreads
 // threads.
 template <typename T>
-__global__ void PackWeights(persistent::WeightSlice<T> slice, Precision precision,
-                            const uint32_t* largest, uint4* packed) {
+__global__ void PackWeights(WeightSlice<T> slice, Precision precision, const uint32_t* largest,
+                            uint4* packed) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, input = blockIdx.y / 8,
             output = blockIdx.y / 2 % 4;
-  const float scale = persistent::WeightScale(largest);
+  const float scale = WeightScale(largest);
   const auto at = [&](int word, int i) -> float {
     const int outer = lane / 4 * 2 + word % 2,
               inner = lane % 4 * 8 + blockIdx.y % 2 * 4 + word / 2 * 2 + i;
@@ -125,24 +129,24 @@ __global__ void PackWeights(persistent::WeightSlice<T> slice, Precision precisio
     return scale * slice.Weight(gate, unit, column);
   };
   const auto word = [&](int index) {
-    return persistent::PackWeightPair(precision, at(index, 0), at(index, 1));
+    return PackWeightPair(precision, at(index, 0), at(index, 1));
   };
-  packed[(blockIdx.x * kWeightVectors + blockIdx.y) * kProductThreads + threadIdx.x] = {
+  packed[(blockIdx.x * kWeightVectors + blockIdx.y) * kMmaThreads + threadIdx.x] = {
       word(0), word(1), word(2), word(3)};
 }
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster
 
-namespace seqfuse::gpu::slim {
+namespace seqfuse::gpu::persistent::slim {
 
-// The same for slim/product.cuh. The grid is [blocks, warp_tiles, kTileVectors], with
-// kProductThreads threads.
+// The same for slim/mainloop.cuh. The grid is [blocks, warp_tiles, kTileVectors], with
+// kMmaThreads threads.
 template <typename T>
-__global__ void PackWeights(persistent::WeightSlice<T> slice, Precision precision,
-                            const uint32_t* largest, uint4* packed) {
+__global__ void PackWeights(WeightSlice<T> slice, Precision precision, const uint32_t* largest,
+                            uint4* packed) {
   const int lane = threadIdx.x % 32, tile = blockIdx.y * kWarps + threadIdx.x / 32,
             output = blockIdx.z % 4, block = blockIdx.x, tiles = gridDim.x / 2;
-  const float scale = persistent::WeightScale(largest);
+  const float scale = WeightScale(largest);
   const auto at = [&](int word, int i) -> float {
     const int outer = lane / 4 + word % 2 * 8,
               inner = 32 * tile + lane % 4 * 8 + blockIdx.z / 4 * 4 + word / 2 * 2 + i;
@@ -155,26 +159,26 @@ __global__ void PackWeights(persistent::WeightSlice<T> slice, Precision precisio
     return scale * slice.Weight(gate, unit, column, tile < tiles);
   };
   const auto word = [&](int index) {
-    return persistent::PackWeightPair(precision, at(index, 0), at(index, 1));
+    return PackWeightPair(precision, at(index, 0), at(index, 1));
   };
-  packed[((block * gridDim.y + blockIdx.y) * kTileVectors + blockIdx.z) * kProductThreads +
+  packed[((block * gridDim.y + blockIdx.y) * kTileVectors + blockIdx.z) * kMmaThreads +
          threadIdx.x] = {word(0), word(1), word(2), word(3)};
 }
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 
-// The same for bulk/product.cuh, which explains the order. The grid is [blocks, stages, kJobs],
-// with a thread for every 16 bytes of a panel.
+// The same for bulk/mainloop.cuh, which explains the order. The grid is [blocks, stages,
+// kWeightPanels], with a thread for every 16 bytes of a panel.
 template <typename T>
-__global__ void PackWeights(persistent::WeightSlice<T> slice, Plan plan, Precision precision,
+__global__ void PackWeights(WeightSlice<T> slice, Plan plan, Precision precision,
                             const uint32_t* largest, uint4* packed) {
   const int count = plan.ThreadUnits(), halves = count / 2, block = blockIdx.x;
   const int row = threadIdx.x / 8, piece = threadIdx.x % 8;
   const int panel = blockIdx.y * plan.Panels() + blockIdx.z / halves;
   const int output = (row / 16 * 8 + row % 8) * count + blockIdx.z % halves * 2 + row / 8 % 2;
-  const float scale = persistent::WeightScale(largest);
+  const float scale = WeightScale(largest);
   const auto at = [&](int i) -> float {
     int gate = output % 4, unit = block * plan.units + output / 4 % 8 * count + output / 32;
     int column = panel * 64 + piece * 8 + i;
@@ -189,9 +193,10 @@ __global__ void PackWeights(persistent::WeightSlice<T> slice, Plan plan, Precisi
     }
     return scale * slice.Weight(gate, unit, column, sent);
   };
-  const auto word = [&](int i) { return persistent::PackWeightPair(precision, at(i), at(i + 1)); };
-  const int job = (block * gridDim.y + blockIdx.y) * kJobs + blockIdx.z;
-  packed[job * blockDim.x + row * 8 + (piece ^ row % 8)] = {word(0), word(2), word(4), word(6)};
+  const auto word = [&](int i) { return PackWeightPair(precision, at(i), at(i + 1)); };
+  const int weight_panel = (block * gridDim.y + blockIdx.y) * kWeightPanels + blockIdx.z;
+  packed[weight_panel * blockDim.x + row * 8 + (piece ^ row % 8)] = {word(0), word(2), word(4),
+                                                                     word(6)};
 }
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

@@ -1,5 +1,5 @@
-// The recurrence in one launch, forward and backward. plan.h divides the work, product.cuh
-// multiplies, cells.cuh does the rest, and link.cuh and exchange.cuh link the blocks.
+// The recurrence in one launch, forward and backward. plan.h divides the work, mainloop.cuh
+// multiplies, cells.cuh does the rest, and exchange.cuh and polling.cuh link the blocks.
 //
 // Forward, a step has one exchange: every block needs all of h. Backward, every block would need
 // the gradients of all gates, which are four times as many. So each multiplies only one gate's, and
@@ -8,10 +8,10 @@
 
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
-#include "kernels/fusion/gpu/rnn/grid/link.cuh"
-#include "kernels/fusion/gpu/rnn/grid/product.cuh"
+#include "kernels/fusion/gpu/rnn/grid/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/grid/mainloop.cuh"
 
-namespace seqfuse::gpu::persistent {
+namespace seqfuse::gpu::persistent::grid {
 
 // The grid is [blocks, groups].
 template <typename T, typename O, Precision kPrecision, int kUnits, bool kBackward>
@@ -26,12 +26,12 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
   const int rows = min(plan.group_rows, int(r.batch_size - blockIdx.y * plan.group_rows));
   constexpr Precision kExchanged = ExchangedAs(kPrecision, kBackward);
   Shared<kExchanged, kUnits>::InitMbarriers();
-  if (threadIdx.x < kProductThreads) {
-    ProductWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
+  if (threadIdx.x < kMmaThreads) {
+    MmaWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
   } else {
-    using Link = GridLink<kExchanged, kUnits>;
-    RunCells<kPrecision, kBackward>(r, Link(plan, buffers, rnn::GatesOf(r.cell), rows),
+    using Exchange = GridExchange<kExchanged, kUnits>;
+    RunCells<kPrecision, kBackward>(r, Exchange(plan, buffers, rnn::GatesOf(r.cell), rows),
                                     buffers.largest, blockIdx.y * plan.group_rows, rows);
   }
 }
@@ -51,4 +51,4 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
   if (plan.shape.units == 16) launch(std::integral_constant<int, 16>{});
 }
 
-}  // namespace seqfuse::gpu::persistent
+}  // namespace seqfuse::gpu::persistent::grid

@@ -3,7 +3,7 @@
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/gpu/rnn/grid/plan.h"
 
-namespace seqfuse::gpu::persistent {
+namespace seqfuse::gpu::persistent::grid {
 namespace {
 
 // Completes a plan that has its shape and its groups' rows. Returns false if it does not fit.
@@ -14,7 +14,7 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   const int64_t states =
       int64_t{plan.chunks} * kChunkRows * (shape.units * sizeof(float) + sizeof(Row));
   const int64_t fixed = (1 + kWarps * shape.SumsPerWarp()) * sizeof(float4) + states;
-  const int tile_bytes = shape.Pieces() * kProductThreads * sizeof(uint2);
+  const int tile_bytes = shape.Pieces() * kMmaThreads * sizeof(uint2);
   plan.shared_tiles = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
   const int64_t bytes = fixed + int64_t{plan.shared_tiles} * tile_bytes;
   plan.shared_bytes = bytes;
@@ -61,23 +61,4 @@ std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, in
   return best;
 }
 
-}  // namespace seqfuse::gpu::persistent
-
-namespace seqfuse::gpu::wide {
-
-std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden) {
-  constexpr int kMostRows = 64;  // with more, cuBLAS's product is worth reading the weights for
-  const int64_t tiles = CeilDiv(hidden, 8 * kWarps);
-  if (batch_size < 1 || batch_size > kMostRows || tiles > kMostTiles) return {};
-  const int shared_tiles = std::max<int>(tiles - kRegisterTiles, 0);
-  const int bytes =
-      kThreads * (kSumPieces * sizeof(float4) + shared_tiles * kPieces * sizeof(float2));
-  const int blocks = rnn::GatesOf(cell) * CeilDiv(hidden, kColumns);
-  const bool fits = DeviceAttribute(cudaDevAttrCooperativeLaunch, device) &&
-                    blocks <= DeviceAttribute(cudaDevAttrMultiProcessorCount, device) &&
-                    bytes <= SharedLimit(device);
-  if (!fits) return {};
-  return Plan{int(tiles), bytes};
-}
-
-}  // namespace seqfuse::gpu::wide
+}  // namespace seqfuse::gpu::persistent::grid

@@ -2,28 +2,15 @@
 //
 // The batch is split into groups, which never meet. A group's blocks each own `units` hidden units,
 // and hold their weights on chip. A block works through its group's rows in chunks of 16. Its
-// product warps share out the product's inner dimension in tiles, and its cell warps do the rest.
+// MMA warps share out the product's inner dimension in tiles, and its cell warps do the rest.
 #pragma once
 
-#include <optional>
+#include "kernels/fusion/gpu/rnn/common/plan.h"
 
-#include "kernels/funcs/core/arithmetic.h"
-#include "kernels/fusion/common/rnn/problem.h"
+namespace seqfuse::gpu::persistent::grid {
 
-namespace seqfuse::gpu::persistent {
-
-using rnn::Precision;
-
-inline constexpr int kWarps = 8;  // of the product
-inline constexpr int kProductThreads = 32 * kWarps;
 inline constexpr int kChunkRows = 16;
 inline constexpr int kWindow = 8;  // the tiles that a warp loads at once
-
-// What a block keeps about each row of the batch.
-struct Row {
-  int length;
-  float scale;  // see scales.cuh
-};
 
 // What h is exchanged in, or backward the gradients. Only h is sure to fit scaled float16.
 SEQFUSE_HOST_DEVICE constexpr Precision ExchangedAs(Precision precision, bool backward) {
@@ -57,7 +44,7 @@ struct Shape {
   SEQFUSE_HOST_DEVICE constexpr int CellThreads() const {
     return kChunkRows * units / ThreadUnits();
   }
-  SEQFUSE_HOST_DEVICE constexpr int Threads() const { return kProductThreads + CellThreads(); }
+  SEQFUSE_HOST_DEVICE constexpr int Threads() const { return kMmaThreads + CellThreads(); }
 
   // Between rows of the warps' partial sums, in float4. The padding avoids bank conflicts.
   SEQFUSE_HOST_DEVICE constexpr int SumPitch() const { return units + 2; }
@@ -83,22 +70,4 @@ struct Plan {
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden);
 
-}  // namespace seqfuse::gpu::persistent
-
-// The same for the kernel in wide/kernel.cuh.
-namespace seqfuse::gpu::wide {
-
-inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
-inline constexpr int kPieces = 7, kColumns = 8 * kPieces;   // of a block
-inline constexpr int kRegisterTiles = 12, kMostTiles = 27;  // of a warp
-inline constexpr int kSumPieces = 4;                        // whose sums shared memory has room for
-
-struct Plan {
-  int warp_tiles;
-  int shared_bytes;
-  int width;  // of the product, which the launch sets for its pass
-};
-
-std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden);
-
-}  // namespace seqfuse::gpu::wide
+}  // namespace seqfuse::gpu::persistent::grid

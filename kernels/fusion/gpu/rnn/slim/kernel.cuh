@@ -1,7 +1,7 @@
 // The recurrence of a wide layer with a modest batch on Hopper, forward and backward. As in
 // grid/kernel.cuh, blocks exchange through L2, and backward a team completes the sums. But a block
 // has twice the units and takes half the rows at a time, so it loads half as much for its work, and
-// two crews of cell warps take turns.
+// two warpgroups of cell warps take turns.
 #pragma once
 
 #include "kernels/funcs/core/launch.cuh"
@@ -9,11 +9,11 @@
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "kernels/fusion/gpu/rnn/slim/link.cuh"
-#include "kernels/fusion/gpu/rnn/slim/product.cuh"
+#include "kernels/fusion/gpu/rnn/slim/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/slim/mainloop.cuh"
 #endif
 
-namespace seqfuse::gpu::slim {
+namespace seqfuse::gpu::persistent::slim {
 
 // The grid is [blocks, groups].
 template <typename T, typename O, Precision kPrecision, bool kBackward>
@@ -27,13 +27,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   memory.Init();
   if (__shfl_sync(~0u, threadIdx.x / 32, 0) < kWarps) {
     SetMaxRegisters<Registers(kBackward), true>();
-    RunProduct<kPrecision, kBackward>(memory, r.seq_len, rows);
+    RunMainloop<kPrecision, kBackward>(memory, r.seq_len, rows);
   } else {
     SetMaxRegisters<256 - Registers(kBackward), false>();
-    using Link = SlimLink<kPrecision, kBackward>;
-    const Link link(memory, rows);
-    if (link.Chunks() > 0)
-      persistent::RunCells<kPrecision, kBackward>(r, link, buffers.largest, first, rows);
+    using Exchange = SlimExchange<kPrecision, kBackward>;
+    const Exchange exchange(memory, rows);
+    if (exchange.Chunks() > 0)
+      RunCells<kPrecision, kBackward>(r, exchange, buffers.largest, first, rows);
   }
 #endif
 }
@@ -51,4 +51,4 @@ void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const 
   }
 }
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim

@@ -1,23 +1,21 @@
-// The memory of a slim launch. Blocks exchange through L2 with tags, as exchange.cuh explains.
+// The memory of a slim launch. Blocks exchange through L2 with tags, as polling.cuh explains.
 //
-// A tile is 8 rows of 32 16-bit values, and each lane of a product warp loads 16 bytes of it.
+// A tile is 8 rows of 32 16-bit values, and each lane of an MMA warp loads 16 bytes of it.
 // Forward it is two blocks' h. Backward it is half a block's units, with a word for each unit's
 // four gradients, and each block of a team takes a quarter of the tiles. In TF32 mode a tile's row
 // has a scale, whose exponent lies in a second low bit of each of its eight words.
 //
 //   global   vectors     [2][groups][strips][tiles][32 lanes] of 16 bytes
-//            mailboxes   [groups][blocks] like `Fixed::mail`, unless the teams are clusters
-//   shared   `Fixed`, the weights that are not in registers, the states and the rows
+//            mailboxes   [groups][blocks] like `SharedStorage::mail`, unless the teams are clusters
+//   shared   `SharedStorage`, the weights that are not in registers, the states and the rows
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
 #include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
-namespace seqfuse::gpu::slim {
-
-using persistent::TagOf;
+namespace seqfuse::gpu::persistent::slim {
 
 inline constexpr int kTileBytes = 32 * sizeof(uint4);
 
@@ -25,13 +23,15 @@ struct Memory {
   const Plan& plan;
   const Buffers& buffers;
 
-  __device__ static Fixed& Shared() { return *reinterpret_cast<Fixed*>(DynamicShared()); }
+  __device__ static SharedStorage& Shared() {
+    return *reinterpret_cast<SharedStorage*>(DynamicShared());
+  }
   __device__ static uint4* Weights() { return reinterpret_cast<uint4*>(&Shared() + 1); }
   __device__ float* States() const {
     return reinterpret_cast<float*>(Weights() + plan.SharedVectors());
   }
-  __device__ persistent::Row* Rows() const {
-    return reinterpret_cast<persistent::Row*>(States() + plan.PaddedRows() * kUnits);
+  __device__ Row* Rows() const {
+    return reinterpret_cast<Row*>(States() + plan.PaddedRows() * kUnits);
   }
 
   // From `buffers.vectors` to the group's first strip, and from there to any.
@@ -40,32 +40,35 @@ struct Memory {
     return (round & 1) * buffers.slot_bytes + strip * buffers.strip_bytes;
   }
 
-  // The product warps hand a crew its sums.
-  __device__ static void SignalFull(int crew) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + crew), "n"(kMeeting) : "memory");
+  // The MMA warps hand a warpgroup its sums.
+  __device__ static void ArriveFull(int warpgroup) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + warpgroup), "n"(kBarrierThreads) : "memory");
   }
-  __device__ static void AwaitFull(int crew) {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + crew), "n"(kMeeting) : "memory");
+  __device__ static void WaitFull(int warpgroup) {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kBarrierThreads) : "memory");
   }
 
-  // The crew has read them.
-  __device__ static Mbarrier Vacant(int crew) { return {SharedAddress(&Shared().vacant[crew])}; }
+  // The warpgroup has read them.
+  __device__ static Mbarrier EmptyBarrier(int warpgroup) {
+    return {SharedAddress(&Shared().empty[warpgroup])};
+  }
 
   // In a cluster, the team has filled a cell warp's part of a slot of the mail.
-  __device__ static Mbarrier MailBell(int slot, int warp) {
-    return {SharedAddress(&Shared().mail_bells[slot][warp])};
+  __device__ static Mbarrier MailboxBarrier(int slot, int warp) {
+    return {SharedAddress(&Shared().mailbox_barriers[slot][warp])};
   }
 
   // All threads call it.
   __device__ void Init() const {
-    if (threadIdx.x < kCrews) Vacant(threadIdx.x).Init(kCrewThreads);
-    if (threadIdx.x < 2 * kCellThreads / 32) MailBell(threadIdx.x % 2, threadIdx.x / 2).Init(1);
+    if (threadIdx.x < kCellWarpgroups) EmptyBarrier(threadIdx.x).Init(kWarpgroupThreads);
+    if (threadIdx.x < 2 * kCellThreads / 32)
+      MailboxBarrier(threadIdx.x % 2, threadIdx.x / 2).Init(1);
     __syncthreads();
     if (plan.clustered) ClusterSync();
   }
 
  private:
-  static constexpr int kMeeting = kProductThreads + kCrewThreads;
+  static constexpr int kBarrierThreads = kMmaThreads + kWarpgroupThreads;
 };
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim

@@ -3,7 +3,7 @@
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
 #include "kernels/fusion/gpu/rnn/slim/plan.h"
 
-namespace seqfuse::gpu::slim {
+namespace seqfuse::gpu::persistent::slim {
 
 double Plan::Cost() const {
   const double latency = (Strips() > 1 ? 1.02 : 0.8) + 0.12 * WarpTiles();
@@ -14,7 +14,7 @@ double Plan::Cost() const {
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward) {
   if (precision == Precision::kFloat32 || batch_size < 1 || batch_size > (1 << 24) ||
-      hidden > kMostTiles * kWarps * 2 * kUnits || !bulk::RunsWarpgroups(device))
+      hidden > kMostTiles * kWarps * 2 * kUnits || !bulk::RunsWgmma(device))
     return {};
   Plan plan{backward, int(CeilDiv(hidden, kTeam * kUnits)) * kTeam};
   const int room = DeviceAttribute(cudaDevAttrMultiProcessorCount, device) / plan.blocks;
@@ -27,4 +27,4 @@ std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size
   return plan;
 }
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim

@@ -1,31 +1,25 @@
 // How a slim launch divides a layer, and what a block holds. slim/memory.cuh explains the latter.
 //
 // The batch is split into groups, which never meet. A group's blocks each own 16 hidden units, and
-// work through the group's rows in strips. The product warps share out the inner dimension in
+// work through the group's rows in strips. The MMA warps share out the inner dimension in
 // tiles.
 #pragma once
 
-#include <vector_types.h>
+#include "kernels/fusion/gpu/rnn/common/plan.h"
 
-#include "kernels/fusion/gpu/rnn/grid/plan.h"
+namespace seqfuse::gpu::persistent::slim {
 
-namespace seqfuse::gpu::slim {
-
-using persistent::kProductThreads;
-using persistent::kWarps;
-using rnn::Precision;
-
-inline constexpr int kUnits = 16;  // of a block
-inline constexpr int kRows = 8;    // of a strip
-inline constexpr int kCrews = 2;   // of cell warps, which take the strips in turn
-inline constexpr int kCrewThreads = kRows * kUnits, kCellThreads = kCrews * kCrewThreads;
-inline constexpr int kThreads = kProductThreads + kCellThreads;
+inline constexpr int kUnits = 16;          // of a block
+inline constexpr int kRows = 8;            // of a strip
+inline constexpr int kCellWarpgroups = 2;  // of cell warps, which take the strips in turn
+inline constexpr int kCellThreads = kCellWarpgroups * kWarpgroupThreads;
+inline constexpr int kThreads = kMmaThreads + kCellThreads;
 inline constexpr int kTeam = 4;                         // the blocks that share a backward sum
-inline constexpr int kTileVectors = 8;                  // of weights, for a product thread
+inline constexpr int kTileVectors = 8;                  // of weights, for an MMA thread
 inline constexpr int kFewestTiles = 2, kMostTiles = 7;  // of a warp
 inline constexpr int kSumPitch = kUnits + 1;
 
-// Of a product thread. A cell thread has the rest of 256.
+// Of an MMA thread. A cell thread has the rest of 256.
 SEQFUSE_HOST_DEVICE constexpr int Registers(bool backward) { return backward ? 168 : 184; }
 
 // The weights that have room in them, beside the tiles, the sums and so on.
@@ -35,11 +29,12 @@ SEQFUSE_HOST_DEVICE constexpr int RegisterVectors(int tiles, bool backward) {
 }
 
 // What every block has at the start of its shared memory.
-struct Fixed {
-  float4 sums[kCrews][kWarps][kRows][kSumPitch];  // each warp's share of a unit's four sums
+struct SharedStorage {
+  float4 sums[kCellWarpgroups][kWarps][kRows]
+             [kSumPitch];  // each warp's share of a unit's four sums
   uint32_t mail[2][kTeam][kCellThreads];
-  uint64_t mail_bells[2][kCellThreads / 32];
-  uint64_t vacant[kCrews];
+  uint64_t mailbox_barriers[2][kCellThreads / 32];
+  uint64_t empty[kCellWarpgroups];
 };
 
 struct Plan {
@@ -54,20 +49,20 @@ struct Plan {
 
   // Of the weights that are not in registers.
   SEQFUSE_HOST_DEVICE int SharedVectors() const {
-    return (WarpTiles() * kTileVectors - RegisterVectors(WarpTiles(), backward)) * kProductThreads;
+    return (WarpTiles() * kTileVectors - RegisterVectors(WarpTiles(), backward)) * kMmaThreads;
   }
 
-  // The strips, rounded up so that the crews have as many each.
+  // The strips, rounded up so that the warpgroups have as many each.
   SEQFUSE_HOST_DEVICE int PaddedRows() const {
-    return (Strips() + kCrews - 1) / kCrews * kCrews * kRows;
+    return (Strips() + kCellWarpgroups - 1) / kCellWarpgroups * kCellWarpgroups * kRows;
   }
 
   size_t SharedBytes() const {
-    return sizeof(Fixed) + SharedVectors() * sizeof(uint4) +
-           PaddedRows() * (kUnits * sizeof(float) + sizeof(persistent::Row));
+    return sizeof(SharedStorage) + SharedVectors() * sizeof(uint4) +
+           PaddedRows() * (kUnits * sizeof(float) + sizeof(Row));
   }
 
-  // As `persistent::Plan::Cost`.
+  // As `grid::Plan::Cost`.
   double Cost() const;
 };
 
@@ -75,4 +70,4 @@ struct Plan {
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim

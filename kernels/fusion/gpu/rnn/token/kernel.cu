@@ -7,15 +7,15 @@
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
-#include "kernels/fusion/common/rnn/lone_step.h"
+#include "kernels/fusion/common/rnn/one_token.h"
 #include "kernels/fusion/gpu/rnn/token/kernel.h"
 
 namespace seqfuse::gpu::token {
 namespace {
 
-constexpr int kWarps = 8;     // that multiply
-constexpr int kFetchers = 4;  // more warps: one for each of a unit's sums
-constexpr int kThreads = 32 * (kWarps + kFetchers);
+constexpr int kWarps = 8;          // that multiply
+constexpr int kProducerWarps = 4;  // more warps: one for each of a unit's sums
+constexpr int kThreads = 32 * (kWarps + kProducerWarps);
 constexpr int kStages = 3, kStageBytes = 512, kPitch = kStageBytes + 16;
 constexpr int kRowTiles = 4, kMostUnits = 16;  // of a block; a tile has 16 rows
 constexpr int kMostRows = 128;                 // with more, cuBLAS's products are quicker
@@ -42,16 +42,16 @@ struct Plan {
 };
 
 // The two kinds of warps come here from different places.
-__device__ __forceinline__ void Meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
+__device__ __forceinline__ void BarrierSync() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Copies a stage of every fourth row. `bytes` of each are left, and zeros follow them.
 template <int kBytes>
-__device__ __forceinline__ void FetchRows(char* to, const char* from, int64_t step, int rows,
-                                          int bytes) {
+__device__ __forceinline__ void LoadRows(char* to, const char* from, int64_t step, int rows,
+                                         int bytes) {
   const int own = threadIdx.x % 32 * kBytes;
   to += own, from += own, bytes -= own;
 #pragma unroll 2
-  for (; rows > 0; --rows, to += kFetchers * kPitch, from += step) {
+  for (; rows > 0; --rows, to += kProducerWarps * kPitch, from += step) {
 #pragma unroll
     for (int i = 0; i < kStageBytes; i += 32 * kBytes) CpAsync<kBytes>(to + i, from + i, i < bytes);
   }
@@ -59,17 +59,17 @@ __device__ __forceinline__ void FetchRows(char* to, const char* from, int64_t st
 
 // Rows past the last unit or the batch's end are left as they are, since nothing reads their sums.
 template <int kBytes>
-__device__ __forceinline__ void Fetch(const rnn::Sizes& sizes, const Plan& plan) {
+__device__ __forceinline__ void Produce(const rnn::Sizes& sizes, const Plan& plan) {
   const int sum = threadIdx.x / 32 - kWarps;
   const bool gated = sizes.cell == rnn::Cell::kGru && sum >= 2;
   const int unit = blockIdx.x * plan.units, batch = blockIdx.y * plan.rows;
   const int units = min(plan.units, int(sizes.hidden) - unit);
   const int rows =
-      (min(plan.rows, int(sizes.batch_size) - batch) - sum + kFetchers - 1) / kFetchers;
+      (min(plan.rows, int(sizes.batch_size) - batch) - sum + kProducerWarps - 1) / kProducerWarps;
   int stage = 0;
-  const auto hand_over = [&] {
+  const auto commit_stage = [&] {
     CpAsyncCommitGroup();
-    if (++stage >= kStages - 1) CpAsyncWaitGroup<kStages - 2>(), Meet();
+    if (++stage >= kStages - 1) CpAsyncWaitGroup<kStages - 2>(), BarrierSync();
   };
 #pragma unroll
   for (int recurrent = 0; recurrent < 2; ++recurrent) {
@@ -81,14 +81,14 @@ __device__ __forceinline__ void Fetch(const rnn::Sizes& sizes, const Plan& plan)
     for (int byte = 0; byte < factors.width; byte += kStageBytes) {
       char* const to = DynamicShared() + stage % kStages * plan.StageBytes() + sum * kPitch;
       const int left = factors.width - byte;
-      FetchRows<kBytes>(to, weights + byte, factors.weight_pitch, units,
-                        gated && sum % 2 != recurrent ? 0 : left);
-      FetchRows<kBytes>(to + 4 * plan.units * kPitch, values + byte,
-                        kFetchers * factors.value_pitch, rows, left);
-      hand_over();
+      LoadRows<kBytes>(to, weights + byte, factors.weight_pitch, units,
+                       gated && sum % 2 != recurrent ? 0 : left);
+      LoadRows<kBytes>(to + 4 * plan.units * kPitch, values + byte,
+                       kProducerWarps * factors.value_pitch, rows, left);
+      commit_stage();
     }
   }
-  while (stage < plan.stages + kStages - 2) hand_over();
+  while (stage < plan.stages + kStages - 2) commit_stage();
 }
 
 template <typename Operand>
@@ -130,7 +130,7 @@ __device__ __forceinline__ void Multiply(const Plan& plan) {
   float sums[kRowTiles][2 * kPairs][4] = {};
 #pragma unroll 1
   for (int stage = 0; stage < plan.stages; ++stage) {
-    Meet();
+    BarrierSync();
 #pragma unroll kUnroll
     for (int byte = 0; byte < kStageBytes; byte += 32 * kWarps) {
       const int offset = stage % kStages * plan.StageBytes() + byte;
@@ -155,7 +155,7 @@ __device__ __forceinline__ void Multiply(const Plan& plan) {
     }
   }
 
-  Meet();
+  BarrierSync();
   const int pitch = plan.SumPitch();
   float* const own = reinterpret_cast<float*>(DynamicShared()) +
                      (warp * plan.rows + lane / 4) * pitch + lane % 4 * 2;
@@ -175,17 +175,17 @@ template <typename Operand>
 __global__ void __launch_bounds__(kThreads)
     Kernel(const __grid_constant__ rnn::Problem p, const __grid_constant__ Plan plan, int access) {
   if (threadIdx.x >= 32 * kWarps) {
-    access == 16  ? Fetch<16>(p.sizes, plan)
-    : access == 8 ? Fetch<8>(p.sizes, plan)
-                  : Fetch<4>(p.sizes, plan);
-    Meet();
+    access == 16  ? Produce<16>(p.sizes, plan)
+    : access == 8 ? Produce<8>(p.sizes, plan)
+                  : Produce<4>(p.sizes, plan);
+    BarrierSync();
   } else {
     plan.units == 4    ? Multiply<Operand, 1>(plan)
     : plan.units == 8  ? Multiply<Operand, 2>(plan)
     : plan.units == 12 ? Multiply<Operand, 3>(plan)
                        : Multiply<Operand, 4>(plan);
   }
-  Meet();
+  BarrierSync();
 
   const float* const parts = reinterpret_cast<float*>(DynamicShared());
   const int pitch = plan.SumPitch();
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads)
       totals[0][2] += part.z, totals[0][3] += part.w;
     }
     if (p.sizes.cell == rnn::Cell::kGru) totals[1][2] = totals[0][3];
-    rnn::FinishLoneStep(p, batch, unit, totals);
+    rnn::FinishOneToken(p, batch, unit, totals);
   }
 }
 

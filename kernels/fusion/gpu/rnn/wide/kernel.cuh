@@ -4,7 +4,7 @@
 // It is the stepwise recurrence in one launch. All threads take turns at a product and at the
 // cells, with a grid barrier after each. A block holds kColumns columns of the product's matrix,
 // and its warps share out the inner dimension in tiles of 8. Backward, a block holds only one
-// gate's rows, and the cells add up the gates' shares.
+// gate's rows, and the cells add up the gates' partials.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -12,9 +12,9 @@
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/common/rnn/stepwise.h"
-#include "kernels/fusion/gpu/rnn/grid/plan.h"
+#include "kernels/fusion/gpu/rnn/wide/plan.h"
 
-namespace seqfuse::gpu::wide {
+namespace seqfuse::gpu::persistent::wide {
 
 using Step = rnn::Step<float, float>;
 
@@ -34,18 +34,19 @@ class Product {
       return float2{at(FirstInner() + 8 * tile), at(FirstInner() + 8 * tile + 4)};
     };
     // The registers are filled through the sums' memory, so that only a copy is unrolled.
-    float2* passing = reinterpret_cast<float2*>(Sums()) + threadIdx.x;
+    float2* staging = reinterpret_cast<float2*>(Sums()) + threadIdx.x;
 #pragma unroll
     for (int tile = 0; tile < kRegisterTiles; ++tile) {
 #pragma unroll 1
       for (int piece = 0; piece < kPieces; ++piece)
-        passing[piece * kThreads] = pair_at(tile, piece);
+        staging[piece * kThreads] = pair_at(tile, piece);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece)
-        weights_[tile][piece] = passing[piece * kThreads];
+        weights_[tile][piece] = staging[piece * kThreads];
     }
     for (int tile = kRegisterTiles; tile < plan.warp_tiles; ++tile) {
-      for (int piece = 0; piece < kPieces; ++piece) Held(tile, piece) = pair_at(tile, piece);
+      for (int piece = 0; piece < kPieces; ++piece)
+        SharedWeight(tile, piece) = pair_at(tile, piece);
     }
     __syncthreads();
   }
@@ -88,14 +89,14 @@ class Product {
     for (int i = 0; i < kCount; ++i) {
       weights[i] =
           BitCast<uint2>(tile < kRegisterTiles ? weights_[tile % kRegisterTiles][kFirst + i]
-                                               : Held(tile, kFirst + i));
+                                               : SharedWeight(tile, kFirst + i));
       asm volatile(""
                    : "+r"(weights[i].x), "+r"(weights[i].y));  // or their parts would be kept too
     }
     MmaFloat32<kCount>(sums + kFirst, values, weights);
   }
 
-  // Adds up the warps' shares of some pieces.
+  // Adds up the warps' partials of some pieces.
   template <int kFirst, int kCount>
   __device__ void Store(const float (&sums)[kPieces][4], float* out, int rows) const {
 #pragma unroll
@@ -107,10 +108,10 @@ class Product {
     const int row = lane / 4 + 8 * lower;
     const int column = blockIdx.x * kColumns + 8 * (kFirst + piece) + lane % 4 * 2;
     if (piece < kCount && row < rows) {
-      const float2* shares = reinterpret_cast<float2*>(Sums() + piece * kThreads + lane) + lower;
+      const float2* partials = reinterpret_cast<float2*>(Sums() + piece * kThreads + lane) + lower;
       float2 total{};
       for (int warp = 0; warp < kWarps; ++warp) {
-        total.x += shares[64 * warp].x, total.y += shares[64 * warp].y;
+        total.x += partials[64 * warp].x, total.y += partials[64 * warp].y;
       }
       if (column < plan_.width) out[row * plan_.width + column] = total.x;
       if (column + 1 < plan_.width) out[row * plan_.width + column + 1] = total.y;
@@ -124,7 +125,7 @@ class Product {
     return memory;
   }
 
-  __device__ static float2& Held(int tile, int piece) {
+  __device__ static float2& SharedWeight(int tile, int piece) {
     float2* held = reinterpret_cast<float2*>(Sums() + kSumPieces * kThreads);
     return held[((tile - kRegisterTiles) * kPieces + piece) * kThreads + threadIdx.x];
   }
@@ -149,18 +150,18 @@ struct UnitLoop {
   }
 };
 
-// The grid is [blocks, 1] forward, and [blocks, gates] backward, where `shares` is
+// The grid is [blocks, 1] forward, and [blocks, gates] backward, where `partials` is
 // [gates, batch_size, hidden].
 template <rnn::Cell kCell, bool kBackward>
 __global__ void __launch_bounds__(kThreads, 1)
     Kernel(const __grid_constant__ Step first, const __grid_constant__ rnn::View weight,
-           const __grid_constant__ Plan plan, float* shares) {
+           const __grid_constant__ Plan plan, float* partials) {
   const int hidden = first.hidden, rows = first.batch_size, units = rows * hidden;
   const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
   Product product(weight, hidden, plan, kBackward);
   const auto multiply = [&] {
     const int pitch = gridDim.y * hidden;
-    float* out = kBackward ? shares + blockIdx.y * units : first.product;
+    float* out = kBackward ? partials + blockIdx.y * units : first.product;
 #pragma unroll 1
     for (int row = 0; row < rows; row += 16) {
       product.Run(first.operand + row * pitch + blockIdx.y * hidden, pitch, out + row * plan.width,
@@ -174,9 +175,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       task(at, at / hidden, UnitLoop{at % hidden, hidden});
     }
   };
-  const auto add_shares = [&](int at) {
+  const auto add_partials = [&](int at) {
     float sum = 0;
-    for (int gate = 0; gate < rnn::GatesOf(kCell); ++gate) sum += shares[gate * units + at];
+    for (int gate = 0; gate < rnn::GatesOf(kCell); ++gate) sum += partials[gate * units + at];
     first.product[at] = sum;
   };
 
@@ -190,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       Step s = first;
       s.step = kBackward ? first.seq_len - 1 - done : done;
       if constexpr (kBackward) {
-        if (done > 0) add_shares(at);
+        if (done > 0) add_partials(at);
         rnn::StepCellsBackward<float, float, kCell, false>{s}(batch, loop);
       } else {
         rnn::StepCells<float, float, kCell>{s}(batch, loop);
@@ -201,9 +202,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   if (!kBackward) return;
   for_units([&](int at, int batch, const UnitLoop& loop) {
-    add_shares(at);
+    add_partials(at);
     rnn::KeepInitialGrad<float, float>{first}(batch, loop);
   });
 }
 
-}  // namespace seqfuse::gpu::wide
+}  // namespace seqfuse::gpu::persistent::wide

@@ -1,5 +1,5 @@
-// What ties the cell warps to the product warps and to the other blocks, in a launch for a large
-// batch. cells.cuh lists what a link does.
+// What ties the cell warps to the MMA warps and to the other blocks, in a launch for a large
+// batch. cells.cuh lists what an exchange does.
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
@@ -7,18 +7,18 @@
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 
 template <Precision kPrecision, int kBlockUnits, bool kBackward>
-class BulkLink {
+class BulkExchange {
   static constexpr Shape kShape{kBlockUnits};
 
  public:
   static constexpr int kUnits = kBlockUnits, kCount = kShape.ThreadUnits(), kRows = bulk::kRows;
   static constexpr bool kWhole = true;
 
-  __device__ BulkLink(const Memory<kUnits>& memory, int chunks)
-      : memory_(memory), thread_(threadIdx.x - 2 * kGroupThreads), chunks_(chunks) {
+  __device__ BulkExchange(const Memory<kUnits>& memory, int chunks)
+      : memory_(memory), thread_(threadIdx.x - 2 * kWarpgroupThreads), chunks_(chunks) {
     const int row = thread_ / 8, unit = blockIdx.x * kUnits + thread_ % 8 * kCount;
     int panel = unit / 64, byte = unit % 64 * 2;
     if constexpr (kBackward) {
@@ -36,24 +36,24 @@ class BulkLink {
   __device__ float* States() const {
     return memory_.template Shared<float>(memory_.plan.states_at);
   }
-  __device__ persistent::Row* Rows() const {
-    return memory_.template Shared<persistent::Row>(memory_.plan.rows_at);
+  __device__ Row* Rows() const { return memory_.template Shared<Row>(memory_.plan.rows_at); }
+
+  __device__ void PrepareAddress(int round, int chunk) {
+    FenceOperand(to_ = memory_.Vector(round, chunk));
   }
 
-  __device__ void Aim(int round, int chunk) { persistent::Pin(to_ = memory_.Vector(round, chunk)); }
-
-  __device__ void Gather(int round, int chunk, float (&sums)[kCount][4]) const {
+  __device__ void ReduceSums(int round, int chunk, float (&sums)[kCount][4]) const {
     const float* from = memory_.template Shared<float>(memory_.plan.sums_at) +
                         thread_ / 8 * kShape.SumPitch() + thread_ % 8 * 4;
-    memory_.SumsFilled().Wait(round * chunks_ + chunk);
+    memory_.SumsFullBarrier().Wait(round * chunks_ + chunk);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) AlignedVector<float, 4>::Load(from + 32 * i).Widen(sums[i]);
-    memory_.SumsVacant().Arrive();
+    memory_.SumsEmptyBarrier().Arrive();
   }
 
   __device__ void Publish(int, int chunk, const float (&h)[kCount]) const {
     Store<kCount>(offset_, h);
-    memory_.Stored(chunk).Arrive();
+    memory_.StoredBarrier(chunk).Arrive();
   }
 
   __device__ void PublishGrads(int, int chunk, const float (&grads)[4][kCount]) const {
@@ -63,27 +63,27 @@ class BulkLink {
       for (int at = 0; at < 4 * kCount; ++at)
         largest = fmaxf(largest, fabsf(grads[at / kCount][at % kCount]));
       for (int lanes : {1, 2, 4}) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, lanes));
-      scale = persistent::ScaleFor(__float_as_uint(largest));
-      const uint32_t inverse = __float_as_uint(persistent::Inverse(scale));
-      persistent::StoreIf<4>(thread_ % 8 == 0, to_ + scale_offset_, &inverse);
+      scale = ScaleFor(__float_as_uint(largest));
+      const uint32_t inverse = __float_as_uint(Inverse(scale));
+      StoreIf<4>(thread_ % 8 == 0, to_ + scale_offset_, &inverse);
     }
     for (int at = 0; at < 4 * kCount; ++at) values[at] = scale * grads[at / kCount][at % kCount];
 #pragma unroll
     for (int panel = 0; panel < kCount / 2; ++panel)
       Store<8>(offset_ + panel * kPanelBytes, values + 8 * panel);
-    memory_.Stored(chunk).Arrive();
+    memory_.StoredBarrier(chunk).Arrive();
   }
 
-  // The product warps send them.
-  __device__ void SendShares(int, int) const {}
+  // The MMA warps send them.
+  __device__ void SendPartials(int, int) const {}
 
-  __device__ void ReceiveShares(int round, int chunk, bool, float (&sums)[kCount]) const {
+  __device__ void ReceivePartials(int round, int chunk, bool, float (&sums)[kCount]) const {
     const uint32_t* from = memory_.Mailbox(chunk, blockIdx.x, 0) + thread_ * kCount;
     uint32_t words[kTeam * kCount];
-    persistent::PollWords(words, round, [&] {
+    PollWords(words, round, [&] {
 #pragma unroll
       for (int sender = 0; sender < kTeam; ++sender)
-        persistent::LoadWords<kCount>(from + sender * kRows * kUnits, words + sender * kCount);
+        LoadWords<kCount>(from + sender * kRows * kUnits, words + sender * kCount);
     });
 #pragma unroll
     for (int at = 0; at < kTeam * kCount; ++at)
@@ -95,8 +95,8 @@ class BulkLink {
 
   template <int kSize>
   __device__ void Store(int offset, const float* values) const {
-    const auto rounded = AlignedVector<persistent::OperandOf<kPrecision>, kSize>::Round(values);
-    persistent::StoreIf<2 * kSize>(true, to_ + offset, rounded.words);
+    const auto rounded = AlignedVector<OperandOf<kPrecision>, kSize>::Round(values);
+    StoreIf<2 * kSize>(true, to_ + offset, rounded.words);
   }
 
   const Memory<kUnits> memory_;
@@ -105,4 +105,4 @@ class BulkLink {
   char* to_;
 };
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

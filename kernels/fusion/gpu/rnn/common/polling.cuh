@@ -60,6 +60,24 @@ __device__ __forceinline__ void LoadWords(const void* from, uint32_t* words) {
   }
 }
 
+// PTX keeps only each element of a vector whole, so the elements are as wide as the stores. ptxas
+// turns the branch into a predicate. Around a predicated load it would keep the moves.
+template <bool kHalf>
+__device__ __forceinline__ void LoadTileIf(bool wanted, const uint4* from, uint4& words) {
+#define SEQFUSE_LOAD(code)                                                  \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;" code "}"             \
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) \
+               : "l"(from), "r"(int{wanted}))
+  if constexpr (kHalf) {
+    SEQFUSE_LOAD(
+        ".reg .b64 a, b; @!p bra SKIP; ld.relaxed.gpu.global.v2.b64 {a, b}, [%4];"
+        "mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; SKIP:");
+  } else {
+    SEQFUSE_LOAD("@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];");
+  }
+#undef SEQFUSE_LOAD
+}
+
 // (a ^ tag) | (b ^ tag) as one instruction. The compiler would make a chain of comparisons of it.
 __device__ __forceinline__ uint32_t EitherDiffers(uint32_t a, uint32_t b, uint32_t tag) {
   uint32_t result;
@@ -106,99 +124,5 @@ __device__ __forceinline__ float DropBits(float value) {
 __device__ __forceinline__ uint32_t Tagged(float value, uint32_t tag) {
   return (__float_as_uint(value) & ~1u) | tag;
 }
-
-// A group's vectors, which are [2 slots][groups][chunks][parts][tiles][32 lanes] of 16 bytes.
-// Backward, a part holds one gate's gradients.
-struct Slots {
-  char* first;
-  int slot_bytes, chunk_bytes, part_bytes;
-
-  __device__ Slots(const Plan& plan, const Buffers& buffers)
-      : part_bytes(plan.tiles * 32 * sizeof(uint4)) {
-    chunk_bytes = buffers.parts * part_bytes;
-    slot_bytes = plan.groups * plan.chunks * chunk_bytes;
-    first = reinterpret_cast<char*>(buffers.vectors) + blockIdx.y * plan.chunks * chunk_bytes;
-  }
-
-  __device__ char* At(int round, int chunk) const {
-    return first + static_cast<unsigned>((round & 1) * slot_bytes + chunk * chunk_bytes);
-  }
-};
-
-// A chunk of a vector [16 rows, hidden], laid out as the tensor cores want it. In each tile, lane
-// 4 g + q has rows 2 g and 2 g + 1 of the q-th quarter of the units.
-template <Precision kPrecision>
-struct Vector {
-  static constexpr bool kHalf = Shape{kPrecision, 0}.IsHalf();
-  using Operand = std::conditional_t<
-      kHalf, std::conditional_t<kPrecision == Precision::kFloat16, Float16, BFloat16>, Tf32>;
-
-  // Where a unit's word is in a chunk, in bytes. A half word holds two units of two rows.
-  __device__ static int OffsetOf(int row, int unit) {
-    constexpr int kUnits = Shape{kPrecision, 0}.TileUnits();
-    const int lane = row / 2 * 4 + unit % kUnits / (kUnits / 4);
-    return (unit / kUnits * 32 + lane) * 16 + unit / (kUnits / 8) % 2 * 8 + row % 2 * 4;
-  }
-
-  __device__ static bool StartsWord(int row, int unit) { return !kHalf || (row | unit) % 2 == 0; }
-
-  // 1 if a half unit gives up its last bit for the tag, else 0. The rows take turns.
-  __device__ static uint32_t TagBit(int row, int unit) { return row % 2 == unit / 2 % 2; }
-
-  // Whole warps call this, with kRowThreads threads for each row. `to` is the place of the thread's
-  // first unit, and `wanted` is false unless a word starts there.
-  template <int kRowThreads, int kCount>
-  __device__ static void Publish(char* to, bool wanted, const float (&values)[kCount],
-                                 uint32_t tag_bit, uint32_t tag) {
-    if constexpr (kHalf) {
-      constexpr int kLastBit = std::is_same_v<Operand, Float16> ? 13 : 16;
-      const float second = kCount > 1 ? values[kCount - 1] : __shfl_down_sync(~0u, values[0], 1);
-      const float first = tag_bit ? DropBits<kLastBit>(values[0]) : values[0];
-      const uint32_t pair = (PackPair<Operand>(first, second) & ~tag_bit) | (tag & tag_bit);
-      StoreWordIf(wanted, to, pair | uint64_t{__shfl_down_sync(~0u, pair, kRowThreads)} << 32);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const float value = kPrecision == Precision::kTf32 ? DropBits<12>(values[i]) : values[i];
-        StoreWordIf(wanted, to + 8 * i, Tagged(value, tag));
-      }
-    }
-  }
-
-  // Stands in for a lane's part of a tile that is not loaded: zeros, with the tag.
-  __device__ static uint4 Blank(uint32_t tag) {
-    return {tag, kHalf ? 0 : tag, kHalf ? 0 : tag, tag};
-  }
-
-  // PTX keeps only each element of a vector whole, so the elements are as wide as the stores. ptxas
-  // turns the branch into a predicate. Around a predicated load it would keep the moves.
-  __device__ static void LoadIf(bool wanted, const uint4* from, uint4& words) {
-#define SEQFUSE_LOAD(code)                                                  \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;" code "}"             \
-               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) \
-               : "l"(from), "r"(int{wanted}))
-    if constexpr (kHalf) {
-      SEQFUSE_LOAD(
-          ".reg .b64 a, b; @!p bra SKIP; ld.relaxed.gpu.global.v2.b64 {a, b}, [%4];"
-          "mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; SKIP:");
-    } else {
-      SEQFUSE_LOAD("@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];");
-    }
-#undef SEQFUSE_LOAD
-  }
-
-  // The result's lowest bit is set if any tag is wrong.
-  __device__ static uint32_t Mismatch(const uint4& words, uint32_t tag) {
-    const uint32_t outer = EitherDiffers(words.x, words.w, tag);
-    return kHalf ? outer : outer | EitherDiffers(words.y, words.z, tag);
-  }
-
-  // As Mma's first operand. Every word passes through an instruction, with blockIdx.z as a 0 that
-  // the assembler cannot see through. Otherwise it copies the operand anew for every product.
-  __device__ static uint4 Untagged(const uint4& words) {
-    const uint32_t inner = kHalf ? ~blockIdx.z : ~1u;
-    return {words.x & ~1u, words.y & inner, words.z & inner, words.w & ~1u};
-  }
-};
 
 }  // namespace seqfuse::gpu::persistent

@@ -1,9 +1,9 @@
-// The product warps of a block in a cluster. Each holds 4 x 4 tiles of weights in registers, of 16
+// The MMA warps of a block in a cluster. Each holds 4 x 4 tiles of weights in registers, of 16
 // outputs by the 32 inputs of a piece.
 //
 //   forward    a gate of half the block's units, by every fourth block's h
 //   backward   every eighth 16 units of the whole layer, by a gate's gradients. The results are
-//              shares of h's gradient, which go straight to the blocks that own those units
+//              partials of h's gradient, which go straight to the blocks that own those units
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
@@ -11,12 +11,12 @@
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 
-namespace seqfuse::gpu::cluster {
+namespace seqfuse::gpu::persistent::cluster {
 
 template <Precision kPrecision, bool kBackward>
-class ProductWarp {
+class MmaWarp {
  public:
-  __device__ ProductWarp(const Plan& plan, const uint4* packed, int gates)
+  __device__ MmaWarp(const Plan& plan, const uint4* packed, int gates)
       : plan_(plan),
         warp_(threadIdx.x / 32),
         lane_(threadIdx.x % 32),
@@ -24,7 +24,7 @@ class ProductWarp {
         gates_(gates) {
 #pragma unroll
     for (int i = 0; i < kWeightVectors; ++i)
-      weights_[i] = packed[(blockIdx.x * kWeightVectors + i) * kProductThreads + threadIdx.x];
+      weights_[i] = packed[(blockIdx.x * kWeightVectors + i) * kMmaThreads + threadIdx.x];
   }
 
   // Absent pieces and weights are zeros, so leaving them out is only a saving.
@@ -45,37 +45,39 @@ class ProductWarp {
 
   template <int kOutputs, int kInputs>
   __device__ __forceinline__ void RunWith(int rounds, int rows) const {
-    using persistent::Pin;
-    int jumps[kOutputs];  // from an address in this block to the same in the outputs' owners
+    int remote_offsets[kOutputs];  // from an address in this block to the same in the outputs'
+                                   // owners
 #pragma unroll
     for (int output = 0; kBackward && output < kOutputs; ++output) {
       const uint32_t own = SharedAddress(DynamicShared());
-      Pin(jumps[output] =
-              MapSharedRank(own, min(warp_ / 2 + output * kWarps / 2, plan_.blocks - 1)) - own);
+      FenceOperand(remote_offsets[output] =
+                       MapSharedRank(own, min(warp_ / 2 + output * kWarps / 2, plan_.blocks - 1)) -
+                       own);
     }
     for (int round = 0, chunk = 0; round < rounds;) {
       const int left = rows - chunk * kRows;
       auto& slot = Shared::At(round, chunk);
-      const Mbarrier remote = Shared::Remote(round, chunk), local = Shared::Local(round, chunk);
+      const Mbarrier remote = Shared::RemoteFullBarrier(round, chunk),
+                     local = Shared::LocalFullBarrier(round, chunk);
       float sums[4][4] = {};
       if constexpr (kBackward) {
-        int to = SharedAddress(&slot.shares[blockIdx.x][warp_ % 2][lane_ % 4][lane_ / 4]);
+        int to = SharedAddress(&slot.partials[blockIdx.x][warp_ % 2][lane_ % 4][lane_ / 4]);
         int sends = lane_ % 4 * 2 < left ? outputs_ : 0;
-        Pin(to), Pin(sends);
+        FenceOperand(to), FenceOperand(sends);
         Shared::Wait(local, round);
         Multiply<1, kOutputs, kInputs>(slot.pieces, sums);
         ForFirst(min(sends, kOutputs), [&](int i) {
-          const float4 shares{sums[i][0], sums[i][2], sums[i][1], sums[i][3]};
-          StAsync(to + jumps[i % kOutputs], remote.address + jumps[i % kOutputs],
-                  BitCast<uint4>(shares));
+          const float4 partials{sums[i][0], sums[i][2], sums[i][1], sums[i][3]};
+          StAsync(to + remote_offsets[i % kOutputs], remote.address + remote_offsets[i % kOutputs],
+                  BitCast<uint4>(partials));
         });
-        Shared::Vacant(round, chunk).Arrive();
+        Shared::EmptyBarrier(round, chunk).Arrive();
       } else {
         // A tile's row g is unit 2 g, and its row g + 8 the next one.
         int to = SharedAddress(
             &Shared::At(chunk).sums[warp_ / 2][lane_ % 4 * 2][warp_ % 2 * 8 + lane_ / 4]);
-        Pin(to);
-        if (round > 0) Shared::Wait(Shared::Vacant(round - 1, chunk), round - 1);
+        FenceOperand(to);
+        if (round > 0) Shared::Wait(Shared::EmptyBarrier(round - 1, chunk), round - 1);
         Shared::Wait(remote, round);
         Multiply<kQuarters, kOutputs, kInputs>(slot.pieces + warp_ / 2, sums);
         float4* into = static_cast<float4*>(__cvta_shared_to_generic(to));
@@ -121,4 +123,4 @@ class ProductWarp {
   uint4 weights_[kWeightVectors];  // [inputs][outputs][2]
 };
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster

@@ -1,4 +1,4 @@
-// The product warps of a launch for a large batch: one warpgroup, with the weights as the first
+// The MMA warps of a launch for a large batch: one warpgroup, with the weights as the first
 // operand and a chunk of the vector as the second.
 //
 // A block has 4 * units outputs, and thread number 4 p + q gets units / 8 neighbouring ones from
@@ -6,17 +6,17 @@
 // weights, each for half of those.
 //
 //   forward    output 32 i + 4 t + gate belongs to unit i of a row's cell thread t
-//   backward   the outputs are shares of h's gradient for the team's units, in order
+//   backward   the outputs are partials of h's gradient for the team's units, in order
 #pragma once
 
 #include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
-namespace seqfuse::gpu::bulk {
+namespace seqfuse::gpu::persistent::bulk {
 
 template <Precision kPrecision, int kUnits, bool kBackward>
-class ProductWarps {
+class MmaWarpgroup {
  public:
   // The whole block calls it, and then synchronises.
   __device__ static void FillSharedMemory(const Memory<kUnits>& memory) {
@@ -28,14 +28,14 @@ class ProductWarps {
     FenceProxyAsync();
   }
 
-  __device__ explicit ProductWarps(const Memory<kUnits>& memory) : memory_(memory) {
+  __device__ explicit MmaWarpgroup(const Memory<kUnits>& memory) : memory_(memory) {
     const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 4;
     const uint32_t* words = &WeightsOf(memory)[row * 8].x + lane % 4;
 #pragma unroll
-    for (int at = 0; at < kRegisterStages * kJobs * 4; ++at) {
+    for (int at = 0; at < kRegisterStages * kWeightPanels * 4; ++at) {
       const auto word = [&](int lower, int right) {
         const int piece = (at % 4 * 2 + right) ^ lane / 4;
-        const bool exists = at / (kJobs * 4) < memory.plan.stages;
+        const bool exists = at / (kWeightPanels * 4) < memory.plan.stages;
         return exists ? words[at / 4 * kWeightPanelBytes / 4 + lower * 8 * 32 + piece * 4] : 0;
       };
       weights_[at / 4][at % 4] = {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
@@ -52,21 +52,21 @@ class ProductWarps {
       for (int stage = kRegisterStages; stage < plan.stages; ++stage)
         Multiply<kRegisterStages>(sums, stage);
       if constexpr (kBackward) {
-        SendShares(sums, chunk, ~round & 1);
+        SendPartials(sums, chunk, ~round & 1);
       } else {
-        if (done > 0) memory_.SumsVacant().Wait(done - 1);
+        if (done > 0) memory_.SumsEmptyBarrier().Wait(done - 1);
         StoreSums(sums);
-        memory_.SumsFilled().Arrive();
+        memory_.SumsFullBarrier().Arrive();
       }
       if (++chunk == chunks) chunk = 0, ++round;
     }
   }
 
  private:
-  using Half = persistent::OperandOf<kPrecision>;
+  using Half = OperandOf<kPrecision>;
   static constexpr Shape kShape{kUnits};
   static constexpr int kCount = kShape.ThreadUnits(), kHalves = kCount / 2;
-  static constexpr int kStageVectors = kJobs * kWeightPanelBytes / sizeof(uint4);
+  static constexpr int kStageVectors = kWeightPanels * kWeightPanelBytes / sizeof(uint4);
   static constexpr bool kScaled = kBackward && kPrecision == Precision::kTf32;
   using Outputs = AlignedVector<float, kCount>;
 
@@ -77,20 +77,20 @@ class ProductWarps {
   // kStage is the stage, if its weights are in registers.
   template <int kStage>
   __device__ __forceinline__ void Multiply(float (&sums)[2][16], int stage) {
-    const char* slot = memory_.template Shared<char>(turn_.slot * memory_.kStageBytes);
+    const char* slot = memory_.template Shared<char>(pipeline_.slot * memory_.kStageBytes);
     const SmemDescriptor vector = SmemDescriptor::Of(slot);
-    const SmemDescriptor held =
+    const SmemDescriptor shared_weights =
         SmemDescriptor::Of(memory_.template Shared<uint4>(memory_.plan.weights_at) +
                            (stage - kRegisterStages) * kStageVectors);
-    const auto start = [&](float (&into)[16], int job, int step, bool adds) {
-      const SmemDescriptor values = vector.At(job / kHalves * kRows, 16 * step);
+    const auto start = [&](float (&into)[16], int panel, int step, bool adds) {
+      const SmemDescriptor values = vector.At(panel / kHalves * kRows, 16 * step);
       if constexpr (kStage < kRegisterStages) {
-        Wgmma<Half>(into, weights_[kStage * kJobs + job][step], values, adds);
+        Wgmma<Half>(into, weights_[kStage * kWeightPanels + panel][step], values, adds);
       } else {
-        Wgmma<Half, false, false>(into, held.At(64 * job, 16 * step), values, adds);
+        Wgmma<Half, false, false>(into, shared_weights.At(64 * panel, 16 * step), values, adds);
       }
     };
-    // Runs the jobs from `first` to `end` into two accumulators in turn.
+    // Runs the weight panels from `first` to `end` into two accumulators in turn.
     const auto multiply = [&](float (&into)[2][16], int first, int end, bool adds) {
       for (int i = 0; i < 32; ++i) WarpgroupFenceOperand(into[i / 16][i % 16]);
       WarpgroupArrive();
@@ -101,13 +101,13 @@ class ProductWarps {
       for (int i = 0; i < 32; ++i) WarpgroupFenceOperand(into[i / 16][i % 16]);
     };
 
-    memory_.Filled(turn_.slot).Wait(turn_.lap);
+    memory_.FullBarrier(pipeline_.slot).Wait(pipeline_.phase);
     if constexpr (kScaled) {
-      // With 16 units each job has a sender, and so scales, of its own.
+      // With 16 units each weight panel has a sender, and so scales, of its own.
       const float2* scales =
           reinterpret_cast<const float2*>(slot + memory_.kScalesAt) + threadIdx.x % 4;
 #pragma unroll
-      for (int first = 0; first < kJobs; first += 2 * kHalves) {
+      for (int first = 0; first < kWeightPanels; first += 2 * kHalves) {
         float2 own[2][4];
         for (int at = 0; at < 8; ++at)
           own[at / 4][at % 4] =
@@ -121,12 +121,12 @@ class ProductWarps {
               parts[half][i] * (i % 2 ? own[half][i / 4].y : own[half][i / 4].x);
         }
       }
-      FenceProxyAsync();  // or the copy engine could refill the slot before those loads are done
+      FenceProxyAsync();  // or the TMA unit could refill the slot before those loads are done
     } else {
-      multiply(sums, 0, kJobs, true);
+      multiply(sums, 0, kWeightPanels, true);
     }
-    memory_.Vacant(turn_.slot).Arrive();
-    turn_.Advance(memory_.plan);
+    memory_.EmptyBarrier(pipeline_.slot).Arrive();
+    pipeline_.Advance(memory_.plan);
   }
 
   // Calls `action(row, outputs)` for the thread's rows, counted from its first.
@@ -152,19 +152,19 @@ class ProductWarps {
   }
 
   // Each warp's outputs belong to one block of the team.
-  __device__ void SendShares(const float (&sums)[2][16], int chunk, uint32_t tag) const {
+  __device__ void SendPartials(const float (&sums)[2][16], int chunk, uint32_t tag) const {
     const int rank = blockIdx.x % kTeam;
     uint32_t* to = memory_.Mailbox(chunk, blockIdx.x - rank + threadIdx.x / 32, rank) +
                    threadIdx.x % 4 * 2 * kUnits + threadIdx.x % 32 / 4 * kCount;
     ForRows(sums, [&](int row, Outputs outputs) {
-      for (uint32_t& word : outputs.words) word = persistent::Tagged(__uint_as_float(word), tag);
-      persistent::StoreWords(to + row * kUnits, outputs.words);
+      for (uint32_t& word : outputs.words) word = Tagged(__uint_as_float(word), tag);
+      StoreWords(to + row * kUnits, outputs.words);
     });
   }
 
   const Memory<kUnits> memory_;
-  Turn turn_;
-  uint4 weights_[kRegisterStages * kJobs][4];
+  PipelineState pipeline_;
+  uint4 weights_[kRegisterStages * kWeightPanels][4];
 };
 
-}  // namespace seqfuse::gpu::bulk
+}  // namespace seqfuse::gpu::persistent::bulk

@@ -5,13 +5,13 @@
 
 namespace seqfuse::rnn {
 
-inline bool IsLoneStep(const Problem& p) {
+inline bool IsOneToken(const Problem& p) {
   return !p.backward && p.sizes.seq_len == 1 && !p.projects && !p.lengths;
 }
 
 // `sums` are W x and U h by gate, to which it adds the biases.
 template <typename Acc>
-SEQFUSE_HOST_DEVICE void FinishLoneStep(const Problem& p, int64_t batch, int64_t unit,
+SEQFUSE_HOST_DEVICE void FinishOneToken(const Problem& p, int64_t batch, int64_t unit,
                                         Acc (&sums)[2][4]) {
   const Sizes& sizes = p.sizes;
   for (int gate = 0; gate < 4; ++gate) {
@@ -35,7 +35,7 @@ SEQFUSE_HOST_DEVICE void FinishLoneStep(const Problem& p, int64_t batch, int64_t
 
 // The same as a task of the form that staging.h describes.
 template <typename Acc>
-struct LoneStep {
+struct OneToken {
   Problem p;
   const Acc *input, *recurrent;  // W x and U h, as [batch_size, gates, hidden]; U h may be null
 
@@ -49,7 +49,7 @@ struct LoneStep {
         const int64_t at = batch * sizes.GateWidth() + gate * sizes.hidden + unit;
         sums[0][gate] = input[at], sums[1][gate] = recurrent ? recurrent[at] : 0;
       }
-      FinishLoneStep(p, batch, unit, sums);
+      FinishOneToken(p, batch, unit, sums);
     });
   }
 };

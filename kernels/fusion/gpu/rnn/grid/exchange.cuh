@@ -1,27 +1,27 @@
-// What ties the cell warps to the product warps and to the other blocks, in a grid that exchanges
-// through L2. cells.cuh lists what a link does.
+// What ties the cell warps to the MMA warps and to the other blocks, in a grid that exchanges
+// through L2. cells.cuh lists what an exchange does.
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
-#include "kernels/fusion/gpu/rnn/common/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
 
-namespace seqfuse::gpu::persistent {
+namespace seqfuse::gpu::persistent::grid {
 
 template <Precision kPrecision, int kBlockUnits>
-class GridLink {
+class GridExchange {
   static constexpr Shape kShape{kPrecision, kBlockUnits};
 
  public:
   static constexpr int kUnits = kBlockUnits, kCount = kShape.ThreadUnits(), kRows = kChunkRows;
   static constexpr bool kWhole = false;
 
-  __device__ GridLink(const Plan& plan, const Buffers& buffers, int gates, int rows)
+  __device__ GridExchange(const Plan& plan, const Buffers& buffers, int gates, int rows)
       : plan_(plan),
         shared_(plan),
         slots_(plan, buffers),
-        thread_(threadIdx.x - kProductThreads),
+        thread_(threadIdx.x - kMmaThreads),
         row_(thread_ * kCount / kUnits),
         unit_(blockIdx.x * kUnits + thread_ * kCount % kUnits),
         rows_(rows),
@@ -34,50 +34,52 @@ class GridLink {
     const bool publishes =
         Tiles::StartsWord(row_, unit_) && unit_ < plan.tiles * kShape.TileUnits();
     published_rows_ = publishes ? rows - row_ / 2 * 2 : 0;
-    if (several_) shared_.Empty().Arrive();
+    if (several_) shared_.EmptyBarrier().Arrive();
   }
 
   __device__ int Chunks() const { return (rows_ + kRows - 1) / kRows; }
   __device__ float* States() const { return shared_.States(); }
   __device__ Row* Rows() const { return shared_.Rows(); }
 
-  __device__ void Aim(int round, int chunk) { Pin(to_ = slots_.At(round, chunk)); }
+  __device__ void PrepareAddress(int round, int chunk) {
+    FenceOperand(to_ = slots_.At(round, chunk));
+  }
 
-  __device__ void Gather(int, int, float (&sums)[kCount][4]) {
-    shared_.Full().Wait(full_phase_++);
+  __device__ void ReduceSums(int, int, float (&sums)[kCount][4]) {
+    shared_.FullBarrier().Wait(full_phase_++);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) shared_.Gather(sums_ + 8 * i, sums[i]);
-    if (several_) shared_.Empty().Arrive();
+    for (int i = 0; i < kCount; ++i) shared_.ReduceSums(sums_ + 8 * i, sums[i]);
+    if (several_) shared_.EmptyBarrier().Arrive();
   }
 
   __device__ void Publish(int round, int chunk, const float (&h)[kCount]) const {
     PublishPart(0, Publishes(chunk), h, round);
-    if (round > 0 && !several_) shared_.Empty().Arrive();
+    if (round > 0 && !several_) shared_.EmptyBarrier().Arrive();
   }
 
   __device__ void PublishGrads(int round, int chunk, const float (&grads)[4][kCount]) const {
 #pragma unroll
     for (int gate = 0; gate < 4; ++gate)
       PublishPart(gate, Publishes(chunk) & (gate < 3 || gates_ == 4), grads[gate], round);
-    if (round > 0 && !several_) shared_.Empty().Arrive();
+    if (round > 0 && !several_) shared_.EmptyBarrier().Arrive();
   }
 
-  __device__ void SendShares(int round, int chunk) {
+  __device__ void SendPartials(int round, int chunk) {
     const int gate = gates_ == 4 ? blockIdx.x % 4 : blockIdx.x % 3;
     uint32_t* first = Mailbox(chunk) - 3 * gate * kCells;  // this sender's at the team's first
-    Pin(first);
-    float shares[kCount][4];
-    Gather(round, chunk, shares);
+    FenceOperand(first);
+    float partials[kCount][4];
+    ReduceSums(round, chunk, partials);
 #pragma unroll
     for (int at = 0; at < 4 * kCount; ++at) {
       const int i = at % kCount, block = at / kCount;
       StoreWordIf((chunk * kRows + row_ < rows_) & (block < 3 || gates_ == 4),
                   first + 4 * block * kCells + i * kCellThreads,
-                  Tagged(shares[i][block], round & 1));
+                  Tagged(partials[i][block], round & 1));
     }
   }
 
-  __device__ void ReceiveShares(int round, int chunk, bool wanted, float (&sums)[kCount]) const {
+  __device__ void ReceivePartials(int round, int chunk, bool wanted, float (&sums)[kCount]) const {
     const uint32_t* from = Mailbox(chunk);
     const uint32_t tag = round & 1;
     uint32_t words[4 * kCount];
@@ -122,4 +124,4 @@ class GridLink {
   char* to_;
 };
 
-}  // namespace seqfuse::gpu::persistent
+}  // namespace seqfuse::gpu::persistent::grid

@@ -1,4 +1,4 @@
-// The product warps: they multiply each chunk of the exchanged vector by the weights that they
+// The MMA warps: they multiply each chunk of the exchanged vector by the weights that they
 // hold.
 //
 // Each loads its own tiles from L2 straight into tensor-core operands, so the block reads each
@@ -7,23 +7,23 @@
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/exchange.cuh"
+#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
 
-namespace seqfuse::gpu::persistent {
+namespace seqfuse::gpu::persistent::grid {
 
 inline constexpr unsigned kSettleCycles = 150;  // for the other blocks' stores to reach L2
 
 template <Precision kPrecision, int kUnits>
-class ProductWarp {
+class MmaWarp {
  public:
-  __device__ ProductWarp(const Plan& plan, const Buffers& buffers,
-                         const Shared<kPrecision, kUnits>& shared)
+  __device__ MmaWarp(const Plan& plan, const Buffers& buffers,
+                     const Shared<kPrecision, kUnits>& shared)
       : plan_(plan),
         shared_(shared),
         slots_(plan, buffers),
         count_((plan.tiles - static_cast<int>(threadIdx.x) / 32 + kWarps - 1) / kWarps),
-        held_(shared.Weights() + threadIdx.x - kRegisterTiles * kTileWords) {
+        shared_weights_(shared.Weights() + threadIdx.x - kRegisterTiles * kTileWords) {
     const uint2* packed = buffers.weights + blockIdx.x * plan.warp_tiles * kTileWords + threadIdx.x;
 #pragma unroll
     for (int tile = 0; tile < kRegisterTiles; ++tile) {
@@ -35,7 +35,7 @@ class ProductWarp {
     for (int tile = kRegisterTiles; tile < kRegisterTiles + plan.shared_tiles; ++tile) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece)
-        held_[IndexOf(tile, piece)] = packed[IndexOf(tile, piece)];
+        shared_weights_[IndexOf(tile, piece)] = packed[IndexOf(tile, piece)];
     }
   }
 
@@ -63,12 +63,12 @@ class ProductWarp {
       // second trip to L2.
       if (chunks > 1) {
         Request(source);
-        shared_.Empty().Wait(empty_phase++);
+        shared_.EmptyBarrier().Wait(empty_phase++);
       }
       Store(sums, sums_to);
-      shared_.Full().Arrive();
+      shared_.FullBarrier().Arrive();
       if (chunks == 1) {
-        shared_.Empty().Wait(empty_phase++);
+        shared_.EmptyBarrier().Wait(empty_phase++);
         for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
         Request(source);
       }
@@ -79,7 +79,7 @@ class ProductWarp {
   static constexpr Shape kShape{kPrecision, kUnits};
   static constexpr int kPieces = kShape.Pieces(), kRegisterTiles = kShape.RegisterTiles();
   static constexpr int kPitch = kShape.SumPitch(), kColumnTiles = kUnits / 2;
-  static constexpr int kTileWords = kPieces * kProductThreads;
+  static constexpr int kTileWords = kPieces * kMmaThreads;
   using Tiles = Vector<kPrecision>;
 
   // One chunk of one round. A lane loads `count` tiles.
@@ -90,14 +90,14 @@ class ProductWarp {
   };
 
   __device__ static int IndexOf(int tile, int piece) {
-    return tile * kTileWords + piece * kProductThreads;
+    return tile * kTileWords + piece * kMmaThreads;
   }
 
   __device__ void Request(const Source& source) {
 #pragma unroll
     for (int i = 0; i < kWindow; ++i) {
       window_[i] = Tiles::Blank(source.tag);
-      Tiles::LoadIf(i < source.count, source.tiles + i * kProductThreads, window_[i]);
+      LoadTileIf<Tiles::kHalf>(i < source.count, source.tiles + i * kMmaThreads, window_[i]);
     }
   }
 
@@ -109,23 +109,24 @@ class ProductWarp {
       if (first > 0 && first >= plan_.warp_tiles) return;
       MultiplyWindow(source, first, sums, [&](int tile, int piece) {
         return tile < kRegisterTiles ? weights_[tile % kRegisterTiles][piece]
-                                     : held_[IndexOf(tile, piece)];
+                                     : shared_weights_[IndexOf(tile, piece)];
       });
     }
 #pragma unroll 1
     for (int first = kUnrolled; first < plan_.warp_tiles; first += kWindow) {
       MultiplyWindow(source, first, sums,
-                     [&](int tile, int piece) { return held_[IndexOf(tile, piece)]; });
+                     [&](int tile, int piece) { return shared_weights_[IndexOf(tile, piece)]; });
     }
   }
 
   template <typename Weights>
   __device__ void MultiplyWindow(const Source& source, int first, float (&sums)[kColumnTiles][4],
                                  const Weights& weights) {
-    const uint4* tiles = source.tiles + first * kProductThreads;
-    PollTiles<kWindow>(
-        [&](int i) { return Tiles::Mismatch(window_[i], source.tag); },
-        [&](bool stale, int i) { Tiles::LoadIf(stale, tiles + i * kProductThreads, window_[i]); });
+    const uint4* tiles = source.tiles + first * kMmaThreads;
+    PollTiles<kWindow>([&](int i) { return Tiles::Mismatch(window_[i], source.tag); },
+                       [&](bool stale, int i) {
+                         LoadTileIf<Tiles::kHalf>(stale, tiles + i * kMmaThreads, window_[i]);
+                       });
 #pragma unroll
     for (int i = 0; i < kWindow; ++i) {
       if (i > 0 && i % 2 == 0 && first + i >= plan_.warp_tiles) break;
@@ -135,8 +136,8 @@ class ProductWarp {
         Accumulate(values, weights(first + i, piece), piece, sums);
       }
       // A slot that is not loaded again keeps its tag, and meets weights of zero.
-      Tiles::LoadIf(first + kWindow + i < source.count, tiles + (kWindow + i) * kProductThreads,
-                    window_[i]);
+      LoadTileIf<Tiles::kHalf>(first + kWindow + i < source.count,
+                               tiles + (kWindow + i) * kMmaThreads, window_[i]);
     }
   }
 
@@ -177,10 +178,10 @@ class ProductWarp {
   const Plan& plan_;
   const Shared<kPrecision, kUnits> shared_;
   Slots slots_;
-  const int count_;    // of this warp's tiles
-  uint2* const held_;  // in shared memory, indexed like the packed weights
+  const int count_;              // of this warp's tiles
+  uint2* const shared_weights_;  // in shared memory, indexed like the packed weights
   uint2 weights_[kRegisterTiles][kPieces];
   uint4 window_[kWindow];
 };
 
-}  // namespace seqfuse::gpu::persistent
+}  // namespace seqfuse::gpu::persistent::grid

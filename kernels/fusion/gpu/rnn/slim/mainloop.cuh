@@ -1,4 +1,4 @@
-// The product warps of a slim launch. The weights are the tensor cores' first operand, as four
+// The MMA warps of a slim launch. The weights are the tensor cores' first operand, as four
 // times 16 outputs: forward the gates of the block's units, and backward the units of the team's
 // blocks.
 //
@@ -11,19 +11,19 @@
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
 
-namespace seqfuse::gpu::slim {
+namespace seqfuse::gpu::persistent::slim {
 
 template <Precision kPrecision, bool kBackward, int kTiles>
-class ProductWarp {
+class MmaWarp {
  public:
-  __device__ __forceinline__ explicit ProductWarp(const Memory& memory) : memory_(memory) {
+  __device__ __forceinline__ explicit MmaWarp(const Memory& memory) : memory_(memory) {
     const uint4* packed =
-        memory.buffers.weights + threadIdx.x + blockIdx.x * kVectors * kProductThreads;
+        memory.buffers.weights + threadIdx.x + blockIdx.x * kVectors * kMmaThreads;
 #pragma unroll
-    for (int i = 0; i < kRegisterVectors; ++i) weights_[i] = packed[i * kProductThreads];
+    for (int i = 0; i < kRegisterVectors; ++i) weights_[i] = packed[i * kMmaThreads];
 #pragma unroll 1
     for (int i = kRegisterVectors; i < kVectors; ++i)
-      CpAsync(&Held(i), packed + i * kProductThreads, true);
+      CpAsync(&SharedWeight(i), packed + i * kMmaThreads, true);
     CpAsyncWaitAll();
   }
 
@@ -33,8 +33,8 @@ class ProductWarp {
     int first = memory_.GroupOffset() + first_tile * kTileBytes +
                 (min(lane / 4, rows - 1) * 4 + lane % 4) * sizeof(uint4);
     int sums_to = SharedAddress(&Memory::Shared().sums[0][warp][lane % 4 * 2][lane / 4]);
-    last_ = warp + (kTiles - 1) * kWarps < tiles ? (kTiles - 1) * kProductThreads : 0;
-    persistent::Pin(first), persistent::Pin(sums_to), persistent::Pin(last_);
+    last_ = warp + (kTiles - 1) * kWarps < tiles ? (kTiles - 1) * kMmaThreads : 0;
+    FenceOperand(first), FenceOperand(sums_to), FenceOperand(last_);
     const auto source_of = [&](int round, int strip) {
       return reinterpret_cast<const uint4*>(memory_.buffers.vectors +
                                             (first + memory_.StripOffset(round, strip)));
@@ -42,9 +42,9 @@ class ProductWarp {
     const bool several = rows > kRows;
 
     RequestIf(true, source_of(0, 0));
-    int turns = 0;  // bit c counts crew c's strips
+    int empty_phases = 0;  // bit c counts warpgroup c's strips
     for (int round = 0, strip = 0; round < rounds;) {
-      const int crew = strip % kCrews;
+      const int warpgroup = strip % kCellWarpgroups;
       Wait(source_of(round, strip), TagOf(round));
       if (++strip * kRows >= rows) strip = 0, ++round;
 
@@ -62,19 +62,19 @@ class ProductWarp {
       for (int tile = kTiles - kLateTiles; tile < kTiles; ++tile)
         Multiply(tile, values[tile], scales[tile], sums);
 
-      if (several) Memory::Vacant(crew).Wait(turns >> crew);
-      Store(sums, sums_to + crew * sizeof(Fixed::sums[0]));
-      Memory::SignalFull(crew);
+      if (several) Memory::EmptyBarrier(warpgroup).Wait(empty_phases >> warpgroup);
+      Store(sums, sums_to + warpgroup * sizeof(SharedStorage::sums[0]));
+      Memory::ArriveFull(warpgroup);
       // A lone strip's next vector cannot be there before the cells are done, and a load that comes
       // too early costs a second trip to L2.
       if (!several) {
-        Memory::Vacant(0).Wait(turns);
+        Memory::EmptyBarrier(0).Wait(empty_phases);
         if constexpr (!kBackward) {
           for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
         }
         RequestIf(true, source_of(round, 0));
       }
-      turns ^= 1 << crew;
+      empty_phases ^= 1 << warpgroup;
     }
   }
 
@@ -84,15 +84,15 @@ class ProductWarp {
                        kRegisterVectors = RegisterVectors(kTiles, kBackward);
   static constexpr int kLateTiles = 2;
   static constexpr bool kScaled = kBackward && kPrecision == Precision::kTf32;
-  using Half = persistent::OperandOf<kPrecision>;
+  using Half = OperandOf<kPrecision>;
 
-  __device__ static uint4& Held(int index) {
-    return Memory::Weights()[(index - kRegisterVectors) * kProductThreads + threadIdx.x];
+  __device__ static uint4& SharedWeight(int index) {
+    return Memory::Weights()[(index - kRegisterVectors) * kMmaThreads + threadIdx.x];
   }
 
   __device__ __forceinline__ void LoadIf(bool wanted, const uint4* source, int tile) {
-    persistent::Vector<Precision::kFloat16>::LoadIf(
-        wanted, source + (tile + 1 < kTiles ? tile * kProductThreads : last_), window_[tile]);
+    LoadTileIf<true>(wanted, source + (tile + 1 < kTiles ? tile * kMmaThreads : last_),
+                     window_[tile]);
   }
 
   __device__ __forceinline__ void RequestIf(bool wanted, const uint4* source) {
@@ -101,12 +101,11 @@ class ProductWarp {
   }
 
   __device__ __forceinline__ void Wait(const uint4* source, uint32_t tag) {
-    persistent::PollTiles<kTiles>(
-        [&](int i) { return persistent::EitherDiffers(window_[i].x, window_[i].z, tag); },
-        [&](bool stale, int i) { LoadIf(stale, source, i); });
+    PollTiles<kTiles>([&](int i) { return EitherDiffers(window_[i].x, window_[i].z, tag); },
+                      [&](bool stale, int i) { LoadIf(stale, source, i); });
   }
 
-  // As in exchange.cuh, every word passes through an instruction.
+  // As in polling.cuh, every word passes through an instruction.
   __device__ __forceinline__ static uint4 Untagged(const uint4& words) {
     const uint32_t kept = kScaled ? ~1u : ~blockIdx.z;
     return {words.x & ~1u, words.y & kept, words.z & ~1u, words.w & kept};
@@ -125,7 +124,8 @@ class ProductWarp {
                                            float (&sums)[4][4]) const {
     const auto add = [&](float (&into)[4], int step, int output) {
       const int index = tile * kTileVectors + 4 * step + output;
-      Mma<Half>(into, index < kRegisterVectors ? weights_[index % kRegisterVectors] : Held(index),
+      Mma<Half>(into,
+                index < kRegisterVectors ? weights_[index % kRegisterVectors] : SharedWeight(index),
                 step ? uint2{values.z, values.w} : uint2{values.x, values.y});
     };
     if constexpr (kScaled) {
@@ -157,12 +157,12 @@ class ProductWarp {
 
 // Runs the form for the plan's number of tiles.
 template <Precision kPrecision, bool kBackward, int kTiles = kFewestTiles>
-__device__ __forceinline__ void RunProduct(const Memory& memory, int rounds, int rows) {
+__device__ __forceinline__ void RunMainloop(const Memory& memory, int rounds, int rows) {
   if constexpr (kTiles < kMostTiles) {
     if (memory.plan.WarpTiles() > kTiles)
-      return RunProduct<kPrecision, kBackward, kTiles + 1>(memory, rounds, rows);
+      return RunMainloop<kPrecision, kBackward, kTiles + 1>(memory, rounds, rows);
   }
-  ProductWarp<kPrecision, kBackward, kTiles>(memory).Run(rounds, rows);
+  MmaWarp<kPrecision, kBackward, kTiles>(memory).Run(rounds, rows);
 }
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim

@@ -1,5 +1,5 @@
-// What ties the cell warps to the product warps and to the other blocks, in a cluster. cells.cuh
-// lists what a link does. A warp has two rows of each chunk, and leaves out a chunk that has
+// What ties the cell warps to the MMA warps and to the other blocks, in a cluster. cells.cuh
+// lists what an exchange does. A warp has two rows of each chunk, and leaves out a chunk that has
 // neither.
 #pragma once
 
@@ -8,17 +8,17 @@
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 
-namespace seqfuse::gpu::cluster {
+namespace seqfuse::gpu::persistent::cluster {
 
 template <Precision kPrecision, bool kBackward>
-class ClusterLink {
+class ClusterExchange {
  public:
   static constexpr int kUnits = cluster::kUnits, kCount = 2, kRows = cluster::kRows;
   static constexpr bool kWhole = true;
 
-  __device__ ClusterLink(const Plan& plan, int rounds, int rows)
+  __device__ ClusterExchange(const Plan& plan, int rounds, int rows)
       : plan_(plan),
-        row_((threadIdx.x - kProductThreads) / 16),
+        row_((threadIdx.x - kMmaThreads) / 16),
         pair_(threadIdx.x % 16),
         rounds_(rounds),
         rows_(rows) {
@@ -26,29 +26,28 @@ class ClusterLink {
     const uint32_t own = SharedAddress(DynamicShared());
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      jumps_[i] = MapSharedRank(own, min(TargetOf(i), plan.blocks - 1)) - own;
+      remote_offsets_[i] = MapSharedRank(own, min(TargetOf(i), plan.blocks - 1)) - own;
   }
 
   __device__ int Chunks() const { return (rows_ - row_ / 2 * 2 + kRows - 1) / kRows; }
   __device__ float* States() const { return Shared::States(plan_); }
   __device__ Row* Rows() const { return Shared::Rows(plan_); }
 
-  __device__ void Aim(int round, int chunk) {
+  __device__ void PrepareAddress(int round, int chunk) {
     if constexpr (kBackward) {
-      if (round >= 2) Shared::Wait(Shared::Vacant(round, chunk), round - 2);
+      if (round >= 2) Shared::Wait(Shared::EmptyBarrier(round, chunk), round - 2);
     } else {
-      using persistent::Pin;
       const int blocks = round < rounds_ && chunk * kRows + row_ < rows_ ? plan_.blocks : 0;
       Piece& piece = Shared::At(round, chunk).pieces[blockIdx.x];
-      Pin(sends_ = (blocks - TargetOf(0) + 3) >> 2);
-      Pin(to_ = SharedAddress(&piece.values[row_][pair_ % 4]));
-      Pin(mbarrier_ = Shared::Remote(round, chunk).address);
+      FenceOperand(sends_ = (blocks - TargetOf(0) + 3) >> 2);
+      FenceOperand(to_ = SharedAddress(&piece.values[row_][pair_ % 4]));
+      FenceOperand(mbarrier_ = Shared::RemoteFullBarrier(round, chunk).address);
     }
   }
 
-  __device__ void Gather(int round, int chunk, float (&sums)[kCount][4]) const {
+  __device__ void ReduceSums(int round, int chunk, float (&sums)[kCount][4]) const {
     const float4* from = &Shared::At(chunk).sums[0][row_][pair_];
-    Shared::Wait(Shared::Local(round, chunk), round);
+    Shared::Wait(Shared::LocalFullBarrier(round, chunk), round);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float4 parts[kQuarters];
@@ -61,14 +60,16 @@ class ClusterLink {
       sums[i][0] = total(&float4::x), sums[i][1] = total(&float4::y);
       sums[i][2] = total(&float4::z), sums[i][3] = total(&float4::w);
     }
-    Shared::Vacant(round, chunk).Arrive();
+    Shared::EmptyBarrier(round, chunk).Arrive();
   }
 
   __device__ void Publish(int, int, const float (&h)[kCount]) const {
     const uint32_t word = PackPair<OperandOf<kPrecision>>(h[0], h[1]);
     const auto quarter = [&](int i) { return __shfl_sync(~0u, word, pair_ % 4 * 4 + i, 16); };
     const uint4 words{quarter(0), quarter(1), quarter(2), quarter(3)};
-    ForFirst(sends_, [&](int i) { StAsync(to_ + jumps_[i], mbarrier_ + jumps_[i], words); });
+    ForFirst(sends_, [&](int i) {
+      StAsync(to_ + remote_offsets_[i], mbarrier_ + remote_offsets_[i], words);
+    });
   }
 
   __device__ void PublishGrads(int round, int chunk, const float (&grads)[4][kCount]) const {
@@ -79,29 +80,29 @@ class ClusterLink {
       reinterpret_cast<uint32_t*>(pieces[gate].values[row_])[pair_] = Pack(grads[gate], scale);
       if (kScaled && pair_ == 0) pieces[gate].scales[row_] = scale;
     }
-    Shared::Local(round, chunk).Arrive();
+    Shared::LocalFullBarrier(round, chunk).Arrive();
   }
 
-  // The product warps send them.
-  __device__ void SendShares(int, int) const {}
+  // The MMA warps send them.
+  __device__ void SendPartials(int, int) const {}
 
-  __device__ void ReceiveShares(int round, int chunk, bool, float (&sums)[kCount]) const {
+  __device__ void ReceivePartials(int round, int chunk, bool, float (&sums)[kCount]) const {
     const float2* from =
         reinterpret_cast<const float2*>(
-            &Shared::At(round - 1, chunk).shares[0][pair_ / 8][row_ / 2][pair_ % 8]) +
+            &Shared::At(round - 1, chunk).partials[0][pair_ / 8][row_ / 2][pair_ % 8]) +
         row_ % 2;
-    const Mbarrier mbarrier = Shared::Remote(round - 1, chunk);
+    const Mbarrier mbarrier = Shared::RemoteFullBarrier(round - 1, chunk);
     Shared::Wait(mbarrier, round - 1);
     float2 parts[4] = {};
 #pragma unroll
     for (int block = 0; block < kMostBlocks; ++block) {
       if (block == kMostBlocks / 2 && plan_.blocks <= block) break;
-      const float2 share = from[block * kRows * kUnits / 2];  // those of absent blocks are zeros
-      parts[block % 4].x += share.x, parts[block % 4].y += share.y;
+      const float2 partial = from[block * kRows * kUnits / 2];  // those of absent blocks are zeros
+      parts[block % 4].x += partial.x, parts[block % 4].y += partial.y;
     }
     sums[0] = (parts[0].x + parts[1].x) + (parts[2].x + parts[3].x);
     sums[1] = (parts[0].y + parts[1].y) + (parts[2].y + parts[3].y);
-    if (threadIdx.x == kProductThreads)
+    if (threadIdx.x == kMmaThreads)
       mbarrier.ArriveExpectTx(Shared::BytesFor(plan_, rows_ - chunk * kRows));
   }
 
@@ -118,16 +119,16 @@ class ClusterLink {
       const uint32_t own = __float_as_uint(fmaxf(fabsf(values[0]), fabsf(values[1])));
       const uint32_t even = __reduce_max_sync(~0u, row_ % 2 ? 0 : own),
                      odd = __reduce_max_sync(~0u, row_ % 2 ? own : 0);
-      by = persistent::ScaleFor(row_ % 2 ? odd : even);
-      scale = persistent::Inverse(by);
+      by = ScaleFor(row_ % 2 ? odd : even);
+      scale = Inverse(by);
     }
     return PackPair<OperandOf<kPrecision>>(by * values[0], by * values[1]);
   }
 
   const Plan& plan_;
   const int row_, pair_, rounds_, rows_;
-  uint32_t jumps_[4];          // from an address in this block to the same in a target
-  int sends_, to_, mbarrier_;  // what `Aim` works out
+  uint32_t remote_offsets_[4];  // from an address in this block to the same in a target
+  int sends_, to_, mbarrier_;   // what `PrepareAddress` works out
 };
 
-}  // namespace seqfuse::gpu::cluster
+}  // namespace seqfuse::gpu::persistent::cluster

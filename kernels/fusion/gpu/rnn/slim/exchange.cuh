@@ -1,5 +1,5 @@
-// What ties the cell warps to the product warps and to the other blocks, in a slim launch.
-// cells.cuh lists what a link does. A chunk is a strip for each crew.
+// What ties the cell warps to the MMA warps and to the other blocks, in a slim launch.
+// cells.cuh lists what an exchange does. A chunk is a strip for each warpgroup.
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
@@ -7,36 +7,36 @@
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
 
-namespace seqfuse::gpu::slim {
+namespace seqfuse::gpu::persistent::slim {
 
 template <Precision kPrecision, bool kBackward>
-class SlimLink {
+class SlimExchange {
  public:
-  static constexpr int kUnits = slim::kUnits, kCount = 1, kRows = kCrews * slim::kRows;
+  static constexpr int kUnits = slim::kUnits, kCount = 1, kRows = kCellWarpgroups * slim::kRows;
   static constexpr bool kWhole = false;
 
-  __device__ SlimLink(const Memory& memory, int rows)
-      : memory_(memory), thread_(threadIdx.x - kProductThreads), rows_(rows) {
+  __device__ SlimExchange(const Memory& memory, int rows)
+      : memory_(memory), thread_(threadIdx.x - kMmaThreads), rows_(rows) {
     const int row = thread_ / kUnits % slim::kRows, unit = blockIdx.x * kUnits + thread_ % kUnits;
     const int byte = unit * (kBackward ? 8 : 2);  // in the row
-    first_ = memory.GroupOffset() + memory.StripOffset(0, Crew()) + byte / 64 * kTileBytes +
+    first_ = memory.GroupOffset() + memory.StripOffset(0, Warpgroup()) + byte / 64 * kTileBytes +
              row * 64 + byte % 64;
-    if (IsSeveral()) Memory::Vacant(Crew()).Arrive();
+    if (IsSeveral()) Memory::EmptyBarrier(Warpgroup()).Arrive();
   }
 
-  __device__ int Chunks() const { return (rows_ - Crew() * slim::kRows + kRows - 1) / kRows; }
+  __device__ int Chunks() const { return (rows_ - Warpgroup() * slim::kRows + kRows - 1) / kRows; }
   __device__ float* States() const { return memory_.States(); }
-  __device__ persistent::Row* Rows() const { return memory_.Rows(); }
+  __device__ Row* Rows() const { return memory_.Rows(); }
 
-  __device__ void Aim(int round, int chunk) {
-    to_ = memory_.buffers.vectors + (first_ + memory_.StripOffset(round, kCrews * chunk));
-    persistent::Pin(to_);
+  __device__ void PrepareAddress(int round, int chunk) {
+    to_ = memory_.buffers.vectors + (first_ + memory_.StripOffset(round, kCellWarpgroups * chunk));
+    FenceOperand(to_);
   }
 
-  __device__ void Gather(int, int, float (&sums)[kCount][4]) const {
+  __device__ void ReduceSums(int, int, float (&sums)[kCount][4]) const {
     const float4* from =
-        &Memory::Shared().sums[Crew()][0][thread_ / kUnits % slim::kRows][thread_ % kUnits];
-    Memory::AwaitFull(Crew());
+        &Memory::Shared().sums[Warpgroup()][0][thread_ / kUnits % slim::kRows][thread_ % kUnits];
+    Memory::WaitFull(Warpgroup());
     float4 parts[2];
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
@@ -45,7 +45,7 @@ class SlimLink {
     }
     sums[0][0] = parts[0].x + parts[1].x, sums[0][1] = parts[0].y + parts[1].y;
     sums[0][2] = parts[0].z + parts[1].z, sums[0][3] = parts[0].w + parts[1].w;
-    if (IsSeveral()) Memory::Vacant(Crew()).Arrive();
+    if (IsSeveral()) Memory::EmptyBarrier(Warpgroup()).Arrive();
   }
 
   __device__ void Publish(int round, int, const float (&h)[kCount]) const {
@@ -62,75 +62,73 @@ class SlimLink {
       float largest = 0;
       for (const float value : values) largest = fmaxf(largest, fabsf(value));
       for (int lanes : {1, 2, 4}) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, lanes));
-      const float scale = persistent::ScaleFor(__float_as_uint(largest));
+      const float scale = ScaleFor(__float_as_uint(largest));
       for (float& value : values) value *= scale;
       const int bit = 23 + thread_ % 2 * 4 + thread_ % 8 / 2;
-      high = Flagged(values[2], values[3], __float_as_uint(persistent::Inverse(scale)) >> bit & 1);
+      high = Flagged(values[2], values[3], __float_as_uint(Inverse(scale)) >> bit & 1);
     }
     Store(true, round, Flagged(values[0], values[1], TagOf(round)), high);
   }
 
   // A warp's mail number n lies in slot n % 2. A block that sends n + 2 has had n + 1 from all the
   // team, which sent that after it read n.
-  __device__ void SendShares(int round, int chunk) {
+  __device__ void SendPartials(int round, int chunk) {
     const int rank = blockIdx.x % kTeam, slot = mails_ % 2;
-    float shares[kCount][4];
+    float partials[kCount][4];
     if (memory_.plan.clustered) {
-      const Mbarrier bell = Memory::MailBell(slot, thread_ / 32);
-      if (thread_ % 32 == 0) bell.ArriveExpectTx(kTeam * 32 * sizeof(float));
+      const Mbarrier barrier = Memory::MailboxBarrier(slot, thread_ / 32);
+      if (thread_ % 32 == 0) barrier.ArriveExpectTx(kTeam * 32 * sizeof(float));
       const uint32_t to = SharedAddress(&Memory::Shared().mail[slot][rank][thread_]);
-      Gather(round, chunk, shares);
+      ReduceSums(round, chunk, partials);
 #pragma unroll
       for (int block = 0; block < kTeam; ++block)
-        StAsync(MapSharedRank(to, block), MapSharedRank(bell.address, block),
-                __float_as_uint(shares[0][block]));
+        StAsync(MapSharedRank(to, block), MapSharedRank(barrier.address, block),
+                __float_as_uint(partials[0][block]));
     } else {
       uint32_t* to = Mailbox(blockIdx.x - rank) + rank * kCellThreads;
-      persistent::Pin(to);
-      Gather(round, chunk, shares);
+      FenceOperand(to);
+      ReduceSums(round, chunk, partials);
 #pragma unroll
       for (int block = 0; block < kTeam; ++block) {
-        persistent::StoreWordIf(true, to + block * kMailWords,
-                                persistent::Tagged(shares[0][block], TagOf(mails_)));
+        StoreWordIf(true, to + block * kMailWords, Tagged(partials[0][block], TagOf(mails_)));
       }
     }
   }
 
-  __device__ void ReceiveShares(int, int, bool, float (&sums)[kCount]) {
+  __device__ void ReceivePartials(int, int, bool, float (&sums)[kCount]) {
     uint32_t words[kTeam];
     if (memory_.plan.clustered) {
-      Memory::MailBell(mails_ % 2, thread_ / 32).Wait(mails_ / 2);
+      Memory::MailboxBarrier(mails_ % 2, thread_ / 32).Wait(mails_ / 2);
 #pragma unroll
       for (int i = 0; i < kTeam; ++i) words[i] = Memory::Shared().mail[mails_ % 2][i][thread_];
     } else {
       const uint32_t* from = Mailbox(blockIdx.x);
-      persistent::PollWords(words, TagOf(mails_), [&] {
+      PollWords(words, TagOf(mails_), [&] {
 #pragma unroll
-        for (int i = 0; i < kTeam; ++i)
-          persistent::LoadWordIf(true, from + i * kCellThreads, words[i] = 0);
+        for (int i = 0; i < kTeam; ++i) LoadWordIf(true, from + i * kCellThreads, words[i] = 0);
       });
     }
-    const auto share = [&](int i) { return __uint_as_float(words[i] & ~1u); };
-    sums[0] = (share(0) + share(1)) + (share(2) + share(3));
+    const auto partial = [&](int i) { return __uint_as_float(words[i] & ~1u); };
+    sums[0] = (partial(0) + partial(1)) + (partial(2) + partial(3));
     ++mails_;
   }
 
  private:
-  using Half = persistent::OperandOf<kPrecision>;
-  static constexpr int kMailWords = sizeof(Fixed::mail) / sizeof(uint32_t);
+  using Half = OperandOf<kPrecision>;
+  static constexpr int kMailWords = sizeof(SharedStorage::mail) / sizeof(uint32_t);
 
-  __device__ int Crew() const { return thread_ / kCrewThreads; }
+  __device__ int Warpgroup() const { return thread_ / kWarpgroupThreads; }
   __device__ bool IsSeveral() const { return rows_ > slim::kRows; }
 
   // A pair whose first value gives up its last bit for a flag.
   __device__ static uint32_t Flagged(float first, float second, uint32_t flag) {
     constexpr int kLastBit = std::is_same_v<Half, Float16> ? 13 : 16;
-    return (PackPair<Half>(persistent::DropBits<kLastBit>(first), second) & ~1u) | flag;
+    return (PackPair<Half>(DropBits<kLastBit>(first), second) & ~1u) | flag;
   }
 
   __device__ void Store(bool wanted, int round, uint32_t low, uint32_t high) const {
-    persistent::StoreWordIf(wanted, to_, low | uint64_t{high} << 32);
-    if (round > 0 && !IsSeveral()) Memory::Vacant(0).Arrive();
+    StoreWordIf(wanted, to_, low | uint64_t{high} << 32);
+    if (round > 0 && !IsSeveral()) Memory::EmptyBarrier(0).Arrive();
   }
 
   __device__ uint32_t* Mailbox(int block) const {
@@ -145,4 +143,4 @@ class SlimLink {
   char* to_;
 };
 
-}  // namespace seqfuse::gpu::slim
+}  // namespace seqfuse::gpu::persistent::slim
