@@ -25,25 +25,27 @@ Error ForcedRnnPath::DoesNotFit(const rnn::Sizes& sizes, bool projects) const {
                     " and hidden_size ", sizes.hidden, projects ? " with a projection" : "");
 }
 
-RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision, bool projects,
-                    bool backward) {
+std::optional<AnyPlan> ChooseRnn(int device, const rnn::Sizes& sizes, Precision precision,
+                                 bool projects, bool backward) {
   const ForcedRnnPath forced = ForcedRnnPath::Get();
-  // A step or two do not repay laying the weights out. The token kernel has no backward pass.
-  if (forced.name == "stepwise" || forced.name == "token" ||
-      (forced.name.empty() && sizes.seq_len <= 2))
-    return {};
+  // The token kernel leaves the backward pass to the stepwise path.
+  if (forced.name == "stepwise" || forced.name == "token") return {};
+  if (forced.name.empty() && sizes.seq_len <= 2) return {};  // too few to repay packing the weights
 
-  RnnChoice choice;
+  std::optional<AnyPlan> choice;
   double least = INFINITY;
   // A backward step takes this many times as long as a plan's cost. The grid's plan knows of TF32.
-  const bool tf32 = precision == rnn::Precision::kTf32;
+  const bool tf32 = precision == Precision::kTf32;
   const auto consider = [&](const char* name, double backward_factor, const auto& plan) {
     if (!plan || !forced.Allows(name)) return;
     const double cost = forced.name == name ? 0 : plan->Cost() * (backward ? backward_factor : 1);
-    if (cost < least) choice = *plan, least = cost;
+    if (cost >= least) return;
+    choice = *plan;
+    least = cost;
   };
-  if (!projects && sizes.Rows() < INT32_MAX / 2) {
-    const int64_t batch_size = sizes.batch_size, hidden = sizes.hidden;
+  const int64_t batch_size = sizes.batch_size, hidden = sizes.hidden;
+  // The kernels' indices have 32 bits.
+  if (!projects && sizes.Rows() < INT32_MAX / 2 && std::max(batch_size, hidden) <= (1 << 24)) {
     consider("cluster", tf32 ? 1.45 : 1.15,
              cluster::MakePlan(device, precision, batch_size, hidden));
     consider("grid", tf32 ? 1.2 : 1.35,
@@ -53,13 +55,11 @@ RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precisio
              slim::MakePlan(device, precision, batch_size, hidden, backward));
     consider("bulk", tf32 ? 1.65 : 1.3,
              bulk::MakePlan(device, precision, batch_size, hidden, backward));
-    if (least == INFINITY && precision == rnn::Precision::kFloat32 && forced.Allows("wide")) {
-      if (const auto plan = wide::MakePlan(device, sizes.cell, batch_size, hidden)) return *plan;
-    }
+    if (!choice && precision == Precision::kFloat32 && forced.Allows("wide"))
+      choice = wide::MakePlan(device, sizes.cell, batch_size, hidden);
   }
-  if (least == INFINITY && (forced.by_test || forced.name == "persistent"))
-    throw forced.DoesNotFit(sizes, projects);
-  return choice;
+  if (choice || !(forced.by_test || forced.name == "persistent")) return choice;
+  throw forced.DoesNotFit(sizes, projects);
 }
 
 }  // namespace seqfuse::gpu::persistent

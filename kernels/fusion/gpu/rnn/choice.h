@@ -13,10 +13,7 @@
 
 namespace seqfuse::gpu::persistent {
 
-struct Stepwise {};
-
-using RnnChoice =
-    std::variant<Stepwise, cluster::Plan, grid::Plan, slim::Plan, bulk::Plan, wide::Plan>;
+using AnyPlan = std::variant<cluster::Plan, grid::Plan, slim::Plan, bulk::Plan, wide::Plan>;
 
 // A user's SEQFUSE_RNN_PATH picks a kernel wherever it fits. A test's SEQFUSE_TEST_PATH, if it
 // names an RNN kernel, allows no other.
@@ -29,8 +26,8 @@ struct ForcedRnnPath {
   Error DoesNotFit(const rnn::Sizes& sizes, bool projects) const;
 };
 
-// The quickest that fits the current device, unless another is forced.
-RnnChoice ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision, bool projects,
-                    bool backward);
+// The quickest that fits the current device, unless another is forced. None means stepwise.
+std::optional<AnyPlan> ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision,
+                                 bool projects, bool backward);
 
 }  // namespace seqfuse::gpu::persistent

@@ -1,13 +1,11 @@
 // LSTM and GRU on the GPU: cuBLAS around a persistent recurrence, or a stepwise one where that
 // does not fit.
 #include "kernels/funcs/core/gpu_runtime.h"
-#include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/common/rnn/layer.h"
 #include "kernels/fusion/common/rnn/passes.h"
 #include "kernels/fusion/common/rnn/path.h"
 #include "kernels/fusion/gpu/rnn/choice.h"
-#include "kernels/fusion/gpu/rnn/common/launch.h"
-#include "kernels/fusion/gpu/rnn/common/pack.cuh"
+#include "kernels/fusion/gpu/rnn/common/launch.cuh"
 #include "kernels/fusion/gpu/rnn/token/kernel.h"
 
 namespace seqfuse::gpu {
@@ -35,107 +33,39 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
-// Lays the weights out for the kernel that a plan is of, and launches it.
-template <typename T, typename O, Precision kPrecision>
-struct Launcher {
-  Context& context;
-  const rnn::Recurrence<T, O>& r;
-  const rnn::Problem& problem;
-  bool backward;
-
-  void operator()(Stepwise) const {}
-
-  void operator()(const wide::Plan& plan) const {
-    if constexpr (kPrecision == Precision::kFloat32)
-      wide::LaunchKernel(context, r, problem.weight_hh, plan, backward);
+// Fills `largest`, whose first word must start as 0. A warp takes a row: first those of the
+// weights, then those of h.
+__global__ void FindLargest(rnn::Sizes sizes, rnn::View weight, rnn::View h, uint32_t* largest) {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y,
+                batch = row - sizes.GateWidth();
+  if (batch >= sizes.batch_size) return;
+  const rnn::View view = batch < 0 ? weight : h;
+  float found = batch < 0 ? 0 : 1;
+  constexpr int kAtOnce = 8;
+  for (int first = threadIdx.x; view && first < sizes.hidden; first += kAtOnce * 32) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int column = first + i * 32;
+      const float size =
+          fabsf(LoadElementIf<float>(column < sizes.hidden, view, batch < 0 ? row : batch, column));
+      found = fmaxf(found, isfinite(size) ? size : 0);
+    }
   }
+  const uint32_t bits = __reduce_max_sync(~0u, __float_as_uint(found));
+  if (threadIdx.x > 0) return;
+  if (batch >= 0) largest[1 + batch] = bits;
+  if (batch < 0) atomicMax(largest, bits);
+}
 
-  void operator()(const grid::Plan& plan) const {
-    using namespace grid;
-    const int parts = backward ? rnn::GatesOf(r.cell) : 1;
-    const int64_t chunks = plan.groups * plan.chunks,
-                  vectors = 2 * chunks * parts * plan.tiles * 32;
-    const int64_t mail = backward ? chunks * plan.blocks * kChunkRows * plan.shape.units : 0;
-    uint4* zeros = Zeros(vectors + mail);
-    const uint32_t* largest = Largest();
-    const dim3 pieces(plan.blocks, plan.warp_tiles, plan.shape.Pieces());
-    uint2* weights = context.Workspace<uint2>(pieces.x * pieces.y * pieces.z * kMmaThreads);
-    Launch(context, PackWeights<T>, {pieces, dim3(kMmaThreads)}, Slice(plan.shape.units),
-           plan.shape, largest, weights);
-    LaunchKernel<T, O, kPrecision>(context, r, plan,
-                                   {weights, largest, zeros, parts, &zeros[vectors].x}, backward);
-  }
-
-  void operator()(const cluster::Plan& plan) const {
-    using namespace cluster;
-    const uint32_t* largest = Largest();
-    uint4* weights = context.Workspace<uint4>(plan.blocks * kWeightVectors * kMmaThreads);
-    Launch(context, PackWeights<T>, {dim3(plan.blocks, kWeightVectors), dim3(kMmaThreads)},
-           Slice(kUnits), kPrecision, largest, weights);
-    if constexpr (kPrecision != Precision::kFloat32)
-      LaunchKernel<T, O, kPrecision>(context, r, plan, weights, largest, backward);
-  }
-
-  void operator()(const slim::Plan& plan) const {
-    using namespace slim;
-    Buffers buffers{};
-    buffers.strip_bytes = (backward ? kTeam : 1) * plan.Tiles() * 32 * sizeof(uint4);
-    buffers.group_bytes = plan.Strips() * buffers.strip_bytes;
-    buffers.slot_bytes = plan.groups * buffers.group_bytes;
-    const int64_t mail =
-        backward && !plan.clustered ? plan.groups * plan.blocks * sizeof(SharedStorage::mail) : 0;
-    buffers.vectors = reinterpret_cast<char*>(Zeros((2 * buffers.slot_bytes + mail) / 16));
-    buffers.mailboxes = reinterpret_cast<uint32_t*>(buffers.vectors + 2 * buffers.slot_bytes);
-    buffers.largest = Largest();
-    const dim3 vectors(plan.blocks, plan.WarpTiles(), kTileVectors);
-    uint4* weights = context.Workspace<uint4>(vectors.x * vectors.y * vectors.z * kMmaThreads);
-    Launch(context, PackWeights<T>, {vectors, dim3(kMmaThreads)}, Slice(kUnits), kPrecision,
-           buffers.largest, weights);
-    buffers.weights = weights;
-    if constexpr (kPrecision != Precision::kFloat32)
-      LaunchKernel<T, O, kPrecision>(context, r, plan, buffers);
-  }
-
-  void operator()(const bulk::Plan& plan) const {
-    using namespace bulk;
-    const int64_t chunks = plan.groups * plan.chunks;
-    const int64_t vectors = 2 * chunks * plan.VectorStages() * plan.StageBytes() / sizeof(uint4);
-    const int64_t mail = backward ? chunks * plan.blocks * kTeam * kRows * plan.units / 4 : 0;
-    uint4* zeros = Zeros(vectors + mail + chunks * kCounterWords / 4);
-    const uint32_t* largest = Largest();
-    const dim3 weight_panels(plan.blocks, plan.stages, kWeightPanels),
-        pieces(kWeightPanelBytes / sizeof(uint4));
-    uint4* weights =
-        context.Workspace<uint4>(weight_panels.x * weight_panels.y * weight_panels.z * pieces.x);
-    Launch(context, PackWeights<T>, {weight_panels, pieces}, Slice(plan.units), plan, kPrecision,
-           largest, weights);
-    const Buffers buffers{weights, largest, reinterpret_cast<char*>(zeros), &zeros[vectors].x,
-                          &zeros[vectors + mail].x};
-    if constexpr (kPrecision != Precision::kFloat32)
-      LaunchKernel<T, O, kPrecision>(context, r, plan, buffers);
-  }
-
-  WeightSlice<T> Slice(int units) const {
-    return {problem.weight_hh, int(r.hidden), rnn::GatesOf(r.cell), units, backward};
-  }
-
-  uint4* Zeros(int64_t count) const {
-    uint4* zeros = context.Workspace<uint4>(count);
-    context.Fill(zeros, 0, count * sizeof(uint4));
-    return zeros;
-  }
-
-  // See scales.cuh.
-  const uint32_t* Largest() const {
-    if (kPrecision != Precision::kTf32) return nullptr;
-    uint32_t* largest = context.Workspace<uint32_t>(1 + r.batch_size);
-    context.Fill(largest, 0, sizeof(*largest));
-    const dim3 block(32, kRowThreads / 32);
-    Launch(context, FindLargest, {GridOf(CeilDiv(r.GateWidth() + r.batch_size, block.y)), block},
-           rnn::Sizes(r), problem.weight_hh, problem.initial_h, largest);
-    return largest;
-  }
-};
+const uint32_t* Largest(Context& context, const rnn::Sizes& sizes, const rnn::Problem& problem) {
+  uint32_t* largest = context.Workspace<uint32_t>(1 + sizes.batch_size);
+  context.Fill(largest, 0, sizeof(*largest));
+  const dim3 block(32, kRowThreads / 32);
+  const dim3 blocks = GridOf(CeilDiv(sizes.GateWidth() + sizes.batch_size, block.y));
+  Launch(context, FindLargest, {blocks, block}, sizes, problem.weight_hh, problem.initial_h,
+         largest);
+  return largest;
+}
 
 struct RowRunner {
   Context& context;
@@ -167,17 +97,26 @@ struct Backend : RowRunner {
   template <typename T, typename O>
   bool RunPersistent(rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
     if (r.Rows() == 0) return false;
-    const RnnChoice choice =
-        ChooseRnn(context.device.index, r, kPrecision, problem.projects, backward);
-    const bool persistent = !std::holds_alternative<Stepwise>(choice);
-    if (backward && persistent && !problem.sizes.packed_rows &&
-        !std::holds_alternative<wide::Plan>(choice) &&
+    const auto choice = ChooseRnn(context.device.index, r, kPrecision, problem.projects, backward);
+    if (!choice) return false;
+    if (backward && !problem.sizes.packed_rows && !std::holds_alternative<wide::Plan>(*choice) &&
         (problem.bias_ih_grad || problem.bias_hh_grad)) {
       r.gate_grad_sums = context.Workspace<float>(r.batch_size * rnn::kGateGrads * r.hidden);
     }
     const Context::Scope buffers(context);
-    std::visit(Launcher<T, O, kPrecision>{context, r, problem, backward}, choice);
-    return persistent;
+    const uint32_t* largest =
+        kPrecision == Precision::kTf32 ? Largest(context, r, problem) : nullptr;
+    const Pass<T, O, kPrecision> pass{context, r, problem.weight_hh, largest, backward};
+    const auto launch = [&](const auto& plan) {
+      // The grid kernel has every precision, the wide one only float32, and the others all but
+      // that.
+      using Plan = std::decay_t<decltype(plan)>;
+      if constexpr (std::is_same_v<Plan, grid::Plan> ||
+                    std::is_same_v<Plan, wide::Plan> == (kPrecision == Precision::kFloat32))
+        LaunchKernel(pass, plan);
+    };
+    std::visit(launch, *choice);
+    return true;
   }
 };
 
@@ -252,12 +191,8 @@ bool RnnRunsPersistently(int device, const RnnShape& shape) {
                          /*seq_len=*/3, shape.hidden, shape.hidden};
   const Precision precision = rnn::PrecisionOf(shape.dtype, shape.precision);
   const DeviceGuard guard(device);
-  for (bool backward : {false, true}) {
-    if (std::holds_alternative<Stepwise>(
-            ChooseRnn(device, sizes, precision, shape.projects, backward)))
-      return false;
-  }
-  return true;
+  return ChooseRnn(device, sizes, precision, shape.projects, /*backward=*/false) &&
+         ChooseRnn(device, sizes, precision, shape.projects, /*backward=*/true);
 }
 
 }  // namespace seqfuse::gpu

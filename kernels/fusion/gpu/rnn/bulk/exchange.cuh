@@ -2,10 +2,7 @@
 // batch. cells.cuh lists what an exchange does.
 #pragma once
 
-#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/memory.cuh"
-#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
-#include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
 namespace seqfuse::gpu::persistent::bulk {
 
@@ -83,7 +80,7 @@ class BulkExchange {
     PollWords(words, round, [&] {
 #pragma unroll
       for (int sender = 0; sender < kTeam; ++sender)
-        LoadWords<kCount>(from + sender * kRows * kUnits, words + sender * kCount);
+        LoadWords(from + sender * kRows * kUnits, words + sender * kCount);
     });
 #pragma unroll
     for (int at = 0; at < kTeam * kCount; ++at)
@@ -92,6 +89,19 @@ class BulkExchange {
 
  private:
   static constexpr int kPanels = kShape.Panels();
+
+  // With LoadIf's predicate the kernel would spill more.
+  __device__ static void LoadWords(const void* from, uint32_t* words) {
+    if constexpr (kCount == 2) {
+      asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(words[0]), "=r"(words[1])
+                   : "l"(from));
+    } else {
+      asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "l"(from));
+    }
+  }
 
   template <int kSize>
   __device__ void Store(int offset, const float* values) const {

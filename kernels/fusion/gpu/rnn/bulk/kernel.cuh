@@ -8,10 +8,9 @@
 //   warps 8 to 15   the cells
 #pragma once
 
-#include "kernels/funcs/core/launch.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/funcs/ptx/tma.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
+#include "kernels/fusion/gpu/rnn/bulk/plan.h"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -50,7 +49,7 @@ __device__ __forceinline__ void LoadVectors(const Memory<kUnits>& memory, int ro
       CpAsyncBulk(SharedAddress(DynamicShared()) + pipeline.slot * memory.kStageBytes,
                   from + stage * memory.kStageBytes, bytes, memory.FullBarrier(pipeline.slot));
     }
-    if (++chunk == chunks) chunk = 0, ++round;
+    Increment(round, chunk, chunks);
   }
 }
 
@@ -98,20 +97,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     RunCells<kPrecision, kBackward>(r, Exchange(memory, chunks), buffers.largest, first, rows);
   }
 #endif
-}
-
-template <typename T, typename O, Precision kPrecision>
-void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
-                  const Buffers& buffers) {
-  const auto of = [&](auto units) {
-    return plan.backward ? Kernel<T, O, kPrecision, units, true>
-                         : Kernel<T, O, kPrecision, units, false>;
-  };
-  const auto kernel = plan.units == 16 ? of(std::integral_constant<int, 16>{})
-                                       : of(std::integral_constant<int, 32>{});
-  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads),
-                          size_t(plan.shared_bytes)};
-  LaunchCooperative(context, kernel, shape, r, plan, buffers);
 }
 
 }  // namespace seqfuse::gpu::persistent::bulk

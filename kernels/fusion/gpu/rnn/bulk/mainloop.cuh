@@ -11,7 +11,6 @@
 
 #include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/memory.cuh"
-#include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
 namespace seqfuse::gpu::persistent::bulk {
 
@@ -58,7 +57,7 @@ class MmaWarpgroup {
         StoreSums(sums);
         memory_.SumsFullBarrier().Arrive();
       }
-      if (++chunk == chunks) chunk = 0, ++round;
+      Increment(round, chunk, chunks);
     }
   }
 
@@ -158,7 +157,7 @@ class MmaWarpgroup {
                    threadIdx.x % 4 * 2 * kUnits + threadIdx.x % 32 / 4 * kCount;
     ForRows(sums, [&](int row, Outputs outputs) {
       for (uint32_t& word : outputs.words) word = Tagged(__uint_as_float(word), tag);
-      StoreWords(to + row * kUnits, outputs.words);
+      StoreIf<4 * kCount, true>(true, to + row * kUnits, outputs.words);
     });
   }
 

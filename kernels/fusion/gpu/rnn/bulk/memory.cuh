@@ -16,7 +16,7 @@
 // of every block, and so on all that read round n. A mailbox is its own flag, as in polling.cuh.
 #pragma once
 
-#include "kernels/funcs/ptx/mbarrier.cuh"
+#include "kernels/fusion/gpu/rnn/bulk/plan.h"
 #include "kernels/fusion/gpu/rnn/common/polling.cuh"
 
 namespace seqfuse::gpu::persistent::bulk {
@@ -25,9 +25,7 @@ namespace seqfuse::gpu::persistent::bulk {
 struct PipelineState {
   int slot = 0, phase = 0;
 
-  __device__ void Advance(const Plan& plan) {
-    if (++slot == plan.slots) slot = 0, ++phase;
-  }
+  __device__ void Advance(const Plan& plan) { Increment(phase, slot, plan.slots); }
 };
 
 template <int kUnits>

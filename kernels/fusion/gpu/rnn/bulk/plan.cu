@@ -40,10 +40,7 @@ bool RunsWgmma(int device) {
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward) {
-  if (precision == Precision::kFloat32 || batch_size < 1 || batch_size > (1 << 24) ||
-      hidden > (1 << 24))
-    return {};
-  if (!RunsWgmma(device)) return {};
+  if (precision == Precision::kFloat32 || !RunsWgmma(device)) return {};
   const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
   std::optional<Plan> best;
   for (int units : {16, 32}) {

@@ -11,7 +11,6 @@ namespace seqfuse::gpu::persistent::bulk {
 inline constexpr int kRows = 32;  // of a chunk
 inline constexpr int kCellThreads = 8 * kRows;
 inline constexpr int kThreads = 2 * kWarpgroupThreads + kCellThreads;
-inline constexpr int kTeam = 4;            // the blocks that share a backward sum
 inline constexpr int kWeightPanels = 4;    // the panels of weights in a stage
 inline constexpr int kRegisterStages = 2;  // whose weights stay in registers
 inline constexpr int kMostSlots = 8;
@@ -30,6 +29,15 @@ struct Shape {
 
   // Between rows of the sums, in floats. The padding avoids bank conflicts.
   SEQFUSE_HOST_DEVICE constexpr int SumPitch() const { return 4 * units + 4; }
+};
+
+// memory.cuh has the layouts. All but the first two start as zeros.
+struct Buffers {
+  const uint4* weights;
+  const uint32_t* largest;
+  char* vectors;
+  uint32_t* mailboxes;
+  uint32_t* counters;
 };
 
 struct Plan : Shape {
@@ -54,5 +62,8 @@ bool RunsWgmma(int device);
 // The fastest plan that fits, if the device runs Hopper's own instructions.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Pass<T, O, kPrecision>& pass, const Plan& plan);
 
 }  // namespace seqfuse::gpu::persistent::bulk

@@ -3,10 +3,7 @@
 // neither.
 #pragma once
 
-#include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
-#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 
 namespace seqfuse::gpu::persistent::cluster {
 

@@ -2,8 +2,8 @@
 // runs some rows of the batch, and a step has one exchange, through shared memory.
 #pragma once
 
-#include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
+#include "kernels/fusion/gpu/rnn/cluster/plan.h"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 
 #if __CUDA_ARCH__ == 900
@@ -32,15 +32,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (exchange.Chunks() > 0) RunCells<kPrecision, kBackward>(r, exchange, largest, first, rows);
   }
 #endif
-}
-
-template <typename T, typename O, Precision kPrecision>
-void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
-                  const uint4* weights, const uint32_t* largest, bool backward) {
-  const auto kernel = backward ? Kernel<T, O, kPrecision, true> : Kernel<T, O, kPrecision, false>;
-  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads),
-                          plan.SharedBytes(backward)};
-  LaunchClusters(context, kernel, shape, {shape.grid.x}, r, plan, weights, largest);
 }
 
 }  // namespace seqfuse::gpu::persistent::cluster

@@ -6,10 +6,7 @@
 //              partials of h's gradient, which go straight to the blocks that own those units
 #pragma once
 
-#include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
-#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 
 namespace seqfuse::gpu::persistent::cluster {
 

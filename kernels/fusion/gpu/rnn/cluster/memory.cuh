@@ -10,9 +10,8 @@
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
+#include "kernels/fusion/gpu/rnn/cluster/plan.h"
 #include "kernels/fusion/gpu/rnn/common/polling.cuh"
-#include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
 namespace seqfuse::gpu::persistent::cluster {
 

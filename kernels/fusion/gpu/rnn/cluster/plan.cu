@@ -4,7 +4,6 @@
 
 #include "kernels/funcs/core/gpu_runtime.h"
 #include "kernels/funcs/core/launch.cuh"
-#include "kernels/funcs/ptx/cluster.cuh"
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
 
 namespace seqfuse::gpu::persistent::cluster {
@@ -30,7 +29,7 @@ std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size
   // `StAsync` is undefined in a cluster of one, so a tiny layer gets a second block with no units.
   Plan plan{std::max(int(CeilDiv(hidden, kUnits)), 2)};
   const int clusters = ClustersAtOnce(device, plan.blocks);
-  if (clusters == 0 || batch_size < 1 || batch_size > (1 << 24)) return {};
+  if (clusters == 0) return {};
   plan.group_rows = CeilDiv(batch_size, clusters);
   plan.groups = CeilDiv(batch_size, plan.group_rows);
   plan.chunks = CeilDiv(plan.group_rows, kRows);

@@ -21,11 +21,19 @@ __device__ __forceinline__ void PrefetchIf(bool wanted, const void* address) {
                "r"(int{wanted}));
 }
 
-template <int kBytes>
+// With kRelaxed, each word is a relaxed atomic access at the GPU's scope, as polling needs.
+#define SEQFUSE_ACCESS(before, after, ...)                                                   \
+  {                                                                                          \
+    if constexpr (kRelaxed)                                                                  \
+      asm volatile("{ .reg .pred p;" before ".relaxed.gpu.global." after "; }" __VA_ARGS__); \
+    if constexpr (!kRelaxed)                                                                 \
+      asm volatile("{ .reg .pred p;" before ".global." after "; }" __VA_ARGS__);             \
+  }
+
+template <int kBytes, bool kRelaxed = false>
 __device__ __forceinline__ void StoreIf(bool wanted, void* to, const uint32_t* words) {
-#define SEQFUSE_STORE(form, ...)                                                           \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." form "; }" ::"l"(to), \
-               "r"(int{wanted}), __VA_ARGS__)
+#define SEQFUSE_STORE(form, ...) \
+  SEQFUSE_ACCESS("setp.ne.b32 p, %1, 0; @p st", form, ::"l"(to), "r"(int{wanted}), __VA_ARGS__)
   if constexpr (kBytes == 2) SEQFUSE_STORE("b16 [%0], %2", "h"(uint16_t(words[0])));
   if constexpr (kBytes == 4) SEQFUSE_STORE("b32 [%0], %2", "r"(words[0]));
   if constexpr (kBytes == 8) SEQFUSE_STORE("v2.b32 [%0], {%2, %3}", "r"(words[0]), "r"(words[1]));
@@ -36,12 +44,11 @@ __device__ __forceinline__ void StoreIf(bool wanted, void* to, const uint32_t* w
 #undef SEQFUSE_STORE
 }
 
-template <int kBytes>
+template <int kBytes, bool kRelaxed = false>
 __device__ __forceinline__ void LoadIf(bool wanted, const void* from, uint32_t* words) {
-#define SEQFUSE_LOAD(predicate, form, ...)                                                 \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " predicate ", 0; @p ld.global." form "; }" \
-               : __VA_ARGS__                                                               \
-               : "l"(from), "r"(int{wanted}))
+#define SEQFUSE_LOAD(predicate, form, ...)                                                  \
+  SEQFUSE_ACCESS("setp.ne.b32 p, " predicate ", 0; @p ld", form, : __VA_ARGS__ : "l"(from), \
+                 "r"(int{wanted}))
   if constexpr (kBytes == 2) SEQFUSE_LOAD("%2", "u16 %0, [%1]", "+r"(words[0]));
   if constexpr (kBytes == 4) SEQFUSE_LOAD("%2", "b32 %0, [%1]", "+r"(words[0]));
   if constexpr (kBytes == 8)
@@ -52,6 +59,7 @@ __device__ __forceinline__ void LoadIf(bool wanted, const void* from, uint32_t* 
   }
 #undef SEQFUSE_LOAD
 }
+#undef SEQFUSE_ACCESS
 
 // A thread's kCount neighbouring units, of which the first `present` exist. With kWhole that is all
 // or none, and one aligned access moves them.

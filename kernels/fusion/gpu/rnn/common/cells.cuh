@@ -14,8 +14,8 @@
 //   PublishGrads                backward: the gradients of the recurrent sums
 #pragma once
 
+#include "kernels/fusion/common/rnn/recurrence.h"
 #include "kernels/fusion/gpu/rnn/common/accesses.cuh"
-#include "kernels/fusion/gpu/rnn/common/launch.h"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
 namespace seqfuse::gpu::persistent {

@@ -7,20 +7,17 @@
 // any other. The buffers start as zeros.
 #pragma once
 
-#include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
-#include "kernels/fusion/gpu/rnn/common/launch.h"
+#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
+#include "kernels/fusion/gpu/rnn/common/scales.cuh"
 
 namespace seqfuse::gpu::persistent {
 
 __device__ __forceinline__ uint32_t TagOf(int round) { return ~round >> 1 & 1; }
 
-// The predicates are inside, since the compiler would branch around a volatile access.
 __device__ __forceinline__ void StoreWordIf(bool wanted, void* to, uint32_t word) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.relaxed.gpu.global.b32 [%0], %1; }" ::"l"(to),
-      "r"(word), "r"(int{wanted}));
+  StoreIf<4, true>(wanted, to, &word);
 }
 
 __device__ __forceinline__ void StoreWordIf(bool wanted, void* to, uint64_t word) {
@@ -29,53 +26,17 @@ __device__ __forceinline__ void StoreWordIf(bool wanted, void* to, uint64_t word
       "l"(word), "r"(int{wanted}));
 }
 
-__device__ __forceinline__ void LoadWordIf(bool wanted, const void* from, uint32_t& word) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.b32 %0, [%1]; }"
-               : "+r"(word)
-               : "l"(from), "r"(int{wanted}));
-}
-
-// Two or four aligned words, each with a tag of its own.
-template <int kCount>
-__device__ __forceinline__ void StoreWords(void* to, const uint32_t (&words)[kCount]) {
-  if constexpr (kCount == 2) {
-    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]),
-                 "r"(words[1]));
-  } else {
-    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]),
-                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
-  }
-}
-
-template <int kCount>
-__device__ __forceinline__ void LoadWords(const void* from, uint32_t* words) {
-  if constexpr (kCount == 2) {
-    asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1])
-                 : "l"(from));
-  } else {
-    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(from));
-  }
-}
-
-// PTX keeps only each element of a vector whole, so the elements are as wide as the stores. ptxas
-// turns the branch into a predicate. Around a predicated load it would keep the moves.
+// PTX keeps only each element of a vector load whole, so half values load as the 8-byte words that
+// were stored. ptxas turns the branch into a predicate; around a predicated load it keeps the
+// moves.
 template <bool kHalf>
 __device__ __forceinline__ void LoadTileIf(bool wanted, const uint4* from, uint4& words) {
-#define SEQFUSE_LOAD(code)                                                  \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0;" code "}"             \
-               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) \
-               : "l"(from), "r"(int{wanted}))
-  if constexpr (kHalf) {
-    SEQFUSE_LOAD(
-        ".reg .b64 a, b; @!p bra SKIP; ld.relaxed.gpu.global.v2.b64 {a, b}, [%4];"
-        "mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; SKIP:");
-  } else {
-    SEQFUSE_LOAD("@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];");
-  }
-#undef SEQFUSE_LOAD
+  if constexpr (!kHalf) return LoadIf<16, true>(wanted, from, &words.x);
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %5, 0; @!p bra SKIP;"
+      "ld.relaxed.gpu.global.v2.b64 {a, b}, [%4]; mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; SKIP: }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(int{wanted}));
 }
 
 // (a ^ tag) | (b ^ tag) as one instruction. The compiler would make a chain of comparisons of it.
@@ -110,6 +71,18 @@ __device__ __forceinline__ void PollTiles(const Mismatch& mismatch, const LoadIf
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) load_if(mismatch(i) & 1, i);
   }
+}
+
+// Gives other warps' stores time to reach L2. A load that comes too early costs a second trip.
+__device__ __forceinline__ void SpinFor(unsigned cycles) {
+  for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) continue;
+}
+
+// Counts `inner` up to `count`, and carries into `outer`.
+__device__ __forceinline__ void Increment(int& outer, int& inner, int count) {
+  if (++inner != count) return;
+  inner = 0;
+  ++outer;
 }
 
 // Rounds away the mantissa's bits up to number kBit. NaN and infinity stay what they are.

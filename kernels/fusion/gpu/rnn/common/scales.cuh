@@ -10,12 +10,12 @@
 #pragma once
 
 #include "kernels/funcs/core/half.h"
-#include "kernels/fusion/common/rnn/problem.h"
+#include "kernels/fusion/gpu/rnn/common/plan.h"
 
 namespace seqfuse::gpu::persistent {
 
-template <rnn::Precision kPrecision>
-using OperandOf = std::conditional_t<kPrecision == rnn::Precision::kBFloat16, BFloat16, Float16>;
+template <Precision kPrecision>
+using OperandOf = std::conditional_t<kPrecision == Precision::kBFloat16, BFloat16, Float16>;
 
 // The power of two that brings a value with these bits just below 2^15.
 __device__ __forceinline__ float ScaleFor(uint32_t bits) {

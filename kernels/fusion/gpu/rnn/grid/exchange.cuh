@@ -2,9 +2,6 @@
 // through L2. cells.cuh lists what an exchange does.
 #pragma once
 
-#include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
-#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
 
 namespace seqfuse::gpu::persistent::grid {
@@ -87,7 +84,8 @@ class GridExchange {
     PollWords(words, tag, [&] {
 #pragma unroll
       for (int at = 0; at < 4 * kCount; ++at)
-        LoadWordIf(wanted & (at < 3 * kCount || gates_ == 4), from + at * kCellThreads, words[at]);
+        LoadIf<4, true>(wanted & (at < 3 * kCount || gates_ == 4), from + at * kCellThreads,
+                        words + at);
     });
 #pragma unroll
     for (int at = 0; at < 4 * kCount; ++at) sums[at % kCount] += __uint_as_float(words[at] & ~1u);

@@ -6,10 +6,10 @@
 // a second, small exchange within its team completes the sums.
 #pragma once
 
-#include "kernels/funcs/core/launch.cuh"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
 #include "kernels/fusion/gpu/rnn/grid/exchange.cuh"
 #include "kernels/fusion/gpu/rnn/grid/mainloop.cuh"
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
 
 namespace seqfuse::gpu::persistent::grid {
 
@@ -34,21 +34,6 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
     RunCells<kPrecision, kBackward>(r, Exchange(plan, buffers, rnn::GatesOf(r.cell), rows),
                                     buffers.largest, blockIdx.y * plan.group_rows, rows);
   }
-}
-
-template <typename T, typename O, Precision kPrecision>
-void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
-                  const Buffers& buffers, bool backward) {
-  const auto launch = [&](auto units) {
-    const auto kernel =
-        backward ? Kernel<T, O, kPrecision, units, true> : Kernel<T, O, kPrecision, units, false>;
-    const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(plan.shape.Threads()),
-                            size_t(plan.shared_bytes)};
-    LaunchCooperative(context, kernel, shape, r, plan, buffers);
-  };
-  if (plan.shape.units == 4) launch(std::integral_constant<int, 4>{});
-  if (plan.shape.units == 8) launch(std::integral_constant<int, 8>{});
-  if (plan.shape.units == 16) launch(std::integral_constant<int, 16>{});
 }
 
 }  // namespace seqfuse::gpu::persistent::grid

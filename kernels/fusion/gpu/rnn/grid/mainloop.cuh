@@ -6,8 +6,6 @@
 // else.
 #pragma once
 
-#include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/polling.cuh"
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
 
 namespace seqfuse::gpu::persistent::grid {
@@ -56,11 +54,10 @@ class MmaWarp {
     for (int round = 0, chunk = 0; round < rounds;) {
       float sums[kColumnTiles][4] = {};
       Multiply(source, sums);
-      if (++chunk == chunks) chunk = 0, ++round;
+      Increment(round, chunk, chunks);
       source = source_of(round, chunk);
       // With several chunks the next one's vector is there already, and loads while the cells work.
-      // With one it cannot be there before they are done, and a load that comes too early costs a
-      // second trip to L2.
+      // With one it cannot be there before they are done.
       if (chunks > 1) {
         Request(source);
         shared_.EmptyBarrier().Wait(empty_phase++);
@@ -69,7 +66,7 @@ class MmaWarp {
       shared_.FullBarrier().Arrive();
       if (chunks == 1) {
         shared_.EmptyBarrier().Wait(empty_phase++);
-        for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
+        SpinFor(kSettleCycles);
         Request(source);
       }
     }

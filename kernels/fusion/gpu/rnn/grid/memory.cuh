@@ -7,8 +7,8 @@
 //   rows      Row    [chunks][16]
 #pragma once
 
-#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/polling.cuh"
+#include "kernels/fusion/gpu/rnn/grid/plan.h"
 
 namespace seqfuse::gpu::persistent::grid {
 
@@ -35,8 +35,7 @@ struct Slots {
 template <Precision kPrecision>
 struct Vector {
   static constexpr bool kHalf = Shape{kPrecision, 0}.IsHalf();
-  using Operand = std::conditional_t<
-      kHalf, std::conditional_t<kPrecision == Precision::kFloat16, Float16, BFloat16>, Tf32>;
+  using Operand = std::conditional_t<kHalf, OperandOf<kPrecision>, Tf32>;
 
   // Where a unit's word is in a chunk, in bytes. A half word holds two units of two rows.
   __device__ static int OffsetOf(int row, int unit) {
@@ -131,8 +130,8 @@ class Shared {
   }
 
   // The MMA warps signal that the sums are full, and the cell warps that they are empty.
-  __device__ static Mbarrier FullBarrier() { return {SharedAddress(&Memory()->x)}; }
-  __device__ static Mbarrier EmptyBarrier() { return {SharedAddress(&Memory()->z)}; }
+  __device__ static Mbarrier FullBarrier() { return {SharedAddress(DynamicShared())}; }
+  __device__ static Mbarrier EmptyBarrier() { return {SharedAddress(DynamicShared() + 8)}; }
 
   __device__ static void InitMbarriers() {
     if (threadIdx.x == 0) {
@@ -148,12 +147,7 @@ class Shared {
   static constexpr int kTileWords = kShape.Pieces() * kMmaThreads,
                        kCellThreads = kShape.CellThreads();
 
-  __device__ static float4* Memory() {
-    extern __shared__ float4 memory[];
-    return memory;
-  }
-
-  __device__ static float4* Sums() { return Memory() + 1; }
+  __device__ static float4* Sums() { return reinterpret_cast<float4*>(DynamicShared()) + 1; }
 
   const Plan& plan_;
 };

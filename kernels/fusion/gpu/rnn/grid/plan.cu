@@ -42,7 +42,6 @@ std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, in
   const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
   const int shared_limit = SharedLimit(device);
   if (!DeviceAttribute(cudaDevAttrCooperativeLaunch, device)) return {};
-  if (batch_size < 1 || batch_size > (1 << 24) || hidden > (1 << 24)) return {};
 
   std::optional<Plan> best;
   const int gates = rnn::GatesOf(cell);

@@ -51,6 +51,14 @@ struct Shape {
   SEQFUSE_HOST_DEVICE constexpr int SumsPerWarp() const { return kChunkRows * SumPitch(); }
 };
 
+struct Buffers {
+  const uint2* weights;
+  const uint32_t* largest;  // see scales.cuh
+  uint4* vectors;
+  int parts;            // of each vector
+  uint32_t* mailboxes;  // for the backward pass
+};
+
 struct Plan {
   Shape shape;
   int blocks;  // in a group
@@ -69,5 +77,8 @@ struct Plan {
 // The fastest plan that fits the current device, if there is one. `precision` is the exchange's.
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden);
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Pass<T, O, kPrecision>& pass, const Plan& plan);
 
 }  // namespace seqfuse::gpu::persistent::grid

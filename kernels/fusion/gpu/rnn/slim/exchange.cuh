@@ -2,9 +2,6 @@
 // cells.cuh lists what an exchange does. A chunk is a strip for each warpgroup.
 #pragma once
 
-#include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
 
 namespace seqfuse::gpu::persistent::slim {
@@ -96,7 +93,7 @@ class SlimExchange {
   }
 
   __device__ void ReceivePartials(int, int, bool, float (&sums)[kCount]) {
-    uint32_t words[kTeam];
+    uint32_t words[kTeam] = {};
     if (memory_.plan.clustered) {
       Memory::MailboxBarrier(mails_ % 2, thread_ / 32).Wait(mails_ / 2);
 #pragma unroll
@@ -105,7 +102,7 @@ class SlimExchange {
       const uint32_t* from = Mailbox(blockIdx.x);
       PollWords(words, TagOf(mails_), [&] {
 #pragma unroll
-        for (int i = 0; i < kTeam; ++i) LoadWordIf(true, from + i * kCellThreads, words[i] = 0);
+        for (int i = 0; i < kTeam; ++i) LoadIf<4, true>(true, from + i * kCellThreads, words + i);
       });
     }
     const auto partial = [&](int i) { return __uint_as_float(words[i] & ~1u); };

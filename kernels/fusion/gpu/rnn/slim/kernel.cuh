@@ -4,9 +4,9 @@
 // two warpgroups of cell warps take turns.
 #pragma once
 
-#include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/common/cells.cuh"
+#include "kernels/fusion/gpu/rnn/slim/plan.h"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "kernels/fusion/gpu/rnn/slim/exchange.cuh"
@@ -36,19 +36,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       RunCells<kPrecision, kBackward>(r, exchange, buffers.largest, first, rows);
   }
 #endif
-}
-
-template <typename T, typename O, Precision kPrecision>
-void LaunchKernel(const Context& context, const rnn::Recurrence<T, O>& r, const Plan& plan,
-                  const Buffers& buffers) {
-  const auto kernel =
-      plan.backward ? Kernel<T, O, kPrecision, true> : Kernel<T, O, kPrecision, false>;
-  const LaunchShape shape{dim3(plan.blocks, plan.groups), dim3(kThreads), plan.SharedBytes()};
-  if (plan.clustered) {
-    LaunchClusters(context, kernel, shape, {kTeam, /*cooperative=*/true}, r, plan, buffers);
-  } else {
-    LaunchCooperative(context, kernel, shape, r, plan, buffers);
-  }
 }
 
 }  // namespace seqfuse::gpu::persistent::slim

@@ -7,8 +7,6 @@
 #pragma once
 
 #include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
-#include "kernels/fusion/gpu/rnn/common/accesses.cuh"
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
 
 namespace seqfuse::gpu::persistent::slim {
@@ -65,13 +63,10 @@ class MmaWarp {
       if (several) Memory::EmptyBarrier(warpgroup).Wait(empty_phases >> warpgroup);
       Store(sums, sums_to + warpgroup * sizeof(SharedStorage::sums[0]));
       Memory::ArriveFull(warpgroup);
-      // A lone strip's next vector cannot be there before the cells are done, and a load that comes
-      // too early costs a second trip to L2.
+      // A lone strip's next vector cannot be there before the cells are done.
       if (!several) {
         Memory::EmptyBarrier(0).Wait(empty_phases);
-        if constexpr (!kBackward) {
-          for (const unsigned start = clock(); unsigned(clock()) - start < kSettleCycles;) continue;
-        }
+        if constexpr (!kBackward) SpinFor(kSettleCycles);
         RequestIf(true, source_of(round, 0));
       }
       empty_phases ^= 1 << warpgroup;

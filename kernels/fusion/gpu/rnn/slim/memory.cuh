@@ -11,9 +11,8 @@
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
-#include "kernels/funcs/ptx/mbarrier.cuh"
 #include "kernels/fusion/gpu/rnn/common/polling.cuh"
-#include "kernels/fusion/gpu/rnn/common/scales.cuh"
+#include "kernels/fusion/gpu/rnn/slim/plan.h"
 
 namespace seqfuse::gpu::persistent::slim {
 

@@ -13,8 +13,8 @@ double Plan::Cost() const {
 
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward) {
-  if (precision == Precision::kFloat32 || batch_size < 1 || batch_size > (1 << 24) ||
-      hidden > kMostTiles * kWarps * 2 * kUnits || !bulk::RunsWgmma(device))
+  if (precision == Precision::kFloat32 || hidden > kMostTiles * kWarps * 2 * kUnits ||
+      !bulk::RunsWgmma(device))
     return {};
   Plan plan{backward, int(CeilDiv(hidden, kTeam * kUnits)) * kTeam};
   const int room = DeviceAttribute(cudaDevAttrMultiProcessorCount, device) / plan.blocks;

@@ -14,7 +14,6 @@ inline constexpr int kRows = 8;            // of a strip
 inline constexpr int kCellWarpgroups = 2;  // of cell warps, which take the strips in turn
 inline constexpr int kCellThreads = kCellWarpgroups * kWarpgroupThreads;
 inline constexpr int kThreads = kMmaThreads + kCellThreads;
-inline constexpr int kTeam = 4;                         // the blocks that share a backward sum
 inline constexpr int kTileVectors = 8;                  // of weights, for an MMA thread
 inline constexpr int kFewestTiles = 2, kMostTiles = 7;  // of a warp
 inline constexpr int kSumPitch = kUnits + 1;
@@ -35,6 +34,15 @@ struct SharedStorage {
   uint32_t mail[2][kTeam][kCellThreads];
   uint64_t mailbox_barriers[2][kCellThreads / 32];
   uint64_t empty[kCellWarpgroups];
+};
+
+// memory.cuh has the layouts. The vectors and the mailboxes start as zeros.
+struct Buffers {
+  const uint4* weights;
+  const uint32_t* largest;
+  char* vectors;
+  uint32_t* mailboxes;
+  unsigned strip_bytes, group_bytes, slot_bytes;  // of the vectors
 };
 
 struct Plan {
@@ -69,5 +77,8 @@ struct Plan {
 // A plan, if the device runs Hopper's own instructions and the layer fits.
 std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);
+
+template <typename T, typename O, Precision kPrecision>
+void LaunchKernel(const Pass<T, O, kPrecision>& pass, const Plan& plan);
 
 }  // namespace seqfuse::gpu::persistent::slim

@@ -9,7 +9,7 @@
 
 #include <cooperative_groups.h>
 
-#include "kernels/funcs/core/launch.cuh"
+#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/common/rnn/stepwise.h"
 #include "kernels/fusion/gpu/rnn/wide/plan.h"
@@ -120,10 +120,7 @@ class Product {
   }
 
   // Shared memory has float4 [kSumPieces][kThreads] sums, then float2 [tiles][kPieces][kThreads].
-  __device__ static float4* Sums() {
-    extern __shared__ float4 memory[];
-    return memory;
-  }
+  __device__ static float4* Sums() { return reinterpret_cast<float4*>(DynamicShared()); }
 
   __device__ static float2& SharedWeight(int tile, int piece) {
     float2* held = reinterpret_cast<float2*>(Sums() + kSumPieces * kThreads);

@@ -1,10 +1,10 @@
-#include "kernels/fusion/gpu/rnn/common/launch.h"
+#include "kernels/fusion/gpu/rnn/common/launch.cuh"
 #include "kernels/fusion/gpu/rnn/wide/kernel.cuh"
 
 namespace seqfuse::gpu::persistent::wide {
 
-void LaunchKernel(Context& context, const rnn::Recurrence<float, float>& r, const rnn::View& weight,
-                  Plan plan, bool backward) {
+void LaunchKernel(const Pass<float, float, Precision::kFloat32>& pass, Plan plan) {
+  const auto& [context, r, weight, largest, backward] = pass;
   const int64_t narrow = r.batch_size * r.hidden, broad = r.batch_size * r.GateWidth();
   const Step first{r, 0, context.Workspace<float>(backward ? broad : narrow),
                    context.Workspace<float>(backward ? narrow : broad)};

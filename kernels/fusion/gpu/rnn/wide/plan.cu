@@ -6,7 +6,7 @@ namespace seqfuse::gpu::persistent::wide {
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden) {
   constexpr int kMostRows = 64;  // with more, cuBLAS's product is worth reading the weights for
   const int64_t tiles = CeilDiv(hidden, 8 * kWarps);
-  if (batch_size < 1 || batch_size > kMostRows || tiles > kMostTiles) return {};
+  if (batch_size > kMostRows || tiles > kMostTiles) return {};
   const int shared_tiles = std::max<int>(tiles - kRegisterTiles, 0);
   const int bytes =
       kThreads * (kSumPieces * sizeof(float4) + shared_tiles * kPieces * sizeof(float2));

@@ -18,4 +18,6 @@ struct Plan {
 
 std::optional<Plan> MakePlan(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden);
 
+void LaunchKernel(const Pass<float, float, Precision::kFloat32>& pass, Plan plan);
+
 }  // namespace seqfuse::gpu::persistent::wide

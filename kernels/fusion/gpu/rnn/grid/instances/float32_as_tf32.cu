@@ -1,3 +1,3 @@
-#include "kernels/fusion/gpu/rnn/grid/kernel.cuh"
+#include "kernels/fusion/gpu/rnn/grid/launch.cuh"
 
-SEQFUSE_INSTANTIATE_RNN(grid, float, float, kTf32, const Buffers&, bool)
+SEQFUSE_INSTANTIATE_RNN(grid, float, float, kTf32)
