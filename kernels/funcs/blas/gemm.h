@@ -16,16 +16,13 @@ struct Matrix {
   bool transposed = false;
   // Whether its pitch is whole 16 bytes, and a product may read on to the nearest such boundaries.
   // The values there are finite if the row's own are.
-  bool has_margins = false;
+  bool margins = false;
 
-  Matrix Transposed() const {
-    return {data, dtype, columns, rows, pitch, !transposed, has_margins};
-  }
+  Matrix Transposed() const { return {data, dtype, columns, rows, pitch, !transposed, margins}; }
 
   Matrix Rows(int64_t first, int64_t count) const {
     const int64_t offset = first * (transposed ? 1 : pitch) * SizeOf(dtype);
-    return {
-        static_cast<char*>(data) + offset, dtype, count, columns, pitch, transposed, has_margins};
+    return {static_cast<char*>(data) + offset, dtype, count, columns, pitch, transposed, margins};
   }
 
   Matrix Columns(int64_t first, int64_t count) const {

@@ -172,7 +172,7 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
   const int64_t depth = padded(a.columns, !a.transposed || b.transposed);
   // An a with margins is padded with its neighbours. They meet b's zeros, or give rows that are
   // left out.
-  const bool widens = a.has_margins && (a.transposed ? depth == a.columns : IsAligned(a));
+  const bool widens = a.margins && (a.transposed ? depth == a.columns : IsAligned(a));
   const int64_t lead = widens ? reinterpret_cast<uintptr_t>(a.data) % 16 / SizeOf(a.dtype) : 0;
   const int64_t end = lead + out.rows;
   const int64_t rows = padded(end, a.transposed), columns = padded(out.columns, true);

@@ -41,7 +41,7 @@ class Task {
     std::fill_n(weight_sums_, kNormedParts * size_, 0);
     for (int64_t index = begin; index < end; ++index) {
       const rope::Token token = params_.TokenAt(index);
-      PrepareTurn(token);
+      PrepareRotation(token);
       for (int part = 0; part < rope::kParts; ++part) {
         for (int64_t head = 0; head < params_.parts[part].heads; ++head) RunHead(token, part, head);
       }
@@ -49,7 +49,7 @@ class Task {
   }
 
  private:
-  void PrepareTurn(const rope::Token& token) {
+  void PrepareRotation(const rope::Token& token) {
     for (int64_t pair = 0; pair < params_.pairs; ++pair) {
       const Rotation<Acc> rotation = params_.RotationOf<Acc>(token, pair);
       const int64_t a = params_.ChannelA(pair), b = params_.ChannelB(pair);

@@ -1,7 +1,6 @@
 // One unit of an LSTM or a GRU, for one step. Every path on both devices uses these.
 //
-// `input` holds W x + b_ih and `recurrent` U h + b_hh, by gate. `state` is c in an LSTM, h in a
-// GRU.
+// `input` holds W x + b_ih and `recurrent` U h + b_hh, by gate. `state` is c, or in a GRU h.
 //
 //   LSTM  i, f, o = sigmoid(.), g = tanh(.)          c' = f c + i g,  h' = o tanh(c')
 //   GRU   r, z = sigmoid(.), n = tanh(input_n + r recurrent_n)        h' = z h + (1 - z) n
@@ -26,8 +25,7 @@ SEQFUSE_HOST_DEVICE constexpr int RecurrentGrad(Cell cell, int gate) {
   return cell == Cell::kGru && gate == 2 ? 3 : gate;
 }
 
-// A GPU kernel whose products round to 11 bits or fewer may ask for the approximate tanh, which is
-// quicker.
+// A GPU kernel whose products round to 11 bits or fewer may use the quicker `tanh.approx`.
 template <bool kApprox, typename Acc>
 SEQFUSE_HOST_DEVICE Acc TanhOf(Acc x) {
 #ifdef __CUDA_ARCH__
@@ -55,8 +53,7 @@ SEQFUSE_HOST_DEVICE Acc CellForward(Cell cell, const Acc* input, const Acc* recu
 }
 
 // A gate's slope depends on its distance from 1, which rounding to a half type would lose. So a
-// sigmoid s above 1/2 is saved as -(1 - s), and a tanh t as t / (1 - |t|). Wider types save both as
-// they are.
+// sigmoid s above 1/2 is saved as -(1 - s), and a tanh t as t / (1 - |t|). Floats stay as is.
 template <typename T, typename Acc>
 SEQFUSE_HOST_DEVICE void EncodeSaved(Cell cell, Acc* saved) {
   if constexpr (sizeof(T) == 2) {
@@ -108,8 +105,7 @@ struct CellSlopes {
             f};
   }
 
-  // `state_grad` comes in as the new state's gradient, besides `h_grad`, and leaves as the old
-  // one's.
+  // `state_grad` enters as the new state's gradient, besides `h_grad`, and leaves as the old one's.
   SEQFUSE_HOST_DEVICE void Apply(Cell cell, Acc h_grad, Acc& state_grad, Acc* grads) const {
     const Acc total = state_grad + h_grad * into_state;
     for (int gate = 0; gate < 3; ++gate) grads[gate] = total * gates[gate];

@@ -99,8 +99,11 @@ class Layer {
       const size_t earlier = backward ? last - done : done;  // spans, in the forward pass's order
       const TimeSpan& span = spans_[r_.reverse ? last - earlier : earlier];
       Recurrence<T, O> part = r_;
-      part.batch_size = span.most, part.seq_len = span.steps, part.step_rows = span.fewest;
-      part.starts = r_.starts + span.first_step, part.lengths = lengths;
+      part.batch_size = span.most;
+      part.seq_len = span.steps;
+      part.step_rows = span.fewest;
+      part.starts = r_.starts + span.first_step;
+      part.lengths = lengths;
       if (span.most == span.fewest) part.MakePlain(span.first_row);
       backend_.ForRows(1, span.most, ClipLengths{span, r_.lengths, lengths});
       Recur(part, backward, p_.initial_h || earlier > 0);
@@ -120,7 +123,7 @@ class Layer {
       return Matrix{to.data, to.dtype, rows, columns, columns};
     };
     Matrix all_grads = Dense(r_.gate_grads, rows, r_.grad_pitch);
-    all_grads.has_margins = true;
+    all_grads.margins = true;
     const Matrix grads = all_grads.Columns(0, width);
     {
       const Context::Scope copy(context_);
@@ -188,7 +191,8 @@ class Layer {
       int64_t* starts = context_.Workspace<int64_t>(r_.seq_len + r_.batch_size);
       LayOut(backend_, stretches, starts, starts + r_.seq_len);
       r_.starts = starts;
-      p_.lengths = {starts + r_.seq_len, /*wide=*/true}, p_.lengths_stride = 1;
+      p_.lengths = {starts + r_.seq_len, /*wide=*/true};
+      p_.lengths_stride = 1;
       spans_ = CutIntoSpans(stretches, backend_.CutCost(r_));
     }
     backend_.ForRows(

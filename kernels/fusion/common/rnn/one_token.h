@@ -23,7 +23,8 @@ SEQFUSE_HOST_DEVICE void FinishOneToken(const Problem& p, int64_t batch, int64_t
   Acc saved[kSaved];
   const Acc h = CellForward(sizes.cell, sums[0], sums[1], state, saved);
   const int64_t at = batch * sizes.hidden + unit;
-  p.y.values.Store(at, h), p.final_h.Store(at, h);
+  p.y.values.Store(at, h);
+  p.final_h.Store(at, h);
   if (p.final_c) p.final_c.Store(at, state);
   if (p.cells) p.cells.Store(at, state);
   if (!p.saved) return;
@@ -47,7 +48,8 @@ struct OneToken {
       for (int gate = 0; gate < 4; ++gate) {
         if (gate == GatesOf(sizes.cell)) break;
         const int64_t at = batch * sizes.GateWidth() + gate * sizes.hidden + unit;
-        sums[0][gate] = input[at], sums[1][gate] = recurrent ? recurrent[at] : 0;
+        sums[0][gate] = input[at];
+        sums[1][gate] = recurrent ? recurrent[at] : 0;
       }
       FinishOneToken(p, batch, unit, sums);
     });

@@ -57,11 +57,19 @@ struct Recurrence : Sizes {
     const auto skip = [&](auto*& rows, int64_t pitch) {
       rows = rows ? rows + first_row * pitch : rows;
     };
-    skip(gates, gate_pitch), skip(y, output), skip(cells, hidden), skip(gate_grads, grad_pitch);
-    skip(output_grads, output), skip(unprojected, hidden);
-    for (Tokens<T>* tokens : {&y_grad, &cells_grad})
-      skip(tokens->data, tokens->time_stride), tokens->time_stride *= batch_size;
-    starts = nullptr, packed_rows = 0, time_major = true;
+    skip(gates, gate_pitch);
+    skip(y, output);
+    skip(cells, hidden);
+    skip(gate_grads, grad_pitch);
+    skip(output_grads, output);
+    skip(unprojected, hidden);
+    for (Tokens<T>* tokens : {&y_grad, &cells_grad}) {
+      skip(tokens->data, tokens->time_stride);
+      tokens->time_stride *= batch_size;
+    }
+    starts = nullptr;
+    packed_rows = 0;
+    time_major = true;
   }
 };
 

@@ -65,7 +65,11 @@ struct StepCells {
     Acc* h = s.h + batch * s.output;
     O* operand = s.operand + batch * s.output;
     T* y = s.y + row * s.output;
-    loop(s.output, [=](int64_t i) { h[i] = from[i], operand[i] = O(from[i]), y[i] = T(from[i]); });
+    loop(s.output, [=](int64_t i) {
+      h[i] = from[i];
+      operand[i] = O(from[i]);
+      y[i] = T(from[i]);
+    });
   }
 
   // Leaves h in the first gate's place in the product.

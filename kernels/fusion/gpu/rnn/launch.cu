@@ -108,8 +108,7 @@ struct Backend : RowRunner {
         kPrecision == Precision::kTf32 ? Largest(context, r, problem) : nullptr;
     const Pass<T, O, kPrecision> pass{context, r, problem.weight_hh, largest, backward};
     const auto launch = [&](const auto& plan) {
-      // The grid kernel has every precision, the wide one only float32, and the others all but
-      // that.
+      // The grid kernel has every precision, the wide one only float32, and the others the rest.
       using Plan = std::decay_t<decltype(plan)>;
       if constexpr (std::is_same_v<Plan, grid::Plan> ||
                     std::is_same_v<Plan, wide::Plan> == (kPrecision == Precision::kFloat32))

@@ -48,6 +48,7 @@ struct Params {
   IndexPointer ids, offsets;
   int id_strides[2], offsets_stride, tables_batch_stride;
 };
+static_assert(offsetof(Params, ids) <= 2 * 64);
 
 // `Table` is the tables' type, or void for frequencies in a geometric series. kIndexed says that
 // there are ids, offsets or tables with a batch axis. A block is [lanes, slots].
@@ -67,6 +68,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   const int channel = threadIdx.x * kCount * (kInterleaved ? 2 : 1);
   const int gap = kInterleaved ? kCount : p.pairs;
 
+  // Start the heads' loads.
   Vector heads[kHeads][2];
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
@@ -82,6 +84,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   asm volatile("" : "+l"(destination));  // or it would be worked out after the wait for the loads
   __builtin_assume(__isGlobal(destination));
 
+  // Find the token's rotation meanwhile.
   const auto [batch, step] = p.seq_len.Divide(token);
   uint64_t sum = p.offset;  // as in rope::Positions
   sum +=
@@ -127,6 +130,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
     }
   }
 
+  // Rotate and store.
 #pragma unroll
   for (int head = 0; head < kHeads; ++head, destination += 2 * p.pairs) {
     float values[2 * kCount];

@@ -31,6 +31,7 @@ SEQFUSE_HOST_DEVICE constexpr int WidthOf(bool narrow) {
 }
 
 inline constexpr int kThreads = 128;
+static_assert(kThreads % kWarpSize == 0 && rope::kParts == 3 && rope::kNormedParts == 2);
 
 // A token has one slot for each group that works on it. Slot s of a part's n takes the heads
 // s, s + n, s + 2 n and so on.
@@ -104,6 +105,7 @@ class Lane {
       if (kBackward) Load(input, normed_ & (heads_left > 0), head.input);
     };
 
+    // Prologue: start the first head's loads, and find the rotation meanwhile.
     Head next;
     load(next);
     if (!kBackward && !kNarrow) Prefetch(source, has_source & (heads_left > int(head_step_)));
@@ -116,6 +118,7 @@ class Lane {
     if (rotated) FindRotations(token);
     HeadIterator destination = IteratorOf(part_.destination, token);
 
+    // Mainloop: load the next head, and normalise, rotate and store this one.
 #pragma unroll 1
     for (int count = kNarrow ? 1 : plan_.heads_per_slot; count > 0; --count) {
       const Head head = next;
@@ -279,7 +282,7 @@ class Lane {
     if constexpr (kMode == Mode::kGeometric) {
       MultiplyOutFrequencies(to);
     } else {
-      kHasNorms&& params_.ratio != 0 ? MultiplyOutFrequencies(to) : LoadFrequencies(to);
+      (kHasNorms && params_.ratio != 0) ? MultiplyOutFrequencies(to) : LoadFrequencies(to);
     }
   }
 

@@ -1,5 +1,4 @@
-// What ties the cell warps to the MMA warps and to the other blocks, in a launch for a large
-// batch. cells.cuh lists what an exchange does.
+// The bulk kernel's exchange, through L2 and TMA. common/cells.cuh lists what an exchange does.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/bulk/memory.cuh"

@@ -1,11 +1,6 @@
 // The recurrence for a large batch on Hopper, forward and backward. As in grid/kernel.cuh, blocks
 // exchange through L2, and backward a team completes the sums. But a counter announces each vector,
 // the TMA unit fetches it, and warpgroups multiply it. That adds latency and doubles throughput.
-//
-//   warps 0 to 3    the product
-//   warp 4          fetches the vectors
-//   warps 5 to 7    announce what the cell warps have stored, so that those wait for no fence
-//   warps 8 to 15   the cells
 #pragma once
 
 #include "kernels/funcs/ptx/tma.cuh"
@@ -74,19 +69,23 @@ __global__ void __launch_bounds__(kThreads, 1)
     Kernel(const __grid_constant__ rnn::Recurrence<T, O> r, const __grid_constant__ Plan plan,
            const __grid_constant__ Buffers buffers) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Product = MmaWarpgroup<kPrecision, kUnits, kBackward>;
+  using Mainloop = MmaWarpgroup<kPrecision, kUnits, kBackward>;
   using Exchange = BulkExchange<kPrecision, kUnits, kBackward>;
   const Memory<kUnits> memory{plan, buffers};
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
   const int chunks = (rows + kRows - 1) / kRows, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) memory.Init();
-  Product::FillSharedMemory(memory);
+  Mainloop::FillSharedMemory(memory);
   __syncthreads();
   if (warp < 4) {
+    // MMA warpgroup: the mainloop.
+    static_assert((224 + 32) * kWarpgroupThreads + 128 * kCellThreads == 64 << 10, "registers");
     SetMaxRegisters<224, true>();
-    Product(memory).Run(r.seq_len, chunks);
+    Mainloop(memory).Run(r.seq_len, chunks);
   } else if (warp < 8) {
+    // Warp 4 is the TMA producer. The others signal what the cell warps have stored, so that those
+    // wait for no fence.
     SetMaxRegisters<32, false>();
     constexpr int kScaleBytes =
         kBackward && kPrecision == Precision::kTf32 ? kWeightPanels * kRows * sizeof(float) : 0;
@@ -94,6 +93,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     warp == 4 ? LoadVectors(memory, r.seq_len, chunks, memory.kScalesAt + kScaleBytes)
               : SignalVectors(memory, r.seq_len, chunks, warp - 5);
   } else {
+    // Cell warps.
     RunCells<kPrecision, kBackward>(r, Exchange(memory, chunks), buffers.largest, first, rows);
   }
 #endif

@@ -1,12 +1,11 @@
-// The MMA warps of a launch for a large batch: one warpgroup, with the weights as the first
-// operand and a chunk of the vector as the second.
+// The bulk kernel's MMA warpgroup. The weights are wgmma's operand A, and a chunk is operand B.
 //
 // A block has 4 * units outputs, and thread number 4 p + q gets units / 8 neighbouring ones from
 // number p * units / 8 on, for eight rows. With 32 units, a panel of the vector meets two panels of
 // weights, each for half of those.
 //
 //   forward    output 32 i + 4 t + gate belongs to unit i of a row's cell thread t
-//   backward   the outputs are partials of h's gradient for the team's units, in order
+//   backward   the outputs are partial sums of h's gradient for the team's units, in order
 #pragma once
 
 #include "kernels/funcs/ptx/wgmma.cuh"
@@ -44,12 +43,15 @@ class MmaWarpgroup {
   __device__ __forceinline__ void Run(int rounds, int chunks) {
     const Plan& plan = memory_.plan;
     for (int round = 0, chunk = 0, done = 0; round < rounds; ++done) {
+      // Multiply the chunk's stages as they arrive.
+      static_assert(kRegisterStages == 2 && kRows == 32, "two m64n32 accumulators");
       float sums[2][16] = {};
       Multiply<0>(sums, 0);
       if (plan.stages > 1) Multiply<1>(sums, 1);
 #pragma unroll 1
       for (int stage = kRegisterStages; stage < plan.stages; ++stage)
         Multiply<kRegisterStages>(sums, stage);
+      // Hand the sums to the team, or forward to the cell warps.
       if constexpr (kBackward) {
         SendPartials(sums, chunk, ~round & 1);
       } else {
@@ -96,7 +98,8 @@ class MmaWarpgroup {
 #pragma unroll
       for (int at = 0; at < 4 * (end - first); ++at)
         start(into[at % 2], first + at / 8 * 2 + at % 2, at / 2 % 4, adds || at >= 2);
-      WarpgroupCommitBatch(), WarpgroupWait();
+      WarpgroupCommitBatch();
+      WarpgroupWait();
       for (int i = 0; i < 32; ++i) WarpgroupFenceOperand(into[i / 16][i % 16]);
     };
 
@@ -152,6 +155,7 @@ class MmaWarpgroup {
 
   // Each warp's outputs belong to one block of the team.
   __device__ void SendPartials(const float (&sums)[2][16], int chunk, uint32_t tag) const {
+    static_assert(kTeam * 32 == kWarpgroupThreads);
     const int rank = blockIdx.x % kTeam;
     uint32_t* to = memory_.Mailbox(chunk, blockIdx.x - rank + threadIdx.x / 32, rank) +
                    threadIdx.x % 4 * 2 * kUnits + threadIdx.x % 32 / 4 * kCount;

@@ -1,6 +1,6 @@
-// The memory of a launch for a large batch, and the mbarriers and counters that guard it.
+// The bulk kernel's memory, and the mbarriers and counters that guard it.
 //
-// A stage of a chunk's vector is a few panels of 32 rows by 64 values, laid out as warpgroup.cuh
+// A stage of a chunk's vector is a few panels of 32 rows by 64 values, laid out as wgmma.cuh
 // wants them. Forward, the vector is h. Backward, it is each block's gradients in turn, in one part
 // for each block of a team. In TF32 mode those are followed by a scale for each block and row.
 //
@@ -32,6 +32,8 @@ template <int kUnits>
 struct Memory {
   static constexpr Shape kShape{kUnits};
   static constexpr int kStageBytes = kShape.StageBytes(), kScalesAt = kShape.Panels() * kPanelBytes;
+
+  static_assert(kStageBytes % 1024 == 0, "the 128-byte swizzle needs aligned panels");
 
   const Plan& plan;
   const Buffers& buffers;
@@ -68,9 +70,12 @@ struct Memory {
 
   // Thread 0 calls it, and the block then synchronises.
   __device__ void Init() const {
-    for (int slot = 0; slot < plan.slots; ++slot)
-      FullBarrier(slot).Init(1), EmptyBarrier(slot).Init(kWarpgroupThreads);
-    SumsFullBarrier().Init(kWarpgroupThreads), SumsEmptyBarrier().Init(kCellThreads);
+    for (int slot = 0; slot < plan.slots; ++slot) {
+      FullBarrier(slot).Init(1);
+      EmptyBarrier(slot).Init(kWarpgroupThreads);
+    }
+    SumsFullBarrier().Init(kWarpgroupThreads);
+    SumsEmptyBarrier().Init(kCellThreads);
     for (int chunk = 0; chunk < plan.chunks; ++chunk) StoredBarrier(chunk).Init(kCellThreads);
   }
 

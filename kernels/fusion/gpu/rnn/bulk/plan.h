@@ -1,7 +1,4 @@
-// How a launch for a large batch divides a layer. bulk/memory.cuh explains what a block holds.
-//
-// The batch is split into groups, which never meet. A group's blocks each own `units` hidden units,
-// and work through the group's rows in chunks. The product's inner dimension comes in stages.
+// How the bulk kernel divides a layer. The inner dimension comes in the stages of a TMA pipeline.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/common/plan.h"
@@ -52,7 +49,6 @@ struct Plan : Shape {
   // The stages of a chunk's whole vector.
   SEQFUSE_HOST_DEVICE int VectorStages() const { return stages * (backward ? kTeam : 1); }
 
-  // As `grid::Plan::Cost`.
   double Cost() const;
 };
 

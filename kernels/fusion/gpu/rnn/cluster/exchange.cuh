@@ -1,6 +1,5 @@
-// What ties the cell warps to the MMA warps and to the other blocks, in a cluster. cells.cuh
-// lists what an exchange does. A warp has two rows of each chunk, and leaves out a chunk that has
-// neither.
+// The cluster kernel's exchange, through distributed shared memory. common/cells.cuh lists what an
+// exchange does. A warp has two rows of each chunk, and leaves out a chunk that has neither.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
@@ -20,6 +19,7 @@ class ClusterExchange {
         rounds_(rounds),
         rows_(rows) {
     // A lane sends a quarter of its row to four blocks.
+    static_assert(kMostBlocks == 4 * 4);
     const uint32_t own = SharedAddress(DynamicShared());
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -47,15 +47,13 @@ class ClusterExchange {
     Shared::Wait(Shared::LocalFullBarrier(round, chunk), round);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      static_assert(kQuarters == 4);
       float4 parts[kQuarters];
 #pragma unroll
       for (int quarter = 0; quarter < kQuarters; ++quarter)
         parts[quarter] = from[quarter * kRows * kSumPitch + 16 * i];
-      const auto total = [&](float float4::* gate) {
-        return (parts[0].*gate + parts[1].*gate) + (parts[2].*gate + parts[3].*gate);
-      };
-      sums[i][0] = total(&float4::x), sums[i][1] = total(&float4::y);
-      sums[i][2] = total(&float4::z), sums[i][3] = total(&float4::w);
+      const float4 total = Add(Add(parts[0], parts[1]), Add(parts[2], parts[3]));
+      memcpy(sums[i], &total, sizeof(total));
     }
     Shared::EmptyBarrier(round, chunk).Arrive();
   }
@@ -95,7 +93,8 @@ class ClusterExchange {
     for (int block = 0; block < kMostBlocks; ++block) {
       if (block == kMostBlocks / 2 && plan_.blocks <= block) break;
       const float2 partial = from[block * kRows * kUnits / 2];  // those of absent blocks are zeros
-      parts[block % 4].x += partial.x, parts[block % 4].y += partial.y;
+      parts[block % 4].x += partial.x;
+      parts[block % 4].y += partial.y;
     }
     sums[0] = (parts[0].x + parts[1].x) + (parts[2].x + parts[3].x);
     sums[1] = (parts[0].y + parts[1].y) + (parts[2].y + parts[3].y);

@@ -23,9 +23,13 @@ __global__ void __launch_bounds__(kThreads, 1)
             rows = min(plan.group_rows, int(r.batch_size - first));
   Memory<kBackward>::Init(plan, rows);
   if (threadIdx.x < kMmaThreads) {
+    // MMA warps: the mainloop.
+    static_assert(184 * kMmaThreads + 136 * (kThreads - kMmaThreads) == 168 * kThreads,
+                  "registers");
     SetMaxRegisters<184, true>();
     MmaWarp<kPrecision, kBackward>(plan, weights, rnn::GatesOf(r.cell)).Run(r.seq_len, rows);
   } else {
+    // Cell warps.
     SetMaxRegisters<136, false>();
     using Exchange = ClusterExchange<kPrecision, kBackward>;
     const Exchange exchange(plan, r.seq_len, rows);

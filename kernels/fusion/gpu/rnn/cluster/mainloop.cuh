@@ -3,7 +3,7 @@
 //
 //   forward    a gate of half the block's units, by every fourth block's h
 //   backward   every eighth 16 units of the whole layer, by a gate's gradients. The results are
-//              partials of h's gradient, which go straight to the blocks that own those units
+//              partial sums of h's gradient, which go straight to the blocks that own those units
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/cluster/memory.cuh"
@@ -37,13 +37,13 @@ class MmaWarp {
   }
 
  private:
+  static_assert(kWeightVectors == 4 * 4 * 2 && kMostBlocks == 4 * kQuarters);
   using Shared = Memory<kBackward>;
   static constexpr bool kScaled = kBackward && kPrecision == Precision::kTf32;
 
   template <int kOutputs, int kInputs>
   __device__ __forceinline__ void RunWith(int rounds, int rows) const {
-    int remote_offsets[kOutputs];  // from an address in this block to the same in the outputs'
-                                   // owners
+    int remote_offsets[kOutputs];  // from this block's addresses to the outputs' owners'
 #pragma unroll
     for (int output = 0; kBackward && output < kOutputs; ++output) {
       const uint32_t own = SharedAddress(DynamicShared());
@@ -58,9 +58,11 @@ class MmaWarp {
                      local = Shared::LocalFullBarrier(round, chunk);
       float sums[4][4] = {};
       if constexpr (kBackward) {
+        // Wait for the cell warps' gradients, multiply, and send the partial sums.
         int to = SharedAddress(&slot.partials[blockIdx.x][warp_ % 2][lane_ % 4][lane_ / 4]);
         int sends = lane_ % 4 * 2 < left ? outputs_ : 0;
-        FenceOperand(to), FenceOperand(sends);
+        FenceOperand(to);
+        FenceOperand(sends);
         Shared::Wait(local, round);
         Multiply<1, kOutputs, kInputs>(slot.pieces, sums);
         ForFirst(min(sends, kOutputs), [&](int i) {
@@ -70,7 +72,8 @@ class MmaWarp {
         });
         Shared::EmptyBarrier(round, chunk).Arrive();
       } else {
-        // A tile's row g is unit 2 g, and its row g + 8 the next one.
+        // Wait for all blocks' h, multiply, and hand the sums to the cell warps. A tile's row g is
+        // unit 2 g, and its row g + 8 the next one.
         int to = SharedAddress(
             &Shared::At(chunk).sums[warp_ / 2][lane_ % 4 * 2][warp_ % 2 * 8 + lane_ / 4]);
         FenceOperand(to);
@@ -89,7 +92,8 @@ class MmaWarp {
       if (left > kRows) {
         ++chunk;
       } else {
-        chunk = 0, ++round;
+        chunk = 0;
+        ++round;
       }
     }
   }

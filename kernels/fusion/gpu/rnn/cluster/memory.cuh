@@ -6,7 +6,7 @@
 //
 // What round n writes lies in slot n % 2 of its chunk. Round n + 2 may overwrite it: it depends on
 // round n + 1 of every block, and so on all that read round n. That chain runs through other
-// blocks, where compute-sanitizer cannot follow it, so within a block a mbarrier says the same.
+// blocks, where compute-sanitizer cannot follow it, so within a block an mbarrier says the same.
 #pragma once
 
 #include "kernels/funcs/ptx/cluster.cuh"
@@ -32,7 +32,7 @@ struct Memory {
     return reinterpret_cast<Row*>(States(plan) + plan.chunks * kRows * kUnits);
   }
 
-  // The other blocks ring this one, and the block's own warps the other.
+  // The other blocks' stores complete the first, and the block's own warps the second.
   __device__ static Mbarrier RemoteFullBarrier(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).remote)};
   }
@@ -40,7 +40,7 @@ struct Memory {
     return {SharedAddress(&At(round, chunk).local)};
   }
 
-  // The warps that `LocalFullBarrier` wakes ring this one when they have read what it announced.
+  // The warps that wait at `LocalFullBarrier` arrive here when they have read the slot.
   __device__ static Mbarrier EmptyBarrier(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).empty)};
   }

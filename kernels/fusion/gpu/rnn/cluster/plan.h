@@ -1,7 +1,5 @@
-// How a launch of clusters divides a layer, and what a block holds. cluster/memory.cuh explains the
-// latter.
-//
-// The batch is split into groups, one for each cluster. A cluster works through its rows in chunks.
+// How the cluster kernel divides a layer, and what a block holds, which memory.cuh explains. Each
+// group is one cluster.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/common/plan.h"
@@ -43,7 +41,6 @@ struct Plan {
   int blocks;  // in a cluster
   int groups, group_rows, chunks;
 
-  // As `grid::Plan::Cost`.
   double Cost() const { return chunks == 1 ? 0.74 : 0.05 + 0.6 * chunks; }
 
   size_t SharedBytes(bool backward) const {

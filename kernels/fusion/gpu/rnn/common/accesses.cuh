@@ -1,4 +1,4 @@
-// Accesses for the cell warps, in forms that the compiler neither moves nor branches around.
+// Global accesses in forms that the compiler neither moves nor branches around.
 #pragma once
 
 #include <type_traits>
@@ -65,6 +65,7 @@ __device__ __forceinline__ void LoadIf(bool wanted, const void* from, uint32_t* 
 // or none, and one aligned access moves them.
 template <int kCount, bool kWhole>
 struct Units {
+  static_assert(!kWhole || kCount == 2 || kCount == 4, "an access has whole words");
   static constexpr int kAtOnce = kWhole ? kCount : 1;
 
   // Loaded values, or zeros. They are not converted until their use, so nothing waits for the load.

@@ -1,17 +1,15 @@
-// The cell warps: they turn the product's sums into the next vector, and move all else to and from
-// global memory. common/rnn/cell.h has the maths.
+// The cell warps: they turn the MMA warps' sums into the next vector, and move all else to and from
+// global memory. common/rnn/cell.h has the maths. Only the code from the sums' arrival to Publish
+// holds up the other blocks, so all that can be is done before it or after it.
 //
-// Only the stretch from the sums' arrival to Publish holds up the other blocks. So whatever can be
-// worked out earlier is, and the results are stored afterwards.
+// A kernel's `Exchange` class connects them to its MMA warps and to the other blocks. It has kUnits
+// in a block, kRows in a chunk and kCount units in a thread, kWhole as in `Units`, the warp's
+// `Chunks()`, shared memory for `States()` and `Rows()`, and for a round of a chunk:
 //
-// An exchange ties them to the rest. It has kUnits in a block, kRows in a chunk and kCount units in
-// a thread, kWhole as in `Units`, the warp's `Chunks()`, shared memory for `States()` and `Rows()`,
-// and for a round of a chunk:
-//
-//   PrepareAddress                         works out ahead where the round is published
-//   ReduceSums, Publish             forward: the product's sums, and the next h
-//   SendPartials, ReceivePartials   backward: h's gradient from the round before
-//   PublishGrads                backward: the gradients of the recurrent sums
+//   PrepareAddress                  works out ahead where the round is published
+//   ReduceSums, Publish             forward: adds up the MMA warps' sums, and sends the next h
+//   SendPartials, ReceivePartials   backward: partial sums of h's gradient from the round before
+//   PublishGrads                    backward: sends the gradients of the recurrent sums
 #pragma once
 
 #include "kernels/fusion/common/rnn/recurrence.h"
@@ -65,12 +63,14 @@ class CellWarp {
     } else {
       Forward();
     }
-    StoreStates();
+    for (int chunk = 0; chunk < chunks_; ++chunk)
+      units_.Store(HasRow(chunk), r_.state + StateIndex(chunk, 0),
+                   [&](int i) { return State(chunk, i); });
   }
 
  private:
   __device__ void Forward() {
-    // Only a GRU's third recurrent bias cannot join the input's.
+    // Prologue: publish the initial h. Only a GRU's third recurrent bias cannot join the input's.
     float biases[kCount][4] = {}, gated_biases[kCount] = {};
 #pragma unroll
     for (int at = 0; at < 4 * kCount; ++at) {
@@ -85,12 +85,14 @@ class CellWarp {
       float h[kCount];
       for (int i = 0; i < kCount; ++i)
         h[i] = Has(chunk, i) ? r_.h[StateIndex(chunk, i)] * ScaleOf(chunk) + 0.0f : 0;
-      exchange_.PrepareAddress(0, chunk), exchange_.Publish(0, chunk, h);
+      exchange_.PrepareAddress(0, chunk);
+      exchange_.Publish(0, chunk, h);
     }
 
     Pending<T> loaded[4];
     Site next = FetchInputs(0, 0, loaded);
     while (next.step < steps_) {
+      // Take this step's inputs, and start to load the next one's.
       const Site site = next;
       float input[kCount][4], state[kCount];
 #pragma unroll
@@ -100,11 +102,13 @@ class CellWarp {
         state[i] = State(site.chunk, i);
       }
       float scale = ScaleOf(site.chunk), unscale = kScaled ? unscale_ * Inverse(scale) : 1;
-      if (kScaled) FenceOperand(scale), FenceOperand(unscale);
+      if (kScaled) FenceOperand(scale);
+      if (kScaled) FenceOperand(unscale);
       const bool wraps = site.chunk + 1 == chunks_;
       next = FetchInputs(site.step + wraps, wraps ? 0 : site.chunk + 1, loaded);
       exchange_.PrepareAddress(site.step + 1, site.chunk);
 
+      // Critical path: wait for the sums, run the cell and publish h.
       float sums[kCount][4], saved[kCount][rnn::kSaved], h[kCount], scaled[kCount];
       exchange_.ReduceSums(site.step, site.chunk, sums);
 #pragma unroll
@@ -119,8 +123,10 @@ class CellWarp {
       };
       r_.cell == rnn::Cell::kLstm ? advance(rnn::Cell::kLstm) : advance(rnn::Cell::kGru);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        h[i] = site.active & HasUnit(i) ? h[i] : 0, scaled[i] = h[i] * scale;
+      for (int i = 0; i < kCount; ++i) {
+        h[i] = site.active & HasUnit(i) ? h[i] : 0;
+        scaled[i] = h[i] * scale;
+      }
       exchange_.Publish(site.step + 1, site.chunk, scaled);
       StoreOutputs(site, h, state, saved);
     }
@@ -146,6 +152,7 @@ class CellWarp {
   static constexpr int kUnits = Exchange::kUnits, kCount = Exchange::kCount,
                        kChunkRows = Exchange::kRows;
   static constexpr int kThreads = kChunkRows * kUnits / kCount;
+  static_assert(32 % (kUnits / kCount) == 0, "a row's threads are in one warp");
   static constexpr bool kApprox = kPrecision != Precision::kFloat32,
                         kScaled = kPrecision == Precision::kTf32;
   using OwnUnits = Units<kCount, Exchange::kWhole>;
@@ -159,8 +166,7 @@ class CellWarp {
     bool active;
   };
 
-  // What a backward step reads: the saved values, and the gradients of y, the cells and the final
-  // h.
+  // What a backward step reads: the saved values, and the gradients of y, c and the final h.
   struct Grads {
     Site site;
     Pending<T> saved[rnn::kSaved], y, cells;
@@ -255,6 +261,7 @@ class CellWarp {
     float* const h = r_.h + StateIndex(chunk, 0);
     if (!kFirst) exchange_.SendPartials(round, chunk);
 
+    // While the partial sums travel, work out the derivatives and start the next step's loads.
     rnn::CellSlopes<float> slopes[kCount];
     float y_grad[kCount], state_grad[kCount], h_grad[kCount] = {};
 #pragma unroll
@@ -271,8 +278,9 @@ class CellWarp {
     const bool wraps = chunk + 1 == chunks_;
     next = FetchGrads(round + wraps, wraps ? 0 : chunk + 1);
     exchange_.PrepareAddress(round, chunk);
-    if (!kFirst) exchange_.ReceivePartials(round, chunk, Has(chunk, 0), h_grad);
 
+    // Critical path: wait for h's gradient, and publish those of the gates.
+    if (!kFirst) exchange_.ReceivePartials(round, chunk, Has(chunk, 0), h_grad);
     float grads[rnn::kGateGrads][kCount], recurrent[4][kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -286,6 +294,7 @@ class CellWarp {
     }
     exchange_.PublishGrads(round, chunk, recurrent);
 
+    // Epilogue: store them for the large products.
     O* gate_grads = Place(r_.gate_grads, site, r_.grad_pitch);
 #pragma unroll
     for (int gate = 0; gate < rnn::kGateGrads; ++gate)
@@ -322,12 +331,6 @@ class CellWarp {
     PrefetchIf(wanted & (quarter == 2) & (r_.cells_grad.time_stride != 0),
                cells_grad + ahead * r_.cells_grad.time_stride);
     return grads;
-  }
-
-  __device__ void StoreStates() const {
-    for (int chunk = 0; chunk < chunks_; ++chunk)
-      units_.Store(HasRow(chunk), r_.state + StateIndex(chunk, 0),
-                   [&](int i) { return State(chunk, i); });
   }
 
   const rnn::Recurrence<T, O>& r_;

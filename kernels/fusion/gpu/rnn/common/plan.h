@@ -1,4 +1,12 @@
 // What the plans of the persistent kernels share. Such a kernel runs all steps in one launch.
+//
+// The batch is split into groups, which never meet. Each of a group's blocks owns some hidden
+// units, keeps their recurrent weights on chip, and works through the group's rows in chunks. In
+// each round its MMA warps multiply the vector, which is h or backward the gates' gradients, by
+// those weights. Its cell warps turn the sums into their part of the next vector, and publish that
+// to the group.
+//
+// A plan's `Cost()` is a step's rough duration in microseconds, fitted to Hopper's forward pass.
 #pragma once
 
 #include <vector_types.h>
@@ -12,7 +20,7 @@ namespace seqfuse::gpu::persistent {
 
 using rnn::Precision;
 
-inline constexpr int kWarps = 8;  // MMA warps, which multiply. The cell warps come after them
+inline constexpr int kWarps = 8;  // the MMA warps, which come before the cell warps
 inline constexpr int kMmaThreads = 32 * kWarps, kWarpgroupThreads = 128;
 
 // Backward, a team of blocks splits the product's inner dimension (split-K), and then exchanges

@@ -27,8 +27,7 @@ __device__ __forceinline__ void StoreWordIf(bool wanted, void* to, uint64_t word
 }
 
 // PTX keeps only each element of a vector load whole, so half values load as the 8-byte words that
-// were stored. ptxas turns the branch into a predicate; around a predicated load it keeps the
-// moves.
+// were stored. ptxas turns the branch into a predicate. With `@p ld` it would keep the moves.
 template <bool kHalf>
 __device__ __forceinline__ void LoadTileIf(bool wanted, const uint4* from, uint4& words) {
   if constexpr (!kHalf) return LoadIf<16, true>(wanted, from, &words.x);
@@ -76,6 +75,10 @@ __device__ __forceinline__ void PollTiles(const Mismatch& mismatch, const LoadIf
 // Gives other warps' stores time to reach L2. A load that comes too early costs a second trip.
 __device__ __forceinline__ void SpinFor(unsigned cycles) {
   for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) continue;
+}
+
+__device__ __forceinline__ float4 Add(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
 // Counts `inner` up to `count`, and carries into `outer`.

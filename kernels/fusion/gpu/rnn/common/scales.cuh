@@ -3,8 +3,7 @@
 //
 //   the weights     one scale for all
 //   h               one for each row of the batch: no h exceeds both 1 and the row's initial ones
-//   the gradients   have no such bound. An exchange scales small pieces of them, or leaves them in
-//   TF32
+//   the gradients   have no such bound. A kernel scales small pieces of them, or keeps TF32
 //
 // `largest` holds the bits of the largest finite weight, and then of each row's bound.
 #pragma once

@@ -1,5 +1,4 @@
-// What ties the cell warps to the MMA warps and to the other blocks, in a grid that exchanges
-// through L2. cells.cuh lists what an exchange does.
+// The grid kernel's exchange, through L2. common/cells.cuh lists what an exchange does.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"

@@ -1,5 +1,5 @@
 // The recurrence in one launch, forward and backward. plan.h divides the work, mainloop.cuh
-// multiplies, cells.cuh does the rest, and exchange.cuh and polling.cuh link the blocks.
+// multiplies, cells.cuh does the rest, and exchange.cuh connects the blocks.
 //
 // Forward, a step has one exchange: every block needs all of h. Backward, every block would need
 // the gradients of all gates, which are four times as many. So each multiplies only one gate's, and
@@ -27,9 +27,11 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
   constexpr Precision kExchanged = ExchangedAs(kPrecision, kBackward);
   Shared<kExchanged, kUnits>::InitMbarriers();
   if (threadIdx.x < kMmaThreads) {
+    // MMA warps: the mainloop.
     MmaWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
   } else {
+    // Cell warps.
     using Exchange = GridExchange<kExchanged, kUnits>;
     RunCells<kPrecision, kBackward>(r, Exchange(plan, buffers, rnn::GatesOf(r.cell), rows),
                                     buffers.largest, blockIdx.y * plan.group_rows, rows);

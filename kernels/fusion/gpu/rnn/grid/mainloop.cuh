@@ -1,9 +1,6 @@
-// The MMA warps: they multiply each chunk of the exchanged vector by the weights that they
-// hold.
-//
-// Each loads its own tiles from L2 straight into tensor-core operands, so the block reads each
-// value once. A step's time is mostly that of one warp's instructions, so this loop does nothing
-// else.
+// The grid kernel's MMA warps. Each loads its own tiles from L2 straight into fragments, so the
+// block reads each value once. A step's time is mostly that of one warp's instructions, so these
+// are few.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/grid/memory.cuh"
@@ -52,12 +49,13 @@ class MmaWarp {
     Source source = source_of(0, 0);
     Request(source);
     for (int round = 0, chunk = 0; round < rounds;) {
+      // Poll for the chunk's vector, and multiply it.
       float sums[kColumnTiles][4] = {};
       Multiply(source, sums);
       Increment(round, chunk, chunks);
       source = source_of(round, chunk);
-      // With several chunks the next one's vector is there already, and loads while the cells work.
-      // With one it cannot be there before they are done.
+      // Hand the sums to the cell warps. With several chunks the next one's vector is there
+      // already, and loads meanwhile. With one it cannot be there before they are done.
       if (chunks > 1) {
         Request(source);
         shared_.EmptyBarrier().Wait(empty_phase++);
@@ -77,6 +75,7 @@ class MmaWarp {
   static constexpr int kPieces = kShape.Pieces(), kRegisterTiles = kShape.RegisterTiles();
   static constexpr int kPitch = kShape.SumPitch(), kColumnTiles = kUnits / 2;
   static constexpr int kTileWords = kPieces * kMmaThreads;
+  static_assert(kColumnTiles % 2 == 0 && kWindow % 2 == 0, "both are taken in pairs");
   using Tiles = Vector<kPrecision>;
 
   // One chunk of one round. A lane loads `count` tiles.

@@ -1,7 +1,7 @@
-// A persistent block's shared memory, and the two barriers between its MMA and cell warps.
+// The grid kernel's vectors in global memory, and a block's shared memory:
 //
 //   barriers  16 bytes
-//   sums      float4 [kWarps][16 rows][SumPitch]    each warp's share of a unit's four sums
+//   sums      float4 [kWarps][16 rows][SumPitch]    each warp's partial sums of a unit
 //   weights   uint2  [shared_tiles][pieces][kMmaThreads]
 //   states    float  [chunks][16 * units]
 //   rows      Row    [chunks][16]
@@ -116,16 +116,15 @@ class Shared {
     return Sums() + row * kPitch + place;
   }
 
-  // Adds up the warps' partials, as a tree.
+  // Adds up the warps' partial sums, as a tree.
   __device__ static void ReduceSums(const float4* from, float* to) {
+    static_assert(NextPowerOfTwo(kWarps) == kWarps);
     float4 parts[kWarps];
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) parts[warp] = from[warp * kSumsPerWarp];
 #pragma unroll
-    for (int at = 0; at < kWarps - 1; ++at) {
-      const float4 a = parts[2 * at % kWarps], b = parts[(2 * at + 1) % kWarps];
-      parts[at] = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    }
+    for (int at = 0; at < kWarps - 1; ++at)
+      parts[at] = Add(parts[2 * at % kWarps], parts[(2 * at + 1) % kWarps]);
     memcpy(to, &parts[kWarps - 2], sizeof(float4));
   }
 

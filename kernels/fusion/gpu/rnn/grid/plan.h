@@ -1,8 +1,4 @@
-// How a persistent launch divides a layer.
-//
-// The batch is split into groups, which never meet. A group's blocks each own `units` hidden units,
-// and hold their weights on chip. A block works through its group's rows in chunks of 16. Its
-// MMA warps share out the product's inner dimension in tiles, and its cell warps do the rest.
+// How the grid kernel divides a layer. The MMA warps share out the inner dimension in tiles.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/common/plan.h"
@@ -70,7 +66,6 @@ struct Plan {
   int shared_tiles;  // of those, how many have their weights in shared memory
   int shared_bytes;
 
-  // A step's rough duration in microseconds, fitted to the forward pass on Hopper.
   double Cost() const;
 };
 

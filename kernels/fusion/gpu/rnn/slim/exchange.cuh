@@ -1,5 +1,5 @@
-// What ties the cell warps to the MMA warps and to the other blocks, in a slim launch.
-// cells.cuh lists what an exchange does. A chunk is a strip for each warpgroup.
+// The slim kernel's exchange, through L2. common/cells.cuh lists what an exchange does. A chunk is
+// a strip for each warpgroup of cell warps.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/slim/memory.cuh"
@@ -38,10 +38,10 @@ class SlimExchange {
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
       const float4 a = from[warp * slim::kRows * kSumPitch], &b = parts[warp % 2];
-      parts[warp % 2] = warp < 2 ? a : float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+      parts[warp % 2] = warp < 2 ? a : Add(a, b);
     }
-    sums[0][0] = parts[0].x + parts[1].x, sums[0][1] = parts[0].y + parts[1].y;
-    sums[0][2] = parts[0].z + parts[1].z, sums[0][3] = parts[0].w + parts[1].w;
+    const float4 total = Add(parts[0], parts[1]);
+    memcpy(sums[0], &total, sizeof(total));
     if (IsSeveral()) Memory::EmptyBarrier(Warpgroup()).Arrive();
   }
 
@@ -67,8 +67,8 @@ class SlimExchange {
     Store(true, round, Flagged(values[0], values[1], TagOf(round)), high);
   }
 
-  // A warp's mail number n lies in slot n % 2. A block that sends n + 2 has had n + 1 from all the
-  // team, which sent that after it read n.
+  // A warp's message number n lies in slot n % 2. A block that sends n + 2 has had n + 1 from all
+  // the team, which sent that after it read n.
   __device__ void SendPartials(int round, int chunk) {
     const int rank = blockIdx.x % kTeam, slot = mails_ % 2;
     float partials[kCount][4];
@@ -105,6 +105,7 @@ class SlimExchange {
         for (int i = 0; i < kTeam; ++i) LoadIf<4, true>(true, from + i * kCellThreads, words + i);
       });
     }
+    static_assert(kTeam == 4);
     const auto partial = [&](int i) { return __uint_as_float(words[i] & ~1u); };
     sums[0] = (partial(0) + partial(1)) + (partial(2) + partial(3));
     ++mails_;

@@ -26,9 +26,12 @@ __global__ void __launch_bounds__(kThreads, 1)
             rows = min(plan.group_rows, int(r.batch_size - first));
   memory.Init();
   if (__shfl_sync(~0u, threadIdx.x / 32, 0) < kWarps) {
+    // MMA warps: the mainloop.
     SetMaxRegisters<Registers(kBackward), true>();
     RunMainloop<kPrecision, kBackward>(memory, r.seq_len, rows);
   } else {
+    // Cell warps, with the registers that are left.
+    static_assert(kCellThreads == kMmaThreads && 256 * kMmaThreads == 64 << 10);
     SetMaxRegisters<256 - Registers(kBackward), false>();
     using Exchange = SlimExchange<kPrecision, kBackward>;
     const Exchange exchange(memory, rows);

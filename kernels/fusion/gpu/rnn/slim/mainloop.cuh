@@ -1,6 +1,5 @@
-// The MMA warps of a slim launch. The weights are the tensor cores' first operand, as four
-// times 16 outputs: forward the gates of the block's units, and backward the units of the team's
-// blocks.
+// The slim kernel's MMA warps. The weights are the A fragments, as four times 16 outputs: forward
+// the gates of the block's units, and backward the units of the team's blocks.
 //
 // Warp w takes the kTiles tiles w, w + kWarps and so on. In place of a tile or a row that does not
 // exist it loads another, which meets weights of zero or gives sums that nobody uses.
@@ -32,7 +31,9 @@ class MmaWarp {
                 (min(lane / 4, rows - 1) * 4 + lane % 4) * sizeof(uint4);
     int sums_to = SharedAddress(&Memory::Shared().sums[0][warp][lane % 4 * 2][lane / 4]);
     last_ = warp + (kTiles - 1) * kWarps < tiles ? (kTiles - 1) * kMmaThreads : 0;
-    FenceOperand(first), FenceOperand(sums_to), FenceOperand(last_);
+    FenceOperand(first);
+    FenceOperand(sums_to);
+    FenceOperand(last_);
     const auto source_of = [&](int round, int strip) {
       return reinterpret_cast<const uint4*>(memory_.buffers.vectors +
                                             (first + memory_.StripOffset(round, strip)));
@@ -40,13 +41,17 @@ class MmaWarp {
     const bool several = rows > kRows;
 
     RequestIf(true, source_of(0, 0));
-    int empty_phases = 0;  // bit c counts warpgroup c's strips
+    int empty_phases = 0;  // a bit for each warpgroup's barrier
     for (int round = 0, strip = 0; round < rounds;) {
+      // Poll for the strip's vector.
       const int warpgroup = strip % kCellWarpgroups;
       Wait(source_of(round, strip), TagOf(round));
-      if (++strip * kRows >= rows) strip = 0, ++round;
+      if (++strip * kRows >= rows) {
+        strip = 0;
+        ++round;
+      }
 
-      // The next strip loads during the last few tiles' products.
+      // Multiply. The next strip loads during the last few tiles' products.
       float sums[4][4] = {}, scales[kTiles][2];
       uint4 values[kTiles];
 #pragma unroll
@@ -60,6 +65,7 @@ class MmaWarp {
       for (int tile = kTiles - kLateTiles; tile < kTiles; ++tile)
         Multiply(tile, values[tile], scales[tile], sums);
 
+      // Hand the sums to the cell warps.
       if (several) Memory::EmptyBarrier(warpgroup).Wait(empty_phases >> warpgroup);
       Store(sums, sums_to + warpgroup * sizeof(SharedStorage::sums[0]));
       Memory::ArriveFull(warpgroup);
@@ -78,6 +84,7 @@ class MmaWarp {
   static constexpr int kVectors = kTiles * kTileVectors,
                        kRegisterVectors = RegisterVectors(kTiles, kBackward);
   static constexpr int kLateTiles = 2;
+  static_assert(kLateTiles <= kTiles && kRegisterVectors > 0);
   static constexpr bool kScaled = kBackward && kPrecision == Precision::kTf32;
   using Half = OperandOf<kPrecision>;
 
@@ -100,7 +107,7 @@ class MmaWarp {
                       [&](bool stale, int i) { LoadIf(stale, source, i); });
   }
 
-  // As in polling.cuh, every word passes through an instruction.
+  // As in grid/memory.cuh, every word passes through an instruction.
   __device__ __forceinline__ static uint4 Untagged(const uint4& words) {
     const uint32_t kept = kScaled ? ~1u : ~blockIdx.z;
     return {words.x & ~1u, words.y & kept, words.z & ~1u, words.w & kept};
@@ -127,7 +134,8 @@ class MmaWarp {
 #pragma unroll
       for (int output = 0; output < 4; ++output) {
         float part[4] = {};
-        add(part, 0, output), add(part, 1, output);
+        add(part, 0, output);
+        add(part, 1, output);
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[output][i] += part[i] * scales[i % 2];
       }

@@ -1,4 +1,4 @@
-// The memory of a slim launch. Blocks exchange through L2 with tags, as polling.cuh explains.
+// The slim kernel's memory. Blocks exchange through L2 with tags, as polling.cuh explains.
 //
 // A tile is 8 rows of 32 16-bit values, and each lane of an MMA warp loads 16 bytes of it.
 // Forward it is two blocks' h. Backward it is half a block's units, with a word for each unit's

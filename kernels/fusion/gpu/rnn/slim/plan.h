@@ -1,8 +1,5 @@
-// How a slim launch divides a layer, and what a block holds. slim/memory.cuh explains the latter.
-//
-// The batch is split into groups, which never meet. A group's blocks each own 16 hidden units, and
-// work through the group's rows in strips. The MMA warps share out the inner dimension in
-// tiles.
+// How the slim kernel divides a layer, and what a block holds, which memory.cuh explains. The MMA
+// warps take a chunk in strips, and share out the inner dimension in tiles.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/common/plan.h"
@@ -11,12 +8,13 @@ namespace seqfuse::gpu::persistent::slim {
 
 inline constexpr int kUnits = 16;          // of a block
 inline constexpr int kRows = 8;            // of a strip
-inline constexpr int kCellWarpgroups = 2;  // of cell warps, which take the strips in turn
+inline constexpr int kCellWarpgroups = 2;  // which take the strips in turn
 inline constexpr int kCellThreads = kCellWarpgroups * kWarpgroupThreads;
 inline constexpr int kThreads = kMmaThreads + kCellThreads;
 inline constexpr int kTileVectors = 8;                  // of weights, for an MMA thread
 inline constexpr int kFewestTiles = 2, kMostTiles = 7;  // of a warp
 inline constexpr int kSumPitch = kUnits + 1;
+static_assert(kRows * kUnits == kWarpgroupThreads, "a cell thread has one unit of a strip");
 
 // Of an MMA thread. A cell thread has the rest of 256.
 SEQFUSE_HOST_DEVICE constexpr int Registers(bool backward) { return backward ? 168 : 184; }
@@ -29,8 +27,7 @@ SEQFUSE_HOST_DEVICE constexpr int RegisterVectors(int tiles, bool backward) {
 
 // What every block has at the start of its shared memory.
 struct SharedStorage {
-  float4 sums[kCellWarpgroups][kWarps][kRows]
-             [kSumPitch];  // each warp's share of a unit's four sums
+  float4 sums[kCellWarpgroups][kWarps][kRows][kSumPitch];  // each warp's partial sums
   uint32_t mail[2][kTeam][kCellThreads];
   uint64_t mailbox_barriers[2][kCellThreads / 32];
   uint64_t empty[kCellWarpgroups];
@@ -70,7 +67,6 @@ struct Plan {
            PaddedRows() * (kUnits * sizeof(float) + sizeof(Row));
   }
 
-  // As `grid::Plan::Cost`.
   double Cost() const;
 };
 

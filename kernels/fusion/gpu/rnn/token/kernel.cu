@@ -49,7 +49,9 @@ template <int kBytes>
 __device__ __forceinline__ void LoadRows(char* to, const char* from, int64_t step, int rows,
                                          int bytes) {
   const int own = threadIdx.x % 32 * kBytes;
-  to += own, from += own, bytes -= own;
+  to += own;
+  from += own;
+  bytes -= own;
 #pragma unroll 2
   for (; rows > 0; --rows, to += kProducerWarps * kPitch, from += step) {
 #pragma unroll
@@ -69,7 +71,9 @@ __device__ __forceinline__ void Produce(const rnn::Sizes& sizes, const Plan& pla
   int stage = 0;
   const auto commit_stage = [&] {
     CpAsyncCommitGroup();
-    if (++stage >= kStages - 1) CpAsyncWaitGroup<kStages - 2>(), BarrierSync();
+    if (++stage < kStages - 1) return;
+    CpAsyncWaitGroup<kStages - 2>();
+    BarrierSync();
   };
 #pragma unroll
   for (int recurrent = 0; recurrent < 2; ++recurrent) {
@@ -118,7 +122,7 @@ __device__ __forceinline__ void MultiplyPair(float (*sums)[4], const uint4& left
   }
 }
 
-// Leaves the warp's share of the sums where the stages were.
+// Leaves the warp's partial sums where the stages were.
 template <typename Operand, int kPairs>
 __device__ __forceinline__ void Multiply(const Plan& plan) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -175,11 +179,14 @@ template <typename Operand>
 __global__ void __launch_bounds__(kThreads)
     Kernel(const __grid_constant__ rnn::Problem p, const __grid_constant__ Plan plan, int access) {
   if (threadIdx.x >= 32 * kWarps) {
+    // Producer warps: cp.async fills the stages.
     access == 16  ? Produce<16>(p.sizes, plan)
     : access == 8 ? Produce<8>(p.sizes, plan)
                   : Produce<4>(p.sizes, plan);
     BarrierSync();
   } else {
+    // MMA warps: the mainloop.
+    static_assert(kMostUnits == 16 && kStageBytes % (32 * kWarps) == 0);
     plan.units == 4    ? Multiply<Operand, 1>(plan)
     : plan.units == 8  ? Multiply<Operand, 2>(plan)
     : plan.units == 12 ? Multiply<Operand, 3>(plan)
@@ -187,6 +194,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   BarrierSync();
 
+  // Epilogue: add up the warps' partial sums, and run the cell.
   const float* const parts = reinterpret_cast<float*>(DynamicShared());
   const int pitch = plan.SumPitch();
   for (int at = threadIdx.x; at < plan.rows * plan.units; at += kThreads) {
@@ -198,8 +206,10 @@ __global__ void __launch_bounds__(kThreads)
     for (int warp = 0; warp < kWarps; ++warp) {
       const float4 part =
           *reinterpret_cast<const float4*>(parts + (warp * plan.rows + row) * pitch + 4 * place);
-      totals[0][0] += part.x, totals[0][1] += part.y;
-      totals[0][2] += part.z, totals[0][3] += part.w;
+      totals[0][0] += part.x;
+      totals[0][1] += part.y;
+      totals[0][2] += part.z;
+      totals[0][3] += part.w;
     }
     if (p.sizes.cell == rnn::Cell::kGru) totals[1][2] = totals[0][3];
     rnn::FinishOneToken(p, batch, unit, totals);

@@ -4,7 +4,7 @@
 // It is the stepwise recurrence in one launch. All threads take turns at a product and at the
 // cells, with a grid barrier after each. A block holds kColumns columns of the product's matrix,
 // and its warps share out the inner dimension in tiles of 8. Backward, a block holds only one
-// gate's rows, and the cells add up the gates' partials.
+// gate's rows, and the cells add up the gates' partial sums.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -71,6 +71,7 @@ class Product {
       if (tile >= plan_.warp_tiles) break;
       const uint4 values = BitCast<uint4>(ahead[tile % kAhead]);
       if (tile + kAhead < kMostTiles) ahead[tile % kAhead] = load(tile + kAhead);
+      static_assert(kPieces == 2 + 2 + 3 && kSumPieces * 64 == kThreads);
       Multiply<0, 2>(tile, values, sums);
       Multiply<2, 2>(tile, values, sums);
       Multiply<4, 3>(tile, values, sums);
@@ -96,7 +97,7 @@ class Product {
     MmaFloat32<kCount>(sums + kFirst, values, weights);
   }
 
-  // Adds up the warps' partials of some pieces.
+  // Adds up the warps' partial sums of some pieces.
   template <int kFirst, int kCount>
   __device__ void Store(const float (&sums)[kPieces][4], float* out, int rows) const {
 #pragma unroll
@@ -111,7 +112,8 @@ class Product {
       const float2* partials = reinterpret_cast<float2*>(Sums() + piece * kThreads + lane) + lower;
       float2 total{};
       for (int warp = 0; warp < kWarps; ++warp) {
-        total.x += partials[64 * warp].x, total.y += partials[64 * warp].y;
+        total.x += partials[64 * warp].x;
+        total.y += partials[64 * warp].y;
       }
       if (column < plan_.width) out[row * plan_.width + column] = total.x;
       if (column + 1 < plan_.width) out[row * plan_.width + column + 1] = total.y;
@@ -178,10 +180,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     first.product[at] = sum;
   };
 
+  // Prologue: the initial h is the first operand.
   if (!kBackward) {
     for_units([&](int at, int, const UnitLoop&) { first.operand[at] = first.h[at]; });
     grid.sync();
   }
+  // Mainloop: forward the product comes first, and backward the cells.
   for (int done = 0; done < first.seq_len; ++done) {
     if (!kBackward) multiply();
     for_units([&](int at, int batch, const UnitLoop& loop) {
@@ -197,6 +201,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     grid.sync();
     if (kBackward) multiply();
   }
+  // Epilogue: the initial h's gradient.
   if (!kBackward) return;
   for_units([&](int at, int batch, const UnitLoop& loop) {
     add_partials(at);
