@@ -48,7 +48,7 @@ struct Backend {
   }
 
   template <typename Recurrence>
-  bool RunPersistent(const Recurrence&, const rnn::Problem&, bool) {
+  bool RunPersistent(const Recurrence&, const rnn::Problem&) {
     return false;
   }
 };

@@ -7,7 +7,7 @@
 // A backend has `context`, `Gemm(out, a, b)`, `Hold(b, rows, products)`, which prepares a b that
 // is used again and again, `Share(b, rows)`, which does so for the next few large products,
 // `ForRows(rows, widest_loop, task)`, `CutCost(sizes)` in tokens of a packed batch's padding, and
-// `RunPersistent(recurrence, problem, backward)`, which returns false if it declines.
+// `RunPersistent(recurrence, problem)`, which returns false if it declines.
 #pragma once
 
 #include <numeric>
@@ -44,7 +44,7 @@ class Layer {
     // What x holds in the padding stays in rows that nothing reads.
     backend_.Gemm(Matrix{r_.gates, DTypeOf<T>(), r_.Rows(), r_.GateWidth(), r_.gate_pitch},
                   Sequence<O>(p_.x, p_.input_size, /*copy=*/false), weight_ih_.Transposed());
-    Recur(/*backward=*/false);
+    Recur();
     backend_.ForRows(r_.batch_size, r_.hidden,
                      StoreStates<T, O>{r_, p_.final_h, p_.final_c, false});
   }
@@ -80,7 +80,7 @@ class Layer {
       r_.output_grads = context_.Workspace<O>(rows * r_.output);
       r_.unprojected = context_.Workspace<O>(rows * hidden);
     }
-    Recur(/*backward=*/true);
+    Recur();
     backend_.ForRows(
         r_.batch_size, hidden,
         StoreStates<T, O>{r_, p_.initial_h_grad, p_.initial_c_grad, r_.cell == Cell::kGru});
@@ -92,11 +92,11 @@ class Layer {
   using Acc = AccumulatorOf<T>;
 
   // The states pass from span to span in place, since each takes their first rows.
-  void Recur(bool backward) {
-    if (spans_.empty()) return Recur(r_, backward, bool(p_.initial_h));
+  void Recur() {
+    if (spans_.empty()) return Recur(r_, bool(p_.initial_h));
     int64_t* lengths = context_.Workspace<int64_t>(r_.batch_size);
     for (size_t done = 0, last = spans_.size() - 1; done <= last; ++done) {
-      const size_t earlier = backward ? last - done : done;  // spans, in the forward pass's order
+      const size_t earlier = p_.backward ? last - done : done;  // spans, in forward order
       const TimeSpan& span = spans_[r_.reverse ? last - earlier : earlier];
       Recurrence<T, O> part = r_;
       part.batch_size = span.most;
@@ -106,14 +106,14 @@ class Layer {
       part.lengths = lengths;
       if (span.most == span.fewest) part.MakePlain(span.first_row);
       backend_.ForRows(1, span.most, ClipLengths{span, r_.lengths, lengths});
-      Recur(part, backward, p_.initial_h || earlier > 0);
+      Recur(part, p_.initial_h || earlier > 0);
     }
   }
 
-  void Recur(Recurrence<T, O>& r, bool backward, bool has_initial_h) {
-    if (backend_.RunPersistent(r, p_, backward)) return;
+  void Recur(Recurrence<T, O>& r, bool has_initial_h) {
+    if (backend_.RunPersistent(r, p_)) return;
     const Context::Scope buffers(context_);
-    const auto steps = backward ? StepBackward<Backend, T, O> : StepForward<Backend, T, O>;
+    const auto steps = p_.backward ? StepBackward<Backend, T, O> : StepForward<Backend, T, O>;
     steps(backend_, r, RecurrentWeight(), p_.projects ? &weight_ho_ : nullptr, has_initial_h);
   }
 

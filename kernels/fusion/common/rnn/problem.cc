@@ -25,8 +25,24 @@ void CheckLengths(const Context& context, const Tensor& lengths, int64_t seq_len
   }
 }
 
-template <typename Args>
-Problem DescribeInputs(const Context& context, Cell cell, const Args& args) {
+}  // namespace
+
+Precision PrecisionOf(DType dtype, const std::string& name) {
+  if (name != "tf32" && name != "fp32" && name != "bf16") {
+    throw ValueError("precision must be 'tf32', 'fp32' or 'bf16', but is '", name, "'");
+  }
+  if (dtype == DType::kFloat16) return Precision::kFloat16;
+  if (dtype == DType::kBFloat16 || name == "bf16") return Precision::kBFloat16;
+  return name == "tf32" ? Precision::kTf32 : Precision::kFloat32;
+}
+
+template <typename Args, typename Outs>
+Problem Describe(const Context& context, const Args& args, const Outs& outs) {
+  constexpr bool kLstm =
+      std::is_same_v<Args, FusedLstmArgs> || std::is_same_v<Args, FusedLstmGradArgs>;
+  constexpr bool kBackward =
+      std::is_same_v<Args, FusedGruGradArgs> || std::is_same_v<Args, FusedLstmGradArgs>;
+  const Cell cell = kLstm ? Cell::kLstm : Cell::kGru;
   Problem problem{};
   problem.sizes = {cell,
                    args.reverse,
@@ -54,79 +70,44 @@ Problem DescribeInputs(const Context& context, Cell cell, const Args& args) {
   CheckLengths(context, args.sequence_length, problem.sizes.seq_len);
   problem.lengths = IndexPointer::To(args.sequence_length);
   problem.lengths_stride = args.sequence_length.stride(0);
-  return problem;
-}
-
-template <typename Args>
-void AddLstmInputs(Problem& problem, const Args& args) {
-  problem.projects = static_cast<bool>(args.weight_ho);
-  problem.weight_ho = ViewOf(args.weight_ho);
-  problem.initial_c = ViewOf(args.initial_c);
-}
-
-template <typename Args, typename Outs>
-Problem DescribeForward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
-  Problem problem = DescribeInputs(context, cell, args);
-  problem.y = SequenceOf(outs.y, args);
-  problem.saved = SequenceOf(outs.saved, args);
-  problem.final_h = FloatPointer::To(outs.h);
-  return problem;
-}
-
-template <typename Args, typename Outs>
-Problem DescribeBackward(const Context& context, Cell cell, const Args& args, const Outs& outs) {
-  Problem problem = DescribeInputs(context, cell, args);
-  problem.backward = true;
-  problem.y = SequenceOf(args.y, args);
-  problem.saved = SequenceOf(args.saved, args);
-  problem.y_grad = SequenceOf(args.y_grad, args);
-  problem.final_h_grad = ViewOf(args.h_grad);
-  problem.x_grad = FloatPointer::To(outs.x_grad);
-  problem.weight_ih_grad = FloatPointer::To(outs.weight_ih_grad);
-  problem.weight_hh_grad = FloatPointer::To(outs.weight_hh_grad);
-  problem.bias_ih_grad = FloatPointer::To(outs.bias_ih_grad);
-  problem.bias_hh_grad = FloatPointer::To(outs.bias_hh_grad);
-  problem.initial_h_grad = FloatPointer::To(outs.initial_h_grad);
-  return problem;
-}
-
-}  // namespace
-
-Precision PrecisionOf(DType dtype, const std::string& name) {
-  if (name != "tf32" && name != "fp32" && name != "bf16") {
-    throw ValueError("precision must be 'tf32', 'fp32' or 'bf16', but is '", name, "'");
+  if constexpr (kLstm) {
+    problem.projects = static_cast<bool>(args.weight_ho);
+    problem.weight_ho = ViewOf(args.weight_ho);
+    problem.initial_c = ViewOf(args.initial_c);
   }
-  if (dtype == DType::kFloat16) return Precision::kFloat16;
-  if (dtype == DType::kBFloat16 || name == "bf16") return Precision::kBFloat16;
-  return name == "tf32" ? Precision::kTf32 : Precision::kFloat32;
-}
-
-Problem Describe(const Context& context, const FusedGruArgs& args, const FusedGruOuts& outs) {
-  return DescribeForward(context, Cell::kGru, args, outs);
-}
-
-Problem Describe(const Context& context, const FusedGruGradArgs& args,
-                 const FusedGruGradOuts& outs) {
-  return DescribeBackward(context, Cell::kGru, args, outs);
-}
-
-Problem Describe(const Context& context, const FusedLstmArgs& args, const FusedLstmOuts& outs) {
-  Problem problem = DescribeForward(context, Cell::kLstm, args, outs);
-  AddLstmInputs(problem, args);
-  problem.final_c = FloatPointer::To(outs.c);
-  problem.cells = FloatPointer::To(outs.cells);
+  if constexpr (kBackward) {
+    problem.backward = true;
+    problem.y = SequenceOf(args.y, args);
+    problem.saved = SequenceOf(args.saved, args);
+    problem.y_grad = SequenceOf(args.y_grad, args);
+    problem.final_h_grad = ViewOf(args.h_grad);
+    problem.x_grad = FloatPointer::To(outs.x_grad);
+    problem.weight_ih_grad = FloatPointer::To(outs.weight_ih_grad);
+    problem.weight_hh_grad = FloatPointer::To(outs.weight_hh_grad);
+    problem.bias_ih_grad = FloatPointer::To(outs.bias_ih_grad);
+    problem.bias_hh_grad = FloatPointer::To(outs.bias_hh_grad);
+    problem.initial_h_grad = FloatPointer::To(outs.initial_h_grad);
+    if constexpr (kLstm) {
+      problem.final_c_grad = ViewOf(args.c_grad);
+      problem.cells_grad = SequenceOf(args.cells_grad, args);
+      problem.weight_ho_grad = FloatPointer::To(outs.weight_ho_grad);
+      problem.initial_c_grad = FloatPointer::To(outs.initial_c_grad);
+    }
+  } else {
+    problem.y = SequenceOf(outs.y, args);
+    problem.saved = SequenceOf(outs.saved, args);
+    problem.final_h = FloatPointer::To(outs.h);
+    if constexpr (kLstm) {
+      problem.final_c = FloatPointer::To(outs.c);
+      problem.cells = FloatPointer::To(outs.cells);
+    }
+  }
   return problem;
 }
 
-Problem Describe(const Context& context, const FusedLstmGradArgs& args,
-                 const FusedLstmGradOuts& outs) {
-  Problem problem = DescribeBackward(context, Cell::kLstm, args, outs);
-  AddLstmInputs(problem, args);
-  problem.final_c_grad = ViewOf(args.c_grad);
-  problem.cells_grad = SequenceOf(args.cells_grad, args);
-  problem.weight_ho_grad = FloatPointer::To(outs.weight_ho_grad);
-  problem.initial_c_grad = FloatPointer::To(outs.initial_c_grad);
-  return problem;
-}
+template Problem Describe(const Context&, const FusedGruArgs&, const FusedGruOuts&);
+template Problem Describe(const Context&, const FusedGruGradArgs&, const FusedGruGradOuts&);
+template Problem Describe(const Context&, const FusedLstmArgs&, const FusedLstmOuts&);
+template Problem Describe(const Context&, const FusedLstmGradArgs&, const FusedLstmGradOuts&);
 
 }  // namespace seqfuse::rnn

@@ -99,10 +99,9 @@ struct Problem {
   FloatPointer initial_h_grad, initial_c_grad;
 };
 
-Problem Describe(const Context&, const FusedGruArgs&, const FusedGruOuts&);
-Problem Describe(const Context&, const FusedGruGradArgs&, const FusedGruGradOuts&);
-Problem Describe(const Context&, const FusedLstmArgs&, const FusedLstmOuts&);
-Problem Describe(const Context&, const FusedLstmGradArgs&, const FusedLstmGradOuts&);
+// For the arguments and outputs of any of the four ops.
+template <typename Args, typename Outs>
+Problem Describe(const Context& context, const Args& args, const Outs& outs);
 
 }  // namespace seqfuse::rnn
 

@@ -29,6 +29,11 @@ struct Step : Recurrence<T, O> {
     const int64_t position = this->PositionOf(time);
     return {step < length, step == length - 1, position, this->RowOf(batch, position)};
   }
+
+  // The gradient that h gets from the next step, or at a sequence's last step from the final h.
+  SEQFUSE_HOST_DEVICE const Acc* LaterGrad(int64_t batch, bool last) const {
+    return (last ? this->h : product) + batch * this->output;
+  }
 };
 
 template <typename Value, typename Loop>
@@ -106,13 +111,6 @@ struct EmitProjection {
   }
 };
 
-// The gradient that h gets from the next step, or at a sequence's last step from the final h.
-template <typename T, typename O>
-SEQFUSE_HOST_DEVICE const AccumulatorOf<T>* LaterGrad(const Step<T, O>& s, int64_t batch,
-                                                      bool last) {
-  return (last ? s.h : s.product) + batch * s.output;
-}
-
 template <typename T, typename O>
 struct CollectProjectionGrad {
   Step<T, O> s;
@@ -120,7 +118,7 @@ struct CollectProjectionGrad {
   template <typename Loop>
   SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
     const auto site = s.SiteOf(batch);
-    const auto* later = LaterGrad(s, batch, site.last);
+    const auto* later = s.LaterGrad(batch, site.last);
     if (!site.active) {
       ZeroRow(s.narrow_operand, batch, s.output, loop);
       return ZeroRow(s.output_grads, site.row, s.output, loop);
@@ -148,7 +146,7 @@ struct StepCellsBackward {
       return ZeroRow(s.gate_grads, site.row, s.grad_pitch, loop);
     }
     const Acc* later =
-        kProjects ? s.narrow_product + batch * hidden : LaterGrad(s, batch, site.last);
+        kProjects ? s.narrow_product + batch * hidden : s.LaterGrad(batch, site.last);
     const T *y_grad = s.y_grad.At(batch, site.position),
             *cells_grad = s.cells_grad.At(batch, site.position);
     const T* gates = s.gates + site.row * s.gate_pitch;
@@ -189,19 +187,26 @@ Matrix Dense(Value* data, int64_t rows, int64_t columns) {
   return {data, DTypeOf<Value>(), rows, columns, columns};
 }
 
+// A pass's first step, with new buffers. Backward, operands and products swap their widths.
+template <typename T, typename O>
+Step<T, O> FirstStep(Context& context, const Recurrence<T, O>& r, bool projects, bool backward) {
+  using Acc = AccumulatorOf<T>;
+  const int64_t rows = r.batch_size, h = rows * r.output, gates = rows * r.GateWidth();
+  Step<T, O> s{r, backward ? r.seq_len - 1 : 0, nullptr, nullptr, nullptr, nullptr};
+  s.operand = context.Workspace<O>(backward ? gates : h);
+  s.product = context.Workspace<Acc>(backward ? h : gates);
+  if (projects) s.narrow_operand = context.Workspace<O>(backward ? h : rows * r.hidden);
+  if (projects) s.narrow_product = context.Workspace<Acc>(backward ? rows * r.hidden : h);
+  return s;
+}
+
 // `projection` is null without one.
 template <typename Backend, typename T, typename O>
 void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
                  const Matrix* projection, bool has_initial_h) {
   using Acc = AccumulatorOf<T>;
-  Context& context = backend.context;
   const int64_t rows = r.batch_size;
-  Step<T, O> s{r,
-               0,
-               context.Workspace<O>(rows * r.output),
-               context.Workspace<Acc>(rows * r.GateWidth()),
-               projection ? context.Workspace<O>(rows * r.hidden) : nullptr,
-               projection ? context.Workspace<Acc>(rows * r.output) : nullptr};
+  Step<T, O> s = FirstStep(backend.context, r, projection, /*backward=*/false);
   const View h{{r.h, DTypeOf<Acc>()}, r.output, 0, 1};
   backend.ForRows(rows, r.output, StageMatrix<O>{h, s.operand, r.output});
   const auto weight = backend.Hold(weight_hh.Transposed(), rows, r.seq_len);
@@ -209,7 +214,7 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
     if (s.step > 0 || has_initial_h) {
       backend.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output), weight);
     } else {
-      context.Fill(s.product, 0, rows * r.GateWidth() * sizeof(Acc));
+      backend.context.Fill(s.product, 0, rows * r.GateWidth() * sizeof(Acc));
     }
     r.cell == Cell::kLstm ? backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kLstm>{s})
                           : backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kGru>{s});
@@ -223,15 +228,8 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
 template <typename Backend, typename T, typename O>
 void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
                   const Matrix* projection, bool has_initial_h) {
-  using Acc = AccumulatorOf<T>;
-  Context& context = backend.context;
   const int64_t rows = r.batch_size;
-  Step<T, O> s{r,
-               r.seq_len - 1,
-               context.Workspace<O>(rows * r.GateWidth()),
-               context.Workspace<Acc>(rows * r.output),
-               projection ? context.Workspace<O>(rows * r.output) : nullptr,
-               projection ? context.Workspace<Acc>(rows * r.hidden) : nullptr};
+  Step<T, O> s = FirstStep(backend.context, r, projection, /*backward=*/true);
   const auto weight = backend.Hold(weight_hh, rows, r.seq_len);
   for (; s.step >= 0; --s.step) {
     if (projection) {

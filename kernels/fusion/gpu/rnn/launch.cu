@@ -95,8 +95,9 @@ struct Backend : RowRunner {
   }
 
   template <typename T, typename O>
-  bool RunPersistent(rnn::Recurrence<T, O>& r, const rnn::Problem& problem, bool backward) {
+  bool RunPersistent(rnn::Recurrence<T, O>& r, const rnn::Problem& problem) {
     if (r.Rows() == 0) return false;
+    const bool backward = problem.backward;
     const auto choice = ChooseRnn(context.device.index, r, kPrecision, problem.projects, backward);
     if (!choice) return false;
     if (backward && !problem.sizes.packed_rows && !std::holds_alternative<wide::Plan>(*choice) &&

@@ -6,14 +6,14 @@
 namespace seqfuse::gpu::persistent::bulk {
 
 template <Precision kPrecision, int kBlockUnits, bool kBackward>
-class BulkExchange {
+class Exchange {
   static constexpr Shape kShape{kBlockUnits};
 
  public:
   static constexpr int kUnits = kBlockUnits, kCount = kShape.ThreadUnits(), kRows = bulk::kRows;
   static constexpr bool kWhole = true;
 
-  __device__ BulkExchange(const Memory<kUnits>& memory, int chunks)
+  __device__ Exchange(const Memory<kUnits>& memory, int chunks)
       : memory_(memory), thread_(threadIdx.x - 2 * kWarpgroupThreads), chunks_(chunks) {
     const int row = thread_ / 8, unit = blockIdx.x * kUnits + thread_ % 8 * kCount;
     int panel = unit / 64, byte = unit % 64 * 2;

@@ -70,7 +70,6 @@ __global__ void __launch_bounds__(kThreads, 1)
            const __grid_constant__ Buffers buffers) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Mainloop = MmaWarpgroup<kPrecision, kUnits, kBackward>;
-  using Exchange = BulkExchange<kPrecision, kUnits, kBackward>;
   const Memory<kUnits> memory{plan, buffers};
   const int first = blockIdx.y * plan.group_rows,
             rows = min(plan.group_rows, int(r.batch_size - first));
@@ -94,7 +93,8 @@ __global__ void __launch_bounds__(kThreads, 1)
               : SignalVectors(memory, r.seq_len, chunks, warp - 5);
   } else {
     // Cell warps.
-    RunCells<kPrecision, kBackward>(r, Exchange(memory, chunks), buffers.largest, first, rows);
+    const Exchange<kPrecision, kUnits, kBackward> exchange(memory, chunks);
+    RunCells<kPrecision, kBackward>(r, exchange, buffers.largest, first, rows);
   }
 #endif
 }

@@ -7,12 +7,12 @@
 namespace seqfuse::gpu::persistent::cluster {
 
 template <Precision kPrecision, bool kBackward>
-class ClusterExchange {
+class Exchange {
  public:
   static constexpr int kUnits = cluster::kUnits, kCount = 2, kRows = cluster::kRows;
   static constexpr bool kWhole = true;
 
-  __device__ ClusterExchange(const Plan& plan, int rounds, int rows)
+  __device__ Exchange(const Plan& plan, int rounds, int rows)
       : plan_(plan),
         row_((threadIdx.x - kMmaThreads) / 16),
         pair_(threadIdx.x % 16),
@@ -27,8 +27,10 @@ class ClusterExchange {
   }
 
   __device__ int Chunks() const { return (rows_ - row_ / 2 * 2 + kRows - 1) / kRows; }
-  __device__ float* States() const { return Shared::States(plan_); }
-  __device__ Row* Rows() const { return Shared::Rows(plan_); }
+  __device__ float* States() const { return reinterpret_cast<float*>(&Shared::At(plan_.chunks)); }
+  __device__ Row* Rows() const {
+    return reinterpret_cast<Row*>(States() + plan_.chunks * kRows * kUnits);
+  }
 
   __device__ void PrepareAddress(int round, int chunk) {
     if constexpr (kBackward) {

@@ -31,8 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     // Cell warps.
     SetMaxRegisters<136, false>();
-    using Exchange = ClusterExchange<kPrecision, kBackward>;
-    const Exchange exchange(plan, r.seq_len, rows);
+    const Exchange<kPrecision, kBackward> exchange(plan, r.seq_len, rows);
     if (exchange.Chunks() > 0) RunCells<kPrecision, kBackward>(r, exchange, largest, first, rows);
   }
 #endif

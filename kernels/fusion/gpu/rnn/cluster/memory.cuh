@@ -25,13 +25,6 @@ struct Memory {
     return At(chunk).slots[round & 1];
   }
 
-  __device__ static float* States(const Plan& plan) {
-    return reinterpret_cast<float*>(&At(plan.chunks));
-  }
-  __device__ static Row* Rows(const Plan& plan) {
-    return reinterpret_cast<Row*>(States(plan) + plan.chunks * kRows * kUnits);
-  }
-
   // The other blocks' stores complete the first, and the block's own warps the second.
   __device__ static Mbarrier RemoteFullBarrier(int round, int chunk) {
     return {SharedAddress(&At(round, chunk).remote)};

@@ -1,8 +1,6 @@
 // Global accesses in forms that the compiler neither moves nor branches around.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/funcs/core/aligned_vector.h"
 
 namespace seqfuse::gpu::persistent {

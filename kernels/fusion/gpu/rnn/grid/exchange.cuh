@@ -6,16 +6,15 @@
 namespace seqfuse::gpu::persistent::grid {
 
 template <Precision kPrecision, int kBlockUnits>
-class GridExchange {
+class Exchange {
   static constexpr Shape kShape{kPrecision, kBlockUnits};
 
  public:
   static constexpr int kUnits = kBlockUnits, kCount = kShape.ThreadUnits(), kRows = kChunkRows;
   static constexpr bool kWhole = false;
 
-  __device__ GridExchange(const Plan& plan, const Buffers& buffers, int gates, int rows)
+  __device__ Exchange(const Plan& plan, const Buffers& buffers, int gates, int rows)
       : plan_(plan),
-        shared_(plan),
         slots_(plan, buffers),
         thread_(threadIdx.x - kMmaThreads),
         row_(thread_ * kCount / kUnits),
@@ -23,41 +22,43 @@ class GridExchange {
         rows_(rows),
         gates_(gates),
         several_(rows > kRows),
-        sums_(shared_.SumsOfCell(row_, thread_ % (kUnits / kCount))),
+        sums_(Storage::Sums() + row_ * Storage::kPitch + thread_ % (kUnits / kCount)),
         mailboxes_(buffers.mailboxes) {
     slots_.first += Tiles::OffsetOf(row_, unit_);
     // Lanes read rows in pairs and units in tiles, so the padding of both is published too.
     const bool publishes =
         Tiles::StartsWord(row_, unit_) && unit_ < plan.tiles * kShape.TileUnits();
     published_rows_ = publishes ? rows - row_ / 2 * 2 : 0;
-    if (several_) shared_.EmptyBarrier().Arrive();
+    if (several_) Storage::EmptyBarrier().Arrive();
   }
 
   __device__ int Chunks() const { return (rows_ + kRows - 1) / kRows; }
-  __device__ float* States() const { return shared_.States(); }
-  __device__ Row* Rows() const { return shared_.Rows(); }
+  __device__ float* States() const {
+    return reinterpret_cast<float*>(Storage::Weights() + plan_.shared_tiles * kTileWords);
+  }
+  __device__ Row* Rows() const { return reinterpret_cast<Row*>(States() + plan_.chunks * kCells); }
 
   __device__ void PrepareAddress(int round, int chunk) {
     FenceOperand(to_ = slots_.At(round, chunk));
   }
 
   __device__ void ReduceSums(int, int, float (&sums)[kCount][4]) {
-    shared_.FullBarrier().Wait(full_phase_++);
+    Storage::FullBarrier().Wait(full_phase_++);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) shared_.ReduceSums(sums_ + 8 * i, sums[i]);
-    if (several_) shared_.EmptyBarrier().Arrive();
+    for (int i = 0; i < kCount; ++i) Storage::ReduceSums(sums_ + 8 * i, sums[i]);
+    if (several_) Storage::EmptyBarrier().Arrive();
   }
 
   __device__ void Publish(int round, int chunk, const float (&h)[kCount]) const {
     PublishPart(0, Publishes(chunk), h, round);
-    if (round > 0 && !several_) shared_.EmptyBarrier().Arrive();
+    if (round > 0 && !several_) Storage::EmptyBarrier().Arrive();
   }
 
   __device__ void PublishGrads(int round, int chunk, const float (&grads)[4][kCount]) const {
 #pragma unroll
     for (int gate = 0; gate < 4; ++gate)
       PublishPart(gate, Publishes(chunk) & (gate < 3 || gates_ == 4), grads[gate], round);
-    if (round > 0 && !several_) shared_.EmptyBarrier().Arrive();
+    if (round > 0 && !several_) Storage::EmptyBarrier().Arrive();
   }
 
   __device__ void SendPartials(int round, int chunk) {
@@ -92,6 +93,8 @@ class GridExchange {
 
  private:
   static constexpr int kCells = kRows * kUnits, kCellThreads = kShape.CellThreads();
+  static constexpr int kTileWords = kShape.Pieces() * kMmaThreads;
+  using Storage = Shared<kPrecision, kUnits>;
   using Tiles = Vector<kPrecision>;
 
   __device__ bool Publishes(int chunk) const { return chunk * kRows < published_rows_; }
@@ -110,7 +113,6 @@ class GridExchange {
   }
 
   const Plan& plan_;
-  const Shared<kPrecision, kUnits> shared_;
   int full_phase_ = 0;
   Slots slots_;
   const int thread_, row_, unit_, rows_, gates_;

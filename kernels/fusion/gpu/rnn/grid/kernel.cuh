@@ -28,13 +28,13 @@ __global__ void __launch_bounds__((Shape{kPrecision, kUnits}.Threads()), 1)
   Shared<kExchanged, kUnits>::InitMbarriers();
   if (threadIdx.x < kMmaThreads) {
     // MMA warps: the mainloop.
-    MmaWarp<kExchanged, kUnits> warp(plan, buffers, Shared<kExchanged, kUnits>(plan));
+    MmaWarp<kExchanged, kUnits> warp(plan, buffers);
     warp.Run(r.seq_len, rows, kBackward ? blockIdx.x - team : 0);
   } else {
     // Cell warps.
-    using Exchange = GridExchange<kExchanged, kUnits>;
-    RunCells<kPrecision, kBackward>(r, Exchange(plan, buffers, rnn::GatesOf(r.cell), rows),
-                                    buffers.largest, blockIdx.y * plan.group_rows, rows);
+    const Exchange<kExchanged, kUnits> exchange(plan, buffers, rnn::GatesOf(r.cell), rows);
+    RunCells<kPrecision, kBackward>(r, exchange, buffers.largest, blockIdx.y * plan.group_rows,
+                                    rows);
   }
 }
 

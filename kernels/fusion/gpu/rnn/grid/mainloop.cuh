@@ -12,13 +12,11 @@ inline constexpr unsigned kSettleCycles = 150;  // for the other blocks' stores 
 template <Precision kPrecision, int kUnits>
 class MmaWarp {
  public:
-  __device__ MmaWarp(const Plan& plan, const Buffers& buffers,
-                     const Shared<kPrecision, kUnits>& shared)
+  __device__ MmaWarp(const Plan& plan, const Buffers& buffers)
       : plan_(plan),
-        shared_(shared),
         slots_(plan, buffers),
         count_((plan.tiles - static_cast<int>(threadIdx.x) / 32 + kWarps - 1) / kWarps),
-        shared_weights_(shared.Weights() + threadIdx.x - kRegisterTiles * kTileWords) {
+        shared_weights_(Storage::Weights() + threadIdx.x - kRegisterTiles * kTileWords) {
     const uint2* packed = buffers.weights + blockIdx.x * plan.warp_tiles * kTileWords + threadIdx.x;
 #pragma unroll
     for (int tile = 0; tile < kRegisterTiles; ++tile) {
@@ -42,7 +40,7 @@ class MmaWarp {
       return Source{reinterpret_cast<const uint4*>(slots_.At(round, chunk)),
                     chunk * kChunkRows < rows_after ? count_ : 0, TagOf(round)};
     };
-    uint32_t sums_to = shared_.SumsOfLane();
+    uint32_t sums_to = Storage::SumsOfLane();
     asm volatile("" : "+r"(sums_to));  // or it would be worked out anew for each chunk
 
     int empty_phase = 0;
@@ -58,12 +56,12 @@ class MmaWarp {
       // already, and loads meanwhile. With one it cannot be there before they are done.
       if (chunks > 1) {
         Request(source);
-        shared_.EmptyBarrier().Wait(empty_phase++);
+        Storage::EmptyBarrier().Wait(empty_phase++);
       }
       Store(sums, sums_to);
-      shared_.FullBarrier().Arrive();
+      Storage::FullBarrier().Arrive();
       if (chunks == 1) {
-        shared_.EmptyBarrier().Wait(empty_phase++);
+        Storage::EmptyBarrier().Wait(empty_phase++);
         SpinFor(kSettleCycles);
         Request(source);
       }
@@ -76,6 +74,7 @@ class MmaWarp {
   static constexpr int kPitch = kShape.SumPitch(), kColumnTiles = kUnits / 2;
   static constexpr int kTileWords = kPieces * kMmaThreads;
   static_assert(kColumnTiles % 2 == 0 && kWindow % 2 == 0, "both are taken in pairs");
+  using Storage = Shared<kPrecision, kUnits>;
   using Tiles = Vector<kPrecision>;
 
   // One chunk of one round. A lane loads `count` tiles.
@@ -172,7 +171,6 @@ class MmaWarp {
   }
 
   const Plan& plan_;
-  const Shared<kPrecision, kUnits> shared_;
   Slots slots_;
   const int count_;              // of this warp's tiles
   uint2* const shared_weights_;  // in shared memory, indexed like the packed weights

@@ -89,20 +89,14 @@ struct Vector {
 };
 
 template <Precision kPrecision, int kUnits>
-class Shared {
- public:
-  __device__ explicit Shared(const Plan& plan) : plan_(plan) {}
+struct Shared {
+  static constexpr Shape kShape{kPrecision, kUnits};
+  static constexpr int kPitch = kShape.SumPitch(), kSumsPerWarp = kShape.SumsPerWarp();
+  static constexpr int kCellThreads = kShape.CellThreads();
 
+  __device__ static float4* Sums() { return reinterpret_cast<float4*>(DynamicShared()) + 1; }
   __device__ static uint2* Weights() {
     return reinterpret_cast<uint2*>(Sums() + kWarps * kSumsPerWarp);
-  }
-
-  __device__ float* States() const {
-    return reinterpret_cast<float*>(Weights() + plan_.shared_tiles * kTileWords);
-  }
-
-  __device__ Row* Rows() const {
-    return reinterpret_cast<Row*>(States() + plan_.chunks * kChunkRows * kUnits);
   }
 
   // Where an MMA thread's first sums go, as an address in shared memory.
@@ -110,10 +104,6 @@ class Shared {
     const int lane = threadIdx.x % 32;
     return __cvta_generic_to_shared(Sums() + threadIdx.x / 32 * kSumsPerWarp +
                                     lane / 4 * 2 * kPitch + lane % 4);
-  }
-
-  __device__ static const float4* SumsOfCell(int row, int place) {
-    return Sums() + row * kPitch + place;
   }
 
   // Adds up the warps' partial sums, as a tree.
@@ -139,16 +129,6 @@ class Shared {
     }
     __syncthreads();
   }
-
- private:
-  static constexpr Shape kShape{kPrecision, kUnits};
-  static constexpr int kPitch = kShape.SumPitch(), kSumsPerWarp = kShape.SumsPerWarp();
-  static constexpr int kTileWords = kShape.Pieces() * kMmaThreads,
-                       kCellThreads = kShape.CellThreads();
-
-  __device__ static float4* Sums() { return reinterpret_cast<float4*>(DynamicShared()) + 1; }
-
-  const Plan& plan_;
 };
 
 }  // namespace seqfuse::gpu::persistent::grid

@@ -7,12 +7,12 @@
 namespace seqfuse::gpu::persistent::slim {
 
 template <Precision kPrecision, bool kBackward>
-class SlimExchange {
+class Exchange {
  public:
   static constexpr int kUnits = slim::kUnits, kCount = 1, kRows = kCellWarpgroups * slim::kRows;
   static constexpr bool kWhole = false;
 
-  __device__ SlimExchange(const Memory& memory, int rows)
+  __device__ Exchange(const Memory& memory, int rows)
       : memory_(memory), thread_(threadIdx.x - kMmaThreads), rows_(rows) {
     const int row = thread_ / kUnits % slim::kRows, unit = blockIdx.x * kUnits + thread_ % kUnits;
     const int byte = unit * (kBackward ? 8 : 2);  // in the row
@@ -22,8 +22,12 @@ class SlimExchange {
   }
 
   __device__ int Chunks() const { return (rows_ - Warpgroup() * slim::kRows + kRows - 1) / kRows; }
-  __device__ float* States() const { return memory_.States(); }
-  __device__ Row* Rows() const { return memory_.Rows(); }
+  __device__ float* States() const {
+    return reinterpret_cast<float*>(Memory::Weights() + memory_.plan.SharedVectors());
+  }
+  __device__ Row* Rows() const {
+    return reinterpret_cast<Row*>(States() + memory_.plan.PaddedRows() * kUnits);
+  }
 
   __device__ void PrepareAddress(int round, int chunk) {
     to_ = memory_.buffers.vectors + (first_ + memory_.StripOffset(round, kCellWarpgroups * chunk));

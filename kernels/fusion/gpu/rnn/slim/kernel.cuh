@@ -33,8 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     // Cell warps, with the registers that are left.
     static_assert(kCellThreads == kMmaThreads && 256 * kMmaThreads == 64 << 10);
     SetMaxRegisters<256 - Registers(kBackward), false>();
-    using Exchange = SlimExchange<kPrecision, kBackward>;
-    const Exchange exchange(memory, rows);
+    const Exchange<kPrecision, kBackward> exchange(memory, rows);
     if (exchange.Chunks() > 0)
       RunCells<kPrecision, kBackward>(r, exchange, buffers.largest, first, rows);
   }

@@ -26,12 +26,6 @@ struct Memory {
     return *reinterpret_cast<SharedStorage*>(DynamicShared());
   }
   __device__ static uint4* Weights() { return reinterpret_cast<uint4*>(&Shared() + 1); }
-  __device__ float* States() const {
-    return reinterpret_cast<float*>(Weights() + plan.SharedVectors());
-  }
-  __device__ Row* Rows() const {
-    return reinterpret_cast<Row*>(States() + plan.PaddedRows() * kUnits);
-  }
 
   // From `buffers.vectors` to the group's first strip, and from there to any.
   __device__ unsigned GroupOffset() const { return blockIdx.y * buffers.group_bytes; }

@@ -5,10 +5,8 @@ namespace seqfuse::gpu::persistent::wide {
 
 void LaunchKernel(const Pass<float, float, Precision::kFloat32>& pass, Plan plan) {
   const auto& [context, r, weight, largest, backward] = pass;
-  const int64_t narrow = r.batch_size * r.hidden, broad = r.batch_size * r.GateWidth();
-  const Step first{r, 0, context.Workspace<float>(backward ? broad : narrow),
-                   context.Workspace<float>(backward ? narrow : broad)};
-  float* partials = backward ? context.Workspace<float>(broad) : nullptr;
+  const Step first = rnn::FirstStep(context, r, /*projects=*/false, backward);
+  float* partials = backward ? context.Workspace<float>(r.batch_size * r.GateWidth()) : nullptr;
   plan.width = backward ? r.hidden : r.GateWidth();
   const LaunchShape shape{dim3(CeilDiv(plan.width, kColumns), backward ? rnn::GatesOf(r.cell) : 1),
                           dim3(kThreads), size_t(plan.shared_bytes)};
