@@ -42,11 +42,11 @@ class RnnTest(OpTest):
         self.check_twice(eager, dtype, case)
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-    def test_half_results_repeat_bit_for_bit(self, eager, dtype):
-        cell = self.op.removeprefix("fused_")
-        one_token, many = (make_case(cell, (3, seq_len, 8, 24)) for seq_len in (1, 40))
-        for case in (*self.cases.values(), one_token, many):
-            self.check_twice(eager, dtype, case)
+    @pytest.mark.parametrize("seq_len", [1, 40], ids=["one_token", "forward_in_float32"])
+    def test_half_results_repeat_bit_for_bit(self, eager, dtype, seq_len):
+        self.check_twice(
+            eager, dtype, make_case(self.op.removeprefix("fused_"), (3, seq_len, 8, 24))
+        )
 
     def check_twice(self, eager, dtype, case):
         """Each eager run also checks that the inputs are unchanged."""
