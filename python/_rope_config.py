@@ -184,6 +184,46 @@ def _check_layers_alike(keys: Settings, scaled: bool, path: str) -> None:
         raise ValueError(f"{OP}: '{differing[0]}' makes the layers of {path} differ; {_ONE_LAYER}")
 
 
+def _ignored(keys: Settings, parameters: Settings, stated: Settings, model: str) -> list[str]:
+    """The stated keys that the code of the model's type does not read."""
+    shared = {"rope_theta"}
+    if "kv_lora_rank" in keys:  # the model has latent attention
+        shared.add("qk_rope_head_dim")
+    if _kind(stated, "") not in ("default", "mrope") and not stated.get("alpha"):
+        shared.add("partial_rotary_factor")  # `transformers` scales all types with one function
+    special = stated.keys() & {*_BASES, *_FACTORS, *WIDTHS} - shared
+    foreign = {key for key in special if model not in models.READERS.get(key, ())}
+    at_the_top = {key for key in stated.keys() - parameters.keys() if stated[key]}
+    return sorted(foreign | (at_the_top & models.IGNORED.get(model, set())))
+
+
+def _check_ignored(
+    stated: Settings, ignored: list[str], needs_base: bool, path: str, model: str
+) -> None:
+    """An ignored key may only repeat what the model does without it."""
+    heeded = {key: value for key, value in stated.items() if key not in ignored}
+    base = _agreed(heeded, _BASES, path) or models.BASES.get(model)
+    factor = _agreed(heeded, _FACTORS, path) or models.PARTIAL_FACTORS.get(model, 1.0)
+    for key in ignored:
+        if key in _BASES and (not needs_base or _agreed(stated, (key,), path) == base):
+            continue
+        if key not in _FACTORS or stated[key] != factor:
+            raise ValueError(
+                f"{OP}: {path} has '{key}', which `transformers` does not read for the model_type "
+                f"'{model}'; remove that key, or remove 'model_type' if your model's code reads it"
+            )
+
+
+def _check_latent_width(keys: Settings, factor: float, path: str) -> None:
+    """With latent attention, a config may state twice how many channels turn."""
+    width = keys["qk_rope_head_dim"]
+    if (left := int(keys.get("head_dim", width) * factor)) != width:
+        raise ValueError(
+            f"{OP}: the 'head_dim' and 'partial_rotary_factor' of {path} leave {left} channels, "
+            f"but its 'qk_rope_head_dim' is {width}; make them agree"
+        )
+
+
 def _read_model(keys: Settings, needs_base: bool, path: str, model: str) -> Settings:
     parameters, per_layer = _parameters(keys, path)
     stated = _stated(keys, parameters, path)
@@ -201,6 +241,10 @@ def _read_model(keys: Settings, needs_base: bool, path: str, model: str) -> Sett
         raise ValueError(
             f"{OP}: the model_type of {path} does not take 'rope_scaling'; use 'rope_parameters'"
         )
+    if model:
+        _check_ignored(stated, _ignored(keys, parameters, stated, model), needs_base, path, model)
+        if "qk_rope_head_dim" in keys and (factor or model in models.READERS["qk_rope_head_dim"]):
+            _check_latent_width(keys, factor or 1.0, path)
     base = base or (models.BASES.get(model) if model else 1e4)
     if base is None and needs_base:
         raise ValueError(omits("'rope_theta'", "if it has a rotary embedding, pass its base"))

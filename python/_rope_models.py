@@ -37,6 +37,38 @@ PARTIAL_FACTORS = _by_name(
     }
 )
 
+# For each key that only some types read, those types.
+READERS = {
+    "compress_rope_theta": _names("deepseek_v4"),
+    "global_rope_theta": _names("modernbert modernbert-decoder"),
+    "layer_rope_theta": _names("granite_swa granitemoe_swa muse_glimmer muse_spark"),
+    "local_rope_theta": _names("modernbert modernbert-decoder"),
+    "partial_rotary_factor": PARTIAL_FACTORS.keys()
+    | _names(
+        """deepseek_v4 diffusion_gemma dots3_note glm46v glm4_moe_lite glm4v glm_image glm_ocr glmga
+        gpt_neox_japanese laguna mellum mimo_v2_flash minimax_m2 moonshine_streaming musicflamingo
+        nemotron3_5_transcribe_asr_audio nemotron3_5_transcribe_word_timestamp
+        nemotron3_diarization_audio neomme param2moe phi3 phi4_multimodal qwen4 qwen4_exp qwen4_moe
+        sarvam_moe solar_open step3p5 step3p7 zaya"""
+    ),
+    "partial_rotary_factors": _names("step3p5 step3p7"),
+    "qk_rope_head_dim": _names("axk1 deepseek_v2 deepseek_v3 deepseek_v4 longcat_flash youtu"),
+    "rotary_dim": _names("codegen gptj minimax_m2 minimax_m3_vl"),
+    "rotary_emb_base": _names("gpt_neox gpt_neox_japanese"),
+    "rotary_embedding_base": _names("seamless_m4t wav2vec2-bert wav2vec2-conformer"),
+    "rotary_pct": _names("gpt_neox gpt_neox_japanese"),
+}
+
+# The usual keys that a type ignores at the top level of its config.
+IGNORED = {
+    **dict.fromkeys(_names("bamba laguna mellum zaya"), _names("partial_rotary_factor")),
+    "esm": _names("rope_parameters rope_scaling"),
+    **dict.fromkeys(READERS["rotary_pct"], _names("partial_rotary_factor rope_theta")),
+    **dict.fromkeys(
+        _names("codegen gptj roformer"), _names("rope_parameters rope_scaling rope_theta")
+    ),
+}
+
 # These fill in their text_config, whatever its own model_type would.
 TEXT_DEFAULTS: dict[str, dict[str, object]] = {
     "glmasr": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},

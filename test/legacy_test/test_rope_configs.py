@@ -163,6 +163,7 @@ def rewritten(defaults, rewrite):
         if default.sub_configs.keys() & {"text_config"}:
             continue
         file = saved(default)
+        file.setdefault("model_type", type(default).__module__.split(".")[2])  # as its parent's
         parameters = file.pop("rope_parameters", None)
         for key in ("rope_theta", "partial_rotary_factor", "layer_rope_theta", "time_step_limit"):
             file.pop(key, None)  # the last is infinite, which `from_dict` does not decode
@@ -190,13 +191,26 @@ def for_each_layer(parameters, changes):
     return {"rope_parameters": {key: each and plain | changes for key, each in parameters.items()}}
 
 
-def with_partial_factor(parameters, config):
-    """Only for the models that read it."""
-    if own_classes(config):
-        source = dict(classes_for(config))[own_classes(config)[0]]
-        if "partial_rotary_factor" in source and not hasattr(config, "qk_rope_head_dim"):
-            return for_each_layer(parameters, {"rope_theta": 3e4, "partial_rotary_factor": 0.75})
-    return None
+def with_partial_factor(share, **scaling):
+    changes = {"rope_theta": 3e4, "rope_type": "default", "partial_rotary_factor": share}
+    return lambda parameters, config: for_each_layer(parameters, changes | scaling)
+
+
+def at_the_top(key, value):
+    return lambda parameters, config: old_base(config) | {key: value}
+
+
+def beside_the_parameters(parameters, config):
+    def bare(each):
+        return each and {key: each[key] for key in each if key != "partial_rotary_factor"}
+
+    flat = "rope_type" in parameters
+    parameters = bare(parameters) if flat else {key: bare(x) for key, x in parameters.items()}
+    return {"partial_rotary_factor": 0.75, "rope_parameters": parameters}
+
+
+def only(key):
+    return lambda parameters, config: {key: 3e4}
 
 
 REWRITES = {
@@ -210,7 +224,20 @@ REWRITES = {
         ),
         170,
     ),
-    "partial factor": (with_partial_factor, 25),
+    "partial factor": (with_partial_factor(0.75), 35),
+    "partial factor of 1": (with_partial_factor(1.0), 170),
+    "scaled partial factor": (with_partial_factor(0.75, rope_type="linear", factor=2.0), 170),
+    "partial factor at the top": (at_the_top("partial_rotary_factor", 0.75), 25),
+    "partial factor beside the parameters": (beside_the_parameters, 25),
+    "rotary_pct": (at_the_top("rotary_pct", 0.75), 2),
+    "rope_pct": (at_the_top("rope_pct", 0.75), 0),
+    "rotary_dim": (at_the_top("rotary_dim", 6), 1),
+    "qk_rope_head_dim": (at_the_top("qk_rope_head_dim", 6), 5),
+    "only rope_theta": (only("rope_theta"), 150),
+    "only rotary_emb_base": (only("rotary_emb_base"), 2),
+    "only rotary_base": (only("rotary_base"), 0),
+    "only global_rope_theta": (only("global_rope_theta"), 0),
+    "only layer_rope_theta": (only("layer_rope_theta"), 0),
 }
 
 
