@@ -73,6 +73,10 @@ class Block:
     _kit: Toolkit
     _norm_type: type[RMSNorm]
     _parameters: Any
+    # Each framework keeps the weights' activation where its checkpoints can carry it.
+    _start_activation: Any
+    _record_activation: Any
+    _weights_activation: Any
 
     def __init__(
         self,
@@ -192,14 +196,3 @@ class Block:
         for name in ("dt_bias", "D"):
             if hasattr(self._parameters.get(name), "__dict__"):  # a static graph's value has none
                 self._parameters[name]._no_weight_decay = True
-
-    # Each framework keeps the weights' activation where its checkpoints can carry it.
-
-    def _start_activation(self) -> None:
-        raise NotImplementedError
-
-    def _record_activation(self, name: str) -> None:
-        raise NotImplementedError
-
-    def _weights_activation(self) -> str | None:
-        raise NotImplementedError

@@ -221,6 +221,150 @@ def test_safetensors_need_the_activation_stated(eager, loader, tmp_path):
 
 
 @in_torch
+@pytest.mark.parametrize("loader", ["in model", "dispatch", "disk", "tensor by tensor"])
+@pytest.mark.parametrize("then", ["call", "cast", "copy", "compile"])
+def test_accelerate_cannot_load_into_fresh_weights_unasked(eager, loader, then, tmp_path):
+    accelerate, files = pytest.importorskip("accelerate"), pytest.importorskip("safetensors.torch")
+    if loader == "disk" and then != "call":
+        pytest.skip("an offloaded layer can only be called")
+    torch, (source, _) = runners.require_host("torch"), make(eager, "normed_mamba3")
+    if loader == "dispatch":  # its own parameters then have the values of any fresh layer's
+        source = fresh(eager, "normed_mamba3")
+    files.save_model(nested(eager, source), path := str(tmp_path / "model.safetensors"))
+
+    def loaded(activation):
+        layer = fresh(eager, "normed_mamba3", A_activation=activation)
+        model, place = nested(eager, layer), str(layer.D.device)
+        if then == "compile":
+            torch.compiler.reset()
+            layer.compile(backend="eager")
+        output_of(eager, layer)
+        if loader == "in model":
+            accelerate.load_checkpoint_in_model(model, path, {"": place})
+        elif loader == "tensor by tensor":
+            for key, x in files.load_file(path).items():
+                accelerate.utils.set_module_tensor_to_device(model, key, place, x)
+        else:
+            model.head = torch.nn.ReLU()
+            places = {"block": "disk" if loader == "disk" else place, "head": place}
+            accelerate.load_checkpoint_and_dispatch(model, path, places, offload_folder=tmp_path)
+        if then == "cast":
+            layer.double().float()
+        return output_of(eager, copy.deepcopy(layer) if then == "copy" else layer)
+
+    with pytest.raises(ValueError, match=UNKNOWN):
+        loaded(None)
+    assert_close(loaded("heavy_tail"), output_of(eager, source), 1e-5)
+
+
+@in_torch
+def test_from_pretrained_needs_the_activation_stated(eager, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config, activation=None):
+            super().__init__(config)
+            self.mixer = fresh(eager, "mamba3", A_activation=activation, device=None)
+            self.post_init()
+
+    source = Model(transformers.PreTrainedConfig(), "heavy_tail").to(eager.place)
+    source.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=UNKNOWN):
+        output_of(eager, Model.from_pretrained(tmp_path).to(eager.place).mixer)
+    stated = Model.from_pretrained(tmp_path, "heavy_tail").to(eager.place)
+    np.testing.assert_array_equal(output_of(eager, stated.mixer), output_of(eager, source.mixer))
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    distributed = runners.require_host("torch").distributed
+    store = distributed.FileStore(str(tmp_path / "store"), 1)
+    distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield distributed.device_mesh.init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+on_pytorchs_cpu = pytest.mark.runners(hosts=["torch"], devices=["cpu"])
+
+
+@on_pytorchs_cpu
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("loader", ["state_dict", "get_model_state_dict", "stateful"])
+def test_a_distributed_checkpoint_needs_it_stated(eager, loader, sharded, one_rank, tmp_path):
+    from torch.distributed import checkpoint, fsdp
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    source = fresh(eager, "mamba3", A_activation="heavy_tail")
+    checkpoint.save({"model": source.state_dict()}, checkpoint_id=(path := tmp_path / "model"))
+
+    def loaded(activation):
+        layer = fresh(eager, "mamba3", A_activation=activation)
+        if sharded:
+            fsdp.fully_shard(layer, mesh=one_rank)
+        if loader == "stateful":
+            checkpoint.load({"model": layer}, checkpoint_id=path)
+        elif loader == "state_dict":
+            checkpoint.load({"model": (weights := layer.state_dict())}, checkpoint_id=path)
+            layer.load_state_dict(weights)
+        else:
+            checkpoint.load({"model": (weights := get_model_state_dict(layer))}, checkpoint_id=path)
+            set_model_state_dict(layer, weights)
+        return output_of(eager, layer)
+
+    with pytest.raises(ValueError, match=UNKNOWN):
+        loaded(None)
+    np.testing.assert_array_equal(loaded("heavy_tail"), output_of(eager, source))
+
+
+@on_pytorchs_cpu
+@pytest.mark.parametrize(
+    "tool", ["none", "DDP", "fully_shard", "dispatch", "compile", "dispatch and compile"]
+)
+def test_fresh_weights_may_be_initialised_and_trained(eager, tool, one_rank):
+    from torch.distributed import fsdp
+
+    torch, outputs = runners.require_host("torch"), []
+    for activation in (None, "softplus"):
+        torch.manual_seed(0)
+        model = layer = fresh(eager, "mamba3", A_activation=activation)
+        for parameter in layer.parameters():
+            torch.nn.init.normal_(parameter, std=0.2)
+        layer.dt_bias = torch.nn.Parameter(torch.rand(4))
+        if tool == "DDP":
+            model = torch.nn.parallel.DistributedDataParallel(layer)
+        elif tool == "fully_shard":
+            fsdp.fully_shard(layer, mesh=one_rank)
+        elif "dispatch" in tool:
+            move = pytest.importorskip("accelerate.utils").set_module_tensor_to_device
+            for key, x in layer.state_dict().items():
+                move(layer, key, "cpu", x.clone())
+        if "compile" in tool:
+            torch.compiler.reset()
+            layer.compile(fullgraph=True, backend="eager")
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        for _ in range(2):
+            model(eager.tensor(X))[0].square().mean().backward()
+            earlier = layer.state_dict()
+            optimizer.step()
+        layer.load_state_dict(earlier)
+        outputs.append(output_of(eager, model))
+    np.testing.assert_array_equal(*outputs)
+
+
+@in_torch
+def test_fresh_weights_may_be_averaged_and_lent(eager):
+    torch = runners.require_host("torch")
+    (source, _), layer, average = make(eager, "mamba3"), *(fresh(eager, "mamba3") for _ in "ab")
+    for key, x in average.state_dict().items():
+        x.copy_(source.state_dict()[key])
+    lent = torch.func.functional_call(layer, dict(source.named_parameters()), eager.tensor(X))[0]
+    for y in (output_of(eager, average), eager.array(lent)):
+        np.testing.assert_array_equal(y, output_of(eager, source))
+
+
+@in_torch
 def test_an_empty_layer_records_nothing(eager):
     """`torch.distributed.checkpoint` fills a layer's own state dict, and then loads that."""
     layer = fresh(eager, "mamba3", device="meta").to_empty(device=eager.place)

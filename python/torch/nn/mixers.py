@@ -10,6 +10,7 @@ from ..._layers import mamba3, rwkv7
 from ..._layers import mamba3_activation as activation
 from ..._layers.toolkit import Toolkit
 from .. import _host, functional
+from ._mamba3_loading import RecordsActivation
 from ._mixer_base import Factory, Module, ResetLinear
 
 _KIT = Toolkit(
@@ -82,10 +83,9 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Module):
             _migrate(self, RWKV7ChannelMix(self.hidden_size, self.key.out_features, device="meta"))
 
 
-class Mamba3(mamba3.Block, Module):
+class Mamba3(mamba3.Block, RecordsActivation, Module):
     __doc__ = mamba3.Block.__doc__
     _kit, _norm_type = _KIT, RMSNorm
-    _recorded: str | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -108,48 +108,16 @@ class Mamba3(mamba3.Block, Module):
         self._mark_no_weight_decay()
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        super()._apply(*arguments, **options)
         self._mark_no_weight_decay()
         return self
 
-    def _start_activation(self) -> None:
-        """A layer on the meta device has no weights yet, and a loader may bring either kind."""
-        self._recorded = None if self.dt_bias.is_meta else activation.FRESH
-
-    def _record_activation(self, name: str) -> None:
-        self._recorded = name
-
-    def _weights_activation(self) -> str | None:
-        return self._recorded
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._mark_no_weight_decay()
 
     def _activated(self, x: torch.Tensor) -> Any:
         name = self.A_activation
         if name is None and not x.is_meta:
-            raise activation.unknown(
-                "the weights came from neither reset_parameters nor load_state_dict, so their "
-                "A_activation is unknown"
-            )
+            raise activation.unknown("the weights came from a loader that brings no A_activation")
         return activation.apply(self._kit, name or activation.FRESH, x)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.A_activation and hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["A_activation"] = self.A_activation
-
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        state, prefix, metadata, *rest = arguments
-        state, recorded = dict(state), metadata.get("A_activation")
-        if (
-            index := state.pop(prefix + activation.INDEX_KEY, None)
-        ) is not None:  # as Paddle saves it
-            recorded = activation.of_index(index.flatten().tolist(), prefix)
-        name = None
-        # A checkpoint of other layers, or of an adapter alone, has nothing to say.
-        if any(prefix + key in state for key in (*self._parameters, "in_proj.weight")):
-            name = activation.agreed(self._stated_activation, recorded, prefix)
-        errors = rest[-1]
-        before = len(errors)
-        super()._load_from_state_dict(state, prefix, metadata, *rest, **options)
-        if name and len(errors) == before:
-            self._record_activation(name)
-        self._mark_no_weight_decay()
