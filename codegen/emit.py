@@ -45,10 +45,14 @@ def _cpp_default(attr: Attr) -> str:
 
 def op_table(ops: dict[str, Op]) -> dict[str, str]:
     """The declarations that InferMeta and the kernels implement, and the table that calls them."""
-    declared = [op for op in ops.values() if op.order < 2]
+    # A step shares its pool variant's structs, and its own calls leave state_indices absent.
+    pooled = {op.serves for op in ops.values()}
+    declared = [op for op in ops.values() if op.order < 2 and op.name not in pooled]
     return {
         "generated/ops.h": _render("ops.h", ops=declared),
-        "generated/ops.cc": _render("ops.cc", ops=ops.values(), cpp_default=_cpp_default),
+        "generated/ops.cc": _render(
+            "ops.cc", ops=ops.values(), declared=declared, cpp_default=_cpp_default
+        ),
     }
 
 

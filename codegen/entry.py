@@ -136,7 +136,7 @@ class Entry:
     ) -> dict[str, str]:
         """A list of `(first -> second)`, by second."""
         found = {}
-        for item in self.text(field).split(",") if field in self else ():
+        for item in self.text(field).split(","):
             match = re.fullmatch(r"\((\w+)\s*->\s*(\w+)\)", item.strip())
             if not match:
                 raise self.error(field, f"'{item.strip()}' is not '(input -> output)'")

@@ -21,8 +21,7 @@ FORWARD_FIELDS = (
     "op",
     *_SHARED,
     "intermediate",
-    "inplace",
-    "serves",
+    "pool",
     "data_transform.skip_transform",
     "dynamic_attrs",
     "learnable",
@@ -50,7 +49,8 @@ def read_ops(folder: Path) -> dict[str, Op]:
     ops: list[Op] = []
     for entry in forwards.values():
         forward = _forward(entry)
-        entry.names("serves", forwards)
+        if "pool" in entry:
+            ops.append(_pool_variant(entry, forward))
         names = entry.names("backward", backwards)
         if names and names != (f"{entry.name}_grad",):
             raise entry.error("backward", f"must be {entry.name}_grad")
@@ -79,10 +79,6 @@ def _forward(entry: Entry) -> Op:
         raise entry.error("kernel.data_type", "must name an input that is not optional")
     on_cpu = entry.names("data_transform.skip_transform", tensors)
     intermediate = entry.names("intermediate", outputs)
-    required = [name for name in tensors if name not in optional]
-    inplace = {y: tensors.index(x) for y, x in entry.pairs("inplace", required, outputs).items()}
-    if inplace and "backward" in entry:
-        raise entry.error("inplace", "an op that works in place can have no backward op")
     whole_numbers = [attr.name for attr in attrs if attr.type == ATTR_TYPES["int64_t"]]
     dynamic = entry.names("dynamic_attrs", whole_numbers)
     flags = [attr.name for attr in attrs if attr.type == ATTR_TYPES["bool"]]
@@ -90,16 +86,35 @@ def _forward(entry: Entry) -> Op:
         entry.name,
         tuple(Input(name, name in optional, name in leads, name in on_cpu) for name in tensors),
         tuple(replace(attr, dynamic=attr.name in dynamic) for attr in attrs),
-        tuple(
-            Output(name, name in optional, name in intermediate, inplace.get(name, -1))
-            for name in outputs
-        ),
+        tuple(Output(name, name in optional, name in intermediate) for name in outputs),
         *_functions(entry),
-        doc="" if "serves" in entry else entry.text("doc"),
-        serves=entry.text("serves") if "serves" in entry else "",
+        doc=entry.text("doc"),
         save_attr="".join(entry.names("save_attr", flags)[:1]),
         learnable=tuple(map(tensors.index, entry.names("learnable", tensors))),
         splits=read_splits(entry, tensors, outputs, flags),
+    )
+
+
+def _pool_variant(entry: Entry, step: Op) -> Op:
+    """The step on pools of states: it also takes `state_indices`, and updates them in place."""
+    if not step.name.endswith("_step"):
+        raise entry.error("pool", "needs an op whose name ends in '_step'")
+    required = [tensor.name for tensor in step.inputs if not tensor.optional]
+    pairs = entry.pairs("pool", required, [output.name for output in step.outputs])
+    pools = {output: step.input_index(pool) for output, pool in pairs.items()}
+    return replace(
+        step,
+        name=f"{step.name.removesuffix('_step')}_pool_step",
+        inputs=(*step.inputs, Input("state_indices")),
+        outputs=tuple(replace(y, overwrites=pools.get(y.name, -1)) for y in step.outputs),
+        doc="",
+        serves=step.name,
+        # Any token may name any row, so the rows are never split. A pool never broadcasts either.
+        splits=tuple(
+            split | {pool: split[output] for output, pool in pairs.items()}
+            for split in step.splits
+            if all(split[output].index != 0 for output in pairs)
+        ),
     )
 
 

@@ -94,7 +94,7 @@ class Op:
     gradient: Gradient | None = None
     order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
     doc: str = ""
-    serves: str = ""  # the op whose wrapper calls this one, which is then not public itself
+    serves: str = ""  # for a pool variant its step, whose wrapper, InferMeta and kernel it shares
     save_attr: str = ""  # the bool attribute that asks for the intermediates
     learnable: tuple[int, ...] = ()  # the inputs that only the fallback differentiates
     splits: tuple[dict[str, Axis], ...] = ()  # for each dimension, by the forward op's tensors

@@ -103,6 +103,12 @@ Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size) {
   return {"num_sequences", bounds.known() ? bounds.size - 1 : kUnknown, cu_seqlens.name};
 }
 
+Dim ExpectStateRows(const Tensor& state_indices, Dim& batch_size) {
+  ExpectIndices(state_indices);
+  ExpectShape(state_indices, {batch_size});
+  return state_indices ? Dim{"pool_size"} : batch_size;
+}
+
 void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype) {
   output.SetShape(dims.begin(), dims.size());
   output.dtype = dtype;

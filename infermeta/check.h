@@ -52,6 +52,9 @@ void ExpectStateDType(const Tensor& state, const Tensor& input);
 // Checks `cu_seqlens` for a batch, and returns the number of sequences with it or without.
 Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size);
 
+// Checks a step's `state_indices`, and returns the number of rows in its state: with them, a pool.
+Dim ExpectStateRows(const Tensor& state_indices, Dim& batch_size);
+
 void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype);
 
 // Gives `output` the shape and dtype of `model`, and leaves it absent if `model` is.

@@ -115,9 +115,10 @@ void GeneralizedDeltaRuleGradInferMeta(const GeneralizedDeltaRuleGradArgs& args,
 void GeneralizedDeltaRuleStepInferMeta(const GeneralizedDeltaRuleStepArgs& args,
                                        GeneralizedDeltaRuleStepOuts& outs) {
   RuleDims dims(args, /*is_step=*/true);
-  dims.ExpectState(args.state, OrOne(dims.batch_size));
+  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
+  dims.ExpectState(args.state, {rows, /*or_one=*/!args.state_indices});
   SetLike(outs.y, args.v);
-  dims.SetState(outs.new_state, dims.batch_size);
+  dims.SetState(outs.new_state, rows);
 }
 
 void GeneralizedDeltaRuleStepGradInferMeta(const GeneralizedDeltaRuleStepGradArgs& args,
@@ -127,17 +128,6 @@ void GeneralizedDeltaRuleStepGradInferMeta(const GeneralizedDeltaRuleStepGradArg
   dims.ExpectOutputGrads(args.y_grad, args.new_state_grad, dims.batch_size);
   SetGrads(args, outs);
   SetLike(outs.state_grad, args.state);
-}
-
-void GeneralizedDeltaRulePoolStepInferMeta(const GeneralizedDeltaRulePoolStepArgs& args,
-                                           GeneralizedDeltaRulePoolStepOuts& outs) {
-  RuleDims dims(args, /*is_step=*/true);
-  Dim pool_size{"pool_size"};
-  dims.ExpectState(args.state, pool_size);
-  ExpectIndices(args.state_indices);
-  ExpectShape(args.state_indices, {dims.batch_size});
-  SetLike(outs.y, args.v);
-  SetLike(outs.new_state, args.state);
 }
 
 }  // namespace seqfuse

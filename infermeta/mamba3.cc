@@ -143,24 +143,15 @@ void FusedMamba3ScanGradInferMeta(const FusedMamba3ScanGradArgs& args,
 
 void FusedMamba3StepInferMeta(const FusedMamba3StepArgs& args, FusedMamba3StepOuts& outs) {
   ScanDims dims(args, /*is_step=*/true);
-  dims.ExpectInitialState(args, dims.batch_size);
-  dims.SetResults(outs, dims.batch_size, /*with_state=*/true);
+  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
+  dims.ExpectInitialState(args, rows);
+  dims.SetResults(outs, rows, /*with_state=*/true);
 }
 
 void FusedMamba3StepGradInferMeta(const FusedMamba3StepGradArgs& args,
                                   FusedMamba3StepGradOuts& outs) {
   ScanDims dims(args, /*is_step=*/true);
   dims.SetGrads(args, outs, dims.batch_size);
-}
-
-void FusedMamba3PoolStepInferMeta(const FusedMamba3PoolStepArgs& args,
-                                  FusedMamba3PoolStepOuts& outs) {
-  ScanDims dims(args, /*is_step=*/true);
-  Dim pool_size{"pool_size"};
-  dims.ExpectInitialState(args, pool_size);
-  ExpectIndices(args.state_indices);
-  ExpectShape(args.state_indices, {dims.batch_size});
-  dims.SetResults(outs, pool_size, /*with_state=*/true);
 }
 
 }  // namespace seqfuse

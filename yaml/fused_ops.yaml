@@ -125,26 +125,6 @@
         c: `[batch_size, hidden_size]`, likewise. Under autocast it is float32.
         cells: `[batch_size, seq_len, hidden_size]`, or None without `return_cells`.
 
-- op : fused_mamba3_pool_step
-  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
-          Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
-          Tensor v_prev, Tensor state_indices)
-  output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
-  optional : d, z
-  inplace : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
-  infer_meta :
-    func : FusedMamba3PoolStepInferMeta
-  kernel :
-    func : fused_mamba3_pool_step
-    data_type : v
-  sharding :
-    num_heads :
-      -2 : q, k, v, angles, z, y
-      1 : adt, dt, trap, theta, s, k_prev, v_prev, new_theta, new_s, new_k_prev, new_v_prev
-      0 : q_bias, k_bias, d
-    broadcasts : q, k, angles
-  serves : fused_mamba3_step
-
 - op : fused_mamba3_scan
   args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
           Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
@@ -219,6 +199,7 @@
           Tensor v_prev)
   output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
   optional : d, z
+  pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
   infer_meta :
     func : FusedMamba3StepInferMeta
   kernel :
@@ -590,27 +571,11 @@
         y: Like v. Without `output_final_state` it is returned alone.
         state: `[num_sequences, num_heads, value_dim, key_dim]`, after each sequence's last token.
 
-- op : generalized_delta_rule_pool_step
-  args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor state,
-          Tensor state_indices, bool head_first = false, str decay = "double_exp",
-          double scale = 1.0)
-  output : Tensor(y), Tensor(new_state)
-  inplace : (state -> new_state)
-  infer_meta :
-    func : GeneralizedDeltaRulePoolStepInferMeta
-  kernel :
-    func : generalized_delta_rule_pool_step
-    data_type : r
-  sharding :
-    num_heads :
-      1 if head_first else -2 : r, w, k, v, a, b, y
-      1 : state, new_state
-  serves : generalized_delta_rule_step
-
 - op : generalized_delta_rule_step
   args : (Tensor r, Tensor w, Tensor k, Tensor v, Tensor a, Tensor b, Tensor state,
           bool head_first = false, str decay = "double_exp", double scale = 1.0)
   output : Tensor(y), Tensor(new_state)
+  pool : (state -> new_state)
   infer_meta :
     func : GeneralizedDeltaRuleStepInferMeta
   kernel :

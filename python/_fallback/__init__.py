@@ -18,6 +18,7 @@ from typing import Any
 from .._spec import Meta, Spec
 from .arrays import Arrays, Tensor
 from .call import Call
+from .sequences import on_pools
 
 forced = os.environ.get("SEQFUSE_FALLBACK", "") not in ("", "0")
 _warned = False
@@ -62,7 +63,7 @@ def run(
     metas: Sequence[Meta | None],
 ) -> list[Tensor]:
     """`metas` are the outputs', from InferMeta. An input is never changed."""
-    if spec.name not in _FUNCTIONS:
+    if spec.public_name not in _FUNCTIONS:
         raise NotImplementedError(
             f"{spec.public_name} has no kernel for this device, and no fallback"
         )
@@ -80,7 +81,11 @@ def run(
                 x = xp.detach(x)
             x = x if name in spec.skip_transform else xp.cast(x, call.dtype)
         arguments[name] = x
-    results = list(_FUNCTIONS[spec.name](call, **arguments))
+    function = _FUNCTIONS[spec.public_name]
+    if pools := [spec.inputs[index] for index in spec.overwritten.values()]:
+        results = list(on_pools(call, function, arguments, pools))
+    else:
+        results = list(function(call, **arguments))
     outputs = [None if name in spec.intermediate else results.pop(0) for name in spec.outputs]
     return [
         xp.own(xp.cast(y, meta[1])) if meta and y is not None else None

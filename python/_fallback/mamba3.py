@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .arrays import Tensor, Tensors
 from .call import Call
 from .rope import by_channel, turn
-from .sequences import Packing, on_pools, rows_of, scan
+from .sequences import Packing, rows_of, scan
 
 _STATE = ("theta", "s", "k_prev", "v_prev")
 _GRAIN = 4096  # multiples of a turn's 4096th part add up exactly in float32
@@ -121,10 +120,3 @@ def fused_mamba3_step(call: Call, **named: Tensor) -> Tensors:
             named[name] = named[name][..., None]
     y, *state = fused_mamba3_scan(call, cu_seqlens=None, output_final_state=True, **named)
     return call.reshape(y, *shape), *state
-
-
-def fused_mamba3_pool_step(call: Call, state_indices: Tensor, **named: Any) -> Tensors:
-    def step(rows: Tensors) -> Tensors:
-        return fused_mamba3_step(call, **{**named, **dict(zip(_STATE, rows, strict=True))})
-
-    return on_pools(call, step, tuple([named[name] for name in _STATE]), state_indices)

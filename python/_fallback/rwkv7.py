@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .sequences import Packing, on_pools, rows_of, scan
+from .sequences import Packing, rows_of, scan
 
 _LARGEST_W = 80  # d is 0 long before, and exp(w) is still finite in float32
 
@@ -56,17 +55,6 @@ def generalized_delta_rule_step(
     tokens = {name: with_axis(x) for name, x in named.items()}
     y, state = generalized_delta_rule(call, state, None, None, True, False, decay, scale, **tokens)
     return call.reshape(y, *call.xp.shape(named["v"])), state
-
-
-def generalized_delta_rule_pool_step(
-    call: Call, state: Tensor, state_indices: Tensor, **rest: Any
-) -> Tensors:
-    return on_pools(
-        call,
-        lambda rows: generalized_delta_rule_step(call, rows[0], **rest),
-        (state,),
-        state_indices,
-    )
 
 
 def fused_token_shift(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,9 +106,9 @@ def _packed(call: Call, step: Step) -> Step:
 
 
 def on_pools(
-    call: Call, step: Callable[[Tensors], Tensors], pools: Tensors, state_indices: Tensor
+    call: Call, step: Callable[..., Sequence[Tensor]], arguments: dict[str, Any], names: list[str]
 ) -> Tensors:
-    """`step` maps the chosen rows to y and their new values. Returns y and the new pools."""
+    """Runs a step on the chosen rows of the arguments with these names. Returns y and the pools."""
 
     def repeats(values: NDArray[Any]) -> str | None:
         rows, counts = np.unique(values[values >= 0], return_counts=True)
@@ -117,7 +117,8 @@ def on_pools(
             f"state_indices must not repeat a row, but has {twice[0]} twice" if twice.size else None
         )
 
-    xp = call.xp
+    xp, state_indices = call.xp, arguments.pop("state_indices")
+    pools = [arguments[name] for name in names]
     size, batch_size = xp.shape(pools[0])[0], xp.shape(state_indices)[0]
     rule = "state_indices must be -1, or at least 0 and below pool_size = {end}"
     valid = call.check_range(state_indices, -1, size, rule)
@@ -128,7 +129,8 @@ def on_pools(
         xp.concat([pool, call.zeros(1, *xp.shape(pool)[1:])], 0) if size == 0 else pool
         for pool in pools
     ]
-    y, *after = step(tuple([xp.take(pool, rows) for pool in padded]))
+    chosen = {name: xp.take(pool, rows) for name, pool in zip(names, padded, strict=True)}
+    y, *after = step(call, **{**arguments, **chosen})
     alike = (rows[:, None] == rows[None]) & used[:, None] & used[None]
     y = call.spoiled(valid & (call.count(alike, 1) < 2), call.choose(used, y))
     if state_indices.shape[0] == 0:

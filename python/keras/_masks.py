@@ -24,7 +24,7 @@ class Padding:
 
     def __init__(self, spec: Spec, inputs: Tensors, attributes: Mapping[str, Any]) -> None:
         self.op, self.attributes = spec.public_name, attributes
-        names, self.run = _RULES[spec.name]
+        names, self.run = _RULES[spec.public_name]
         self.tokens = names.split()
         masks = {name: get_keras_mask(x) for name, x in inputs.items() if name in self.tokens}
         self.masks = {name: mask for name, mask in masks.items() if mask is not None}
@@ -214,7 +214,6 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "bwd_dtrap_ddt": ("trap dt dfactor dgamma_diag ddt dtrap", _packed),
     "fused_gru": ("x y", _rnn),
     "fused_lstm": ("x y cells", _rnn),
-    "fused_mamba3_pool_step": (_MAMBA3, _step),
     "fused_mamba3_scan": (_MAMBA3, _packed),
     "fused_mamba3_step": (_MAMBA3, _step),
     "fused_qkv_rope": ("qkv out_q out_k out_v", _rope),
@@ -225,6 +224,5 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_token_shift": ("x out0 out1 out2 out3 out4 out5", _packed),
     "fused_trapezoid_weights": ("trap dt factor gamma", _packed),
     "generalized_delta_rule": (_DELTA_RULE, _delta_rule),
-    "generalized_delta_rule_pool_step": (_DELTA_RULE, _step),
     "generalized_delta_rule_step": (_DELTA_RULE, _step),
 }

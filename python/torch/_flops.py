@@ -34,11 +34,9 @@ def _mamba3(shapes: _Shapes) -> int:
 _FORWARD: dict[str, Callable[[_Shapes], int]] = {
     "fused_gru": _rnn,
     "fused_lstm": _rnn,
-    "fused_mamba3_pool_step": _mamba3,
     "fused_mamba3_scan": _mamba3,
     "fused_mamba3_step": _mamba3,
     "generalized_delta_rule": _delta_rule,
-    "generalized_delta_rule_pool_step": _delta_rule,
     "generalized_delta_rule_step": _delta_rule,
 }
 
@@ -51,7 +49,7 @@ def _register(op: str, multiply_adds: Callable[[_Shapes], int], passes: int) -> 
     register_flop_formula(getattr(torch.ops.seqfuse, op))(formula)
 
 
-for _op, _multiply_adds in _FORWARD.items():
-    _register(_op, _multiply_adds, 1)
-    if _gradient := SPECS[_op].gradient:  # each product has two factors
-        _register(_gradient.op, _multiply_adds, 2)
+for _spec in SPECS.values():
+    if _multiply_adds := _FORWARD.get(_spec.public_name.removesuffix("_grad")):
+        # A backward pass has a product for each of the two factors.
+        _register(_spec.name, _multiply_adds, 2 if _spec.name.endswith("_grad") else 1)

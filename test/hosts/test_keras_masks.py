@@ -186,7 +186,7 @@ def test_a_saved_functional_model(name, tmp_path):
 
 
 def test_every_op_has_a_rule():
-    forward = {name: spec for name, spec in SPECS.items() if not name.endswith("_grad")}
+    forward = {spec.public_name: spec for spec in SPECS.values() if "_grad" not in spec.name}
     assert forward.keys() == _masks._RULES.keys()
     for name, spec in forward.items():
         assert set(_masks._RULES[name][0].split()) <= {*spec.inputs, *spec.outputs}

@@ -6,6 +6,7 @@ import pytest
 
 from codegen.__main__ import generate, write
 from codegen.entry import YamlError
+from codegen.parse import read_ops
 
 FORWARD = """
 - op : fused_scale
@@ -94,10 +95,7 @@ def test_a_new_op_appears_everywhere(tmp_path):
             "forward : scale",
             "backward.yaml: .* forward: 'scale' is unknown",
         ),
-        ("  doc :", "  inplace : x, out\n  doc :", r"inplace: 'x' is not '\(input -> output\)'"),
-        ("  doc :", "  inplace : (bias -> out)\n  doc :", "inplace: 'bias' is unknown"),
-        ("  doc :", "  inplace : (x -> out)\n  doc :", "inplace: .* can have no backward op"),
-        ("  doc :", "  serves : scale\n  doc :", "fused_scale: serves: 'scale' is unknown"),
+        ("  doc :", "  pool : (x -> out)\n  doc :", "pool: needs an op whose name ends in"),
         ("0 : x, out, saved", "0 : x, out", "sharding.rows: must give every output .* lacks saved"),
         ("0 : x, out", "first : x, out", "sharding.rows: 'first' is no axis"),
         ("0 : x, out", "1 if flipped else 0 : x, out", "sharding.rows: 'flipped' is unknown"),
@@ -113,6 +111,32 @@ def test_a_new_op_appears_everywhere(tmp_path):
 def test_a_mistake_names_the_file_the_op_and_the_field(tmp_path, old, new, message):
     with pytest.raises(YamlError, match=message):
         generate_from(tmp_path, old, new)
+
+
+def step_with(folder, pool):
+    step = FORWARD.replace("  backward : fused_scale_grad", f"  pool : {pool}")
+    step = step.replace("  doc :", "    columns :\n      1 : x, out, saved\n  doc :")
+    (folder / "fused_ops.yaml").write_text(step.replace("fused_scale", "scale_step"))
+    (folder / "fused_backward.yaml").write_text("")
+    return read_ops(folder)
+
+
+def test_a_step_gets_a_pool_variant(tmp_path):
+    variant, step = step_with(tmp_path, "(x -> out)").values()
+    assert (variant.name, variant.public_name) == ("scale_pool_step", "scale_step")
+    assert [tensor.name for tensor in variant.inputs] == ["x", "bias", "state_indices"]
+    assert (variant.overwritten, step.overwritten) == ({0: 0}, {})
+    assert (variant.attrs, variant.kernel) == (step.attrs, step.kernel)
+    assert variant.splits == step.splits[1:]
+
+
+@pytest.mark.parametrize(
+    ("pool", "message"),
+    [("x, out", r"'x' is not '\(input -> output\)'"), ("(bias -> out)", "'bias' is unknown")],
+)
+def test_a_bad_pool_is_named(tmp_path, pool, message):
+    with pytest.raises(YamlError, match=f"scale_step: pool: {message}"):
+        step_with(tmp_path, pool)
 
 
 def test_writing_keeps_unchanged_files_and_drops_stale_ones(tmp_path):

@@ -75,15 +75,11 @@ Problem Describe(const Context& context, const FusedMamba3ScanGradArgs& args,
   return WithScan(context, DescribeBackward(args, outs), args.cu_seqlens, args.saved);
 }
 
-Problem Describe(const Context& context, const FusedMamba3PoolStepArgs& args,
-                 const FusedMamba3PoolStepOuts& outs) {
+Problem Describe(const Context& context, const FusedMamba3StepArgs& args,
+                 const FusedMamba3StepOuts& outs) {
   Problem problem = DescribeForward(args, outs);
   problem.pool = PoolIndices::From(context, args.state_indices, args.s.dim(0));
   return problem;
-}
-
-Problem Describe(const Context&, const FusedMamba3StepArgs& args, const FusedMamba3StepOuts& outs) {
-  return DescribeForward(args, outs);
 }
 
 Problem Describe(const Context&, const FusedMamba3StepGradArgs& args,

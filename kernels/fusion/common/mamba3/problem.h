@@ -99,16 +99,14 @@ struct Gate {
 
 Problem Describe(const Context&, const FusedMamba3ScanArgs&, const FusedMamba3ScanOuts&);
 Problem Describe(const Context&, const FusedMamba3ScanGradArgs&, const FusedMamba3ScanGradOuts&);
-Problem Describe(const Context&, const FusedMamba3PoolStepArgs&, const FusedMamba3PoolStepOuts&);
 Problem Describe(const Context&, const FusedMamba3StepArgs&, const FusedMamba3StepOuts&);
 Problem Describe(const Context&, const FusedMamba3StepGradArgs&, const FusedMamba3StepGradOuts&);
 
 }  // namespace seqfuse::mamba3
 
-// Defines the kernels of all five ops in the current namespace, each as `Run(context, problem)`.
+// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
 #define SEQFUSE_DEFINE_MAMBA3_KERNELS(Run)                                   \
   SEQFUSE_DEFINE_KERNEL(FusedMamba3Scan, Run, seqfuse::mamba3::Describe)     \
   SEQFUSE_DEFINE_KERNEL(FusedMamba3ScanGrad, Run, seqfuse::mamba3::Describe) \
-  SEQFUSE_DEFINE_KERNEL(FusedMamba3PoolStep, Run, seqfuse::mamba3::Describe) \
   SEQFUSE_DEFINE_KERNEL(FusedMamba3Step, Run, seqfuse::mamba3::Describe)     \
   SEQFUSE_DEFINE_KERNEL(FusedMamba3StepGrad, Run, seqfuse::mamba3::Describe)

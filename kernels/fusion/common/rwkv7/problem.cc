@@ -68,16 +68,11 @@ Problem Describe(const Context& context, const GeneralizedDeltaRuleGradArgs& arg
   return problem;
 }
 
-Problem Describe(const Context& context, const GeneralizedDeltaRulePoolStepArgs& args,
-                 const GeneralizedDeltaRulePoolStepOuts& outs) {
-  Problem problem = DescribeInputs(args, outs.y, args.state, args.state);
+Problem Describe(const Context& context, const GeneralizedDeltaRuleStepArgs& args,
+                 const GeneralizedDeltaRuleStepOuts& outs) {
+  Problem problem = DescribeInputs(args, outs.y, args.state, outs.new_state);
   problem.pool = PoolIndices::From(context, args.state_indices, args.state.dim(0));
   return problem;
-}
-
-Problem Describe(const Context&, const GeneralizedDeltaRuleStepArgs& args,
-                 const GeneralizedDeltaRuleStepOuts& outs) {
-  return DescribeInputs(args, outs.y, args.state, outs.new_state);
 }
 
 Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs& args,

@@ -120,8 +120,6 @@ struct Problem {
 Problem Describe(const Context&, const GeneralizedDeltaRuleArgs&, const GeneralizedDeltaRuleOuts&);
 Problem Describe(const Context&, const GeneralizedDeltaRuleGradArgs&,
                  const GeneralizedDeltaRuleGradOuts&);
-Problem Describe(const Context&, const GeneralizedDeltaRulePoolStepArgs&,
-                 const GeneralizedDeltaRulePoolStepOuts&);
 Problem Describe(const Context&, const GeneralizedDeltaRuleStepArgs&,
                  const GeneralizedDeltaRuleStepOuts&);
 Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs&,
@@ -129,10 +127,9 @@ Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs&,
 
 }  // namespace seqfuse::rwkv7
 
-// Defines the kernels of all five ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_DELTA_RULE_KERNELS(Run)                                       \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRule, Run, seqfuse::rwkv7::Describe)         \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleGrad, Run, seqfuse::rwkv7::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRulePoolStep, Run, seqfuse::rwkv7::Describe) \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStep, Run, seqfuse::rwkv7::Describe)     \
+// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
+#define SEQFUSE_DEFINE_DELTA_RULE_KERNELS(Run)                                   \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRule, Run, seqfuse::rwkv7::Describe)     \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleGrad, Run, seqfuse::rwkv7::Describe) \
+  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStep, Run, seqfuse::rwkv7::Describe) \
   SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStepGrad, Run, seqfuse::rwkv7::Describe)
