@@ -18,7 +18,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 # The generator runs whenever CMake configures, which a change to any of its inputs brings about.
 set(GENERATED ${PROJECT_BINARY_DIR}/codegen)
 file(GLOB_RECURSE generator_inputs CONFIGURE_DEPENDS yaml/*.yaml codegen/*.py codegen/*.j2)
-file(GLOB wrappers CONFIGURE_DEPENDS python/incubate/nn/functional/[a-z]*.py)
+file(GLOB wrappers CONFIGURE_DEPENDS python/_wrappers/[a-z]*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs} ${wrappers})
 execute_process(
   COMMAND ${Python_EXECUTABLE} -B -m codegen ${GENERATED}

@@ -96,7 +96,6 @@ setup(
     package_dir={"seqfuse": "python"},
     packages=[
         "seqfuse",
-        "seqfuse.incubate.nn.functional",  # its __init__.py is generated
         *(f"seqfuse.{name}" for name in find_packages("python", exclude=["*.functional"])),
     ],
     package_data={"seqfuse": ["py.typed", "*.pyi"]},

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 def generate(yaml_folder: Path) -> dict[str, str]:
     """The text of every generated file, by its path in the output folder."""
     ops = read_ops(yaml_folder)
-    wrappers = ROOT / "python" / emit.PACKAGES["paddle"]
+    wrappers = ROOT / "python" / "_wrappers"
     return {
         **emit.op_table(ops),
         **emit.paddle_adapter(ops),

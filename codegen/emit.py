@@ -80,8 +80,8 @@ def _return_type(op: Op) -> str:
 
 
 def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
-    """Each host's `functional` package. The wrappers are written once, and copied from Paddle's."""
-    files = {"python/_specs.py": _render("specs.py", ops=ops.values())}
+    """Each host's `functional` package. It has the host's bindings, and the wrappers over them."""
+    files = {"python/_runtime/specs.py": _render("specs.py", ops=ops.values())}
     functions = public_functions(_forward(ops), wrappers)
     for host, package in PACKAGES.items():
         files[f"python/{package}/__init__.py"] = _render("functional.py", functions=functions)
@@ -96,8 +96,8 @@ def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
             costly_inputs=costly_inputs,
             registrations=registrations,
         )
-        for path in wrapper_files(wrappers) if host != "paddle" else ():
-            notice = f"# A copy of {PACKAGES['paddle']}/{path.name}. Do not edit.\n"
+        for path in wrapper_files(wrappers):
+            notice = f"# Generated from python/_wrappers/{path.name}. Do not edit.\n"
             files[f"python/{package}/{path.name}"] = notice + path.read_text(encoding="utf-8")
     return files
 

@@ -14,7 +14,7 @@ class AttrType:
     cpp: str
     python: str
     schema: str  # in a torch.library schema
-    converter: str  # the function in seqfuse._attributes that checks a value
+    converter: str  # the function in python/_runtime/attributes.py that checks a value
 
 
 ATTR_TYPES = {

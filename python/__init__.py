@@ -7,10 +7,10 @@ The ops are in `seqfuse.incubate.nn.functional` for Paddle, and in `seqfuse.torc
 """
 
 from . import _core
-from ._conversion import convert, revert
 from ._fallback import force_fallback
-from ._libraries import library_folders as _library_folders
-from ._rnn_path import rnn_path
+from ._layers.conversion import convert, revert
+from ._runtime.libraries import library_folders as _library_folders
+from ._runtime.rnn_path import rnn_path
 from ._version import __version__
 
 __all__ = [

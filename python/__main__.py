@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import __version__, _core
 from ._adapters.frameworks import jax_adapter, paddle_adapter
-from ._frameworks import require
+from ._runtime.frameworks import require
 
 
 def _describe_paddle() -> Iterator[tuple[str, str]]:

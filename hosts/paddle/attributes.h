@@ -10,7 +10,7 @@
 
 namespace seqfuse::python {
 
-// These return false for a value that python/_attributes.py has to convert, or to refuse.
+// These return false for a value that python/_runtime/attributes.py has to convert, or to refuse.
 inline bool Convert(PyObject* from, bool& to) {
   if (!IsExactly(from, PyBool_Type)) return false;
   to = from == &_Py_TrueStruct;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .._frameworks import require
+from .._runtime.frameworks import require
 from .adapter import Adapter
 
 _PACKAGE = Path(__file__).resolve().parent.parent

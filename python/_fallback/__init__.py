@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._spec import Meta, Spec
+from .._runtime.spec import Meta, Spec
 from .arrays import Arrays, Tensor
 from .call import Call
 from .sequences import on_pools

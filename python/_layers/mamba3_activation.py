@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import _attributes as attributes
+from .._runtime import attributes
 from .toolkit import Tensor, Toolkit
 
 NAMES = ("softplus", "heavy_tail")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import _attributes as attributes
+from .._runtime import attributes
 
 Tensor = Any  # the framework's
 Weights = Mapping[str, Tensor]  # the fused op's keyword arguments for one layer and direction

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _attributes as attributes
+from .._runtime import attributes
 from .toolkit import (
     Constant,
     Factory,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _attributes as attributes
+from .._runtime import attributes
 
 Tensor = Any  # the framework's
 

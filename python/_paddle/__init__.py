@@ -1,5 +1,5 @@
 """The Paddle host's runtime."""
 
-from .._frameworks import require
+from .._runtime.frameworks import require
 
 require("paddle")

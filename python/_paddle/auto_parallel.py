@@ -1,4 +1,4 @@
-"""Paddle 3's distributed tensors, as `_mesh.py` needs them.
+"""Paddle 3's distributed tensors, as `_runtime/mesh.py` needs them.
 
 The SPMD hook of Paddle's custom ops pairs rules with the wrong inputs once an optional one is
 absent, so the rules are applied here instead.
@@ -12,7 +12,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel import api
 
-from .._mesh import Engine
+from .._runtime.mesh import Engine
 
 
 def _to_local(x: Any, mesh: Any, placements: list[Any]) -> Any:

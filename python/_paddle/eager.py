@@ -10,7 +10,7 @@ import paddle
 from paddle.base import core
 
 from .. import _core, _fallback
-from .._spec import Spec
+from .._runtime.spec import Spec
 from . import gpu_check, registry
 
 run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op

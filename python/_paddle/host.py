@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import paddle
 from paddle.base import core
 
-from .._precision import precision_for
+from .._runtime.precision import precision_for
 
 Tensor: TypeAlias = paddle.Tensor
 TENSOR_TYPES = (
@@ -31,7 +31,7 @@ _PACKAGE = Path(__file__).parent.parent
 core.eval_frame_skip_file_prefix(
     tuple(
         str(_PACKAGE / part)
-        for part in ("_paddle", "_fallback", "_attributes.py", "_spec.py", "incubate/nn/functional")
+        for part in ("_paddle", "_fallback", "_runtime", "incubate/nn/functional")
     )
 )
 

@@ -11,10 +11,11 @@ from paddle.base import core
 from paddle.base.framework import in_dygraph_mode, in_pir_mode
 from paddle.base.layer_helper import LayerHelper
 
-from .. import _core, _fallback, _mesh
-from .._attributes import has_no_memory, needs_no_grad
-from .._spec import Meta
-from .._specs import SPECS
+from .. import _core, _fallback
+from .._runtime import mesh
+from .._runtime.attributes import has_no_memory, needs_no_grad
+from .._runtime.spec import Meta
+from .._runtime.specs import SPECS
 from . import eager, gpu_check, places
 from .arrays import PaddleArrays, device_of
 from .host import (
@@ -70,7 +71,7 @@ class Op:
                 raise NotImplementedError(f"{self._name}: distributed tensors need Paddle 3")
             from .auto_parallel import ENGINE
 
-            return _mesh.run(
+            return mesh.run(
                 ENGINE, self._spec, self.call, inputs, attrs, self._infer(inputs, attrs)
             )
         if dynamic:

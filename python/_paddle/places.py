@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from .._spec import Spec
+from .._runtime.spec import Spec
 from .host import Tensor, expects_backward
 
 

@@ -10,7 +10,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.nn.layer.rnn import RNNBase
 
-from .._conversion import Framework, Rule
+from .._layers.conversion import Framework, Rule
 from .._layers.rnn_stack import WEIGHTS
 from ..incubate import nn
 from . import eager

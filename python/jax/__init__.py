@@ -1,6 +1,6 @@
 """SeqFuse for JAX. The functions are here, and in `seqfuse.jax.functional`."""
 
-from .._frameworks import require
+from .._runtime.frameworks import require
 
 require("jax")
 

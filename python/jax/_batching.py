@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _sharding
-from .._spec import Spec
+from .._runtime import sharding
+from .._runtime.spec import Spec
 from . import _kernel
 from ._kernel import Tensors
 
@@ -28,7 +28,7 @@ def run(
         for x, each in zip(inputs, mapped, strict=True)
     ]
     input_shapes, shapes = _kernel.shapes_of(spec, singles, attrs)
-    for cut in _sharding.cuts(spec, input_shapes, shapes, attrs):
+    for cut in sharding.cuts(spec, input_shapes, shapes, attrs):
         lacking = [each for each, axis in zip(mapped, cut.inputs, strict=True) if axis is None]
         lacking += [
             shape is not None

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from .._precision import precision_for
+from .._runtime.precision import precision_for
 
 Tensor: TypeAlias = jax.Array
 

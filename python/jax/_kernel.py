@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _core, _shapes
+from .. import _core
 from .._adapters.frameworks import jax_adapter
-from .._spec import Meta, Spec
+from .._runtime import shapes
+from .._runtime.spec import Meta, Spec
 
 Tensors = tuple[Any, ...]  # None stands for an absent one
 
@@ -28,7 +29,7 @@ def _register_targets() -> ctypes.CDLL:
 
 def infer(spec: Spec, inputs: Sequence[Any], attrs: Sequence[Any]) -> list[Meta | None]:
     metas = [None if x is None else (x.shape, x.dtype.name) for x in inputs]
-    return _shapes.infer(_core.find_op(spec.name), metas, attrs)
+    return shapes.infer(_core.find_op(spec.name), metas, attrs)
 
 
 def shapes_of(

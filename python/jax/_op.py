@@ -12,7 +12,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from .. import _fallback
-from .._specs import SPECS
+from .._runtime.specs import SPECS
 from . import _batching, _host, _kernel, _partitioning
 from ._arrays import JaxArrays
 from ._kernel import Tensors

@@ -9,8 +9,8 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .. import _sharding
-from .._spec import Spec
+from .._runtime import sharding
+from .._runtime.spec import Spec
 from . import _kernel
 from ._kernel import Tensors
 
@@ -38,8 +38,8 @@ class _Plan:
             ]
             for each in given
         ]
-        options = _sharding.cuts(spec, shapes, outputs, attrs)
-        chosen = _sharding.choose(spec, options, [mesh.shape[name] for name in names], sharded)
+        options = sharding.cuts(spec, shapes, outputs, attrs)
+        chosen = sharding.choose(spec, options, [mesh.shape[name] for name in names], sharded)
         cuts = {name: cut for name, cut in zip(names, chosen, strict=True) if cut}
 
         def specs(side: str, shapes: Sequence[Any]) -> Tensors:
@@ -122,13 +122,13 @@ def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
 
     partitioned: Any = custom_partitioning(lambda inputs: _kernel.run(spec, attrs, inputs))
     shapes, outputs = _kernel.shapes_of(spec, inputs, attrs)
-    rule, options = _rule(_sharding.cuts(spec, shapes, outputs, attrs), shapes, outputs)
+    rule, options = _rule(sharding.cuts(spec, shapes, outputs, attrs), shapes, outputs)
     partitioned.def_partition(partition, sharding_rule=rule, **options)
     return partitioned(inputs)  # type: ignore[no-any-return]
 
 
 def _rule(
-    cuts: list[_sharding.Cut], inputs: list[Any], outputs: list[Any]
+    cuts: list[sharding.Cut], inputs: list[Any], outputs: list[Any]
 ) -> tuple[str, dict[str, Any]]:
     """Shardy's rule. An axis that is a multiple of its dimension's pieces has a second factor."""
     sizes: dict[str, int] = {}

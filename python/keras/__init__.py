@@ -1,6 +1,6 @@
 """SeqFuse for Keras 3. The functions are here, and in `seqfuse.keras.functional`."""
 
-from .._frameworks import require
+from .._runtime.frameworks import require
 
 require("keras")
 

@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from .._spec import Spec
+from .._runtime.spec import Spec
 from ._host import Tensor
 
 Tensors = dict[str, Tensor]  # by name, without the absent ones

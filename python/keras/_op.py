@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from .. import _core, _fallback
-from .._spec import Meta
-from .._specs import SPECS
+from .._runtime.spec import Meta
+from .._runtime.specs import SPECS
 from ._arrays import KerasArrays
 from ._host import Tensor, dtype_name, is_tensor
 from ._masks import Padding, Run, Tensors

@@ -1,6 +1,6 @@
 """SeqFuse for PyTorch. Importing this registers the ops as `torch.ops.seqfuse`."""
 
-from .._frameworks import require
+from .._runtime.frameworks import require
 
 require("torch")
 

@@ -1,10 +1,10 @@
-"""PyTorch's DTensor, as `_mesh.py` needs it."""
+"""PyTorch's DTensor, as `_runtime/mesh.py` needs it."""
 
 from __future__ import annotations
 
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from .._mesh import Engine
+from .._runtime.mesh import Engine
 
 ENGINE = Engine(
     Shard,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from .._specs import SPECS
+from .._runtime.specs import SPECS
 from . import functional  # noqa: F401  (it registers the ops)
 
 _Shapes = Mapping[str, Sequence[int]]  # of the inputs that are given

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from .._precision import precision_for
+from .._runtime.precision import precision_for
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

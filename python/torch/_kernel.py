@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import _core, _shapes
-from .._attributes import has_no_memory
-from .._spec import Meta
-from .._specs import SPECS
+from .. import _core
+from .._runtime import shapes
+from .._runtime.attributes import has_no_memory
+from .._runtime.spec import Meta
+from .._runtime.specs import SPECS
 from ._host import is_tracing
 
 Tensors = Sequence[torch.Tensor | None]
@@ -57,7 +58,7 @@ def _extent(tensor: torch.Tensor) -> int:
 
 
 def metas(op: _core.Op, inputs: Tensors, attrs: Sequence[Any]) -> list[Meta | None]:
-    return _shapes.infer(
+    return shapes.infer(
         op, [None if x is None else (_shape(x), dtype_name(x)) for x in inputs], attrs
     )
 

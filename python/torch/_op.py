@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 
-from .. import _core, _fallback, _mesh
-from .._attributes import needs_no_grad, wrong_type
-from .._spec import Gradient, Meta
-from .._specs import SPECS
+from .. import _core, _fallback
+from .._runtime import mesh
+from .._runtime.attributes import needs_no_grad, wrong_type
+from .._runtime.spec import Gradient, Meta
+from .._runtime.specs import SPECS
 from . import _host, _kernel
 from ._arrays import TorchArrays
 from ._kernel import Tensors
@@ -106,7 +107,7 @@ class Op:
         if not plain and any(hasattr(tensor, "device_mesh") for tensor in inputs):
             from ._dtensor import ENGINE
 
-            return _mesh.run(ENGINE, spec, self.call, inputs, attrs, self._metas(inputs, attrs))
+            return mesh.run(ENGINE, spec, self.call, inputs, attrs, self._metas(inputs, attrs))
         device, direct = self._device(inputs), plain and not _is_intercepted()
         if "_grad" not in spec.name:
             cause = self._beyond_the_kernels(inputs, needs_grad, direct)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from .._conversion import Framework, Rule
+from .._layers.conversion import Framework, Rule
 from . import nn
 
 _CHECKS = ("check_input", "check_hidden_size", "check_forward_args", "permute_hidden")

@@ -10,7 +10,7 @@ keras = runners.require_host("keras")
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask  # noqa: E402
 
 import seqfuse.keras as F  # noqa: E402
-from seqfuse._specs import SPECS  # noqa: E402
+from seqfuse._runtime.specs import SPECS  # noqa: E402
 from seqfuse.keras import _masks  # noqa: E402
 
 ops, layers = keras.ops, keras.layers

@@ -28,7 +28,7 @@ PIP_INSTALL = ("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--n
 GENERATED_AND_DATA_FILES = (
     "py.typed",
     "_core.pyi",
-    "_specs.py",
+    "_runtime/specs.py",
     "jax/adapter/hosts/xla/handler.cc",
     "keras/functional",
 )

@@ -116,7 +116,7 @@ def _has_other_weights(layer: RecordsActivation) -> bool:
 
     `functional_call` only lends the layer some, and FSDP's views are no `Parameter`.
     """
-    pairs = {
+    pairs: dict[str, Any] = {
         key: (new, old)
         for key, new in layer._parameters.items()
         if new is not (old := layer._known.get(key))

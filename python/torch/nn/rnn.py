@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._attributes import cannot_capture, wrong_type
 from ..._layers.rnn_stack import WEIGHTS, Framework, Stack, additions, split_states
 from ..._layers.stand_in import StandIn
+from ..._runtime.attributes import cannot_capture, wrong_type
 from .. import _host, functional
 from . import _drop_in, _packed
 from ._script import ScriptedGRU, ScriptedLSTM, reordered

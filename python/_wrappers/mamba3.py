@@ -1,4 +1,4 @@
-"""The public forms of Mamba-3's scan and step. Every host shares this source."""
+"""The public forms of Mamba-3's scan and step."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ._spec import Axis, Spec
+from .spec import Axis, Spec
 
 Shape = Sequence[int]
 

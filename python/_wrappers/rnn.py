@@ -1,4 +1,4 @@
-"""The public forms of the LSTM and GRU ops. Every host shares this source."""
+"""The public forms of the LSTM and GRU ops."""
 
 from __future__ import annotations
 

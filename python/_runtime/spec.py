@@ -1,12 +1,12 @@
-"""The records in `_specs.py`, which is generated from the YAML. codegen/spec.py explains them."""
+"""The records in `specs.py`, which is generated from the YAML. codegen/spec.py explains them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ._attributes import wrong_type
-from ._precision import TF32_SWITCHES
+from .attributes import wrong_type
+from .precision import TF32_SWITCHES
 
 Meta = tuple[Sequence[Any], str]  # a shape and a dtype's name
 

@@ -12,14 +12,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ._attributes import wrong_type
-from ._layers.stand_in import StandIn, original_of
+from .._runtime.attributes import wrong_type
+from .stand_in import StandIn, original_of
 
 _Model = TypeVar("_Model")
 _log = logging.getLogger("seqfuse")
 _RULES = {
-    "torch.nn.modules.module.Module": ".torch._rules",
-    "paddle.nn.layer.layers.Layer": "._paddle.rules",
+    "torch.nn.modules.module.Module": "..torch._rules",
+    "paddle.nn.layer.layers.Layer": ".._paddle.rules",
 }
 
 

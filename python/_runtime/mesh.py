@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from . import _sharding
-from ._spec import Meta, Spec
+from . import sharding
+from .spec import Meta, Spec
 
 Tensor = Any
 
@@ -49,8 +49,8 @@ def run(
         None if own is None else [engine.axis_of(placement) for placement in x.placements]
         for x, own in zip(inputs, meshes, strict=True)
     ]
-    options = _sharding.cuts(spec, shapes, [meta and meta[0] for meta in metas], attrs)
-    chosen = _sharding.choose(spec, options, mesh.shape, sharded)
+    options = sharding.cuts(spec, shapes, [meta and meta[0] for meta in metas], attrs)
+    chosen = sharding.choose(spec, options, mesh.shape, sharded)
 
     def placements(side: str, index: int, otherwise: Callable[[], Any]) -> list[Any]:
         axes = [cut and getattr(cut, side)[index] for cut in chosen]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqfuse import _rope_config
-from seqfuse._rope_config import positive
+from seqfuse._wrappers import _rope_config
+from seqfuse._wrappers._rope_config import positive
 
 from ._ops import attributes
 

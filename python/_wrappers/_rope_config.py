@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from . import _attributes as attributes
+from .._runtime import attributes
 from . import _rope_models as models
 
 OP = "rope_frequencies"
@@ -216,8 +216,9 @@ def _check_ignored(
 
 def _check_latent_width(keys: Settings, factor: float, path: str) -> None:
     """With latent attention, a config may state twice how many channels turn."""
-    width = keys["qk_rope_head_dim"]
-    if (left := int(keys.get("head_dim", width) * factor)) != width:
+    width = attributes.as_int(OP, f"{path}['qk_rope_head_dim']", keys["qk_rope_head_dim"])
+    left = int(positive(f"{path}['head_dim']", keys.get("head_dim", width)) * factor)
+    if left != width:
         raise ValueError(
             f"{OP}: the 'head_dim' and 'partial_rotary_factor' of {path} leave {left} channels, "
             f"but its 'qk_rope_head_dim' is {width}; make them agree"

@@ -1,4 +1,4 @@
-"""The public forms of the rotary ops. Every host shares this source."""
+"""The public forms of the rotary ops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The public forms of the RWKV-7 ops. Every host shares this source."""
+"""The public forms of the RWKV-7 ops."""
 
 from __future__ import annotations
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from . import _core
-from ._spec import Meta
+from .. import _core
+from .spec import Meta
 
 
 def infer(op: _core.Op, inputs: Sequence[Meta | None], attrs: Sequence[Any]) -> list[Meta | None]:

@@ -1,0 +1,1 @@
+"""What all hosts share at run time: the ops' specs, argument checks, shapes and sharding."""
