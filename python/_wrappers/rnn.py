@@ -9,17 +9,12 @@ from ._ops import Tensor, host, wrapper
 # after each call, so autocast makes it float32: an LSTM's c, and a GRU's h.
 
 
-def _gru_dtypes(x: Tensor, h: Tensor | None) -> tuple[bool]:
-    """The op's `float32_h`."""
-    return (host.autocasts(x) if h is None else not host.is_half(h),)
+class Packing(tuple[int, ...]):
+    """The ops' `packing`. The PyTorch layers pass it in the place of `sequence_length`."""
 
 
-def _lstm_dtypes(x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[bool, bool]:
-    """The op's `float32_h` and `float32_c`."""
-    return (
-        h is not None and not host.is_half(h),
-        host.autocasts(x) or (c is not None and not host.is_half(c)),
-    )
+def _lengths_and_packing(given: Tensor | None) -> tuple[Tensor | None, tuple[int, ...]]:
+    return (None, given) if isinstance(given, Packing) else (given, ())
 
 
 @wrapper
@@ -40,8 +35,10 @@ def fused_gru(
     tensors = host.autocast(x), weight_ih, weight_hh, bias_ih, bias_hh, initial_h
     precision = host.default_precision("rnn") if precision is None else precision
     save = host.expects_backward(tensors) if save is None else save
-    options = reverse, time_major, precision, save
-    return _ops.fused_gru(*tensors, sequence_length, *options, (), *_gru_dtypes(x, initial_h))
+    lengths, packing = _lengths_and_packing(sequence_length)
+    float32_h = host.autocasts(x) if initial_h is None else not host.is_half(initial_h)
+    options = reverse, time_major, precision, save, packing, float32_h
+    return _ops.fused_gru(*tensors, lengths, *options)
 
 
 @wrapper
@@ -65,7 +62,8 @@ def fused_lstm(
     tensors = host.autocast(x), weight_ih, weight_hh, bias_ih, bias_hh, initial_h, initial_c
     precision = host.default_precision("rnn") if precision is None else precision
     save = host.expects_backward([*tensors, weight_ho]) if save is None else save
-    options = reverse, time_major, precision, return_cells, save
-    return _ops.fused_lstm(
-        *tensors, sequence_length, weight_ho, *options, (), *_lstm_dtypes(x, initial_h, initial_c)
-    )
+    lengths, packing = _lengths_and_packing(sequence_length)
+    float32_h = initial_h is not None and not host.is_half(initial_h)
+    float32_c = host.autocasts(x) or (initial_c is not None and not host.is_half(initial_c))
+    options = reverse, time_major, precision, return_cells, save, packing, float32_h, float32_c
+    return _ops.fused_lstm(*tensors, lengths, weight_ho, *options)

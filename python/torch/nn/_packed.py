@@ -1,44 +1,41 @@
-"""Runs the LSTM and GRU ops on a PackedSequence's tokens as they lie, with no padding."""
+"""A PackedSequence, as the LSTM and GRU ops take it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from .. import _host
-from ..functional import _ops
-from ..functional.rnn import _gru_dtypes, _lstm_dtypes
+from ..functional.rnn import Packing
 
 
-class PackedOps:
-    """Stands in for `functional`. Tokens are `[tokens, 1, size]`, and states are sorted."""
+def check(layer: str, packed: PackedSequence, input_size: int, states: list[Tensor]) -> None:
+    sizes = packed.batch_sizes
+    if not len(sizes) or sizes[-1] < 1 or (sizes.diff() > 0).any():
+        raise ValueError(
+            f"{layer}: a PackedSequence's batch_sizes must be positive and never rise, "
+            f"but are {sizes}"
+        )
+    wanted = [int(sizes.sum()), input_size]
+    if list(packed.data.shape) != wanted:
+        raise ValueError(
+            f"{layer}: a PackedSequence's data must be [sum(batch_sizes), input_size] = "
+            f"{wanted}, but its shape is {list(packed.data.shape)}"
+        )
+    for state in states:
+        if state.dim() != 3 or state.shape[1] != sizes[0]:
+            raise ValueError(
+                f"{layer}: an initial state must be [num_layers * directions, batch_size "
+                f"= {int(sizes[0])}, size], but its shape is {list(state.shape)}"
+            )
 
-    def __init__(self, batch_sizes: Tensor) -> None:
-        sizes, steps = batch_sizes.unique_consecutive(return_counts=True)
-        self._packing = torch.stack([steps, sizes], 1).flatten().tolist()
 
-    def fused_gru(self, x: Tensor, **options: Any) -> Sequence[Any]:
-        (options["float32_h"],) = _gru_dtypes(x, options.get("initial_h"))
-        return self._run(_ops.fused_gru, x, options)
-
-    def fused_lstm(self, x: Tensor, **options: Any) -> Sequence[Any]:
-        states = options.get("initial_h"), options.get("initial_c")
-        options["float32_h"], options["float32_c"] = _lstm_dtypes(x, *states)
-        return self._run(_ops.fused_lstm, x, options)
-
-    def _run(
-        self, op: Callable[..., Sequence[Any]], x: Tensor, options: dict[str, Any]
-    ) -> Sequence[Any]:
-        tensors = [value for value in (x, *options.values()) if isinstance(value, Tensor)]
-        options["save"] = _host.expects_backward(tensors)
-        options["precision"] = options["precision"] or _host.default_precision("rnn")
-        return op(_host.autocast(x), **options, packing=self._packing)
+def packing(batch_sizes: Tensor) -> Packing:
+    sizes, steps = batch_sizes.unique_consecutive(return_counts=True)
+    return Packing(torch.stack([steps, sizes], 1).flatten().tolist())
 
 
 def padded_cells(cells: Tensor, batch_sizes: Tensor) -> Tensor:
     """From `[tokens, layers, 1, size]` to `[seq_len, layers, batch_size, size]`."""
-    packed = torch.nn.utils.rnn.PackedSequence(cells.squeeze(2), batch_sizes)
-    return torch.nn.utils.rnn.pad_packed_sequence(packed)[0].transpose(1, 2)
+    packed = PackedSequence(cells.squeeze(2), batch_sizes)
+    return pad_packed_sequence(packed)[0].transpose(1, 2)

@@ -146,7 +146,7 @@ class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
         ]
 
     def _run_padded(
-        self, x: Tensor, states: list[Tensor], lengths: Tensor | None, time_major: bool
+        self, x: Tensor, states: list[Tensor], lengths: Any, time_major: bool
     ) -> tuple[Tensor, list[Tensor], Any]:
         if isinstance(lengths, Tensor) and lengths.device != x.device:
             if _host.is_capturing(x):
@@ -155,39 +155,14 @@ class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
         stack = self._settings(time_major)
         return stack.run(_TORCH, self._weights(), x, states, lengths, self.training)
 
-    def _check_packed(self, packed: PackedSequence, states: list[Tensor]) -> None:
-        sizes = packed.batch_sizes
-        if not len(sizes) or sizes[-1] < 1 or (sizes.diff() > 0).any():
-            raise ValueError(
-                f"{self._kind}: a PackedSequence's batch_sizes must be positive and never rise, "
-                f"but are {sizes}"
-            )
-        wanted = [int(sizes.sum()), self.input_size]
-        if list(packed.data.shape) != wanted:
-            raise ValueError(
-                f"{self._kind}: a PackedSequence's data must be [sum(batch_sizes), input_size] = "
-                f"{wanted}, but its shape is {list(packed.data.shape)}"
-            )
-        for state in states:
-            if state.dim() != 3 or state.shape[1] != sizes[0]:
-                raise ValueError(
-                    f"{self._kind}: an initial state must be [num_layers * directions, batch_size "
-                    f"= {int(sizes[0])}, size], but its shape is {list(state.shape)}"
-                )
-
     def _run_packed(
         self, packed: PackedSequence, states: list[Tensor]
     ) -> tuple[Any, list[Tensor], Any]:
-        self._check_packed(packed, states)
+        """The ops take the tokens as they lie, as one row, and the states in sorted order."""
+        _packed.check(self._kind, packed, self.input_size, states)
         data, sizes, to_sorted, to_original = packed
-        y, finals, cells = self._settings(time_major=True).run(
-            _TORCH._replace(functional=_packed.PackedOps(sizes)),
-            self._weights(),
-            data.unsqueeze(1),
-            [reordered(state, to_sorted) for state in states],
-            None,
-            self.training,
-        )
+        states = [reordered(state, to_sorted) for state in states]
+        y, finals, cells = self._run_padded(data.unsqueeze(1), states, _packed.packing(sizes), True)
         return (
             packed._replace(data=y.squeeze(1)),
             [reordered(state, to_original) for state in finals],
