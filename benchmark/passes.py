@@ -12,6 +12,12 @@ from .row import Run
 Function = Callable[..., Sequence[Tensor]]
 
 
+def randn(*shape: int, wide: bool = False) -> Tensor:
+    """In bfloat16. Wide values are exact in that type too, to which a peer may round them."""
+    values = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    return values.float() if wide else values
+
+
 def seeds_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs' gradients, which are the same for every contender."""
     torch.manual_seed(1)

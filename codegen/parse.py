@@ -9,14 +9,7 @@ from .entry import Entry, read_entries
 from .sharding import read_splits
 from .spec import ATTR_TYPES, Gradient, Input, Op, Output, Source, camel_case
 
-_SHARED = (
-    "args",
-    "output",
-    "optional",
-    "infer_meta.func",
-    "kernel.func",
-    "kernel.data_type",
-)
+_SHARED = ("args", "output", "optional", "infer_meta.func", "kernel.func", "kernel.data_type")
 FORWARD_FIELDS = (
     "op",
     *_SHARED,

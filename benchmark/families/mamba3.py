@@ -14,7 +14,7 @@ from torch import Tensor
 from seqfuse.torch import functional as F
 
 from .. import mamba_peer
-from ..passes import run_of, seeds_for
+from ..passes import randn, run_of, seeds_for
 from ..row import OURS, Row, Run
 
 TITLE = "Mamba-3"
@@ -30,21 +30,15 @@ ANGLES = 32
 _PEER_CHUNK = 16  # its fastest for bwd_dtrap_ddt
 
 
-def _random(*shape: int, wide: bool = False) -> Tensor:
-    """Wide values are exact in bfloat16 too, to which the peer rounds the angles."""
-    values = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-    return values.float() if wide else values
-
-
 def inputs_for(shape: _Shape) -> list[Tensor]:
     batch_size, seq_len, heads, _, key_dim = shape
-    q, k = (_random(batch_size, seq_len, 1, key_dim) for _ in range(2))
-    rate, dt, trap = (_random(batch_size, heads, seq_len, wide=i < 2) for i in range(3))
+    q, k = (randn(batch_size, seq_len, 1, key_dim) for _ in range(2))
+    rate, dt, trap = (randn(batch_size, heads, seq_len, wide=i < 2) for i in range(3))
     dt = torch.nn.functional.softplus(dt - 4)
     adt = -dt * torch.nn.functional.softplus(rate)
-    biases = [_random(heads, key_dim, wide=True) for _ in range(2)]
-    angles, d = _random(*shape[:3], ANGLES, wide=True), _random(heads, wide=True)
-    return [q, k, _random(*shape[:4]), adt, dt, trap, *biases, angles, d, _random(*shape[:4])]
+    biases = [randn(heads, key_dim, wide=True) for _ in range(2)]
+    angles, d = randn(*shape[:3], ANGLES, wide=True), randn(heads, wide=True)
+    return [q, k, randn(*shape[:4]), adt, dt, trap, *biases, angles, d, randn(*shape[:4])]
 
 
 def scan_of(name: str, shape: _Shape, direction: str, bounds: Tensor | None = None) -> Run:
@@ -77,7 +71,7 @@ def _step(name: str, in_place: bool) -> Run:
     batch_size, _, heads, value_dim, key_dim = STEP_SHAPE
     inputs = mamba_peer.step_inputs(inputs_for(STEP_SHAPE))
     widths = [(ANGLES,), (value_dim, key_dim), (key_dim,), (value_dim,)]
-    state = [_random(batch_size, heads, *width, wide=True) for width in widths]
+    state = [randn(batch_size, heads, *width, wide=True) for width in widths]
     rows = torch.arange(batch_size, device="cuda") if in_place else None
     if name == OURS:
         step = partial(F.fused_mamba3_step, *inputs, state=state, state_indices=rows)
@@ -92,7 +86,7 @@ def _step(name: str, in_place: bool) -> Run:
 
 
 def _trapezoid_inputs() -> list[Tensor]:
-    return [_random(*TRAPEZOID_SHAPE, wide=index > 0) for index in range(4)]
+    return [randn(*TRAPEZOID_SHAPE, wide=index > 0) for index in range(4)]
 
 
 def _trapezoid(name: str) -> Run:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seqfuse.torch import functional as F
 
-from ..passes import Function, compiled, run_of, seeds_for
+from ..passes import Function, compiled, randn, run_of, seeds_for
 from ..row import OURS, Row, Run
 
 TITLE = "RWKV-7"
@@ -26,13 +26,9 @@ STEP_SHAPE: _Shape = (128, 1, 64, 64)
 SAMPLE = (slice(1), slice(None), slice(2))  # the heads that are also run in float64
 
 
-def _random(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
 def tokens_for(shape: _Shape) -> list[Tensor]:
     """r, log d, k, v, a and b."""
-    r, logits, k, v, direction, rate = (_random(*shape) for _ in range(6))
+    r, logits, k, v, direction, rate = (randn(*shape) for _ in range(6))
     unit = torch.nn.functional.normalize(direction, dim=-1)
     return [r, -math.exp(-0.5) * (2 * logits - 2).sigmoid(), k, v, -unit, unit * rate.sigmoid()]
 
@@ -80,7 +76,7 @@ def exact_scan(
 
 def _step(name: str, in_place: bool) -> Run:
     batch_size, _, heads, dim = STEP_SHAPE
-    tokens, state = tokens_for(STEP_SHAPE), _random(batch_size, heads, dim, dim).float()
+    tokens, state = tokens_for(STEP_SHAPE), randn(batch_size, heads, dim, dim).float()
     if name == OURS:
         rows = torch.arange(batch_size, device="cuda") if in_place else None
         step: Function = partial(F.generalized_delta_rule_step, decay="log", state_indices=rows)
@@ -122,8 +118,8 @@ def _shift(x: Tensor, *mus: Tensor) -> Sequence[Tensor]:
 def _around(
     make: Callable[[], Function], shape: Sequence[int], counts: tuple[int, int], direction: str
 ) -> Run:
-    tokens = [_random(*shape) for _ in range(counts[0])]
-    return run_of(make(), [*tokens, *(_random(*shape[2:]) for _ in range(counts[1]))], direction)
+    tokens = [randn(*shape) for _ in range(counts[0])]
+    return run_of(make(), [*tokens, *(randn(*shape[2:]) for _ in range(counts[1]))], direction)
 
 
 def _rows_around() -> Iterator[Row]:

@@ -69,11 +69,8 @@ class Call:
 
         def problem(values: NDArray[Any]) -> str | None:
             bad = values[(values < least) | (values >= int(end))]
-            return (
-                f"{rule.format(end=int(end), last=int(end) - 1)}, but has {bad[0]}"
-                if bad.size
-                else None
-            )
+            wanted = rule.format(end=int(end), last=int(end) - 1)
+            return f"{wanted}, but has {bad[0]}" if bad.size else None
 
         self.check(indices, problem)
         end = end if isinstance(end, int) else self.xp.cast(end, self.xp.dtype(indices))

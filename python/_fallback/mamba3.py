@@ -88,12 +88,8 @@ def fused_mamba3_scan(
 
     def by_head(x: Tensor) -> Tensor:
         rows, groups, _ = xp.shape(x)
-        return call.reshape(
-            ops.broadcast_to(x[:, :, None], [rows, groups, heads // groups, key_dim]),
-            rows,
-            heads,
-            key_dim,
-        )
+        repeated = ops.broadcast_to(x[:, :, None], [rows, groups, heads // groups, key_dim])
+        return call.reshape(repeated, rows, heads, key_dim)
 
     gated, rows = z is not None, rows_of(call, v, cu_seqlens)
     widths = [angles.shape[-1]], [v.shape[-1], key_dim], [key_dim], [v.shape[-1]]

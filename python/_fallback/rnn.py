@@ -115,10 +115,8 @@ def fused_gru(
     call: Call, weight_hh: Tensor, bias_hh: Tensor, initial_h: Tensor, **layer: Any
 ) -> Tensors:
     def step(state: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
-        given, recurrent = (
-            _gates(token[0], 3),
-            _gates(_linear(call, state[0], weight_hh, bias_hh), 3),
-        )
+        given = _gates(token[0], 3)
+        recurrent = _gates(_linear(call, state[0], weight_hh, bias_hh), 3)
         r, z = [call.xp.sigmoid(given[gate] + recurrent[gate]) for gate in range(2)]
         h = z * state[0] + (1 - z) * call.xp.ops.tanh(given[2] + r * recurrent[2])
         return (h,), (h,)

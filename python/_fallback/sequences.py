@@ -21,12 +21,9 @@ class Packing:
                 return f"cu_seqlens must start at 0, but starts at {bounds[0]}"
             if bounds[-1] != int(seq_len):
                 return f"cu_seqlens must end at seq_len = {int(seq_len)}, but ends at {bounds[-1]}"
-            falls = np.flatnonzero(bounds[1:] < bounds[:-1]) + 1
-            return (
-                f"cu_seqlens must not decrease, but falls at index {falls[0]}"
-                if falls.size
-                else None
-            )
+            if (falls := np.flatnonzero(bounds[1:] < bounds[:-1])).size:
+                return f"cu_seqlens must not decrease, but falls at index {falls[0] + 1}"
+            return None
 
         xp = call.xp
         call.check(cu_seqlens, problem)

@@ -103,11 +103,8 @@ class Stack(NamedTuple):
             "precision": self.precision,
             "save": save,
         }
-        op = (
-            framework.functional.fused_gru
-            if self.name == "GRU"
-            else framework.functional.fused_lstm
-        )
+        functional = framework.functional
+        op = functional.fused_gru if self.name == "GRU" else functional.fused_lstm
         if self.name == "LSTM_fullc":
             options["return_cells"] = True
 

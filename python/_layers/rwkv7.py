@@ -209,10 +209,8 @@ class ChannelMix:
         super().__init__()
         name = "RWKV7ChannelMix"
         check_sizes(name, hidden_size=hidden_size, intermediate_size=intermediate_size)
-        depth, inner = (
-            _check_depth(name, layer_id, num_layers),
-            intermediate_size or 4 * hidden_size,
-        )
+        depth = _check_depth(name, layer_id, num_layers)
+        inner = intermediate_size or 4 * hidden_size
         factory = self._kit.factory(name, device, dtype)
         self.hidden_size, self.intermediate_size = hidden_size, inner
         factory.add(self, x_k=_shift(hidden_size, (1 - layer_id / depth) ** 4))

@@ -46,9 +46,8 @@ class Op:
         self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
         self._spec = spec = SPECS[name]
-        self._name, self._inputs, self._leads = spec.public_name, spec.inputs, spec.leads
+        self._name, self._leads = spec.public_name, spec.leads
         self._differentiable = spec.differentiable
-        self._overwritten = spec.overwritten
         self._costly = sum(1 << index for index in costly)
         self._input_slots = input_slots
         self._output_slots = output_slots
@@ -64,7 +63,7 @@ class Op:
             return outputs
         self._spec.check_inputs(inputs, is_tensor, "a Paddle tensor")
         dynamic = in_dygraph_mode()
-        if dynamic and self._overwritten and expects_backward(inputs):
+        if dynamic and self._spec.overwritten and expects_backward(inputs):
             raise needs_no_grad(self._name)
         if any(map(_is_dist, inputs)):
             if not _HAS_MESHES:
@@ -87,14 +86,14 @@ class Op:
         """Why only Paddle's own ops can serve this call, if that is so."""
         for index in self._spec.learnable:
             if _is_trained(inputs[index]):
-                return f"{self._inputs[index]} needs a gradient"
+                return f"{self._spec.inputs[index]} needs a gradient"
         if _in_legacy_control_flow() and self._spec.without_saving(attrs) != attrs:
             return "this Paddle cannot differentiate a custom op in a static loop or branch"
         return ""
 
     def _check_memory(self, inputs: Sequence[Any]) -> None:
         """Paddle's custom ops take a tensor without memory for None."""
-        for name, x in zip(self._inputs, inputs, strict=True):
+        for name, x in zip(self._spec.inputs, inputs, strict=True):
             if x is None:
                 continue
             if x.is_sparse() or x.is_selected_rows():
@@ -113,7 +112,7 @@ class Op:
         for index in self._differentiable:
             if given[index] is None:
                 given[index] = paddle.empty([1], "float32")
-                absent.append(self._inputs[index])
+                absent.append(self._spec.inputs[index])
         settings = self._spec.settings(attrs)
         if absent or not settings:  # Paddle 3's backward op loses the type of an empty list
             settings = [f"@absent={','.join(slot.partition('@')[0] for slot in absent)}", *settings]
@@ -132,7 +131,7 @@ class Op:
         slots = zip(self._input_slots, given, strict=True)
         helper = LayerHelper(name)
         outputs = [helper.create_variable_for_type_inference("float32") for _ in self._output_slots]
-        for index, source in self._overwritten.items():
+        for index, source in self._spec.overwritten.items():
             outputs[index] = given[source]
         helper.append_op(
             type=name,
@@ -152,7 +151,7 @@ class Op:
         _fallback.warn_once(self._name, device, cause)
         with without_autocast():
             outputs = _fallback.run(PaddleArrays(), self._spec, inputs, attrs, metas)
-        for index, source in self._overwritten.items():
+        for index, source in self._spec.overwritten.items():
             outputs[index] = paddle.assign(outputs[index], inputs[source])
         return outputs
 

@@ -53,15 +53,11 @@ def run(
     chosen = sharding.choose(spec, options, mesh.shape, sharded)
 
     def placements(side: str, index: int, otherwise: Callable[[], Any]) -> list[Any]:
-        axes = [cut and getattr(cut, side)[index] for cut in chosen]
-        return [
-            engine.replicate()
-            if cut is None
-            else otherwise()
-            if axis is None
-            else engine.shard(axis)
-            for cut, axis in zip(chosen, axes, strict=True)
-        ]
+        def along(cut: sharding.Cut) -> Any:
+            axis = getattr(cut, side)[index]
+            return otherwise() if axis is None else engine.shard(axis)
+
+        return [engine.replicate() if cut is None else along(cut) for cut in chosen]
 
     def piece(index: int, x: Tensor) -> Tensor:
         wanted = placements("inputs", index, engine.replicate)

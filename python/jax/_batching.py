@@ -28,14 +28,10 @@ def run(
         for x, each in zip(inputs, mapped, strict=True)
     ]
     input_shapes, shapes = _kernel.shapes_of(spec, singles, attrs)
+    batched = [*mapped, *(shape is not None for shape in shapes)]
     for cut in sharding.cuts(spec, input_shapes, shapes, attrs):
-        lacking = [each for each, axis in zip(mapped, cut.inputs, strict=True) if axis is None]
-        lacking += [
-            shape is not None
-            for shape, axis in zip(shapes, cut.outputs, strict=True)
-            if axis is None
-        ]
-        if any(lacking):
+        axes = zip(batched, (*cut.inputs, *cut.outputs), strict=True)
+        if any(each and axis is None for each, axis in axes):
             continue
         joined = tuple(
             x if axis is None else _join(x if each else jnp.broadcast_to(x, (size, *x.shape)), axis)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -13,12 +13,6 @@ from .._runtime.precision import precision_for
 Tensor: TypeAlias = jax.Array
 
 _WITHIN_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def public(function: _Function) -> _Function:
-    """JAX's transforms trace into the function, so it needs no mark."""
-    return function
 
 
 def is_tensor(value: object) -> bool:

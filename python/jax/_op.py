@@ -63,10 +63,7 @@ class Op:
         for index in self._spec.learnable:
             if primals[index] and primals[index].perturbed:
                 cause = f"{self._spec.inputs[index]} needs a gradient"
-                outputs, pullback = jax.vjp(
-                    functools.partial(self._fall_back, attrs, cause), inputs
-                )
-                return outputs, pullback
+                return jax.vjp(functools.partial(self._fall_back, attrs, cause), inputs)
         outputs = self._differentiated(attrs, True, inputs)  # which a second derivative meets again
         saved = (
             gradient.saved(inputs, outputs) if gradient and gradient.exists_for(inputs) else None

@@ -42,19 +42,14 @@ class _Plan:
         chosen = sharding.choose(spec, options, [mesh.shape[name] for name in names], sharded)
         cuts = {name: cut for name, cut in zip(names, chosen, strict=True) if cut}
 
+        def spec_of(side: str, index: int, rank: int) -> PartitionSpec:
+            axes = {name: getattr(cut, side)[index] for name, cut in cuts.items()}
+            entries = [tuple(name for name in axes if axes[name] == axis) for axis in range(rank)]
+            return PartitionSpec(*(entry or None for entry in entries))
+
         def specs(side: str, shapes: Sequence[Any]) -> Tensors:
             return tuple(
-                None
-                if shape is None
-                else PartitionSpec(
-                    *(
-                        tuple(
-                            name for name, cut in cuts.items() if getattr(cut, side)[index] == axis
-                        )
-                        or None
-                        for axis in range(len(shape))
-                    )
-                )
+                None if shape is None else spec_of(side, index, len(shape))
                 for index, shape in enumerate(shapes)
             )
 

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
 Tensor: TypeAlias = Any  # the backend's, a variable, a NumPy array, or a symbolic KerasTensor
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def public(function: _Function) -> _Function:
-    """A functional model records the op that the function calls, so it needs no mark."""
-    return function
 
 
 def is_tensor(value: object) -> bool:

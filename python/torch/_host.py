@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from .._runtime.precision import precision_for
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def public(function: _Function) -> _Function:
-    """`torch.compile` traces into the function, so it needs no mark."""
-    return function
 
 
 def is_tensor(value: object) -> bool:

@@ -119,10 +119,8 @@ class Mamba3(mamba3.Block, Layer):
         **options: Any,
     ) -> Any:
         """Only `set_state_dict` passes use_hook=False, and this is all it calls of a sublayer."""
-        prefix, found = (
-            structured_name_prefix,
-            OrderedDict() if destination is None else destination,
-        )
+        prefix = structured_name_prefix
+        found = OrderedDict() if destination is None else destination
         if not use_hook and self._has_record:
             found[prefix + activation.INDEX_KEY] = self.A_activation_index  # before the weights
         elif not use_hook and self._stated_activation is None:
