@@ -53,8 +53,8 @@ def run_family(name: str, wanted: str, output: Path | None) -> tuple[int, list[s
         return 0, []
     gpu, versions = torch.cuda.get_device_name(), _versions(family.PACKAGES)
     rate, setting = measure.copy_rate(), ", ".join([gpu, *map(" ".join, versions.items())])
-    rehearses = hasattr(family, "rehearse")
-    with triton_tuning.tuned(family.__name__, setting) if rehearses else triton_tuning.borrowed():
+    is_tuned = hasattr(family, "warm_up")
+    with triton_tuning.tuned(family.__name__, setting) if is_tuned else triton_tuning.borrowed():
         records, failed = _record_all(rows, rate)
     result = {
         "title": family.TITLE,

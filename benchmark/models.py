@@ -134,16 +134,16 @@ class _Mamba3(Module):
 
 
 class _Qwen3(Module):
-    def __init__(self, turn: Any) -> None:
+    def __init__(self, rotate: Any) -> None:
         super().__init__()
-        self.turn, self.norms = turn, ModuleList([RMSNorm(WIDTH), RMSNorm(WIDTH)])
+        self.rotate, self.norms = rotate, ModuleList([RMSNorm(WIDTH), RMSNorm(WIDTH)])
         self.q_norm, self.k_norm = (torch.nn.Parameter(torch.ones(128)) for _ in range(2))
         self.qkv, self.out = Linear(WIDTH, 32 * 128, False), Linear(16 * 128, WIDTH, False)
         self.up, self.down = Linear(WIDTH, 2 * 3072, False), Linear(3072, WIDTH, False)
 
     def forward(self, x: Tensor, _: None, cache: Any) -> tuple[Tensor, None, Any]:
-        turned = self.turn(self.qkv(self.norms[0](x)), self.q_norm, self.k_norm)
-        q, k, v = (each.transpose(1, 2) for each in turned)
+        rotated = self.rotate(self.qkv(self.norms[0](x)), self.q_norm, self.k_norm)
+        q, k, v = (each.transpose(1, 2) for each in rotated)
         decodes = x.shape[1] == 1
         if decodes:
             cache = cache or [each.repeat(1, 1, CONTEXT, 1) for each in (k, v)]
@@ -176,5 +176,5 @@ def qwen3(ours: bool, seq_len: int) -> Module:
         return F.fused_qkv_rope(qkv, 16, 8, style="half", q_norm=q_norm, k_norm=k_norm)
 
     plain = rope.plain_qkv(rope.Shape(1, seq_len, 16, 8, 128), "half")
-    turn = fused if ours else torch.compile(plain, dynamic=False)
-    return Model(151936, WIDTH, [_Qwen3(turn) for _ in range(28)], tied=True).bfloat16()
+    rotate = fused if ours else torch.compile(plain, dynamic=False)
+    return Model(151936, WIDTH, [_Qwen3(rotate) for _ in range(28)], tied=True).bfloat16()

@@ -18,7 +18,7 @@ def randn(*shape: int, wide: bool = False) -> Tensor:
     return values.float() if wide else values
 
 
-def seeds_for(outputs: Sequence[Tensor]) -> list[Tensor]:
+def grad_outputs_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs' gradients, which are the same for every contender."""
     torch.manual_seed(1)
     return [torch.randn(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
@@ -29,13 +29,13 @@ def run_of(function: Function, inputs: Sequence[Tensor], direction: str) -> Run:
     if direction == "forward":
         return lambda: function(*inputs)
     outputs = function(*(x.requires_grad_().clone() for x in inputs))
-    seeds = seeds_for(outputs)
+    grad_outputs = grad_outputs_for(outputs)
     if direction == "backward":
-        return lambda: torch.autograd.grad(outputs, inputs, seeds, retain_graph=True)
+        return lambda: torch.autograd.grad(outputs, inputs, grad_outputs, retain_graph=True)
 
     def train() -> Sequence[Tensor]:
         results = function(*inputs)
-        return [*results, *torch.autograd.grad(results, inputs, seeds)]
+        return [*results, *torch.autograd.grad(results, inputs, grad_outputs)]
 
     return train
 

@@ -28,7 +28,7 @@ def _candidates(tuner: Any) -> list[Any]:
 
 
 def _compile_share(family: str, share: int, shares: int) -> None:
-    """Walks through the family's `rehearse()`, and compiles its kernels instead of running them."""
+    """Walks through the family's `warm_up()`, and compiles its kernels instead of running them."""
     from triton.runtime.autotuner import Autotuner
 
     firsts: dict[Any, int] = {}
@@ -42,7 +42,7 @@ def _compile_share(family: str, share: int, shares: int) -> None:
                     tuner.fn.run(*arguments, **{**options, **config.all_kwargs(), "warmup": True})
 
     with mock.patch.object(Autotuner, "run", compile_only), contextlib.suppress(ImportError):
-        importlib.import_module(family).rehearse()
+        importlib.import_module(family).warm_up()
 
 
 def _fill_cache(family: str) -> None:

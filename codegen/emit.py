@@ -46,7 +46,7 @@ def _cpp_default(attr: Attr) -> str:
 def op_table(ops: dict[str, Op]) -> dict[str, str]:
     """The declarations that InferMeta and the kernels implement, and the table that calls them."""
     # A step shares its pool variant's structs, and its own calls leave state_indices absent.
-    pooled = {op.serves for op in ops.values()}
+    pooled = {op.variant_of for op in ops.values()}
     declared = [op for op in ops.values() if op.order < 2 and op.name not in pooled]
     return {
         "generated/ops.h": _render("ops.h", ops=declared),

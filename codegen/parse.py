@@ -51,7 +51,7 @@ def read_ops(folder: Path) -> dict[str, Op]:
     return {op.name: op for op in ops}
 
 
-def _leads(entry: Entry, tensors: list[str]) -> tuple[str, ...]:
+def _data_inputs(entry: Entry, tensors: list[str]) -> tuple[str, ...]:
     entry.text("kernel.data_type")
     return entry.names("kernel.data_type", tensors)
 
@@ -67,8 +67,8 @@ def _forward(entry: Entry) -> Op:
     tensors, attrs = entry.arguments()
     outputs = entry.outputs(taken=[*tensors, *(attr.name for attr in attrs)])
     optional = entry.names("optional", [*tensors, *outputs])
-    leads = _leads(entry, tensors)
-    if all(name in optional for name in leads):
+    data_inputs = _data_inputs(entry, tensors)
+    if all(name in optional for name in data_inputs):
         raise entry.error("kernel.data_type", "must name an input that is not optional")
     on_cpu = entry.names("data_transform.skip_transform", tensors)
     intermediate = entry.names("intermediate", outputs)
@@ -77,7 +77,9 @@ def _forward(entry: Entry) -> Op:
     flags = [attr.name for attr in attrs if attr.type == ATTR_TYPES["bool"]]
     return Op(
         entry.name,
-        tuple(Input(name, name in optional, name in leads, name in on_cpu) for name in tensors),
+        tuple(
+            Input(name, name in optional, name in data_inputs, name in on_cpu) for name in tensors
+        ),
         tuple(replace(attr, dynamic=attr.name in dynamic) for attr in attrs),
         tuple(Output(name, name in optional, name in intermediate) for name in outputs),
         *_functions(entry),
@@ -101,7 +103,7 @@ def _pool_variant(entry: Entry, step: Op) -> Op:
         inputs=(*step.inputs, Input("state_indices")),
         outputs=tuple(replace(y, overwrites=pools.get(y.name, -1)) for y in step.outputs),
         doc="",
-        serves=step.name,
+        variant_of=step.name,
         # Any token may name any row, so the rows are never split. A pool never broadcasts either.
         splits=tuple(
             split | {pool: split[output] for output, pool in pairs.items()}
@@ -122,7 +124,7 @@ def _backward(entry: Entry, forward: Op) -> tuple[Op, Gradient]:
     forward_inputs = [tensor.name for tensor in forward.inputs]
     saved = [name for name in tensors if name in forward_inputs]
     only_with = entry.mapping("only_with", saved, [t.name for t in forward.inputs if t.optional])
-    leads = _leads(entry, tensors)
+    data_inputs = _data_inputs(entry, tensors)
 
     inputs, sources = [], []
     for name in tensors:
@@ -136,7 +138,7 @@ def _backward(entry: Entry, forward: Op) -> tuple[Op, Gradient]:
         model = (forward.inputs if source.kind == "input" else forward.outputs)[source.index]
         optional = model.optional or source.kind == "grad" or name in only_with
         on_cpu = isinstance(model, Input) and model.skip_transform
-        inputs.append(Input(name, optional, name in leads, on_cpu))
+        inputs.append(Input(name, optional, name in data_inputs, on_cpu))
         sources.append(source)
 
     outputs = entry.outputs(taken=tensors)
@@ -180,7 +182,7 @@ def _with_gradients(entry: Entry, forward: Op, backward_entry: Entry) -> list[Op
         forward,
         name=f"{backward.name}_grad",
         inputs=tuple(
-            replace(t, optional=t.optional or t.name in linear, leads=t.name in linear)
+            replace(t, optional=t.optional or t.name in linear, is_data=t.name in linear)
             for t in forward.inputs
         ),
         outputs=tuple(replace(output, optional=True) for output in forward.outputs),

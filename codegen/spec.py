@@ -41,7 +41,7 @@ class Attr:
 class Input:
     name: str
     optional: bool = False
-    leads: bool = False
+    is_data: bool = False  # it is named in `kernel.data_type`
     skip_transform: bool = False
 
 
@@ -94,14 +94,14 @@ class Op:
     gradient: Gradient | None = None
     order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
     doc: str = ""
-    serves: str = ""  # for a pool variant its step, whose wrapper, InferMeta and kernel it shares
+    variant_of: str = ""  # the step whose wrapper, InferMeta and kernel a pool variant shares
     save_attr: str = ""  # the bool attribute that asks for the intermediates
     learnable: tuple[int, ...] = ()  # the inputs that only the fallback differentiates
     splits: tuple[dict[str, Axis], ...] = ()  # for each dimension, by the forward op's tensors
 
     @property
-    def leads(self) -> tuple[int, ...]:
-        return tuple(index for index, tensor in enumerate(self.inputs) if tensor.leads)
+    def data_inputs(self) -> tuple[int, ...]:
+        return tuple(index for index, tensor in enumerate(self.inputs) if tensor.is_data)
 
     @property
     def results(self) -> tuple[Output, ...]:
@@ -116,7 +116,7 @@ class Op:
     @property
     def public_name(self) -> str:
         """What errors call the op."""
-        return self.serves or self.name
+        return self.variant_of or self.name
 
     def axes(self, split: dict[str, Axis], tensors: Iterable[Input | Output]) -> list[Axis | None]:
         """A gradient lies as its tensor does."""

@@ -50,7 +50,7 @@ def public_functions(ops: list[Op], folder: Path) -> list[Function]:
     sources = [
         ("_ops", f"def {op.name}({', '.join(binding_parameters(op))}): ...")
         for op in ops
-        if not op.serves
+        if not op.variant_of
     ]
     sources += [(path.stem, path.read_text(encoding="utf-8")) for path in wrapper_files(folder)]
     functions = {}

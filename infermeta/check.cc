@@ -67,15 +67,16 @@ void ExpectIndices(const Tensor& tensor) {
   ExpectOneOf(tensor, {DType::kInt32, DType::kInt64}, "int32 or int64");
 }
 
-void ExpectDTypeOf(const Tensor& tensor, const Tensor& model) {
-  if (!tensor || !model || tensor.dtype == model.dtype) return;
-  if (tensor.dtype == DType::kUnknown || model.dtype == DType::kUnknown) return;
-  throw TypeError(tensor.name, " must be ", model.dtype, " like ", model.name, ", but is ",
+void ExpectDTypeOf(const Tensor& tensor, const Tensor& reference) {
+  if (!tensor || !reference || tensor.dtype == reference.dtype) return;
+  if (tensor.dtype == DType::kUnknown || reference.dtype == DType::kUnknown) return;
+  throw TypeError(tensor.name, " must be ", reference.dtype, " like ", reference.name, ", but is ",
                   tensor.dtype);
 }
 
-void ExpectCompanion(const Tensor& tensor, const Tensor& model) {
-  if (tensor.dtype != DType::kFloat32 || SizeOf(model.dtype) != 2) ExpectDTypeOf(tensor, model);
+void ExpectDTypeOrFloat32(const Tensor& tensor, const Tensor& reference) {
+  if (tensor.dtype != DType::kFloat32 || SizeOf(reference.dtype) != 2)
+    ExpectDTypeOf(tensor, reference);
 }
 
 DType StateDType(const Tensor& input) {
@@ -114,10 +115,10 @@ void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype) {
   output.dtype = dtype;
 }
 
-void SetLike(Tensor& output, const Tensor& model) {
-  if (!model) return;
-  output.SetShape(model.dims, model.rank);
-  output.dtype = model.dtype;
+void SetLike(Tensor& output, const Tensor& reference) {
+  if (!reference) return;
+  output.SetShape(reference.dims, reference.rank);
+  output.dtype = reference.dtype;
 }
 
 }  // namespace seqfuse

@@ -40,10 +40,10 @@ void ExpectEpsilon(const char* name, double value);  // of a norm
 void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names);
 void ExpectFloating(const Tensor& tensor);
 void ExpectIndices(const Tensor& tensor);
-void ExpectDTypeOf(const Tensor& tensor, const Tensor& model);
+void ExpectDTypeOf(const Tensor& tensor, const Tensor& reference);
 
-// The tensor has the model's dtype, or is float32 beside a half model.
-void ExpectCompanion(const Tensor& tensor, const Tensor& model);
+// The tensor has the reference's dtype, or is float32 beside a half reference.
+void ExpectDTypeOrFloat32(const Tensor& tensor, const Tensor& reference);
 
 // A scan's states are float32, or float64 beside float64 inputs.
 DType StateDType(const Tensor& input);
@@ -57,7 +57,7 @@ Dim ExpectStateRows(const Tensor& state_indices, Dim& batch_size);
 
 void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype);
 
-// Gives `output` the shape and dtype of `model`, and leaves it absent if `model` is.
-void SetLike(Tensor& output, const Tensor& model);
+// Gives `output` the shape and dtype of `reference`, and leaves it absent if `reference` is.
+void SetLike(Tensor& output, const Tensor& reference);
 
 }  // namespace seqfuse

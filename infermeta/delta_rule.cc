@@ -17,7 +17,7 @@ class RuleDims {
     ExpectFinite("scale", args.scale);
     if (is_step) seq_len = {"1", 1};
     ExpectFloating(args.r);
-    ExpectCompanion(args.w, args.r);
+    ExpectDTypeOrFloat32(args.w, args.r);
     for (const Tensor* tensor : {&args.k, &args.v, &args.a, &args.b})
       ExpectDTypeOf(*tensor, args.r);
     for (const Tensor* tensor : {&args.r, &args.w, &args.k, &args.a, &args.b}) {

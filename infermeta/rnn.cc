@@ -47,7 +47,7 @@ LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
   ExpectFloating(args.x);
   for (const Tensor* tensor : {&args.weight_ih, &args.weight_hh, &args.bias_ih, &args.bias_hh,
                                &weight_ho, &args.initial_h, &initial_c}) {
-    ExpectCompanion(*tensor, args.x);
+    ExpectDTypeOrFloat32(*tensor, args.x);
   }
   LayerDims dims{args.time_major};
   const int gates = rnn::GatesOf(cell);
@@ -91,7 +91,7 @@ void SetGrads(const Args& args, LayerDims& dims, Outs& outs) {
   dims.ExpectSequence(args.saved, saved, args.x);
   dims.ExpectSequence(args.y, dims.output, args.x);
   dims.ExpectSequence(args.y_grad, dims.output, args.x);
-  ExpectCompanion(args.h_grad, args.x);
+  ExpectDTypeOrFloat32(args.h_grad, args.x);
   ExpectShape(args.h_grad, {dims.sequences(), dims.output});
   SetLike(outs.x_grad, args.x);
   SetLike(outs.weight_ih_grad, args.weight_ih);
@@ -123,7 +123,7 @@ void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
 void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& outs) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
   SetGrads(args, dims, outs);
-  ExpectCompanion(args.c_grad, args.x);
+  ExpectDTypeOrFloat32(args.c_grad, args.x);
   ExpectShape(args.c_grad, {dims.sequences(), dims.hidden});
   dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
   SetLike(outs.weight_ho_grad, args.weight_ho);

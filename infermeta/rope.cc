@@ -75,7 +75,7 @@ void CheckTables(const Args& args, const Tensor& q, const Tensor& k, const Tenso
   }
 }
 
-// Returns the number of pairs that turn.
+// Returns the number of pairs that rotate.
 template <typename Args>
 int64_t CheckFrequencies(const Args& args, const Dim& head_dim) {
   ExpectPositive("base", args.base);

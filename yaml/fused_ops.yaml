@@ -157,12 +157,12 @@
     For each head and token, with `lam = sigmoid(trap)`:
 
         theta = (theta + pi * tanh(angles) * dt) mod 2 pi
-        q_t, k_t = turn(q + q_bias, theta), turn(k + k_bias, theta)
+        q_t, k_t = rotate(q + q_bias, theta), rotate(k + k_bias, theta)
         s = exp(adt) * (s + (1 - lam) * dt * outer(v_prev, k_prev)) + lam * dt * outer(v, k_t)
         y = (s @ q_t + d * v) * silu(z)
         k_prev, v_prev = k_t, v
 
-    Angle i turns the channels 2i and 2i + 1. All eleven inputs and the initial state get gradients.
+    Angle i rotates the channels 2i and 2i + 1. All eleven inputs and the initial state get gradients.
     Without `cu_seqlens`, num_sequences is batch_size.
 
     Args:
@@ -300,7 +300,7 @@
   doc : |
     Rotate q and k by their positions, with no sin and cos tables and an optional RMSNorm first.
 
-    Pair i of a head turns by `position * inv_freq[i]`. The angle is reduced in float64, so long
+    Pair i of a head rotates by `position * inv_freq[i]`. The angle is reduced in float64, so long
     contexts lose no accuracy.
 
     Args:
@@ -312,7 +312,7 @@
         inv_freq: `[rotary_dim / 2]`: a NumPy array or a list, which keeps float64 precision, or a
             float32 or float64 tensor on q's device or the CPU. If it needs a gradient, the call runs
             in the framework's own ops. See `rope_frequencies`.
-        rotary_dim: How many leading channels turn; the others pass through. By default twice the
+        rotary_dim: How many leading channels rotate; the others pass through. By default twice the
             length of `inv_freq`, else `head_dim`.
         scale: Multiplies sin and cos.
         position_ids: `[batch_size, seq_len]`, int32 or int64; with `mrope_sections`,
@@ -324,7 +324,7 @@
         mrope_sections: How many pairs follow each axis of `position_ids`, in order. At most 4 axes.
         mrope_interleaved: Whether the axes take turns, as in Qwen3-VL: pair i follows axis
             `i % num_axes` until that axis has its number of pairs, and all other pairs follow axis 0.
-        q_norm: `[head_dim]` RMSNorm weights, applied to each head of q before the turn. They may
+        q_norm: `[head_dim]` RMSNorm weights, applied to each head of q before the rotation. They may
             have any floating-point dtype, and get a gradient.
         k_norm: The same for k.
         norm_eps: Added to the mean square in both norms.
@@ -358,8 +358,8 @@
   doc : |
     Rotate q, k and v by sin and cos tables: a drop-in for Paddle's function of this name.
 
-    A pair of channels (a, b) turns as `y_a = x_a cos_a - x_b sin_a`, `y_b = x_b cos_b + x_a sin_b`.
-    Unless both tables are given, channel j at position p turns by
+    A pair of channels (a, b) rotates as `y_a = x_a cos_a - x_b sin_a`, `y_b = x_b cos_b + x_a sin_b`.
+    Unless both tables are given, channel j at position p rotates by
     `p * rotary_emb_base ** (-2 * (j // 2) / head_dim)`; then `position_ids` and the half style
     raise AssertionError, as in Paddle. `fused_rope` does both without tables.
 

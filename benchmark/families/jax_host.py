@@ -14,7 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from seqfuse.torch import functional
 
-from ..passes import run_of, seeds_for
+from ..passes import grad_outputs_for, run_of
 from ..row import Figures
 from . import mamba3, rope, rwkv7
 
@@ -52,15 +52,15 @@ def _cells(
 
     torch.cuda.empty_cache()
     inputs = make_inputs()
-    seeds = seeds_for(op(functional, *inputs))
-    arrays = [[jax.dlpack.from_dlpack(x) for x in tensors] for tensors in (inputs, seeds)]
+    grad_outputs = grad_outputs_for(op(functional, *inputs))
+    arrays = [[jax.dlpack.from_dlpack(x) for x in tensors] for tensors in (inputs, grad_outputs)]
 
     @jax.jit
-    def whole(inputs: list[Any], seeds: list[Any]) -> Sequence[Any]:
+    def whole(inputs: list[Any], grad_outputs: list[Any]) -> Sequence[Any]:
         if direction == "forward":
             return op(seqfuse.jax, *inputs)
         outputs, backward = jax.vjp(lambda *x: list(op(seqfuse.jax, *x)), *inputs)
-        return [*outputs, *backward(seeds)]
+        return [*outputs, *backward(grad_outputs)]
 
     in_torch = run_of(partial(op, functional), inputs, direction)
     for ours, wanted in zip(whole(*arrays), in_torch(), strict=True):
@@ -81,9 +81,9 @@ def _lstm_inputs(seq_len: int, batch_size: int, hidden: int) -> list[torch.Tenso
 
 
 def rows() -> Iterator[Figures]:
-    turned = rope.SHAPES[0]
+    rotated = rope.SHAPES[0]
     families: list[tuple[str, _Op, Callable[..., list[torch.Tensor]], Sequence[Any]]] = [
-        ("fused_rope", lambda F, *x: F.fused_rope(*x, style="half"), rope.heads_for, [turned]),
+        ("fused_rope", lambda F, *x: F.fused_rope(*x, style="half"), rope.heads_for, [rotated]),
         (
             "fused_lstm",
             lambda F, *x: F.fused_lstm(*x, time_major=True)[:1],

@@ -14,7 +14,7 @@ from torch import Tensor
 from seqfuse.torch import functional as F
 
 from .. import mamba_peer
-from ..passes import randn, run_of, seeds_for
+from ..passes import grad_outputs_for, randn, run_of
 from ..row import OURS, Row, Run
 
 TITLE = "Mamba-3"
@@ -55,7 +55,7 @@ def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
     inputs = [x.cpu().double().requires_grad_() for x in tokens]
     scan: Any = F.fused_mamba3_scan
     y, _ = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())
-    grads = torch.autograd.grad(y, inputs, seeds_for(tokens[2:3])[0].cpu().double())
+    grads = torch.autograd.grad(y, inputs, grad_outputs_for(tokens[2:3])[0].cpu().double())
     return [x.detach().cuda() for x in (y, *grads)]
 
 
@@ -106,7 +106,7 @@ def traffic_of(shape: _Shape, training: bool) -> int:
     return shape[0] * shape[1] * (3 * inputs + 2 * output if training else inputs + output)
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
         scan_of(PEER, (shape[0], 1024, *shape[2:]), direction)()
     _step(PEER, False)()

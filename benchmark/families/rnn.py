@@ -56,10 +56,10 @@ def _contender(
     x, seed = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(2))
     layer.train(train)
     if lengths:
-        packed, seeds = (
+        packed, grad_outputs = (
             pack_padded_sequence(v, [*lengths], enforce_sorted=False) for v in (x, seed)
         )
-        x, seed = packed.data, seeds.data
+        x, seed = packed.data, grad_outputs.data
 
     def run() -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(train):

@@ -105,8 +105,8 @@ def _liger(shape: Shape, style: str) -> _Function:
     sin, cos = (table[None] for table in shape.tables(style))
 
     def function(q: Tensor, k: Tensor) -> list[Tensor]:
-        turned = LigerRopeFunction.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
-        return [x.transpose(1, 2) for x in turned]
+        rotated = LigerRopeFunction.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        return [x.transpose(1, 2) for x in rotated]
 
     return function
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seqfuse.torch import functional as F
 
-from ..passes import Function, compiled, randn, run_of, seeds_for
+from ..passes import Function, compiled, grad_outputs_for, randn, run_of
 from ..row import OURS, Row, Run
 
 TITLE = "RWKV-7"
@@ -70,7 +70,7 @@ def exact_scan(
     inputs = [x[SAMPLE].cpu().double().requires_grad_() for x in tokens]
     scan: Function = partial(F.generalized_delta_rule, decay="log")
     y = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())[0]
-    grads = torch.autograd.grad(y, inputs, seeds_for(tokens[:1])[0][SAMPLE].cpu().double())
+    grads = torch.autograd.grad(y, inputs, grad_outputs_for(tokens[:1])[0][SAMPLE].cpu().double())
     return [x.detach().cuda() for x in (y, *grads)]
 
 
@@ -154,7 +154,7 @@ def traffic_of(shape: _Shape, training: bool) -> int:
     return 2 * math.prod(shape) * (20 if training else 7)
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     for shape, direction in itertools.product(SHAPES, ["forward", "training"]):
         scan_of(FLA, (shape[0], 256, *shape[2:]), direction)()
     _step(FLA, False)()

@@ -18,15 +18,15 @@ void CheckAndInfer(Call& call) {
   call.op.infer_meta(call);
 }
 
-void CheckDevices(const Call& call, const Tensor& leader) {
-  if (leader.device.kind == Device::kOther) {
-    throw ValueError(leader.name, " must be on the CPU or a CUDA GPU, but is on ", leader.device);
+void CheckDevices(const Call& call, const Tensor& primary) {
+  if (primary.device.kind == Device::kOther) {
+    throw ValueError(primary.name, " must be on the CPU or a CUDA GPU, but is on ", primary.device);
   }
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Tensor& input = call.inputs[i];
-    if (!input || input.device == leader.device) continue;
+    if (!input || input.device == primary.device) continue;
     if (call.op.inputs[i].skip_transform && input.device.kind == Device::kCpu) continue;
-    throw ValueError(input.name, " must be on ", leader.device, " like ", leader.name,
+    throw ValueError(input.name, " must be on ", primary.device, " like ", primary.name,
                      ", but is on ", input.device);
   }
 }
@@ -89,7 +89,7 @@ Call::Call(const OpDef& op) : op(op), inputs(op.inputs.size()), outputs(op.outpu
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i].name = op.inputs[i].name;
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i].name = op.outputs[i].name;
   attrs.reserve(op.attrs.size());
-  for (const OpDef::Attr& attr : op.attrs) attrs.push_back(attr.fallback);
+  for (const OpDef::Attr& attr : op.attrs) attrs.push_back(attr.default_value);
 }
 
 void Call::SetAttribute(std::string_view setting) {
@@ -121,10 +121,10 @@ void InferMeta(Call& call) {
   NamingOp(call.op, [&] { CheckAndInfer(call); });
 }
 
-int LeadingInput(const Call& call) {
+int PrimaryInput(const Call& call) {
   const char* first = nullptr;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    if (!call.op.inputs[i].leads) continue;
+    if (!call.op.inputs[i].is_data) continue;
     if (call.inputs[i]) return i;
     if (!first) first = call.inputs[i].name;
   }
@@ -132,15 +132,15 @@ int LeadingInput(const Call& call) {
 }
 
 void Run(Context& context, Call& call) {
-  const Tensor& leader = call.inputs[LeadingInput(call)];
+  const Tensor& primary = call.inputs[PrimaryInput(call)];
   NamingOp(call.op, [&] {
     CheckAndInfer(call);
-    CheckDevices(call, leader);
-    context.device = leader.device;
-    const bool on_gpu = leader.device.kind == Device::kGpu;
+    CheckDevices(call, primary);
+    context.device = primary.device;
+    const bool on_gpu = primary.device.kind == Device::kGpu;
     std::optional<gpu::DeviceGuard> guard;
     if (on_gpu) {
-      guard.emplace(leader.device.index);
+      guard.emplace(primary.device.index);
       context.stream = context.CurrentStream();
     }
 
@@ -152,7 +152,7 @@ void Run(Context& context, Call& call) {
         output = call.inputs[index];
         continue;
       }
-      output.device = leader.device;
+      output.device = primary.device;
       context.AllocateOutput(i, output);
       context.Poison(output.data, output.bytes());
     }

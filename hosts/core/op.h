@@ -20,7 +20,7 @@ struct OpDef {
   struct Input {
     const char* name;
     bool optional;
-    bool leads;           // named in `kernel.data_type`: the first one given sets the device
+    bool is_data;         // named in `kernel.data_type`: the first one given sets the device
     bool skip_transform;  // may stay on the CPU when the op runs on a GPU
   };
   struct Output {
@@ -29,7 +29,7 @@ struct OpDef {
   };
   struct Attr {
     const char* name;
-    Attribute fallback;  // the default, which also gives the type
+    Attribute default_value;  // which also gives the type
   };
   using Kernel = void (*)(Context&, Call&);
 
@@ -66,7 +66,7 @@ SEQFUSE_API const OpDef& FindOp(std::string_view name);
 SEQFUSE_API void InferMeta(Call& call);
 
 // The index of the input whose device the op runs on.
-SEQFUSE_API int LeadingInput(const Call& call);
+SEQFUSE_API int PrimaryInput(const Call& call);
 
 // Checks the inputs, allocates the outputs and runs the kernel on the context's device.
 SEQFUSE_API void Run(Context& context, Call& call);

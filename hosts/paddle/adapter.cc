@@ -145,7 +145,7 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
     Read(*given[index], call.inputs[index]);
     if (registration.order > 0) ExpectMemory(*given[index], call.inputs[index]);
   });
-  PaddleContext context(*given[LeadingInput(call)], call.outputs.size());
+  PaddleContext context(*given[PrimaryInput(call)], call.outputs.size());
   Run(context, call);
 
   size_t position = 0;

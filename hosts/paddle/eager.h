@@ -119,9 +119,9 @@ class EagerCall {
   Owned Settings() const {
     Owned settings = Own(PyList_New(0));
     for (size_t i = 0; i < op_.attrs.size(); ++i) {
-      Attribute value = op_.attrs[i].fallback;
+      Attribute value = op_.attrs[i].default_value;
       if (!Convert(Attr(i), value)) return {};
-      if (value == op_.attrs[i].fallback) continue;
+      if (value == op_.attrs[i].default_value) continue;
       const std::string text = SettingOf(op_.attrs[i].name, value);
       if (PyList_Append(settings.get(),
                         Own(PyUnicode_FromStringAndSize(text.data(), text.size())).get()))
@@ -141,7 +141,7 @@ class EagerCall {
       given[i] = CastPyArg2Tensor(inputs_[i], i);
       NamingOp(op_, [&] { Read(given[i], call.inputs[i]); });
     }
-    PaddleContext context(given[LeadingInput(call)], call.outputs.size());
+    PaddleContext context(given[PrimaryInput(call)], call.outputs.size());
     {
       const std::unique_ptr<_ts, void (*)(_ts*)> unlocked(PyEval_SaveThread(),
                                                           PyEval_RestoreThread);

@@ -85,13 +85,13 @@ inline void Read(const paddle::Tensor& from, Tensor& to) {
 
 class PaddleContext : public Context {
  public:
-  // `leader` is the input whose device the op runs on.
-  PaddleContext(const paddle::Tensor& leader, size_t output_count)
-      : outputs(output_count), leader_(leader) {}
+  // `primary` is the input whose device the op runs on.
+  PaddleContext(const paddle::Tensor& primary, size_t output_count)
+      : outputs(output_count), primary_(primary) {}
 
   void* CurrentStream() override {
     if (!PaddleStreamOf) throw RuntimeError("this Paddle has GPU tensors but no CUDA streams");
-    return PaddleStreamOf(&leader_);
+    return PaddleStreamOf(&primary_);
   }
 
   void AllocateOutput(int index, Tensor& output) override {
@@ -117,10 +117,10 @@ class PaddleContext : public Context {
 
  private:
   paddle::Place Place() const {
-    return device.kind == Device::kGpu ? leader_.place() : paddle::CPUPlace();
+    return device.kind == Device::kGpu ? primary_.place() : paddle::CPUPlace();
   }
 
-  const paddle::Tensor& leader_;
+  const paddle::Tensor& primary_;
   std::vector<paddle::Tensor> workspaces_;
 };
 

@@ -1,7 +1,7 @@
 """Every op in a framework's own ops, for devices that have no kernel. It imports no framework.
 
 An op's function is named after it, in any module here. It takes a `Call` and the op's inputs and
-attributes by name, with floating-point inputs widened, and returns the outputs that the user sees.
+attributes by name, with floating-point inputs upcast, and returns the outputs that the user sees.
 The framework differentiates it.
 """
 
@@ -67,15 +67,15 @@ def run(
         raise NotImplementedError(
             f"{spec.public_name} has no kernel for this device, and no fallback"
         )
-    leader = inputs[spec.leads[0]]
+    primary = inputs[spec.data_inputs[0]]
     call = Call(
-        xp, spec.public_name, leader, "float64" if xp.dtype(leader) == "float64" else "float32"
+        xp, spec.public_name, primary, "float64" if xp.dtype(primary) == "float64" else "float32"
     )
     arguments = dict(zip(spec.attrs, attrs, strict=True))
     arguments.pop(spec.save_attr, None)
     for index, (name, x) in enumerate(zip(spec.inputs, inputs, strict=True)):
         if x is not None and name in spec.skip_transform:
-            x = xp.move(x, leader)
+            x = xp.move(x, primary)
         if x is not None and "float" in xp.dtype(x):
             if spec.gradient and index not in (*spec.differentiable, *spec.learnable):
                 x = xp.detach(x)
@@ -88,6 +88,6 @@ def run(
         results = list(function(call, **arguments))
     outputs = [None if name in spec.intermediate else results.pop(0) for name in spec.outputs]
     return [
-        xp.own(xp.cast(y, meta[1])) if meta and y is not None else None
+        xp.materialize(xp.cast(y, meta[1])) if meta and y is not None else None
         for y, meta in zip(outputs, metas, strict=True)
     ]

@@ -43,7 +43,7 @@ class Arrays:
     def move(self, x: Tensor, like: Tensor) -> Tensor:
         return x
 
-    def own(self, x: Tensor) -> Tensor:
+    def materialize(self, x: Tensor) -> Tensor:
         """A result as a kernel would give it: dense, and no view of an input."""
         return x
 

@@ -40,12 +40,12 @@ class Call:
         mean = self.dot(x, x) / self.constant([x.shape[-1]])
         return self.xp.ops.sqrt(mean + self.constant([eps]))
 
-    def choose(self, condition: Tensor, x: Tensor, otherwise: Tensor = None) -> Tensor:
+    def where(self, condition: Tensor, x: Tensor, otherwise: Tensor = None) -> Tensor:
         """By default zeros where the condition fails, whose axes are the first of x."""
         ops, condition = self.xp.ops, _with_rank_of(x, condition)
         return ops.where(condition, x, ops.zeros_like(x) if otherwise is None else otherwise)
 
-    def spoiled(self, valid: Tensor, x: Tensor) -> Tensor:
+    def nan_unless(self, valid: Tensor, x: Tensor) -> Tensor:
         """NaN where `valid` fails, in x and in its gradient."""
         ones = self.xp.ops.zeros_like(self.xp.cast(valid, self.dtype)) + 1
         return x * _with_rank_of(x, self.xp.ops.where(valid, ones, ones * math.nan))
@@ -56,7 +56,7 @@ class Call:
 
     def indices(self, values: Tensor, valid: Tensor) -> Tensor:
         """In int32, with 0 for those that are not valid."""
-        return self.xp.cast(self.choose(valid, values), "int32")
+        return self.xp.cast(self.where(valid, values), "int32")
 
     def check(self, indices: Tensor, problem: Callable[[NDArray[Any]], str | None]) -> None:
         """Raises on bad index values, if they can be read."""

@@ -6,7 +6,7 @@ import math
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .rope import by_channel, turn
+from .rope import by_channel, rotate
 from .sequences import Packing, rows_of, scan
 
 _STATE = ("theta", "s", "k_prev", "v_prev")
@@ -22,13 +22,13 @@ def _neighbours(call: Call, x: Tensor, packing: Packing | None, later: bool) -> 
     inner = x[..., 1:] if later else x[..., :-1]
     if packing:
         joined = packing.positions[1:] > 0
-        inner = call.choose(joined[None, None], inner)
+        inner = call.where(joined[None, None], inner)
     return xp.concat([inner, zero] if later else [zero, inner], -1)
 
 
 def fused_trapezoid_weights(call: Call, trap: Tensor, dt: Tensor, cu_seqlens: Tensor) -> Tensors:
     packing = None if cu_seqlens is None else Packing(call, cu_seqlens, call.xp.shape(dt)[2])
-    dt = call.spoiled(packing.valid, dt) if packing else dt
+    dt = call.nan_unless(packing.valid, dt) if packing else dt
     gamma = call.xp.sigmoid(trap) * dt
     return gamma + _neighbours(call, call.xp.sigmoid(-trap) * dt, packing, later=True), gamma
 
@@ -39,7 +39,7 @@ def bwd_dtrap_ddt(
     packing = None if cu_seqlens is None else Packing(call, cu_seqlens, call.xp.shape(dt)[2])
     lam, rest = call.xp.sigmoid(trap), call.xp.sigmoid(-trap)
     g, p = dfactor + dgamma_diag, _neighbours(call, dfactor, packing, later=False)
-    g = call.spoiled(packing.valid, g) if packing else g
+    g = call.nan_unless(packing.valid, g) if packing else g
     return lam * g + rest * p, dt * lam * rest * (g - p)
 
 
@@ -78,7 +78,8 @@ def fused_mamba3_scan(
         theta = by_channel(call, math.tau * (coarse + fine), True)
         sin, cos = ops.sin(theta), ops.cos(theta)
         q, k = [
-            turn(call, by_head(x) + bias, sin, cos, True) for x, bias in ((q, q_bias), (k, k_bias))
+            rotate(call, by_head(x) + bias, sin, cos, True)
+            for x, bias in ((q, q_bias), (k, k_bias))
         ]
         s = s + (xp.sigmoid(-trap) * dt * v_prev)[..., None] * k_prev[:, :, None]
         s = ops.exp(adt)[..., None] * s + (xp.sigmoid(trap) * dt * v)[..., None] * k[:, :, None]

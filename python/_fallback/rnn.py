@@ -74,7 +74,7 @@ def _layer(
         kept = (
             call.arange(seq_len)[None] < call.indices(sequence_length, valid)[:, None]
         ) | ~valid[:, None]
-        x, state = call.choose(kept, x), tuple([call.spoiled(valid, part) for part in state])
+        x, state = call.where(kept, x), tuple([call.nan_unless(valid, part) for part in state])
 
     def ordered(tokens: Tensor) -> Tensor:
         """In reverse a row's padding comes first, and leaves the state alone."""

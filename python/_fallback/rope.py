@@ -13,8 +13,8 @@ from .sequences import Packing
 _DIGIT = 2**11  # a digit times a fraction of 12 bits is exact in float32
 
 
-def turn(call: Call, x: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> Tensor:
-    """sin and cos have a value for each of the leading channels of x that turn."""
+def rotate(call: Call, x: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> Tensor:
+    """sin and cos have a value for each of the leading channels of x that rotate."""
     xp, width = call.xp, sin.shape[-1]
     if width == 0:
         return x
@@ -25,8 +25,8 @@ def turn(call: Call, x: Tensor, sin: Tensor, cos: Tensor, interleaved: bool) -> 
         )
     else:
         partners = xp.concat([-front[..., width // 2 :], front[..., : width // 2]], -1)
-    turned = front * cos + partners * sin
-    return turned if width == x.shape[-1] else xp.concat([turned, x[..., width:]], -1)
+    rotated = front * cos + partners * sin
+    return rotated if width == x.shape[-1] else xp.concat([rotated, x[..., width:]], -1)
 
 
 def by_channel(call: Call, angles: Tensor, interleaved: bool) -> Tensor:
@@ -70,7 +70,7 @@ def _look_up(call: Call, table: Tensor, rows: Tensor) -> Tensor:
     is_empty = 0 in tuple(table.shape)[:2]
     table = call.zeros(1, width) if is_empty else call.reshape(table, count * length, width)
     found = xp.take(table, call.reshape(rows, batch_size * seq_len))
-    return call.spoiled(valid, call.reshape(found, batch_size, seq_len, width))
+    return call.nan_unless(valid, call.reshape(found, batch_size, seq_len, width))
 
 
 def fused_rotary_position_embedding(
@@ -96,7 +96,7 @@ def fused_rotary_position_embedding(
         tables = [_look_up(call, table, rows) for table in (sin, cos)]
     sin, cos = [(xp.swap(table, 0, 1) if time_major else table)[:, :, None] for table in tables]
     return tuple(
-        [None if x is None else turn(call, x, sin, cos, use_neox_rotary_style) for x in (q, k, v)]
+        [None if x is None else rotate(call, x, sin, cos, use_neox_rotary_style) for x in (q, k, v)]
     )
 
 
@@ -104,8 +104,8 @@ def _axes_of_pairs(sections: Sequence[int], interleaved: bool) -> list[int]:
     """The axis of `position_ids` that each pair follows."""
     if not interleaved:
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
-    turns = [divmod(pair, len(sections)) for pair in range(sum(sections))]
-    return [axis if done < sections[axis] else 0 for done, axis in turns]
+    rounds = [divmod(pair, len(sections)) for pair in range(sum(sections))]
+    return [axis if done < sections[axis] else 0 for done, axis in rounds]
 
 
 def _positions(
@@ -171,20 +171,20 @@ def fused_rope(
     angles = by_channel(call, angles[:, :, None], style == "interleaved")
     sin, cos = [scale * xp.cast(wave(angles), call.dtype) for wave in (xp.ops.sin, xp.ops.cos)]
     if packing:
-        cos = call.spoiled(packing.valid, cos)
+        cos = call.nan_unless(packing.valid, cos)
 
-    def rotate(x: Tensor, weight: Tensor) -> Tensor:
+    def embed(x: Tensor, weight: Tensor) -> Tensor:
         if weight is not None:
             x = x / call.root_mean_square(x, norm_eps) * weight
-        return turn(call, x, sin, cos, style == "interleaved")
+        return rotate(call, x, sin, cos, style == "interleaved")
 
-    return rotate(q, q_norm), None if k is None else rotate(k, k_norm)
+    return embed(q, q_norm), None if k is None else embed(k, k_norm)
 
 
 def fused_qkv_rope(
     call: Call, qkv: Tensor, num_heads: int, num_kv_heads: int, **options: Any
 ) -> Tensors:
-    turned, total = num_heads + num_kv_heads, num_heads + 2 * num_kv_heads
+    rotated, total = num_heads + num_kv_heads, num_heads + 2 * num_kv_heads
     heads = call.reshape(qkv, *call.xp.shape(qkv)[:2], total, qkv.shape[2] // total)
-    q, k = fused_rope(call, heads[:, :, :num_heads], heads[:, :, num_heads:turned], **options)
-    return q, k, heads[:, :, turned:]
+    q, k = fused_rope(call, heads[:, :, :num_heads], heads[:, :, num_heads:rotated], **options)
+    return q, k, heads[:, :, rotated:]

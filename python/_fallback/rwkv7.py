@@ -69,12 +69,12 @@ def fused_token_shift(
         before, last = both[:, :-1], both[:, -1]
     else:
         packing = Packing(call, cu_seqlens, seq_len)
-        x = call.spoiled(packing.valid, x)
-        both = xp.concat([x[0], call.spoiled(packing.valid, previous)], 0)
-        before = call.choose(packing.positions > 0, packing.steps - 1, packing.sequences + seq_len)
-        before = xp.take(both, call.choose(packing.valid, before))[None]
+        x = call.nan_unless(packing.valid, x)
+        both = xp.concat([x[0], call.nan_unless(packing.valid, previous)], 0)
+        before = call.where(packing.positions > 0, packing.steps - 1, packing.sequences + seq_len)
+        before = xp.take(both, call.where(packing.valid, before))[None]
         ends, own = packing.bounds[1:], call.arange(xp.shape(previous)[0]) + seq_len
-        last = xp.take(both, call.choose(ends > packing.bounds[:-1], ends - 1, own))
+        last = xp.take(both, call.where(ends > packing.bounds[:-1], ends - 1, own))
     return last, *[None if mu is None else x + (before - x) * mu for mu in mus.values()]
 
 

@@ -64,13 +64,13 @@ def scan(
         _, outputs = step(tuple([call.zeros(batch_size, *xp.shape(s)[1:]) for s in state]), blank)
         return state, tuple([call.zeros(batch_size, 0, *xp.shape(y)[1:]) for y in outputs])
     if kept is not None:
-        step, tokens = _masked(call, step), (kept, *[call.choose(kept, x) for x in tokens])
+        step, tokens = _masked(call, step), (kept, *[call.where(kept, x) for x in tokens])
     if packing:
         if state[0].shape[0] == 0:  # the bounds are bad, and there is no state to run on
             state = tuple([call.zeros(1, *xp.shape(s)[1:]) for s in state])
             final, outputs = scan(call, step, state, tokens)
             return tuple([s[:0] for s in final]), tuple(
-                [call.spoiled(packing.valid, y) for y in outputs]
+                [call.nan_unless(packing.valid, y) for y in outputs]
             )
         step, tokens = _packed(call, step), (packing.sequences[None], *tokens)
     state, outputs = xp.scan(step, state, tuple([xp.swap(x, 0, 1) for x in tokens]))
@@ -78,7 +78,7 @@ def scan(
     if not packing:
         return state, outputs
     state, outputs = (
-        tuple([call.spoiled(packing.valid, x) for x in xs]) for xs in (state, outputs)
+        tuple([call.nan_unless(packing.valid, x) for x in xs]) for xs in (state, outputs)
     )
     return state, outputs
 
@@ -86,8 +86,8 @@ def scan(
 def _masked(call: Call, step: Step) -> Step:
     def masked(state: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
         after, outputs = step(state, token[1:])
-        kept = [call.choose(token[0], new, old) for new, old in zip(after, state, strict=True)]
-        return tuple(kept), tuple([call.choose(token[0], y) for y in outputs])
+        kept = [call.where(token[0], new, old) for new, old in zip(after, state, strict=True)]
+        return tuple(kept), tuple([call.where(token[0], y) for y in outputs])
 
     return masked
 
@@ -96,7 +96,7 @@ def _packed(call: Call, step: Step) -> Step:
     def packed(states: Tensors, token: Tensors) -> tuple[Tensors, Tensors]:
         after, outputs = step(tuple([call.xp.take(s, token[0]) for s in states]), token[1:])
         own = call.arange(call.xp.shape(states[0])[0]) == token[0]
-        kept = [call.choose(own, new, old) for new, old in zip(after, states, strict=True)]
+        kept = [call.where(own, new, old) for new, old in zip(after, states, strict=True)]
         return tuple(kept), outputs
 
     return packed
@@ -129,7 +129,7 @@ def on_pools(
     chosen = {name: xp.take(pool, rows) for name, pool in zip(names, padded, strict=True)}
     y, *after = step(call, **{**arguments, **chosen})
     alike = (rows[:, None] == rows[None]) & used[:, None] & used[None]
-    y = call.spoiled(valid & (call.count(alike, 1) < 2), call.choose(used, y))
+    y = call.nan_unless(valid & (call.count(alike, 1) < 2), call.where(used, y))
     if state_indices.shape[0] == 0:
         return y, *pools
     chooses = (call.arange(size)[:, None] == rows[None]) & used[None]  # by row, then by token
@@ -137,6 +137,6 @@ def on_pools(
         xp.ops.sum(xp.cast(chooses, "int32") * call.arange(batch_size)[None], 1), "int32"
     )
     changed = call.count(chooses, 1) == 1
-    sources = call.choose(changed, sources)
+    sources = call.where(changed, sources)
     pairs = zip(after, pools, strict=True)
-    return y, *[call.choose(changed, xp.take(new, sources), pool) for new, pool in pairs]
+    return y, *[call.where(changed, xp.take(new, sources), pool) for new, pool in pairs]

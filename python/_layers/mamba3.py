@@ -34,12 +34,12 @@ class RMSNorm:
 
     def forward(self: Any, x: Tensor, z: Tensor | None = None) -> Tensor:
         kit = self._kit
-        wide, weight = kit.widened(x), kit.widened(self.weight)
+        wide, weight = kit.upcast(x), kit.upcast(self.weight)
         if len(self.weight_shape) > 1:
             weight = weight.reshape(self.weight_shape)
         y = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt() * weight
         if kit.is_tensor(z):  # Paddle's default tracer breaks the graph at `z is None`
-            y = y * kit.ops.silu(kit.widened(z))
+            y = y * kit.ops.silu(kit.upcast(z))
         return kit.cast_like(y, x)
 
     def extra_repr(self) -> str:
@@ -55,7 +55,7 @@ class Block:
         expand: The scan has `expand * d_model` channels.
         headdim: The scan's value_dim.
         ngroups: The number of heads of q and k.
-        rope_fraction: The share of d_state that turns.
+        rope_fraction: The share of d_state that rotates.
         dt_min: The heads' first dt lie evenly on a log scale from here to dt_max.
         dt_max: See dt_min.
         dt_init_floor: The least first dt.
@@ -110,7 +110,7 @@ class Block:
         heads = inner // headdim
         check_divides(name, "ngroups", ngroups, "the number of heads", heads)
         if not 1 <= angles <= d_state // 2:
-            problem = f"must turn from one pair to all of d_state, but is {rope_fraction}"
+            problem = f"must rotate from one pair to all of d_state, but is {rope_fraction}"
             raise ValueError(f"{name}: rope_fraction {problem}")
         if not 0 < dt_min <= dt_max:
             raise ValueError(f"{name}: dt_min must be above 0 and at most dt_max, but is {dt_min}")
@@ -158,8 +158,8 @@ class Block:
         kit = self._kit
         check_tokens(kit, "Mamba3", "u", u, self.d_model)
         z, v, k, q, dt, decay, trap, angles = kit.split(self.in_proj(u), self._widths)
-        dt = kit.ops.softplus(kit.widened(dt) + kit.widened(self.dt_bias))
-        adt = -dt * self._activated(kit.widened(decay)).clip(min=self.A_floor)
+        dt = kit.ops.softplus(kit.upcast(dt) + kit.upcast(self.dt_bias))
+        adt = -dt * self._activated(kit.upcast(decay)).clip(min=self.A_floor)
         groups, heads = [self.ngroups, self.d_state], [self.nheads, self.headdim]
         q, k = self.C_norm(kit.split_heads(q, groups)), self.B_norm(kit.split_heads(k, groups))
         v, z = kit.split_heads(v, heads), kit.split_heads(z, heads)

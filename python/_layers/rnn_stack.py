@@ -20,7 +20,7 @@ def check_precision(layer: str, precision: object) -> None:
         raise ValueError(f"{layer}: precision must be {wanted}, but is {precision!r}")
 
 
-def additions(precision: str | None, drop_connect: float = 0) -> str:
+def repr_suffix(precision: str | None, drop_connect: float = 0) -> str:
     """What a layer's `repr` has beyond the framework's."""
     dropping = f", drop_connect={drop_connect}" if drop_connect else ""
     return dropping + (f", precision={precision!r}" if precision else "")
@@ -37,7 +37,7 @@ def split_states(layer: str, is_tensor: Callable[[object], bool], states: Any) -
     return parts
 
 
-class Framework(NamedTuple):
+class TensorOps(NamedTuple):
     functional: Any  # SeqFuse's
     concat: Callable[[list[Tensor], int], Tensor]
     stack: Callable[[list[Tensor], int], Tensor]
@@ -82,7 +82,7 @@ class Stack(NamedTuple):
 
     def run(
         self,
-        framework: Framework,
+        ops: TensorOps,
         weights: Sequence[Weights],
         x: Tensor,
         states: list[Tensor],
@@ -103,7 +103,7 @@ class Stack(NamedTuple):
             "precision": self.precision,
             "save": save,
         }
-        functional = framework.functional
+        functional = ops.functional
         op = functional.fused_gru if self.name == "GRU" else functional.fused_lstm
         if self.name == "LSTM_fullc":
             options["return_cells"] = True
@@ -111,22 +111,22 @@ class Stack(NamedTuple):
         results: list[Sequence[Tensor]] = []
         for layer in range(self.num_layers):
             if layer and training and self.dropout:
-                x = framework.dropout(x, self.dropout)
+                x = ops.dropout(x, self.dropout)
             for direction in range(self.directions):
                 given = dict(weights[len(results)])
                 if training and self.drop_connect:
-                    given["weight_hh"] = framework.dropout(given["weight_hh"], self.drop_connect)
+                    given["weight_hh"] = ops.dropout(given["weight_hh"], self.drop_connect)
                 for index, state in enumerate(states):
-                    given[("initial_h", "initial_c")[index]] = framework.select(state, len(results))
-                results.append(framework.call(op, x, reverse=direction == 1, **given, **options))
+                    given[("initial_h", "initial_c")[index]] = ops.select(state, len(results))
+                results.append(ops.call(op, x, reverse=direction == 1, **given, **options))
             ys = [result[0] for result in results[-self.directions :]]
-            x = ys[0] if len(ys) == 1 else framework.concat(ys, -1)
+            x = ys[0] if len(ys) == 1 else ops.concat(ys, -1)
 
         count = 1 if self.name == "GRU" else 2
-        finals = [framework.stack([result[1 + i] for result in results], 0) for i in range(count)]
+        finals = [ops.stack([result[1 + i] for result in results], 0) for i in range(count)]
         if self.name != "LSTM_fullc":
             return x, finals, None
         cells = [result[3] for result in results]
         if not self.time_major:
-            cells = [framework.swap_leading(each) for each in cells]
-        return x, finals, framework.stack(cells, 1)
+            cells = [ops.swap_leading(each) for each in cells]
+        return x, finals, ops.stack(cells, 1)

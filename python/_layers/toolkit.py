@@ -34,16 +34,16 @@ class Orthogonal(NamedTuple):
 
 
 # A parameter's first values.
-Start: TypeAlias = Constant | Uniform | Orthogonal | NDArray[np.floating[Any]]
+Init: TypeAlias = Constant | Uniform | Orthogonal | NDArray[np.floating[Any]]
 
 
 class Factory(Protocol):
-    """Makes parameters of one device and dtype, whose starts `reset_parameters` restores."""
+    """Makes parameters of one device and dtype, whose first values `reset_parameters` restores."""
 
-    def add(self, layer: Any, **starts: Start) -> None:
+    def add(self, layer: Any, **inits: Init) -> None:
         """Gives the layer a parameter for each name."""
 
-    def linear(self, start: Start) -> Any:
+    def linear(self, init: Init) -> Any:
         """A layer with a `weight` of [out, in], and no bias."""
 
 
@@ -52,7 +52,7 @@ class Toolkit(NamedTuple):
     ops: Any  # the framework's `nn.functional`
     is_tensor: Callable[[object], bool]
     factory: Callable[[str, Any, Any], Factory]  # from the layer's name, the device and the dtype
-    widened: Callable[[Tensor], Tensor]
+    upcast: Callable[[Tensor], Tensor]
     cast_like: Callable[[Tensor, Tensor], Tensor]
     split: Callable[[Tensor, list[int]], Any]  # along the last axis
     split_heads: Callable[[Tensor, list[int]], Tensor]  # makes two axes of the last of three

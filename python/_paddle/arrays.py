@@ -42,7 +42,7 @@ class PaddleArrays(Arrays):
         narrows = dtype_name(x) == "float64" and not self.has_float64(like)
         return (x.cast("float32") if narrows else x)._copy_to(like.place, False)
 
-    def own(self, x: Tensor) -> Tensor:
+    def materialize(self, x: Tensor) -> Tensor:
         return x.contiguous().clone() if paddle.in_dynamic_mode() else x
 
     def has_float64(self, like: Tensor) -> bool:

@@ -37,11 +37,11 @@ class EagerOp:
         self._constant = sum(1 << index for index in inputs if targets and index not in targets)
         self._names: dict[int, str] = {}  # of the custom op, by the bits of the absent inputs
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
-        self.shortcut: Callable[..., Sequence[Any] | None] = (
+        self.fast_path: Callable[..., Sequence[Any] | None] = (
             _decline if ROCM else self._function(tuple(range(len(spec.outputs))), None)
         )
 
-    def ahead_of(self, binding: Callable[..., Any]) -> Callable[..., Any]:
+    def with_fast_path(self, binding: Callable[..., Any]) -> Callable[..., Any]:
         """The same function, but quicker when all arguments are given by position."""
 
         def otherwise(values: tuple[Any, ...], keywords: tuple[str, ...] = ()) -> Any:
@@ -65,7 +65,7 @@ class EagerOp:
         return function
 
     def run(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Sequence[Any]:
-        """A call that the shortcut declined, and whose arguments have the right types."""
+        """A call that the fast path declined, and whose arguments have the right types."""
         spec, absent = self._spec, absent_among(inputs)
         for index in spec.overwritten.values():
             if not inputs[index].is_contiguous():  # Paddle would update a copy

@@ -133,7 +133,7 @@ def is_half(tensor: Any) -> bool:
     return is_tensor(tensor) and tensor.dtype in _HALVES
 
 
-def widened(tensor: Any) -> Any:
+def upcast(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return tensor.cast("float32") if is_half(tensor) else tensor
 

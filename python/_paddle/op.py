@@ -46,7 +46,7 @@ class Op:
         self._lean_op = self._full_op + "__lean" * bool(costly)
         self._core = _core.find_op(name)
         self._spec = spec = SPECS[name]
-        self._name, self._leads = spec.public_name, spec.leads
+        self._name, self._data_inputs = spec.public_name, spec.data_inputs
         self._differentiable = spec.differentiable
         self._costly = sum(1 << index for index in costly)
         self._input_slots = input_slots
@@ -56,10 +56,10 @@ class Op:
 
     def call(self, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Sequence[Tensor | None]:
         if gpu_check.pending:
-            gpu_check.warn(inputs[self._leads[0]])
-        if len(self._leads) > 1 and autocasting():
+            gpu_check.warn(inputs[self._data_inputs[0]])
+        if len(self._data_inputs) > 1 and autocasting():
             inputs = self._promote(inputs)
-        if outputs := self.eager.shortcut(*inputs, *attrs):
+        if outputs := self.eager.fast_path(*inputs, *attrs):
             return outputs
         self._spec.check_inputs(inputs, is_tensor, "a Paddle tensor")
         dynamic = in_dygraph_mode()
@@ -76,13 +76,13 @@ class Op:
         if dynamic:
             self._check_memory(inputs)
             inputs = places.on_one_place(self._spec, inputs)
-        device = "ROCm" if eager.ROCM else device_of(inputs[self._leads[0]])
-        cause = self._beyond_the_kernels(inputs, attrs)
+        device = "ROCm" if eager.ROCM else device_of(inputs[self._data_inputs[0]])
+        cause = self._fallback_cause(inputs, attrs)
         if cause or _fallback.forced or device not in ("cpu", "gpu"):
             return self._fall_back(inputs, attrs, device, cause)
         return self.eager.run(inputs, attrs) if dynamic else self._append_op(list(inputs), attrs)
 
-    def _beyond_the_kernels(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> str:
+    def _fallback_cause(self, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> str:
         """Why only Paddle's own ops can serve this call, if that is so."""
         for index in self._spec.learnable:
             if _is_trained(inputs[index]):
@@ -157,11 +157,13 @@ class Op:
 
     def _promote(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Under `auto_cast`, data inputs of mixed precision meet in float32."""
-        leads = [index for index in self._leads if is_tensor(inputs[index])]
-        dtypes = {dtype_name(inputs[index]) for index in leads}
+        data_inputs = [index for index in self._data_inputs if is_tensor(inputs[index])]
+        dtypes = {dtype_name(inputs[index]) for index in data_inputs}
         if len(dtypes) < 2 or not dtypes <= {"float16", "bfloat16", "float32"}:
             return inputs
-        return tuple([x.cast("float32") if index in leads else x for index, x in enumerate(inputs)])
+        return tuple(
+            [x.cast("float32") if index in data_inputs else x for index, x in enumerate(inputs)]
+        )
 
 
 def _in_legacy_control_flow() -> bool:

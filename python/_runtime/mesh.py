@@ -1,4 +1,4 @@
-"""Runs an op on PyTorch's or Paddle's distributed tensors, each rank on the pieces it holds."""
+"""Runs an op on PyTorch's or Paddle's distributed tensors, each rank on the shards it holds."""
 
 from __future__ import annotations
 
@@ -49,17 +49,17 @@ def run(
         None if own is None else [engine.axis_of(placement) for placement in x.placements]
         for x, own in zip(inputs, meshes, strict=True)
     ]
-    options = sharding.cuts(spec, shapes, [meta and meta[0] for meta in metas], attrs)
+    options = sharding.shard_dims(spec, shapes, [meta and meta[0] for meta in metas], attrs)
     chosen = sharding.choose(spec, options, mesh.shape, sharded)
 
     def placements(side: str, index: int, otherwise: Callable[[], Any]) -> list[Any]:
-        def along(cut: sharding.Cut) -> Any:
-            axis = getattr(cut, side)[index]
+        def along(dim: sharding.ShardDim) -> Any:
+            axis = getattr(dim, side)[index]
             return otherwise() if axis is None else engine.shard(axis)
 
-        return [engine.replicate() if cut is None else along(cut) for cut in chosen]
+        return [engine.replicate() if dim is None else along(dim) for dim in chosen]
 
-    def piece(index: int, x: Tensor) -> Tensor:
+    def local_shard(index: int, x: Tensor) -> Tensor:
         wanted = placements("inputs", index, engine.replicate)
         if meshes[index] is None:
             x = engine.from_local(x, mesh, [engine.replicate() for _ in chosen])
@@ -72,7 +72,9 @@ def run(
             x = engine.redistribute(x, mesh, wanted)
         return engine.to_local(x, mesh, placements("inputs", index, engine.partial))
 
-    outputs = call(tuple([None if x is None else piece(i, x) for i, x in enumerate(inputs)]), attrs)
+    outputs = call(
+        tuple([None if x is None else local_shard(i, x) for i, x in enumerate(inputs)]), attrs
+    )
     return [
         inputs[spec.overwritten[index]]
         if index in spec.overwritten

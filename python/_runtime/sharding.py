@@ -15,20 +15,20 @@ from .spec import Axis, Spec
 Shape = Sequence[int]
 
 
-class Cut(NamedTuple):
+class ShardDim(NamedTuple):
     """A dimension in one call."""
 
     inputs: tuple[int | None, ...]  # each tensor's axis, or None if it is absent or lacks one
     outputs: tuple[int | None, ...]
-    pieces: int  # the most equal pieces that all those axes can be cut into
+    max_shards: int  # the most equal shards that all those axes divide into
 
 
-def cuts(
+def shard_dims(
     spec: Spec,
     inputs: Sequence[Shape | None],
     outputs: Sequence[Shape | None],
     attrs: Sequence[Any],
-) -> list[Cut]:
+) -> list[ShardDim]:
     flags = dict(zip(spec.attrs, attrs, strict=True))
 
     def place(axis: Axis | None, shape: Shape | None, single: bool = False) -> int | None:
@@ -48,7 +48,7 @@ def cuts(
         ]
         single = all(size == 1 for size in sizes)  # then nothing is broadcast
         found.append(
-            Cut(
+            ShardDim(
                 tuple([place(*pair, single) for pair in zip(split.inputs, inputs, strict=True)]),
                 tuple([place(*pair, single) for pair in zip(split.outputs, outputs, strict=True)]),
                 math.gcd(*sizes),
@@ -58,25 +58,28 @@ def cuts(
 
 
 def choose(
-    spec: Spec, options: Sequence[Cut], mesh: Shape, sharded: Sequence[Sequence[int | None] | None]
-) -> list[Cut | None]:
+    spec: Spec,
+    options: Sequence[ShardDim],
+    mesh: Shape,
+    sharded: Sequence[Sequence[int | None] | None],
+) -> list[ShardDim | None]:
     """The dimension that each axis of the mesh splits, or None.
 
     `sharded` says for each input which of its axes lies along each axis of the mesh. The first
     input that is sharded along a dimension decides: those updated in place come first, then those
     of `kernel.data_type`.
     """
-    order = [*spec.overwritten.values(), *spec.leads, *range(len(sharded))]
-    left = [cut.pieces for cut in options]
-    chosen: list[Cut | None] = []
+    order = [*spec.overwritten.values(), *spec.data_inputs, *range(len(sharded))]
+    left = [dim.max_shards for dim in options]
+    chosen: list[ShardDim | None] = []
     for position, size in enumerate(mesh):
         fitting = [
             number
             for index in order
-            for number, cut in enumerate(options)
+            for number, dim in enumerate(options)
             if (axes := sharded[index])
             and axes[position] is not None
-            and axes[position] == cut.inputs[index]
+            and axes[position] == dim.inputs[index]
             if left[number] > 0 and left[number] % size == 0
         ]
         chosen.append(options[fitting[0]] if fitting else None)

@@ -64,7 +64,7 @@ class Spec(NamedTuple):
     inputs: tuple[str, ...]
     optional: tuple[str, ...]
     skip_transform: tuple[str, ...]
-    leads: tuple[int, ...]
+    data_inputs: tuple[int, ...]
     attrs: tuple[str, ...]
     defaults: dict[str, Any]
     dynamic: tuple[str, ...]

@@ -33,7 +33,7 @@ _SCALING = (
 )
 _KNOWN = {*_CONTAINERS, *_BASES, *_FACTORS, *WIDTHS, *_LENGTHS, *_SCALING, "rope_scaling_layers"}
 _ROTARY = re.compile(r"rotary|theta|long_context|(^|_)(m?rope|ntk|yarn|xpos)(_|$)")
-# These choose the layers, tensors, pairs or axes that turn, and leave the frequencies alone.
+# These choose the layers, tensors, pairs or axes that rotate, and leave the frequencies alone.
 _HARMLESS = re.compile(
     r".*interleaved?|.*rope_section|no_rope_layer.*|rotary|rotary_value|use_(mem_)?rope"
     r"|finetuned|llama_4_scaling_beta"
@@ -215,7 +215,7 @@ def _check_ignored(
 
 
 def _check_latent_width(keys: Settings, factor: float, path: str) -> None:
-    """With latent attention, a config may state twice how many channels turn."""
+    """With latent attention, a config may state twice how many channels rotate."""
     width = attributes.as_int(OP, f"{path}['qk_rope_head_dim']", keys["qk_rope_head_dim"])
     left = int(positive(f"{path}['head_dim']", keys.get("head_dim", width)) * factor)
     if left != width:

@@ -24,7 +24,7 @@ BASES = _by_name(
     }
 )
 
-# The share of a head that turns, where the config has no key for it.
+# The share of a head that rotates, where the config has no key for it.
 PARTIAL_FACTORS = _by_name(
     {
         0.25: """gpt_neox jev minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5 qwen3_5_moe qwen3_next

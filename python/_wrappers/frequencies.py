@@ -35,7 +35,7 @@ class _Config:
 
     @property
     def dim(self) -> int:
-        """How many channels turn."""
+        """How many channels rotate."""
         key = next((key for key in _rope_config.WIDTHS if key in self.scaling), None)
         if key is None:
             return self.partial_dim
@@ -44,7 +44,7 @@ class _Config:
             raise ValueError(
                 f"{_OP}: scaling['{key}'] must be from 1 to dim = {self.head_dim}, but is {dim}"
             )
-        # With latent attention, the caller's dim may be the whole head or the part that turns.
+        # With latent attention, the caller's dim may be the whole head or the part that rotates.
         has_both = "partial_rotary_factor" in self.scaling and key != "qk_rope_head_dim"
         if has_both and dim != self.partial_dim:
             raise ValueError(
@@ -195,7 +195,7 @@ def rope_frequencies(
     """Work out `inv_freq` and `scale` for `fused_rope` from a Hugging Face configuration.
 
     Args:
-        dim: The size of a head. `scaling` may say that only a part of it turns.
+        dim: The size of a head. `scaling` may say that only a part of it rotates.
         base: By default the one in `scaling`, or its `model_type`'s, or without either 10000.
         scaling: A whole config.json, or its `rope_scaling` or `rope_parameters`. Its `rope_type` or
             `type` is default, linear, dynamic, yarn, llama3, longrope or proportional. A rotary key
@@ -206,7 +206,7 @@ def rope_frequencies(
         seq_len: The length in use, on which dynamic and longrope depend.
 
     Returns:
-        inv_freq: A float64 NumPy array with one value for each pair that turns.
+        inv_freq: A float64 NumPy array with one value for each pair that rotates.
         scale: The factor on sin and cos.
     """
     if attributes.as_int(_OP, "dim", dim) < 2 or dim % 2:

@@ -13,7 +13,7 @@ def _cast(*inputs: Any) -> list[Any]:
     """Autocast lowers q, k, v and z. Decays and angles are never half."""
     q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z = inputs
     q, k, v, z = [host.autocast(tensor) for tensor in (q, k, v, z)]
-    adt, dt, angles = [host.widened(tensor) for tensor in (adt, dt, angles)]
+    adt, dt, angles = [host.upcast(tensor) for tensor in (adt, dt, angles)]
     return [q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z]
 
 
@@ -53,7 +53,7 @@ def fused_mamba3_scan(
     parts: list[Any] = [None] * 4
     if initial_state is not None:
         parts = _parts("fused_mamba3_scan", "initial_state", initial_state)
-    tensors += [host.widened(part) for part in parts]
+    tensors += [host.upcast(part) for part in parts]
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(tensors[2])
     arguments: list[Any] = [*tensors, cu_seqlens, output_final_state, save]
@@ -81,7 +81,7 @@ def fused_mamba3_step(
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
     parts = _parts("fused_mamba3_step", "state", state)
     if state_indices is None:
-        outputs = _ops.fused_mamba3_step(*tensors, *[host.widened(part) for part in parts])
+        outputs = _ops.fused_mamba3_step(*tensors, *[host.upcast(part) for part in parts])
     else:
         outputs = _ops.fused_mamba3_pool_step(*[*tensors, *parts, state_indices])
     return outputs[0], tuple(outputs[1:])

@@ -36,7 +36,7 @@ def generalized_delta_rule(
     save: bool | None = None,
 ) -> Any:
     r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
-    tensors = r, w, k, v, a, b, host.widened(initial_state)
+    tensors = r, w, k, v, a, b, host.upcast(initial_state)
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(r)
     y, state = _ops.generalized_delta_rule(
@@ -63,7 +63,7 @@ def generalized_delta_rule_step(
     r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
     options = head_first, decay, scale
     if state_indices is None:
-        return _ops.generalized_delta_rule_step(r, w, k, v, a, b, host.widened(state), *options)
+        return _ops.generalized_delta_rule_step(r, w, k, v, a, b, host.upcast(state), *options)
     return _ops.generalized_delta_rule_pool_step(r, w, k, v, a, b, state, state_indices, *options)
 
 

@@ -29,13 +29,13 @@ def run(
     ]
     input_shapes, shapes = _kernel.shapes_of(spec, singles, attrs)
     batched = [*mapped, *(shape is not None for shape in shapes)]
-    for cut in sharding.cuts(spec, input_shapes, shapes, attrs):
-        axes = zip(batched, (*cut.inputs, *cut.outputs), strict=True)
+    for dim in sharding.shard_dims(spec, input_shapes, shapes, attrs):
+        axes = zip(batched, (*dim.inputs, *dim.outputs), strict=True)
         if any(each and axis is None for each, axis in axes):
             continue
         joined = tuple(
             x if axis is None else _join(x if each else jnp.broadcast_to(x, (size, *x.shape)), axis)
-            for x, each, axis in zip(inputs, mapped, cut.inputs, strict=True)
+            for x, each, axis in zip(inputs, mapped, dim.inputs, strict=True)
         )
         try:
             _kernel.infer(spec, joined, attrs)
@@ -43,7 +43,7 @@ def run(
             continue
         return tuple(
             None if shape is None or axis is None else _part(y, size, shape, axis)
-            for y, shape, axis in zip(call(joined), shapes, cut.outputs, strict=True)
+            for y, shape, axis in zip(call(joined), shapes, dim.outputs, strict=True)
         )
 
     def call_one(own: Tensors) -> Tensors:

@@ -44,7 +44,7 @@ def is_half(tensor: Any) -> bool:
     return is_tensor(tensor) and tensor.dtype.name in ("float16", "bfloat16")
 
 
-def widened(tensor: Any) -> Any:
+def upcast(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return tensor.astype("float32") if is_half(tensor) else tensor
 

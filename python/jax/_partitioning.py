@@ -38,12 +38,12 @@ class _Plan:
             ]
             for each in given
         ]
-        options = sharding.cuts(spec, shapes, outputs, attrs)
+        options = sharding.shard_dims(spec, shapes, outputs, attrs)
         chosen = sharding.choose(spec, options, [mesh.shape[name] for name in names], sharded)
-        cuts = {name: cut for name, cut in zip(names, chosen, strict=True) if cut}
+        dims = {name: dim for name, dim in zip(names, chosen, strict=True) if dim}
 
         def spec_of(side: str, index: int, rank: int) -> PartitionSpec:
-            axes = {name: getattr(cut, side)[index] for name, cut in cuts.items()}
+            axes = {name: getattr(dim, side)[index] for name, dim in dims.items()}
             entries = [tuple(name for name in axes if axes[name] == axis) for axis in range(rank)]
             return PartitionSpec(*(entry or None for entry in entries))
 
@@ -56,7 +56,7 @@ class _Plan:
         self.inputs, self.outputs = specs("inputs", shapes), specs("outputs", outputs)
         # For each output, the mesh's axes over which it is a partial sum.
         self.partial = [
-            tuple(name for name, cut in cuts.items() if cut.outputs[index] is None)
+            tuple(name for name, dim in dims.items() if dim.outputs[index] is None)
             for index in range(len(outputs))
         ]
 
@@ -79,7 +79,7 @@ def run_explicitly(
     given = [None if x is None else jax.typeof(x).sharding.spec for x in inputs]
     plan = _Plan(spec, attrs, inputs, mesh, given)
 
-    def on_pieces(inputs: Tensors) -> Tensors:
+    def on_shards(inputs: Tensors) -> Tensors:
         placed = tuple(
             None if x is None else jax.sharding.reshard(x, NamedSharding(mesh, own))
             for x, own in zip(inputs, plan.inputs, strict=True)
@@ -90,7 +90,7 @@ def run_explicitly(
         )
         return mapped(placed)
 
-    return jax.jit(on_pieces)(inputs)  # type: ignore[no-any-return]
+    return jax.jit(on_shards)(inputs)  # type: ignore[no-any-return]
 
 
 def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
@@ -104,8 +104,8 @@ def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
         given = [x and getattr(x.sharding, "spec", None) for x in structs]
         plan = _Plan(spec, attrs, structs, mesh, given)
 
-        def on_pieces(pieces: Tensors) -> Tensors:
-            results = zip(_kernel.run(spec, attrs, pieces), plan.partial, strict=True)
+        def on_shards(shards: Tensors) -> Tensors:
+            results = zip(_kernel.run(spec, attrs, shards), plan.partial, strict=True)
             return tuple(
                 jax.lax.psum(y, names) if names and y is not None else y for y, names in results
             )
@@ -113,32 +113,32 @@ def run(spec: Spec, attrs: tuple[Any, ...], inputs: Tensors) -> Tensors:
         def placed(specs: Tensors) -> Tensors:
             return tuple(None if own is None else NamedSharding(mesh, own) for own in specs)
 
-        return mesh, on_pieces, placed(plan.outputs), (placed(plan.inputs),)
+        return mesh, on_shards, placed(plan.outputs), (placed(plan.inputs),)
 
     partitioned: Any = custom_partitioning(lambda inputs: _kernel.run(spec, attrs, inputs))
     shapes, outputs = _kernel.shapes_of(spec, inputs, attrs)
-    rule, options = _rule(sharding.cuts(spec, shapes, outputs, attrs), shapes, outputs)
+    rule, options = _rule(sharding.shard_dims(spec, shapes, outputs, attrs), shapes, outputs)
     partitioned.def_partition(partition, sharding_rule=rule, **options)
     return partitioned(inputs)  # type: ignore[no-any-return]
 
 
 def _rule(
-    cuts: list[sharding.Cut], inputs: list[Any], outputs: list[Any]
+    dims: list[sharding.ShardDim], inputs: list[Any], outputs: list[Any]
 ) -> tuple[str, dict[str, Any]]:
-    """Shardy's rule. An axis that is a multiple of its dimension's pieces has a second factor."""
+    """Shardy's rule. An axis that is a multiple of its dimension's shards has a second factor."""
     sizes: dict[str, int] = {}
     whole: list[str] = []
 
     def factors(side: str, index: int, axis: int, size: int) -> str:
         own = f"{side}{index}_{axis}"
-        for number, cut in enumerate(cuts):
-            if cut.pieces > 1 and size > 0 and getattr(cut, side)[index] == axis:
-                if size == cut.pieces:
-                    sizes[f"cut{number}"] = 0
-                    return f"cut{number}"
-                sizes.setdefault(f"cut{number}", cut.pieces)
-                sizes[own] = size // cut.pieces
-                return f"(cut{number} {own})"
+        for number, dim in enumerate(dims):
+            if dim.max_shards > 1 and size > 0 and getattr(dim, side)[index] == axis:
+                if size == dim.max_shards:
+                    sizes[f"dim{number}"] = 0
+                    return f"dim{number}"
+                sizes.setdefault(f"dim{number}", dim.max_shards)
+                sizes[own] = size // dim.max_shards
+                return f"(dim{number} {own})"
         whole.append(own)
         return own
 

@@ -46,7 +46,7 @@ def is_half(tensor: Any) -> bool:
     return is_tensor(tensor) and dtype_name(tensor) in ("float16", "bfloat16")
 
 
-def widened(tensor: Any) -> Any:
+def upcast(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return keras.ops.cast(tensor, "float32") if is_half(tensor) else tensor
 

@@ -40,7 +40,7 @@ class TorchArrays(Arrays):
         narrows = x.dtype == torch.float64 and not self.has_float64(like)
         return (x.float() if narrows else x).to(like.device)
 
-    def own(self, x: Tensor) -> Tensor:
+    def materialize(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
     def has_float64(self, like: Tensor) -> bool:

@@ -97,7 +97,7 @@ def is_half(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
 
 
-def widened(tensor: Any) -> Any:
+def upcast(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return tensor.float() if is_half(tensor) else tensor
 

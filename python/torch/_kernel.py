@@ -23,15 +23,15 @@ DTYPES = {
 }
 
 
-def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], leader: torch.Tensor) -> Tensors:
-    device = leader.device
+def run(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], primary: torch.Tensor) -> Tensors:
+    device = primary.device
 
     def allocate(shape: tuple[int, ...], dtype: str) -> tuple[torch.Tensor, int]:
         tensor = torch.empty(size=shape, dtype=DTYPES[dtype], device=device)  # quicker by keyword
         return tensor, tensor.data_ptr()
 
     capsules = [None if x is None else _capsule(op, index, x) for index, x in enumerate(inputs)]
-    if leader.is_cuda:
+    if primary.is_cuda:
         return op.run(
             capsules, attrs, allocate, torch._C._cuda_getCurrentRawStream(device.index), 0
         )

@@ -53,7 +53,7 @@ class Op:
             plain = plain and inputs[index] is not None
         if not plain:
             spec.check_inputs(inputs, _host.is_tensor, "a PyTorch tensor")
-        if len(spec.leads) > 1 and torch._C._is_any_autocast_enabled():
+        if len(spec.data_inputs) > 1 and torch._C._is_any_autocast_enabled():
             inputs = self._promote(inputs)
         needs_grad = needs_grad and torch.is_grad_enabled()
         if needs_grad and spec.overwritten:
@@ -62,9 +62,9 @@ class Op:
             from ._dtensor import ENGINE
 
             return mesh.run(ENGINE, spec, self.call, inputs, attrs, self._metas(inputs, attrs))
-        device, direct = self._leader(inputs).device, plain and not _is_intercepted()
+        device, direct = self._primary(inputs).device, plain and not _is_intercepted()
         if self.is_forward:
-            cause = self._beyond_the_kernels(inputs, needs_grad, direct)
+            cause = self._fallback_cause(inputs, needs_grad, direct)
             if cause or _fallback.forced or device.type not in _KERNEL_DEVICES:
                 return self.fall_back(inputs, attrs, cause)
         elif forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
@@ -75,7 +75,7 @@ class Op:
             return EagerNode.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
         return self.run(inputs, attrs)
 
-    def _beyond_the_kernels(self, inputs: Tensors, needs_grad: bool, direct: bool) -> str:
+    def _fallback_cause(self, inputs: Tensors, needs_grad: bool, direct: bool) -> str:
         """Why only PyTorch's own ops can serve this call, if that is so."""
         if _host.is_transformed():
             return "the kernels support neither `torch.func` nor forward-mode differentiation"
@@ -88,7 +88,7 @@ class Op:
 
     def run(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         attrs = self.spec.with_precision(attrs, _host.read_switch)
-        outputs = _kernel.run(self._core, inputs, attrs, self._leader(inputs))
+        outputs = _kernel.run(self._core, inputs, attrs, self._primary(inputs))
         for index, source in self.spec.overwritten.items():
             if (tensor := inputs[source]) is not None:
                 torch.autograd.graph.increment_version(tensor)
@@ -129,30 +129,34 @@ class Op:
 
     def _checked_device(self, inputs: Tensors) -> torch.device:
         """For the calls that reach no kernel. PyTorch sends one here if any input is on "meta"."""
-        spec, device = self.spec, self._leader(inputs).device
+        spec, device = self.spec, self._primary(inputs).device
         for name, x in zip(spec.inputs, inputs, strict=True):
             if x is None or x.device == device or (x.is_cpu and name in spec.skip_transform):
                 continue
-            leader = next(spec.inputs[index] for index in spec.leads if inputs[index] is not None)
-            problem = f"must be on {device} like {leader}, but is on {x.device}"
+            primary = next(
+                spec.inputs[index] for index in spec.data_inputs if inputs[index] is not None
+            )
+            problem = f"must be on {device} like {primary}, but is on {x.device}"
             raise ValueError(f"{spec.public_name}: {name} {problem}")
         return device
 
-    def _leader(self, inputs: Tensors) -> torch.Tensor:
+    def _primary(self, inputs: Tensors) -> torch.Tensor:
         """The input whose device the op runs on."""
-        for index in self.spec.leads:
+        for index in self.spec.data_inputs:
             if (tensor := inputs[index]) is not None:
                 return tensor
-        name = self.spec.inputs[self.spec.leads[0]]
+        name = self.spec.inputs[self.spec.data_inputs[0]]
         raise wrong_type(self.spec.public_name, name, "a PyTorch tensor", None)
 
     def _promote(self, inputs: Tensors) -> Tensors:
         """Under autocast, data inputs of mixed precision meet in float32."""
-        dtypes = {x.dtype for index in self.spec.leads if (x := inputs[index]) is not None}
-        if len(dtypes) < 2 or not torch.is_autocast_enabled(self._leader(inputs).device.type):
+        dtypes = {x.dtype for index in self.spec.data_inputs if (x := inputs[index]) is not None}
+        if len(dtypes) < 2 or not torch.is_autocast_enabled(self._primary(inputs).device.type):
             return inputs
         return [
-            x.float() if x is not None and index in self.spec.leads and x.dtype in _MIXABLE else x
+            x.float()
+            if x is not None and index in self.spec.data_inputs and x.dtype in _MIXABLE
+            else x
             for index, x in enumerate(inputs)
         ]
 

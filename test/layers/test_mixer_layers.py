@@ -131,7 +131,7 @@ def test_bad_arguments(eager):
         (lambda: nn.RWKV7TimeMix(100), "head_dim must divide hidden_size = 100, but is 64"),
         (lambda: nn.RWKV7ChannelMix(32, layer_id=2, num_layers=2), "num_layers must be at least 3"),
         (lambda: nn.Mamba3(96, ngroups=2), "ngroups must divide the number of heads = 3"),
-        (lambda: nn.Mamba3(32, rope_fraction=2), "rope_fraction must turn"),
+        (lambda: nn.Mamba3(32, rope_fraction=2), "rope_fraction must rotate"),
         (lambda: nn.Mamba3(32, A_activation="relu"), 'Mamba3: A_activation must be "softplus" or'),
         (lambda: nn.Mamba3(32, chunk_size=0), "Mamba3: chunk_size must be at least 1"),
         (lambda: nn.Mamba3(32, norm_eps=np.nan), "Mamba3: norm_eps must be finite and above 0"),

@@ -15,7 +15,7 @@ from torch.nn import Parameter
 
 from ..._layers import mamba3_activation as activation
 
-_WITNESS = "dt_bias"  # every loader brings it, and it is small
+_SENTINEL = "dt_bias"  # every loader brings it, and it is small
 
 
 class RecordsActivation(torch.nn.Module):
@@ -40,7 +40,7 @@ class RecordsActivation(torch.nn.Module):
             known[key] = parameter
 
     def _weights_activation(self) -> str | None:
-        if self._recorded and self._parameters.get(_WITNESS) is not self._known[_WITNESS]:
+        if self._recorded and self._parameters.get(_SENTINEL) is not self._known[_SENTINEL]:
             return None if _has_other_weights(self) else self._recorded
         return self._recorded
 
@@ -63,11 +63,11 @@ class RecordsActivation(torch.nn.Module):
         self._expects_load |= _is_called_from("accelerate.utils.modeling.load_checkpoint_in_model")
         name = self._stated_activation
         if name is None and not _is_called_from("torch.distributed.checkpoint"):
-            name, witness = self._weights_activation(), destination.get(prefix + _WITNESS)
-            if witness is not None and not keep_vars and not witness.is_inference():
+            name, sentinel = self._weights_activation(), destination.get(prefix + _SENTINEL)
+            if sentinel is not None and not keep_vars and not sentinel.is_inference():
                 # `data` has a version counter of its own, which training does not advance.
-                witness = destination[prefix + _WITNESS] = witness.data
-                self._exported = witness, _version(witness)
+                sentinel = destination[prefix + _SENTINEL] = sentinel.data
+                self._exported = sentinel, _version(sentinel)
         if name and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["A_activation"] = name
 
@@ -77,7 +77,7 @@ class RecordsActivation(torch.nn.Module):
         index = state.pop(prefix + activation.INDEX_KEY, None)  # as Paddle saves it
         if index is not None:
             recorded = activation.of_index(index.flatten().tolist(), prefix)
-        elif self._was_filled(state.get(prefix + _WITNESS)):
+        elif self._was_filled(state.get(prefix + _SENTINEL)):
             recorded = self._recorded = None
         name = None
         # A checkpoint of other layers, or of an adapter alone, has nothing to say.
@@ -89,11 +89,11 @@ class RecordsActivation(torch.nn.Module):
         if name and len(errors) == before:
             self._record_activation(name)
 
-    def _was_filled(self, witness: torch.Tensor | None) -> bool:
+    def _was_filled(self, sentinel: torch.Tensor | None) -> bool:
         """Whether this comes from the layer's own state dict, which has been written to since."""
-        if self._exported is None or witness is not self._exported[0]:
+        if self._exported is None or sentinel is not self._exported[0]:
             return False
-        return _version(witness) != self._exported[1]
+        return _version(sentinel) != self._exported[1]
 
 
 def _version(tensor: torch.Tensor) -> int:

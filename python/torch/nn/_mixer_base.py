@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 
-from ..._layers.toolkit import Constant, Orthogonal, Start, Uniform
+from ..._layers.toolkit import Constant, Init, Orthogonal, Uniform
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _values(start: Start, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    if isinstance(start, Constant):
-        return torch.full(start.shape, start.value, device=device, dtype=dtype)
-    if isinstance(start, Uniform | Orthogonal):
+def _values(init: Init, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(init, Constant):
+        return torch.full(init.shape, init.value, device=device, dtype=dtype)
+    if isinstance(init, Uniform | Orthogonal):
         wide = torch.promote_types(dtype, torch.float32)  # QR has no half form
-        values = torch.empty(start.shape, device=device, dtype=wide)
-        if isinstance(start, Uniform):
-            return values.uniform_(-start.bound, start.bound).to(dtype)
-        return torch.nn.init.orthogonal_(values, start.gain).to(dtype)
-    return torch.tensor(start, device=device, dtype=dtype)
+        values = torch.empty(init.shape, device=device, dtype=wide)
+        if isinstance(init, Uniform):
+            return values.uniform_(-init.bound, init.bound).to(dtype)
+        return torch.nn.init.orthogonal_(values, init.gain).to(dtype)
+    return torch.tensor(init, device=device, dtype=dtype)
 
 
-def _fill(parameter: Any, start: Start) -> None:
+def _fill(parameter: Any, init: Init) -> None:
     if parameter.is_meta:
         return
-    values = _values(start, parameter.device, parameter.dtype)
+    values = _values(init, parameter.device, parameter.dtype)
     if hasattr(parameter, "device_mesh"):  # a DTensor: each rank takes its part of one draw
         from torch.distributed.tensor import distribute_tensor
 
@@ -37,8 +37,8 @@ def _fill(parameter: Any, start: Start) -> None:
 
 
 def _reset(module: torch.nn.Module) -> None:
-    for name, start in vars(module).get("_starts", {}).items():
-        _fill(getattr(module, name), start)
+    for name, init in vars(module).get("_inits", {}).items():
+        _fill(getattr(module, name), init)
 
 
 class Module(torch.nn.Module):
@@ -75,15 +75,15 @@ class Factory:
             raise ValueError(f"{layer}: device must name a device, but is {device!r}") from error
         self._dtype = dtype
 
-    def add(self, layer: Any, **starts: Start) -> None:
-        vars(layer).setdefault("_starts", {}).update(starts)
-        for name, start in starts.items():
-            empty = torch.empty(start.shape, device=self._device, dtype=self._dtype)
+    def add(self, layer: Any, **inits: Init) -> None:
+        vars(layer).setdefault("_inits", {}).update(inits)
+        for name, init in inits.items():
+            empty = torch.empty(init.shape, device=self._device, dtype=self._dtype)
             layer.register_parameter(name, torch.nn.Parameter(empty))
-            _fill(getattr(layer, name), start)  # accelerate may have moved it to the meta device
+            _fill(getattr(layer, name), init)  # accelerate may have moved it to the meta device
 
-    def linear(self, start: Start) -> torch.nn.Linear:
-        linear = torch.nn.Linear(start.shape[1], start.shape[0], bias=False, device="meta")
-        self.add(linear, weight=start)
+    def linear(self, init: Init) -> torch.nn.Linear:
+        linear = torch.nn.Linear(init.shape[1], init.shape[0], bias=False, device="meta")
+        self.add(linear, weight=init)
         vars(linear)["reset_parameters"] = ResetLinear(linear)
         return linear

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._layers.rnn_stack import additions, check_precision, split_states
+from ..._layers.rnn_stack import check_precision, repr_suffix, split_states
 from ..._layers.stand_in import StandIn, original_of
 from .. import _host, functional
 from . import _drop_in
@@ -31,7 +31,7 @@ class _Cell(ScriptedCell, metaclass=StandIn):
             self.__class__ = original
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + additions(self.precision)
+        return super().extra_repr() + repr_suffix(self.precision)
 
     def _forward(self, input: Any, hx: Any) -> Any:
         if isinstance(input, torch.fx.Proxy):

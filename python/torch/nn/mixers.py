@@ -18,7 +18,7 @@ _KIT = Toolkit(
     torch.nn.functional,
     _host.is_tensor,
     Factory,
-    _host.widened,
+    _host.upcast,
     lambda x, model: x.to(model.dtype),
     lambda x, widths: x.split(widths, -1),
     lambda x, heads: x.unflatten(2, heads),
@@ -55,7 +55,7 @@ class RWKV7TimeMix(rwkv7.TimeMix, Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_starts" not in state:
+        if "_inits" not in state:
             branches = {
                 "decay_rank": "w1",
                 "rate_rank": "a1",
@@ -79,7 +79,7 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_starts" not in state:
+        if "_inits" not in state:
             _migrate(self, RWKV7ChannelMix(self.hidden_size, self.key.out_features, device="meta"))
 
 
@@ -89,7 +89,7 @@ class Mamba3(mamba3.Block, RecordsActivation, Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_starts" not in state:
+        if "_inits" not in state:
             expand = (self.nheads * self.headdim + 0.5) / self.d_model  # which is rounded down
             sizes = self.d_model, self.d_state, expand, self.headdim, self.ngroups
             fraction = (2 * self._widths[-1] + 0.5) / self.d_state

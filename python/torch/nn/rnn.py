@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._layers.rnn_stack import WEIGHTS, Framework, Stack, additions, split_states
+from ..._layers.rnn_stack import WEIGHTS, Stack, TensorOps, repr_suffix, split_states
 from ..._layers.stand_in import StandIn
 from ..._runtime.attributes import cannot_capture, wrong_type
 from .. import _host, functional
@@ -32,7 +32,7 @@ def _swap_leading(tensor: Tensor) -> Tensor:
 
 
 _unsafe_view = torch.ops.aten._unsafe_view.default
-_TORCH = Framework(
+_TORCH = TensorOps(
     functional,
     torch.cat,
     _stack,
@@ -69,7 +69,7 @@ class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
         """Does nothing: the kernels take the parameters wherever they are."""
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + additions(self.precision, self.drop_connect)
+        return super().extra_repr() + repr_suffix(self.precision, self.drop_connect)
 
     def _settings(self, time_major: bool) -> Stack:
         sizes = self.input_size, self.hidden_size, self.num_layers, 2 if self.bidirectional else 1

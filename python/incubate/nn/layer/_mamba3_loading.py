@@ -1,7 +1,7 @@
 """Checks Mamba-3's A_activation while Paddle loads a checkpoint.
 
 A parent's `set_state_dict` does not call its sublayers'. It collects their tensors, and calls
-`set_value` in order on those that the checkpoint has. So the layer hands it stand-ins: the record
+`set_value` in order on those that the checkpoint has. So the layer hands it proxies: the record
 first, and then the weights, of which the first to arrive finds whether a record came.
 """
 
@@ -18,7 +18,7 @@ from ...._layers import mamba3_activation as activation
 from ...._paddle.host import Tensor
 
 
-class _StandIn(EagerParamBase):  # type: ignore[misc]
+class _Proxy(EagerParamBase):  # type: ignore[misc]
     """A tensor's name and memory, with another `set_value`."""
 
     def __init__(self, tensor: Tensor, on_set: Callable[[Any], None]) -> None:
@@ -39,11 +39,11 @@ class CheckedLoad:
         self._recorded: str | None = None
 
     def watch(self, tensors: dict[str, Tensor], weights: Iterable[str]) -> None:
-        """Puts stand-ins in the place of the record and of these weights."""
+        """Puts proxies in the place of the record and of these weights."""
         key = self._prefix + activation.INDEX_KEY
-        tensors[key] = _StandIn(tensors[key], self._set_record)
+        tensors[key] = _Proxy(tensors[key], self._set_record)
         for key in tensors.keys() & {self._prefix + name for name in weights}:
-            tensors[key] = _StandIn(tensors[key], partial(self._set_weight, tensors[key]))
+            tensors[key] = _Proxy(tensors[key], partial(self._set_weight, tensors[key]))
 
     def _set_record(self, value: Any) -> None:
         values = paddle.to_tensor(value).cast("float32").tolist()

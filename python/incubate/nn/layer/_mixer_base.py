@@ -8,32 +8,32 @@ import numpy as np
 import paddle
 from paddle.base import core, framework
 
-from ...._layers.toolkit import Constant, Orthogonal, Start, Uniform
+from ...._layers.toolkit import Constant, Init, Orthogonal, Uniform
 from ...._paddle import host
 from ...._paddle.host import Tensor
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
-def _values(start: Start, dtype: str) -> Tensor:
+def _values(init: Init, dtype: str) -> Tensor:
     wide = "float64" if dtype == "float64" else "float32"  # QR has no half form
-    if isinstance(start, Constant):
-        values = paddle.full(start.shape, start.value, wide)
-    elif isinstance(start, Uniform):
-        values = paddle.uniform(start.shape, wide, -start.bound, start.bound)
-    elif isinstance(start, Orthogonal):
-        rows, columns = start.shape
+    if isinstance(init, Constant):
+        values = paddle.full(init.shape, init.value, wide)
+    elif isinstance(init, Uniform):
+        values = paddle.uniform(init.shape, wide, -init.bound, init.bound)
+    elif isinstance(init, Orthogonal):
+        rows, columns = init.shape
         q, r = paddle.linalg.qr(paddle.randn([max(rows, columns), min(rows, columns)], wide))
-        q = q * (paddle.diag(r).sign() * start.gain)  # QR's own choice of signs is biased
-        values = q if rows >= columns else q.t().flatten().reshape(start.shape)  # not a view
+        q = q * (paddle.diag(r).sign() * init.gain)  # QR's own choice of signs is biased
+        values = q if rows >= columns else q.t().flatten().reshape(init.shape)  # not a view
     else:
-        values = paddle.assign(start.astype(wide))
+        values = paddle.assign(init.astype(wide))
     return values.cast(dtype)
 
 
-def _fill(parameter: Tensor, start: Start, place: Any) -> None:
+def _fill(parameter: Tensor, init: Init, place: Any) -> None:
     with framework._dygraph_place_guard(place or framework._current_expected_place()):
-        values = _values(start, host.dtype_name(parameter))
+        values = _values(init, host.dtype_name(parameter))
     if parameter.is_dist():
         parameter.set_value(values)
     elif parameter._is_initialized():
@@ -45,20 +45,20 @@ def _fill(parameter: Tensor, start: Start, place: Any) -> None:
 class _Initializer(paddle.nn.initializer.Initializer):  # type: ignore[misc]
     """Paddle's own `Orthogonal` takes no half dtype, and does not wait under `LazyGuard`."""
 
-    def __init__(self, start: Start, dtype: str, place: Any) -> None:
+    def __init__(self, init: Init, dtype: str, place: Any) -> None:
         super().__init__()
-        self._start, self._dtype, self._place = start, dtype, place
+        self._init, self._dtype, self._place = init, dtype, place
 
     def __deepcopy__(self, memo: object) -> _Initializer:
         return self  # `create_parameter` asks for a copy, and a place has none
 
     def forward(self, parameter: Any, block: Any = None) -> Any:
         if paddle.in_dynamic_mode():
-            return _fill(parameter, self._start, self._place)
+            return _fill(parameter, self._init, self._place)
         if framework.in_pir_mode():
-            return _values(self._start, self._dtype)
+            return _values(self._init, self._dtype)
         with paddle.static.program_guard(block.program):
-            return paddle.assign(_values(self._start, self._dtype), parameter)
+            return paddle.assign(_values(self._init, self._dtype), parameter)
 
 
 class Layer(paddle.nn.Layer):  # type: ignore[misc]
@@ -68,10 +68,10 @@ class Layer(paddle.nn.Layer):  # type: ignore[misc]
             problem = "needs dynamic mode. A static program's startup program does the same"
             raise RuntimeError(f"{type(self).__name__}: reset_parameters {problem}")
         for layer in (self, *self.children()):
-            for name, start in vars(layer).get("_starts", {}).items():
+            for name, init in vars(layer).get("_inits", {}).items():
                 parameter = getattr(layer, name)
                 if parameter._is_initialized():
-                    _fill(parameter, start, parameter.place)
+                    _fill(parameter, init, parameter.place)
                 else:  # from `LazyGuard`
                     parameter.initialize()
 
@@ -109,16 +109,16 @@ class Factory:
         self._dtype = _dtype_name(layer, paddle.get_default_dtype() if dtype is None else dtype)
         self._place = _place(layer, device)
 
-    def add(self, layer: Any, **starts: Start) -> None:
-        vars(layer).setdefault("_starts", {}).update(starts)
-        for name, start in starts.items():
-            first = _Initializer(start, self._dtype, self._place)
+    def add(self, layer: Any, **inits: Init) -> None:
+        vars(layer).setdefault("_inits", {}).update(inits)
+        for name, init in inits.items():
+            first = _Initializer(init, self._dtype, self._place)
             parameter = paddle.create_parameter(
-                list(start.shape), self._dtype, default_initializer=first
+                list(init.shape), self._dtype, default_initializer=first
             )
             layer.add_parameter(name, parameter)
 
-    def linear(self, start: Start) -> Linear:
+    def linear(self, init: Init) -> Linear:
         linear = Linear()
-        self.add(linear, weight=start)
+        self.add(linear, weight=init)
         return linear

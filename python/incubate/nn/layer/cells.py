@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.nn import initializer
 
-from ...._layers.rnn_stack import WEIGHTS, additions, check_precision, split_states
+from ...._layers.rnn_stack import WEIGHTS, check_precision, repr_suffix, split_states
 from ...._layers.stand_in import StandIn
 from ...._layers.toolkit import check_sizes
 from ...._paddle import host
@@ -109,7 +109,7 @@ class _Cell(paddle.nn.RNNCellBase, metaclass=StandIn):  # type: ignore[misc]
                 getattr(self, key).stop_gradient = True
 
     def extra_repr(self) -> str:
-        return str(super().extra_repr()) + additions(self.precision)
+        return str(super().extra_repr()) + repr_suffix(self.precision)
 
 
 class LSTMCell(_Cell, paddle.nn.LSTMCell):  # type: ignore[misc]

@@ -18,8 +18,8 @@ from ._mixer_base import Factory, Layer
 
 
 @host.public  # Paddle 2.6's default tracer cannot follow a dtype's name
-def _widened(x: Tensor) -> Tensor:
-    return host.widened(x)
+def _upcast(x: Tensor) -> Tensor:
+    return host.upcast(x)
 
 
 def _cast_like(x: Tensor, model: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ _KIT = Toolkit(
     paddle.nn.functional,
     host.is_tensor,
     Factory,
-    _widened,
+    _upcast,
     _cast_like,
     _split,
     _split_heads,

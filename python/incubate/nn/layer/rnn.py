@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.nn.layer.rnn import RNNBase
 
-from ...._layers.rnn_stack import WEIGHTS, Framework, Stack, additions, split_states
+from ...._layers.rnn_stack import WEIGHTS, Stack, TensorOps, repr_suffix, split_states
 from ...._layers.stand_in import StandIn
 from ...._paddle import host
 from ...._paddle.host import Tensor
@@ -26,7 +26,7 @@ def _select(tensor: Tensor, index: int) -> Tensor:
         return tensor[index]
 
 
-_PADDLE = Framework(
+_PADDLE = TensorOps(
     functional,
     paddle.concat,
     _stack,
@@ -179,7 +179,7 @@ class _Recurrent(RNNBase, metaclass=StandIn):  # type: ignore[misc]
         """Does nothing: the kernels take the parameters wherever they are."""
 
     def extra_repr(self) -> str:
-        return str(super().extra_repr()) + additions(self.precision, self.drop_connect)
+        return str(super().extra_repr()) + repr_suffix(self.precision, self.drop_connect)
 
 
 class LSTM(_Recurrent, paddle.nn.LSTM):  # type: ignore[misc]
