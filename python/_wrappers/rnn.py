@@ -37,8 +37,8 @@ def fused_gru(
     save = host.expects_backward(tensors) if save is None else save
     lengths, packing = _lengths_and_packing(sequence_length)
     float32_h = host.autocasts(x) if initial_h is None else not host.is_half(initial_h)
-    options = reverse, time_major, precision, save, packing, float32_h
-    return _ops.fused_gru(*tensors, lengths, *options)
+    options = reverse, time_major, precision, save, packing
+    return _ops.fused_gru(*tensors, lengths, *options, float32_h)
 
 
 @wrapper
@@ -65,5 +65,5 @@ def fused_lstm(
     lengths, packing = _lengths_and_packing(sequence_length)
     float32_h = initial_h is not None and not host.is_half(initial_h)
     float32_c = host.autocasts(x) or (initial_c is not None and not host.is_half(initial_c))
-    options = reverse, time_major, precision, return_cells, save, packing, float32_h, float32_c
-    return _ops.fused_lstm(*tensors, lengths, weight_ho, *options)
+    options = reverse, time_major, precision, return_cells, save, packing
+    return _ops.fused_lstm(*tensors, lengths, weight_ho, *options, float32_h, float32_c)
