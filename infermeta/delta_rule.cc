@@ -76,16 +76,6 @@ Dim CheckScan(const Args& args, RuleDims& dims) {
   return sequences;
 }
 
-template <typename Args, typename Outs>
-void SetGrads(const Args& args, Outs& outs) {
-  SetLike(outs.r_grad, args.r);
-  SetLike(outs.w_grad, args.w);
-  SetLike(outs.k_grad, args.k);
-  SetLike(outs.v_grad, args.v);
-  SetLike(outs.a_grad, args.a);
-  SetLike(outs.b_grad, args.b);
-}
-
 }  // namespace
 
 void GeneralizedDeltaRuleInferMeta(const GeneralizedDeltaRuleArgs& args,
@@ -102,14 +92,12 @@ void GeneralizedDeltaRuleInferMeta(const GeneralizedDeltaRuleArgs& args,
 }
 
 void GeneralizedDeltaRuleGradInferMeta(const GeneralizedDeltaRuleGradArgs& args,
-                                       GeneralizedDeltaRuleGradOuts& outs) {
+                                       GeneralizedDeltaRuleGradOuts&) {
   RuleDims dims(args, /*is_step=*/false);
   Dim sequences = CheckScan(args, dims), width = dims.SavedWidth();
   dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
   ExpectDTypeOf(args.saved, args.r);
   ExpectShape(args.saved, {dims.batch_size, dims.heads, dims.seq_len, width});
-  SetGrads(args, outs);
-  SetLike(outs.initial_state_grad, args.initial_state);
 }
 
 void GeneralizedDeltaRuleStepInferMeta(const GeneralizedDeltaRuleStepArgs& args,
@@ -122,12 +110,10 @@ void GeneralizedDeltaRuleStepInferMeta(const GeneralizedDeltaRuleStepArgs& args,
 }
 
 void GeneralizedDeltaRuleStepGradInferMeta(const GeneralizedDeltaRuleStepGradArgs& args,
-                                           GeneralizedDeltaRuleStepGradOuts& outs) {
+                                           GeneralizedDeltaRuleStepGradOuts&) {
   RuleDims dims(args, /*is_step=*/true);
   dims.ExpectState(args.state, OrOne(dims.batch_size));
   dims.ExpectOutputGrads(args.y_grad, args.new_state_grad, dims.batch_size);
-  SetGrads(args, outs);
-  SetLike(outs.state_grad, args.state);
 }
 
 }  // namespace seqfuse

@@ -68,8 +68,8 @@ class ScanDims {
     SetMeta(outs.new_v_prev, {rows.size, heads.size, value_dim.size}, dtype);
   }
 
-  template <typename Args, typename Outs>
-  void SetGrads(const Args& args, Outs& outs, Dim& rows) {
+  template <typename Args>
+  void ExpectBackwardInputs(const Args& args, Dim& rows) {
     ExpectInitialState(args, rows);
     ExpectDTypeOf(args.y_grad, v_);
     ExpectTokens(args.y_grad, heads, value_dim);
@@ -78,21 +78,6 @@ class ScanDims {
     ExpectState(
         {&args.new_theta_grad, &args.new_s_grad, &args.new_k_prev_grad, &args.new_v_prev_grad},
         rows);
-    SetLike(outs.q_grad, args.q);
-    SetLike(outs.k_grad, args.k);
-    SetLike(outs.v_grad, args.v);
-    SetLike(outs.adt_grad, args.adt);
-    SetLike(outs.dt_grad, args.dt);
-    SetLike(outs.trap_grad, args.trap);
-    SetLike(outs.q_bias_grad, args.q_bias);
-    SetLike(outs.k_bias_grad, args.k_bias);
-    SetLike(outs.angles_grad, args.angles);
-    SetLike(outs.d_grad, args.d);
-    SetLike(outs.z_grad, args.z);
-    SetLike(outs.theta_grad, args.theta);
-    SetLike(outs.s_grad, args.s);
-    SetLike(outs.k_prev_grad, args.k_prev);
-    SetLike(outs.v_prev_grad, args.v_prev);
   }
 
   Dim SavedWidth() const {
@@ -132,13 +117,12 @@ void FusedMamba3ScanInferMeta(const FusedMamba3ScanArgs& args, FusedMamba3ScanOu
   }
 }
 
-void FusedMamba3ScanGradInferMeta(const FusedMamba3ScanGradArgs& args,
-                                  FusedMamba3ScanGradOuts& outs) {
+void FusedMamba3ScanGradInferMeta(const FusedMamba3ScanGradArgs& args, FusedMamba3ScanGradOuts&) {
   ScanDims dims(args, /*is_step=*/false);
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size), width = dims.SavedWidth();
   ExpectOneOf(args.saved, {DType::kFloat32}, "float32");
   ExpectShape(args.saved, {dims.batch_size, dims.heads, dims.seq_len, width});
-  dims.SetGrads(args, outs, sequences);
+  dims.ExpectBackwardInputs(args, sequences);
 }
 
 void FusedMamba3StepInferMeta(const FusedMamba3StepArgs& args, FusedMamba3StepOuts& outs) {
@@ -148,10 +132,9 @@ void FusedMamba3StepInferMeta(const FusedMamba3StepArgs& args, FusedMamba3StepOu
   dims.SetResults(outs, rows, /*with_state=*/true);
 }
 
-void FusedMamba3StepGradInferMeta(const FusedMamba3StepGradArgs& args,
-                                  FusedMamba3StepGradOuts& outs) {
+void FusedMamba3StepGradInferMeta(const FusedMamba3StepGradArgs& args, FusedMamba3StepGradOuts&) {
   ScanDims dims(args, /*is_step=*/true);
-  dims.SetGrads(args, outs, dims.batch_size);
+  dims.ExpectBackwardInputs(args, dims.batch_size);
 }
 
 }  // namespace seqfuse

@@ -85,20 +85,14 @@ void SetOutputs(const Args& args, LayerDims& dims, Outs& outs) {
   SetMeta(outs.h, {dims.sequences().size, dims.output.size}, FinalDType(args.x, args.float32_h));
 }
 
-template <typename Args, typename Outs>
-void SetGrads(const Args& args, LayerDims& dims, Outs& outs) {
+template <typename Args>
+void CheckBackwardInputs(const Args& args, LayerDims& dims) {
   Dim saved = dims.saved();
   dims.ExpectSequence(args.saved, saved, args.x);
   dims.ExpectSequence(args.y, dims.output, args.x);
   dims.ExpectSequence(args.y_grad, dims.output, args.x);
   ExpectDTypeOrFloat32(args.h_grad, args.x);
   ExpectShape(args.h_grad, {dims.sequences(), dims.output});
-  SetLike(outs.x_grad, args.x);
-  SetLike(outs.weight_ih_grad, args.weight_ih);
-  SetLike(outs.weight_hh_grad, args.weight_hh);
-  SetLike(outs.bias_ih_grad, args.bias_ih);
-  SetLike(outs.bias_hh_grad, args.bias_hh);
-  SetLike(outs.initial_h_grad, args.initial_h);
 }
 
 }  // namespace
@@ -108,9 +102,9 @@ void FusedGruInferMeta(const FusedGruArgs& args, FusedGruOuts& outs) {
   SetOutputs(args, dims, outs);
 }
 
-void FusedGruGradInferMeta(const FusedGruGradArgs& args, FusedGruGradOuts& outs) {
+void FusedGruGradInferMeta(const FusedGruGradArgs& args, FusedGruGradOuts&) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kGru, {}, {});
-  SetGrads(args, dims, outs);
+  CheckBackwardInputs(args, dims);
 }
 
 void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
@@ -120,14 +114,12 @@ void FusedLstmInferMeta(const FusedLstmArgs& args, FusedLstmOuts& outs) {
   if (args.return_cells) dims.SetSequence(outs.cells, dims.hidden.size, args.x.dtype);
 }
 
-void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts& outs) {
+void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts&) {
   LayerDims dims = CheckLayer(args, rnn::Cell::kLstm, args.weight_ho, args.initial_c);
-  SetGrads(args, dims, outs);
+  CheckBackwardInputs(args, dims);
   ExpectDTypeOrFloat32(args.c_grad, args.x);
   ExpectShape(args.c_grad, {dims.sequences(), dims.hidden});
   dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
-  SetLike(outs.weight_ho_grad, args.weight_ho);
-  SetLike(outs.initial_c_grad, args.initial_c);
 }
 
 }  // namespace seqfuse

@@ -213,8 +213,6 @@ void FusedQkvRopeGradInferMeta(const FusedQkvRopeGradArgs& args, FusedQkvRopeGra
   CheckOptions(args, dims);
   const int64_t width = dims.head_dim.known() ? heads * dims.head_dim.size : kUnknown;
   SetMeta(outs.qkv_grad, {dims.batch_size.size, dims.seq_len.size, width}, dims.first->dtype);
-  SetLike(outs.q_norm_grad, args.q_norm);
-  SetLike(outs.k_norm_grad, args.k_norm);
 }
 
 void FusedRopeInferMeta(const FusedRopeArgs& args, FusedRopeOuts& outs) {
@@ -238,8 +236,6 @@ void FusedRopeGradInferMeta(const FusedRopeGradArgs& args, FusedRopeGradOuts& ou
   CheckOptions(args, dims);
   SetLike(outs.q_grad, args.out_q_grad);
   SetLike(outs.k_grad, args.out_k_grad);
-  SetLike(outs.q_norm_grad, args.q_norm);
-  SetLike(outs.k_norm_grad, args.k_norm);
 }
 
 void FusedRotaryPositionEmbeddingInferMeta(const FusedRotaryPositionEmbeddingArgs& args,

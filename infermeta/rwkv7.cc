@@ -49,13 +49,9 @@ void FusedRwkv7KeyInferMeta(const FusedRwkv7KeyArgs& args, FusedRwkv7KeyOuts& ou
   for (Tensor* output : {&outs.out_k, &outs.a, &outs.b}) SetLike(*output, args.k);
 }
 
-void FusedRwkv7KeyGradInferMeta(const FusedRwkv7KeyGradArgs& args, FusedRwkv7KeyGradOuts& outs) {
+void FusedRwkv7KeyGradInferMeta(const FusedRwkv7KeyGradArgs& args, FusedRwkv7KeyGradOuts&) {
   CheckHeads({&args.k, &args.rate, &args.out_k_grad, &args.a_grad, &args.b_grad},
              {&args.k_k, &args.k_a});
-  SetLike(outs.k_grad, args.k);
-  SetLike(outs.rate_grad, args.rate);
-  SetLike(outs.k_k_grad, args.k_k);
-  SetLike(outs.k_a_grad, args.k_a);
 }
 
 void FusedRwkv7OutputInferMeta(const FusedRwkv7OutputArgs& args, FusedRwkv7OutputOuts& outs) {
@@ -65,15 +61,9 @@ void FusedRwkv7OutputInferMeta(const FusedRwkv7OutputArgs& args, FusedRwkv7Outpu
 }
 
 void FusedRwkv7OutputGradInferMeta(const FusedRwkv7OutputGradArgs& args,
-                                   FusedRwkv7OutputGradOuts& outs) {
+                                   FusedRwkv7OutputGradOuts&) {
   CheckHeads({&args.y, &args.r, &args.k, &args.v, &args.g, &args.out_grad},
              {&args.r_k, &args.weight, &args.bias});
-  for (Tensor* grad : {&outs.y_grad, &outs.r_grad, &outs.k_grad, &outs.v_grad, &outs.g_grad}) {
-    SetLike(*grad, args.y);
-  }
-  SetLike(outs.r_k_grad, args.r_k);
-  SetLike(outs.weight_grad, args.weight);
-  SetLike(outs.bias_grad, args.bias);
 }
 
 void FusedTokenShiftInferMeta(const FusedTokenShiftArgs& args, FusedTokenShiftOuts& outs) {
@@ -86,8 +76,7 @@ void FusedTokenShiftInferMeta(const FusedTokenShiftArgs& args, FusedTokenShiftOu
   }
 }
 
-void FusedTokenShiftGradInferMeta(const FusedTokenShiftGradArgs& args,
-                                  FusedTokenShiftGradOuts& outs) {
+void FusedTokenShiftGradInferMeta(const FusedTokenShiftGradArgs& args, FusedTokenShiftGradOuts&) {
   ShiftDims dims(args);
   for (const Tensor* grad : {&args.out0_grad, &args.out1_grad, &args.out2_grad, &args.out3_grad,
                              &args.out4_grad, &args.out5_grad}) {
@@ -96,14 +85,6 @@ void FusedTokenShiftGradInferMeta(const FusedTokenShiftGradArgs& args,
   }
   ExpectDTypeOf(args.last_grad, args.x);
   ExpectShape(args.last_grad, {dims.sequences, dims.channels});
-  SetLike(outs.x_grad, args.x);
-  SetLike(outs.mu0_grad, args.mu0);
-  SetLike(outs.mu1_grad, args.mu1);
-  SetLike(outs.mu2_grad, args.mu2);
-  SetLike(outs.mu3_grad, args.mu3);
-  SetLike(outs.mu4_grad, args.mu4);
-  SetLike(outs.mu5_grad, args.mu5);
-  SetLike(outs.previous_grad, args.previous);
 }
 
 }  // namespace seqfuse

@@ -24,10 +24,8 @@ void FusedTrapezoidWeightsInferMeta(const FusedTrapezoidWeightsArgs& args,
 }
 
 void FusedTrapezoidWeightsGradInferMeta(const FusedTrapezoidWeightsGradArgs& args,
-                                        FusedTrapezoidWeightsGradOuts& outs) {
+                                        FusedTrapezoidWeightsGradOuts&) {
   CheckTrapezoid({&args.trap, &args.dt, &args.factor_grad, &args.gamma_grad}, args.cu_seqlens);
-  SetLike(outs.trap_grad, args.trap);
-  SetLike(outs.dt_grad, args.dt);
 }
 
 void BwdDtrapDdtInferMeta(const BwdDtrapDdtArgs& args, BwdDtrapDdtOuts& outs) {
