@@ -15,14 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def generate(yaml_folder: Path) -> dict[str, str]:
     """The text of every generated file, by its path in the output folder."""
-    ops = read_ops(yaml_folder)
-    wrappers = ROOT / "python" / "_wrappers"
-    return {
-        **emit.op_table(ops),
-        **emit.paddle_adapter(ops),
-        **emit.python_packages(ops, wrappers),
-        **emit.api_reference(ops, wrappers),
-    }
+    return emit.all_files(read_ops(yaml_folder))
 
 
 def write(files: dict[str, str], folder: Path) -> None:

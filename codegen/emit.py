@@ -1,4 +1,4 @@
-"""One emitter for each generated output. Each returns the text of its files by relative path."""
+"""Renders the generated files, as their text by relative path."""
 
 from __future__ import annotations
 
@@ -34,16 +34,12 @@ def _render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{template}.j2").render(notice=NOTICE, **values)
 
 
-def _forward(ops: dict[str, Op]) -> list[Op]:
-    return [op for op in ops.values() if op.order == 0]
-
-
 def _cpp_default(attr: Attr) -> str:
     values = attr.default if isinstance(attr.default, tuple) else (attr.default,)
     return f"{attr.type.cpp}{{{', '.join(json.dumps(v) for v in values if v is not None)}}}"
 
 
-def op_table(ops: dict[str, Op]) -> dict[str, str]:
+def _op_table(ops: dict[str, Op]) -> dict[str, str]:
     """The declarations that InferMeta and the kernels implement, and the table that calls them."""
     # A step shares its pool variant's structs, and its own calls leave state_indices absent.
     pooled = {op.variant_of for op in ops.values()}
@@ -54,12 +50,6 @@ def op_table(ops: dict[str, Op]) -> dict[str, str]:
             "ops.cc", ops=ops.values(), declared=declared, cpp_default=_cpp_default
         ),
     }
-
-
-def paddle_adapter(ops: dict[str, Op]) -> dict[str, str]:
-    everything = [each for op in _forward(ops) for each in registrations(op, ops)]
-    path = "python/_paddle/adapter/generated/registrations.inc"
-    return {path: _render("registrations.inc", registrations=everything)}
 
 
 def _torch_schema(op: Op) -> str:
@@ -79,16 +69,17 @@ def _return_type(op: Op) -> str:
     return types[0] if len(types) == 1 else f"tuple[{', '.join(types)}]"
 
 
-def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
+def _python_packages(
+    ops: dict[str, Op], forward: list[Op], functions: list[Function]
+) -> dict[str, str]:
     """Each host's `functional` package. It has the host's bindings, and the wrappers over them."""
     files = {"python/_runtime/specs.py": _render("specs.py", ops=ops.values())}
-    functions = public_functions(_forward(ops), wrappers)
     for host, package in PACKAGES.items():
         files[f"python/{package}/__init__.py"] = _render("functional.py", functions=functions)
         files[f"python/{package}/_ops.py"] = _render(
-            f"{host}_ops.py" if host in ("paddle", "torch") else "plain_ops.py",
+            f"{host}_ops.py" if host in ("paddle", "torch") else "bindings.py",
             ops=ops,
-            forward_ops=_forward(ops),
+            forward_ops=forward,
             wrapped=[function.name for function in functions if function.module != "_ops"],
             parameters=binding_parameters,
             return_type=_return_type,
@@ -96,7 +87,7 @@ def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
             costly_inputs=costly_inputs,
             registrations=registrations,
         )
-        for path in wrapper_files(wrappers):
+        for path in wrapper_files():
             notice = f"# Generated from python/_wrappers/{path.name}. Do not edit.\n"
             files[f"python/{package}/{path.name}"] = notice + path.read_text(encoding="utf-8")
     return files
@@ -104,7 +95,7 @@ def python_packages(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
 
 def _markdown(function: Function) -> str:
     """A function's signature, and its docstring with the sections as lists."""
-    call = f"F.{function.name}({', '.join(function.parameters)})"
+    call = f"F.{function.name}({function.parameters})"
     signature = textwrap.fill(call, 92, subsequent_indent="    ", break_on_hyphens=False)
     text = re.sub(r"^(Args|Returns|Raises):$", r"**\1**\n", function.doc, flags=re.MULTILINE)
     text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
@@ -112,6 +103,14 @@ def _markdown(function: Function) -> str:
     return f"```python\n{signature}\n```\n\n{text}"
 
 
-def api_reference(ops: dict[str, Op], wrappers: Path) -> dict[str, str]:
-    functions = public_functions(_forward(ops), wrappers)
-    return {"docs/api.md": _render("api.md", functions=functions, markdown=_markdown)}
+def all_files(ops: dict[str, Op]) -> dict[str, str]:
+    forward = [op for op in ops.values() if op.order == 0]
+    functions = public_functions(forward)
+    custom_ops = [each for op in forward for each in registrations(op, ops)]
+    adapter = _render("registrations.inc", registrations=custom_ops)
+    return {
+        **_op_table(ops),
+        "python/_paddle/adapter/generated/registrations.inc": adapter,
+        **_python_packages(ops, forward, functions),
+        "docs/api.md": _render("api.md", functions=functions, markdown=_markdown),
+    }

@@ -91,7 +91,7 @@ def _derivative(of: Registration, ops: dict[str, Op]) -> Registration:
         of.order + 1,
         op.gradient.op,
         {
-            names[source.kind][source.index]: index
+            names[source.kind][source.position]: index
             for index, source in sources
             if not (source.only_with and of.name.endswith(LEAN))
         },

@@ -108,7 +108,7 @@ def _pool_variant(entry: Entry, step: Op) -> Op:
         splits=tuple(
             split | {pool: split[output] for output, pool in pairs.items()}
             for split in step.splits
-            if all(split[output].index != 0 for output in pairs)
+            if all(split[output].plain != 0 for output in pairs)
         ),
     )
 
@@ -135,7 +135,7 @@ def _backward(entry: Entry, forward: Op) -> tuple[Op, Gradient]:
         source = replace(
             known[name], only_with=tuple(map(forward.input_index, only_with.get(name, ())))
         )
-        model = (forward.inputs if source.kind == "input" else forward.outputs)[source.index]
+        model = (forward.inputs if source.kind == "input" else forward.outputs)[source.position]
         optional = model.optional or source.kind == "grad" or name in only_with
         on_cpu = isinstance(model, Input) and model.skip_transform
         inputs.append(Input(name, optional, name in data_inputs, on_cpu))

@@ -1,4 +1,7 @@
-"""The typed records that the YAML is read into."""
+"""The typed records that the YAML is read into.
+
+Source, Gradient and Axis reach run time as their `repr`, which python/_runtime/spec.py reads back.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ class Source:
     """Where an input of a backward op comes from, in the op that it differentiates."""
 
     kind: Literal["input", "output", "grad"]
-    index: int = 0  # of the input, of the output, or of the output whose gradient it is
+    position: int = 0  # of the input, of the output, or of the output whose gradient it is
     only_with: tuple[int, ...] = ()  # indices of inputs
 
 
@@ -76,7 +79,7 @@ class Gradient:
 class Axis:
     """Where a tensor has a dimension that can be split."""
 
-    index: int
+    plain: int
     flag: str = ""  # a bool attribute, with which the axis is `flagged` instead
     flagged: int = 0
     broadcasts: bool = False  # the tensor may have a size of 1 there, or too few axes
@@ -118,9 +121,9 @@ class Op:
         """What errors call the op."""
         return self.variant_of or self.name
 
-    def axes(self, split: dict[str, Axis], tensors: Iterable[Input | Output]) -> list[Axis | None]:
-        """A gradient lies as its tensor does."""
-        return [split.get(x.name) or split.get(x.name.removesuffix("_grad")) for x in tensors]
+    def axes(self, split: dict[str, Axis], of: Iterable[Input | Output]) -> tuple[Axis | None, ...]:
+        """A gradient is split along the same axis as its tensor."""
+        return tuple(split.get(x.name) or split.get(x.name.removesuffix("_grad")) for x in of)
 
     def input_index(self, name: str) -> int:
         return [tensor.name for tensor in self.inputs].index(name)

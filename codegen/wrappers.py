@@ -13,11 +13,12 @@ from .spec import Op
 class Function:
     name: str
     module: str  # within the `functional` package
-    parameters: tuple[str, ...]  # without annotations
+    parameters: str  # without annotations
     doc: str
 
 
-def wrapper_files(folder: Path) -> list[Path]:
+def wrapper_files() -> list[Path]:
+    folder = Path(__file__).resolve().parent.parent / "python" / "_wrappers"
     return sorted(path for path in folder.glob("*.py") if not path.name.startswith("_"))
 
 
@@ -44,7 +45,7 @@ def binding_parameters(op: Op, positional: bool = False) -> list[str]:
     return parameters
 
 
-def public_functions(ops: list[Op], folder: Path) -> list[Function]:
+def public_functions(ops: list[Op]) -> list[Function]:
     """A wrapper with an op's name takes the binding's place, and the op's docstring."""
     docs = {op.name: op.doc for op in ops}
     sources = [
@@ -52,7 +53,7 @@ def public_functions(ops: list[Op], folder: Path) -> list[Function]:
         for op in ops
         if not op.variant_of
     ]
-    sources += [(path.stem, path.read_text(encoding="utf-8")) for path in wrapper_files(folder)]
+    sources += [(path.stem, path.read_text(encoding="utf-8")) for path in wrapper_files()]
     functions = {}
     for module, source in sources:
         for node in ast.parse(source).body:
@@ -62,11 +63,7 @@ def public_functions(ops: list[Op], folder: Path) -> list[Function]:
     return [functions[name] for name in sorted(functions)]
 
 
-def _parameters(arguments: ast.arguments) -> tuple[str, ...]:
-    def spell(argument: ast.arg, default: ast.expr | None) -> str:
-        return argument.arg + ("" if default is None else f"={ast.unparse(default)}")
-
-    lacking: list[ast.expr | None] = [None] * (len(arguments.args) - len(arguments.defaults))
-    positional = list(map(spell, arguments.args, [*lacking, *arguments.defaults]))
-    keywords = list(map(spell, arguments.kwonlyargs, arguments.kw_defaults))
-    return (*positional, "*", *keywords) if keywords else tuple(positional)
+def _parameters(arguments: ast.arguments) -> str:
+    for argument in (*arguments.args, *arguments.kwonlyargs):
+        argument.annotation = None
+    return ast.unparse(arguments)
