@@ -14,7 +14,7 @@ struct Matrix {
   int64_t rows, columns;
   int64_t pitch;  // between rows, or if transposed between columns
   bool transposed = false;
-  // Whether its pitch is whole 16 bytes, and a product may read on to the nearest such boundaries.
+  // Whether its pitch is a multiple of 16 bytes, and a product may read to those boundaries.
   // The values there are finite if the row's own are.
   bool margins = false;
 
@@ -39,21 +39,20 @@ inline int BlasSize(int64_t size) {
 
 namespace cpu {
 
-// out = a b. The operands are both float32 or both float64, and `out` is not transposed.
-void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
-
-// A b for many products with few rows. OpenBLAS would lay it out anew for each of them, but takes
-// narrow, dense panels as they are.
+// The right operand of a product. For many products with few rows it is packed once into narrow,
+// dense panels, which OpenBLAS would otherwise do in each call.
 struct Panels {
   Matrix whole;
-  void* data = nullptr;  // null if there are too few products, or they have too many rows
+  void* data;  // null if it is not packed
 
+  Panels(const Matrix& whole, void* data = nullptr) : whole(whole), data(data) {}
   static Panels For(Context& context, const Matrix& b, int64_t rows, int64_t products);
 
   // `count` columns, from the first one of a panel on.
   Matrix Columns(int64_t first, int64_t count) const;
 };
 
+// out = a b. The operands are both float32 or both float64, and `out` is not transposed.
 void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Panels& b);
 
 }  // namespace cpu

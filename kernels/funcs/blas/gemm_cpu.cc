@@ -109,10 +109,6 @@ Matrix Panels::Columns(int64_t first, int64_t count) const {
           whole.rows, count, kPanelColumns};
 }
 
-void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b) {
-  Gemm(context, out, a, Panels{b});
-}
-
 void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Panels& b) {
   a.dtype == DType::kFloat64 ? Multiply<double>(context, out, a, b)
                              : Multiply<float>(context, out, a, b);

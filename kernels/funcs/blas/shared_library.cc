@@ -1,9 +1,5 @@
 #include "kernels/funcs/blas/shared_library.h"
 
-#include <dlfcn.h>
-
-#include "kernels/funcs/core/error.h"
-
 namespace seqfuse {
 namespace {
 
@@ -23,11 +19,6 @@ SharedLibrary::SharedLibrary(std::initializer_list<const char*> files, const cha
   for (const std::string& folder : library_folders) open(folder + "/", 0);
   open("", 0);
   if (!handle_) throw RuntimeError("cannot open ", *files.begin(), ". ", advice);
-}
-
-void* SharedLibrary::Symbol(const char* name) const {
-  if (void* address = dlsym(handle_, name)) return address;
-  throw RuntimeError(dlerror());
 }
 
 }  // namespace seqfuse

@@ -1,11 +1,13 @@
 // Libraries that are opened when first needed, so that SeqFuse builds and loads without them.
 #pragma once
 
+#include <dlfcn.h>
+
 #include <initializer_list>
 #include <string>
 #include <vector>
 
-#include "kernels/funcs/core/macros.h"
+#include "kernels/funcs/core/error.h"
 
 namespace seqfuse {
 
@@ -19,12 +21,11 @@ class SharedLibrary {
 
   template <typename Function>
   Function* Find(const char* name) const {
-    return reinterpret_cast<Function*>(Symbol(name));
+    if (void* address = dlsym(handle_, name)) return reinterpret_cast<Function*>(address);
+    throw RuntimeError(dlerror());
   }
 
  private:
-  void* Symbol(const char* name) const;
-
   void* handle_ = nullptr;
 };
 

@@ -55,7 +55,7 @@ constexpr DType DTypeOf() {
 }
 
 // Calls `function` with a value of the C++ type behind `dtype`.
-template <typename Function>
+template <bool kWithDouble = true, typename Function>
 void DispatchFloating(DType dtype, Function&& function) {
   switch (dtype) {
     case DType::kFloat16:
@@ -65,10 +65,17 @@ void DispatchFloating(DType dtype, Function&& function) {
     case DType::kFloat32:
       return function(float{});
     case DType::kFloat64:
-      return function(double{});
+      if constexpr (kWithDouble) return function(double{});
+      [[fallthrough]];
     default:
       throw TypeError("there is no kernel for ", dtype);
   }
+}
+
+// For the ops that have float64 kernels only on the CPU.
+inline void RejectFloat64(DType dtype, const char* name, const char* verb = "is") {
+  if (dtype != DType::kFloat64) return;
+  throw TypeError(name, " must be float32, float16 or bfloat16 on the GPU, but ", verb, " float64");
 }
 
 }  // namespace seqfuse

@@ -24,3 +24,8 @@
   void Op##Kernel(Context& context, const Op##Args& args, const Op##Outs& outs) { \
     Run(context, Describe(context, args, outs));                                  \
   }
+
+// The same for an op and its backward op.
+#define SEQFUSE_DEFINE_KERNELS(Op, Run, Describe) \
+  SEQFUSE_DEFINE_KERNEL(Op, Run, Describe)        \
+  SEQFUSE_DEFINE_KERNEL(Op##Grad, Run, Describe)

@@ -30,7 +30,7 @@ struct Spans {
   // Whether every result must be NaN.
   SEQFUSE_HOST_DEVICE bool IsInvalid() const { return bounds && bounds[count + 1]; }
 
-  // What to add to a result for that.
+  // NaN if so, and else 0. Kernels add it to their results.
   SEQFUSE_HOST_DEVICE float NanIfInvalid() const { return IsInvalid() ? NAN : 0; }
 
   SEQFUSE_HOST_DEVICE Span Whole(int64_t sequence) const {

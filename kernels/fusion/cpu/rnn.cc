@@ -25,10 +25,7 @@ SEQFUSE_VECTORISED void RunRows(const Task& task, int64_t begin, int64_t end) {
 struct Backend {
   Context& context;
 
-  template <typename Right>
-  void Gemm(const Matrix& out, const Matrix& a, const Right& b) {
-    cpu::Gemm(context, out, a, b);
-  }
+  void Gemm(const Matrix& out, const Matrix& a, const Panels& b) { cpu::Gemm(context, out, a, b); }
 
   Panels Hold(const Matrix& b, int64_t rows, int64_t products) {
     return Panels::For(context, b, rows, products);
@@ -36,7 +33,7 @@ struct Backend {
 
   Matrix Share(const Matrix& b, int64_t) const { return b; }
 
-  // Each span lays the weights out anew.
+  // In tokens of padding: each span packs the weights again.
   int64_t CutCost(const rnn::Sizes&) const { return 64; }
 
   template <typename Task>
@@ -72,6 +69,7 @@ void RunRnn(Context& context, const rnn::Problem& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_RNN_KERNELS(RunRnn)
+SEQFUSE_DEFINE_KERNELS(FusedGru, RunRnn, rnn::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedLstm, RunRnn, rnn::Describe)
 
 }  // namespace seqfuse::cpu

@@ -190,6 +190,8 @@ void RunRope(Context& context, rope::Problem problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_ROPE_KERNELS(RunRope)
+SEQFUSE_DEFINE_KERNELS(FusedQkvRope, RunRope, rope::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRope, RunRope, rope::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRotaryPositionEmbedding, RunRope, rope::Describe)
 
 }  // namespace seqfuse::cpu

@@ -245,12 +245,12 @@ struct FinishTokens {
 
 template <typename Acc, typename Backend>
 void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
-  constexpr int kFewTokens = 8;  // for the stages whose tokens do not meet
+  constexpr int kFewTokens = 8;  // a team's, in the stages where tokens are independent
   Context& context = backend.context;
   p.ClearSaved(context);
-  PrologueEpilogue<Acc, Acc, Backend> around(backend, p, spans, 1, kChunk);
+  PrologueEpilogue<Acc, Acc, Backend> ends(backend, p, spans, 1, kChunk);
   General<Acc> w{};
-  static_cast<Work<Acc>&>(w) = around.work;
+  static_cast<Work<Acc>&>(w) = ends.work;
   const int64_t chunks = spans.Slots(kChunk) * p.heads;
   const auto for_tokens = [&](int64_t width) {
     return context.Workspace<Acc>(p.batch_size * p.seq_len * p.heads * width);
@@ -273,21 +273,10 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
   ForSpans<AddAngles>(backend, w, kChunk);
   ForSequences<ChainAngles>(backend, w);
   ForSpans<PrepareTokens>(backend, w, kFewTokens);
-  const LinearScan<Acc> ahead{spans,
-                              p.heads,
-                              p.value_dim,
-                              p.key_dim,
-                              false,
-                              w.v,
-                              w.k,
-                              w.q,
-                              w.decay,
-                              w.factor,
-                              w.out,
-                              w.folded_initial,
-                              p.backward ? StateView{} : p.last.s,
-                              p.pool,
-                              w.states};
+  const StateView last = p.backward ? StateView{} : p.last.s;
+  const LinearScan<Acc> ahead{spans, p.heads, p.value_dim, p.key_dim, false, w.v,
+                              w.k,   w.q,     w.decay,     w.factor,  w.out, w.folded_initial,
+                              last,  p.pool,  w.states};
   backend.Scan(ahead);
   ForSpans<GateTokens>(backend, w, kFewTokens);
   if (p.backward) {
@@ -309,7 +298,7 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
     backend.Scan(transposed(back, w.v, w.k_parts));
     ForSpans<FinishTokens>(backend, w, kChunk);
   }
-  around.Finish();
+  ends.Finish();
 }
 
 }  // namespace seqfuse::mamba3

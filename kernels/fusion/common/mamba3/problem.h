@@ -103,10 +103,3 @@ Problem Describe(const Context&, const FusedMamba3StepArgs&, const FusedMamba3St
 Problem Describe(const Context&, const FusedMamba3StepGradArgs&, const FusedMamba3StepGradOuts&);
 
 }  // namespace seqfuse::mamba3
-
-// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_MAMBA3_KERNELS(Run)                                   \
-  SEQFUSE_DEFINE_KERNEL(FusedMamba3Scan, Run, seqfuse::mamba3::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(FusedMamba3ScanGrad, Run, seqfuse::mamba3::Describe) \
-  SEQFUSE_DEFINE_KERNEL(FusedMamba3Step, Run, seqfuse::mamba3::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(FusedMamba3StepGrad, Run, seqfuse::mamba3::Describe)

@@ -71,9 +71,3 @@ inline TrapezoidProblem Describe(const Context& context, const BwdDtrapDdtArgs& 
 }
 
 }  // namespace seqfuse::mamba3
-
-// Defines the kernels of the three ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_TRAPEZOID_KERNELS(Run)                                      \
-  SEQFUSE_DEFINE_KERNEL(FusedTrapezoidWeights, Run, seqfuse::mamba3::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(FusedTrapezoidWeightsGrad, Run, seqfuse::mamba3::Describe) \
-  SEQFUSE_DEFINE_KERNEL(BwdDtrapDdt, Run, seqfuse::mamba3::Describe)

@@ -33,7 +33,7 @@ struct TimeSpan {
 std::vector<TimeSpan> CutIntoSpans(const std::vector<Stretch>& stretches, int64_t least_saving);
 
 // Finds each step's first row and each sequence's length. It is a task of the form that staging.h
-// describes, with a row for each stretch. As its arguments, they need no copy.
+// describes, with a row for each stretch. They travel as kernel parameters, with no copy.
 struct LayOutStretches {
   static constexpr int kMost = 64;
 

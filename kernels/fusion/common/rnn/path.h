@@ -8,14 +8,7 @@
 
 namespace seqfuse::gpu {
 
-struct RnnShape {
-  rnn::Cell cell;
-  int64_t batch_size, hidden;
-  bool projects;
-  DType dtype;
-  std::string precision;
-};
-
-SEQFUSE_API bool RnnRunsPersistently(int device, const RnnShape& shape);
+SEQFUSE_API bool RnnRunsPersistently(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden,
+                                     bool projects, DType dtype, const std::string& precision);
 
 }  // namespace seqfuse::gpu

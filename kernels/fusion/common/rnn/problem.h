@@ -104,10 +104,3 @@ template <typename Args, typename Outs>
 Problem Describe(const Context& context, const Args& args, const Outs& outs);
 
 }  // namespace seqfuse::rnn
-
-// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_RNN_KERNELS(Run)                   \
-  SEQFUSE_DEFINE_KERNEL(FusedGru, Run, rnn::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(FusedGruGrad, Run, rnn::Describe) \
-  SEQFUSE_DEFINE_KERNEL(FusedLstm, Run, rnn::Describe)    \
-  SEQFUSE_DEFINE_KERNEL(FusedLstmGrad, Run, rnn::Describe)

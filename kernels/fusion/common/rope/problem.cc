@@ -79,7 +79,7 @@ double* FrequencySlots(Problem& problem) {
 void SetGeometricFrequencies(Problem& problem, double base) {
   // A running product costs one pow, not one for each pair; long double keeps it exact in double.
   const int64_t pairs = problem.params.pairs;
-  thread_local std::pair<double, int64_t> known;  // even that pow is a twentieth of a small call
+  thread_local std::pair<double, int64_t> known;  // cached: that pow takes 5% of a small call
   thread_local long double known_ratio;
   if (known != std::pair(base, pairs))
     known_ratio = std::pow(static_cast<long double>(base), -1.0L / pairs);
@@ -190,10 +190,15 @@ void SetPositions(const Context& context, Params& params, const Args& args) {
   }
 }
 
-// The arguments that fused_rope and fused_qkv_rope share. The parts must be set.
+// For fused_rope and fused_qkv_rope, in which v is only copied.
 template <typename Args>
-void SetOptions(const Context& context, Problem& problem, const Args& args, bool backward) {
+Problem DescribeHeads(const Context& context, const Args& args, const Parts& sources,
+                      const Parts& destinations, bool backward) {
+  Problem problem;
   Params& params = problem.params;
+  for (int index = 0; index < kParts && sources[index]; ++index) {
+    SetPart(params, index, *sources[index], *destinations[index], /*rotated=*/index < 2);
+  }
   params.backward = backward;
   params.interleaved = args.style == "interleaved";
   params.norm_eps = args.norm_eps;
@@ -201,49 +206,39 @@ void SetOptions(const Context& context, Problem& problem, const Args& args, bool
   SetNorm(params, 1, args.k_norm);
   SetFrequencies(context, problem, args);
   SetPositions(context, params, args);
+  return problem;
 }
 
 }  // namespace
 
 Problem Describe(const Context& context, const FusedQkvRopeArgs& args,
                  const FusedQkvRopeOuts& outs) {
-  Problem problem;
   const auto [q, k, v] = Unpack(args.qkv, args);
-  SetPart(problem.params, 0, q, outs.out_q);
-  SetPart(problem.params, 1, k, outs.out_k);
-  SetPart(problem.params, 2, v, outs.out_v, /*rotated=*/false);
-  SetOptions(context, problem, args, /*backward=*/false);
-  return problem;
+  return DescribeHeads(context, args, {&q, &k, &v}, {&outs.out_q, &outs.out_k, &outs.out_v},
+                       /*backward=*/false);
 }
 
 Problem Describe(const Context& context, const FusedQkvRopeGradArgs& args,
                  const FusedQkvRopeGradOuts& outs) {
-  Problem problem;
   const auto [q_grad, k_grad, v_grad] = Unpack(outs.qkv_grad, args);
-  SetPart(problem.params, 0, args.out_q_grad, q_grad);
-  SetPart(problem.params, 1, args.out_k_grad, k_grad);
-  SetPart(problem.params, 2, args.out_v_grad, v_grad, /*rotated=*/false);
+  Problem problem =
+      DescribeHeads(context, args, {&args.out_q_grad, &args.out_k_grad, &args.out_v_grad},
+                    {&q_grad, &k_grad, &v_grad}, /*backward=*/true);
   const auto inputs = Unpack(args.qkv, args);
   SetNormGrads(problem.params, inputs[0], inputs[1], outs);
-  SetOptions(context, problem, args, /*backward=*/true);
   return problem;
 }
 
 Problem Describe(const Context& context, const FusedRopeArgs& args, const FusedRopeOuts& outs) {
-  Problem problem;
-  SetPart(problem.params, 0, args.q, outs.out_q);
-  SetPart(problem.params, 1, args.k, outs.out_k);
-  SetOptions(context, problem, args, /*backward=*/false);
-  return problem;
+  return DescribeHeads(context, args, {&args.q, &args.k}, {&outs.out_q, &outs.out_k},
+                       /*backward=*/false);
 }
 
 Problem Describe(const Context& context, const FusedRopeGradArgs& args,
                  const FusedRopeGradOuts& outs) {
-  Problem problem;
-  SetPart(problem.params, 0, args.out_q_grad, outs.q_grad);
-  SetPart(problem.params, 1, args.out_k_grad, outs.k_grad);
+  Problem problem = DescribeHeads(context, args, {&args.out_q_grad, &args.out_k_grad},
+                                  {&outs.q_grad, &outs.k_grad}, /*backward=*/true);
   SetNormGrads(problem.params, args.q, args.k, outs);
-  SetOptions(context, problem, args, /*backward=*/true);
   return problem;
 }
 

@@ -25,12 +25,3 @@ Problem Describe(const Context&, const FusedRotaryPositionEmbeddingGradArgs&,
                  const FusedRotaryPositionEmbeddingGradOuts&);
 
 }  // namespace seqfuse::rope
-
-// Defines the kernels of all six ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_ROPE_KERNELS(Run)                                   \
-  SEQFUSE_DEFINE_KERNEL(FusedQkvRope, Run, rope::Describe)                 \
-  SEQFUSE_DEFINE_KERNEL(FusedQkvRopeGrad, Run, rope::Describe)             \
-  SEQFUSE_DEFINE_KERNEL(FusedRope, Run, rope::Describe)                    \
-  SEQFUSE_DEFINE_KERNEL(FusedRopeGrad, Run, rope::Describe)                \
-  SEQFUSE_DEFINE_KERNEL(FusedRotaryPositionEmbedding, Run, rope::Describe) \
-  SEQFUSE_DEFINE_KERNEL(FusedRotaryPositionEmbeddingGrad, Run, rope::Describe)

@@ -214,10 +214,3 @@ inline HeadProblem<OutputGradMap> Describe(const Context&, const FusedRwkv7Outpu
 }
 
 }  // namespace seqfuse::rwkv7
-
-// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_HEAD_MAP_KERNELS(Run)                     \
-  SEQFUSE_DEFINE_KERNEL(FusedRwkv7Key, Run, rwkv7::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(FusedRwkv7KeyGrad, Run, rwkv7::Describe) \
-  SEQFUSE_DEFINE_KERNEL(FusedRwkv7Output, Run, rwkv7::Describe)  \
-  SEQFUSE_DEFINE_KERNEL(FusedRwkv7OutputGrad, Run, rwkv7::Describe)

@@ -7,7 +7,7 @@
 //              dr = scale S'^T dy,  dk = G'^T v,  db = G'^T u,  da = S^T du
 //              dd = sum of G' S over the rows
 //
-// The rows of S never meet. Old states are always computed again from a checkpoint, never by
+// The rows of S are independent. Old states are always recomputed from a checkpoint, never by
 // dividing by d. Every element of every output is overwritten, and of a pool only the chosen rows.
 #pragma once
 
@@ -126,10 +126,3 @@ Problem Describe(const Context&, const GeneralizedDeltaRuleStepGradArgs&,
                  const GeneralizedDeltaRuleStepGradOuts&);
 
 }  // namespace seqfuse::rwkv7
-
-// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_DELTA_RULE_KERNELS(Run)                                   \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRule, Run, seqfuse::rwkv7::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleGrad, Run, seqfuse::rwkv7::Describe) \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStep, Run, seqfuse::rwkv7::Describe) \
-  SEQFUSE_DEFINE_KERNEL(GeneralizedDeltaRuleStepGrad, Run, seqfuse::rwkv7::Describe)

@@ -94,6 +94,7 @@ void RunMamba3(Context& context, const Problem& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_MAMBA3_KERNELS(RunMamba3)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3Scan, RunMamba3, mamba3::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3Step, RunMamba3, mamba3::Describe)
 
 }  // namespace seqfuse::cpu

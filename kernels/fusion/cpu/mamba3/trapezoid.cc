@@ -50,6 +50,7 @@ void RunTrapezoid(Context& context, const TrapezoidProblem& p) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_TRAPEZOID_KERNELS(RunTrapezoid)
+SEQFUSE_DEFINE_KERNELS(FusedTrapezoidWeights, RunTrapezoid, mamba3::Describe)
+SEQFUSE_DEFINE_KERNEL(BwdDtrapDdt, RunTrapezoid, mamba3::Describe)
 
 }  // namespace seqfuse::cpu

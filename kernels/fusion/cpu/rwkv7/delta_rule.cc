@@ -192,6 +192,7 @@ void RunDeltaRule(Context& context, const Problem& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_DELTA_RULE_KERNELS(RunDeltaRule)
+SEQFUSE_DEFINE_KERNELS(GeneralizedDeltaRule, RunDeltaRule, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(GeneralizedDeltaRuleStep, RunDeltaRule, rwkv7::Describe)
 
 }  // namespace seqfuse::cpu

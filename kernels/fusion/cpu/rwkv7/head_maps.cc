@@ -69,6 +69,7 @@ void RunMap(Context& context, const HeadProblem<Map>& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_HEAD_MAP_KERNELS(RunMap)
+SEQFUSE_DEFINE_KERNELS(FusedRwkv7Key, RunMap, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRwkv7Output, RunMap, rwkv7::Describe)
 
 }  // namespace seqfuse::cpu

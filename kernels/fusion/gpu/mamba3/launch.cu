@@ -13,9 +13,7 @@ bool SuitsChunks(const Problem& p) {
 }
 
 void Run(Context& context, Problem problem) {
-  if (problem.dtype == DType::kFloat64) {
-    throw TypeError("v must be float32, float16 or bfloat16 on the GPU, but is float64");
-  }
+  RejectFloat64(problem.dtype, "v");
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
   if (RunStep(context, problem)) return;
   problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
@@ -31,5 +29,6 @@ void Run(Context& context, Problem problem) {
 }  // namespace seqfuse::gpu::mamba3
 
 namespace seqfuse::gpu {
-SEQFUSE_DEFINE_MAMBA3_KERNELS(mamba3::Run)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3Scan, mamba3::Run, mamba3::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3Step, mamba3::Run, mamba3::Describe)
 }  // namespace seqfuse::gpu

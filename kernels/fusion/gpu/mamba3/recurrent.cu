@@ -1,7 +1,7 @@
 // The recurrences of common/mamba3/general.h token by token, in float32.
 //
 // A few lanes hold each row of the state in registers, and the block stages the tokens in shared
-// memory. Columns never meet but in `out`, so a very wide state is run in several passes.
+// memory. Only `out` sums over the columns, so a very wide state is run in several passes.
 #include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/tile/row_part.cuh"
 #include "kernels/fusion/common/mamba3/general.h"

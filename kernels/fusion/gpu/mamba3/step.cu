@@ -153,14 +153,12 @@ bool RunStep(const Context& context, const Problem& p) {
   }
   if (p.key_dim % kWidth || p.key_dim > kMostColumns || p.value_dim > kMostRows) return false;
   if (p.batch_size == 0 || p.batch_size > 65535) return false;
-  DispatchFloating(p.dtype, [&](auto type) {
+  DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (!std::is_same_v<T, double>) {
-      const int lanes = p.key_dim <= 16 * kWidth ? 16 : 32;
-      const size_t bytes = kRowsAtOnce * lanes * kWidth * sizeof(float);
-      Launch(context, lanes == 16 ? StepKernel<T, 16> : StepKernel<T, 32>,
-             {GridOf(p.heads, p.batch_size), dim3(kThreads), bytes}, p);
-    }
+    const int lanes = p.key_dim <= 16 * kWidth ? 16 : 32;
+    const size_t bytes = kRowsAtOnce * lanes * kWidth * sizeof(float);
+    Launch(context, lanes == 16 ? StepKernel<T, 16> : StepKernel<T, 32>,
+           {GridOf(p.heads, p.batch_size), dim3(kThreads), bytes}, p);
   });
   return true;
 }

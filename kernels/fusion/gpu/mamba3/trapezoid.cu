@@ -126,29 +126,26 @@ bool HasVectors(const TrapezoidProblem& p) {
 }
 
 void RunTrapezoid(Context& context, const TrapezoidProblem& p) {
-  if (p.trap.values.dtype == DType::kFloat64 || p.dt.values.dtype == DType::kFloat64) {
-    throw TypeError(
-        "trap and dt must be float32, float16 or bfloat16 on the GPU, but one is float64");
-  }
+  for (const TokenView& view : {p.trap, p.dt})
+    RejectFloat64(view.values.dtype, "trap and dt", "one is");
   const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
   const int64_t count = p.batch_size * p.heads * p.seq_len;
   if (count == 0) return;
   if (!HasVectors(p))
     return Launch(context, RunTokens, {GridOf(CeilDiv(count, kThreads)), dim3(kThreads)}, p, spans,
                   count);
-  DispatchFloating(p.trap.values.dtype, [&](auto type) {
+  DispatchFloating</*kWithDouble=*/false>(p.trap.values.dtype, [&](auto type) {
     using Trap = decltype(type);
-    if constexpr (!std::is_same_v<Trap, double>) {
-      const auto wide = p.backward ? RunVectors<Trap, float, true> : RunVectors<Trap, float, false>;
-      const auto same = p.backward ? RunVectors<Trap, Trap, true> : RunVectors<Trap, Trap, false>;
-      Launch(context, p.dt.values.dtype == DType::kFloat32 ? wide : same,
-             {GridOf(CeilDiv(count, kThreads * kWidth)), dim3(kThreads)}, p, spans, count);
-    }
+    const auto wide = p.backward ? RunVectors<Trap, float, true> : RunVectors<Trap, float, false>;
+    const auto same = p.backward ? RunVectors<Trap, Trap, true> : RunVectors<Trap, Trap, false>;
+    Launch(context, p.dt.values.dtype == DType::kFloat32 ? wide : same,
+           {GridOf(CeilDiv(count, kThreads * kWidth)), dim3(kThreads)}, p, spans, count);
   });
 }
 
 }  // namespace
 
-SEQFUSE_DEFINE_TRAPEZOID_KERNELS(RunTrapezoid)
+SEQFUSE_DEFINE_KERNELS(FusedTrapezoidWeights, RunTrapezoid, mamba3::Describe)
+SEQFUSE_DEFINE_KERNEL(BwdDtrapDdt, RunTrapezoid, mamba3::Describe)
 
 }  // namespace seqfuse::gpu

@@ -150,11 +150,6 @@ void RunHalfLayer(Context& context, const rnn::Problem& problem) {
   });
 }
 
-void RejectFloat64(DType dtype) {
-  if (dtype != DType::kFloat64) return;
-  throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-}
-
 void RunPass(Context& context, const rnn::Problem& problem) {
   const ForcedRnnPath forced = ForcedRnnPath::Get();
   if (forced.name.empty() || forced.name == "token") {
@@ -177,22 +172,23 @@ void RunPass(Context& context, const rnn::Problem& problem) {
 }
 
 void RunRnn(Context& context, const rnn::Problem& problem) {
-  RejectFloat64(problem.dtype);
+  RejectFloat64(problem.dtype, "x");
   rnn::RunWithSaved(context, problem, [&](const rnn::Problem& p) { RunPass(context, p); });
 }
 
 }  // namespace
 
-SEQFUSE_DEFINE_RNN_KERNELS(RunRnn)
+SEQFUSE_DEFINE_KERNELS(FusedGru, RunRnn, rnn::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedLstm, RunRnn, rnn::Describe)
 
-bool RnnRunsPersistently(int device, const RnnShape& shape) {
-  RejectFloat64(shape.dtype);
-  const rnn::Sizes sizes{shape.cell,    false,        false,       shape.batch_size,
-                         /*seq_len=*/3, shape.hidden, shape.hidden};
-  const Precision precision = rnn::PrecisionOf(shape.dtype, shape.precision);
+bool RnnRunsPersistently(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden,
+                         bool projects, DType dtype, const std::string& precision) {
+  RejectFloat64(dtype, "x");
+  const rnn::Sizes sizes{cell, false, false, batch_size, /*seq_len=*/3, hidden, hidden};
+  const Precision rounding = rnn::PrecisionOf(dtype, precision);
   const DeviceGuard guard(device);
-  return ChooseRnn(device, sizes, precision, shape.projects, /*backward=*/false) &&
-         ChooseRnn(device, sizes, precision, shape.projects, /*backward=*/true);
+  return ChooseRnn(device, sizes, rounding, projects, /*backward=*/false) &&
+         ChooseRnn(device, sizes, rounding, projects, /*backward=*/true);
 }
 
 }  // namespace seqfuse::gpu

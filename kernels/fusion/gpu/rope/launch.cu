@@ -88,7 +88,7 @@ void LaunchVectorised(Context& context, const Params& params) {
   const auto kernel = params.interleaved ? rope_vectorised::Kernel<T, kMode, true, kNarrow>
                                          : rope_vectorised::Kernel<T, kMode, false, kNarrow>;
   const int lanes = NextPowerOfTwo(CeilDiv(params.head_dim, 2 * kWidth));
-  // They share a group, and so its rotation. Short-lived groups stay close together in memory.
+  // A group's heads share its rotation. With few, the groups in flight read neighbouring memory.
   const int most_heads = kNarrow ? 1 : kMode == Mode::kNormBackward ? 4 : 2;
   rope_vectorised::Plan plan{};
   plan.seq_len = FastDivisor(params.seq_len);
@@ -283,6 +283,8 @@ void RunRope(Context& context, rope::Problem problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_ROPE_KERNELS(RunRope)
+SEQFUSE_DEFINE_KERNELS(FusedQkvRope, RunRope, rope::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRope, RunRope, rope::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRotaryPositionEmbedding, RunRope, rope::Describe)
 
 }  // namespace seqfuse::gpu

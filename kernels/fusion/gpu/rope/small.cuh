@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   const auto [token, slot] = p.slots.Divide(blockIdx.x * blockDim.y + threadIdx.y);
   if (token >= p.tokens) return;
   const bool is_q = slot * kHeads < p.q.heads;
-  // One by one, or they would be fetched from a computed address, which takes longer.
+  // Field by field: choosing the whole struct would index the parameters, which is slower.
   const auto pick = [&](auto of_q, auto of_k) { return is_q ? of_q : of_k; };
   const Part part{pick(p.q.source, p.k.source), pick(p.q.destination, p.k.destination),
                   pick(p.q.token_stride, p.k.token_stride), pick(p.q.head_stride, p.k.head_stride),

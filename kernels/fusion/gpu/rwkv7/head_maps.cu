@@ -153,7 +153,7 @@ struct VectorLane {
   }
 };
 
-// The forward pass. Short-lived blocks stay close together in memory, which is faster.
+// The forward pass. It is not persistent, so the blocks in flight read neighbouring memory.
 template <typename T, template <typename> class MapOf>
 __global__ void __launch_bounds__(kThreads)
     MapOnce(const __grid_constant__ HeadProblem<MapOf> p, const MapOf<float> map, int lanes_log2,
@@ -297,19 +297,15 @@ void LaunchFor(Context& context, const HeadProblem<MapOf>& p) {
 
 template <template <typename> class MapOf>
 void RunMap(Context& context, const HeadProblem<MapOf>& p) {
-  DispatchFloating(p.dtype, [&](auto type) {
-    using T = decltype(type);
-    if constexpr (std::is_same_v<T, double>) {
-      throw TypeError(
-          "the inputs must be float32, float16 or bfloat16 on the GPU, but are float64");
-    } else if (p.heads * p.head_dim > 0) {
-      LaunchFor<T>(context, p);
-    }
-  });
+  RejectFloat64(p.dtype, "the inputs", "are");
+  if (p.heads * p.head_dim == 0) return;
+  DispatchFloating</*kWithDouble=*/false>(
+      p.dtype, [&](auto type) { LaunchFor<decltype(type)>(context, p); });
 }
 
 }  // namespace
 
-SEQFUSE_DEFINE_HEAD_MAP_KERNELS(RunMap)
+SEQFUSE_DEFINE_KERNELS(FusedRwkv7Key, RunMap, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRwkv7Output, RunMap, rwkv7::Describe)
 
 }  // namespace seqfuse::gpu

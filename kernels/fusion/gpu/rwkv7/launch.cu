@@ -28,9 +28,7 @@ void RunScan(Context& context, Problem problem, const Spans& spans) {
 }
 
 void Run(Context& context, Problem problem) {
-  if (problem.dtype == DType::kFloat64) {
-    throw TypeError("r must be float32, float16 or bfloat16 on the GPU, but is float64");
-  }
+  RejectFloat64(problem.dtype, "r");
   if (problem.key_dim > kLargestKeyDim) {
     throw ValueError("r must have key_dim <= ", kLargestKeyDim, " on the GPU, but has ",
                      problem.key_dim);
@@ -54,5 +52,6 @@ void Run(Context& context, Problem problem) {
 }  // namespace seqfuse::gpu::rwkv7
 
 namespace seqfuse::gpu {
-SEQFUSE_DEFINE_DELTA_RULE_KERNELS(rwkv7::Run)
+SEQFUSE_DEFINE_KERNELS(GeneralizedDeltaRule, rwkv7::Run, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(GeneralizedDeltaRuleStep, rwkv7::Run, rwkv7::Describe)
 }  // namespace seqfuse::gpu

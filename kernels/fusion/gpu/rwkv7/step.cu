@@ -81,14 +81,6 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
     p.y.At<T>(coord)[row] = T(y);
 }
 
-template <typename T, int kLanes>
-void LaunchStep(const Context& context, const Problem& p) {
-  const bool wide_w = p.inputs[kW].values.dtype == DType::kFloat32;
-  const dim3 grid(CeilDiv(p.value_dim, kThreads / kLanes * kRows), p.heads, p.batch_size);
-  Launch(context, wide_w ? StepKernel<T, float, kLanes> : StepKernel<T, T, kLanes>,
-         {grid, dim3(kThreads)}, p);
-}
-
 }  // namespace
 
 bool RunStep(const Context& context, const Problem& p) {
@@ -102,11 +94,14 @@ bool RunStep(const Context& context, const Problem& p) {
   for (int input = 0; input < kKeyInputs; ++input) {
     if (!p.inputs[input].HasVectors(kWidth * SizeOf(p.inputs[input].values.dtype))) return false;
   }
-  DispatchFloating(p.dtype, [&](auto type) {
+  const int lanes = p.key_dim <= 16 * kWidth ? 16 : 32;
+  const dim3 grid(CeilDiv(p.value_dim, kThreads / lanes * kRows), p.heads, p.batch_size);
+  DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (!std::is_same_v<T, double>) {
-      (p.key_dim <= 16 * kWidth ? LaunchStep<T, 16> : LaunchStep<T, 32>)(context, p);
-    }
+    const auto float_w = lanes == 16 ? StepKernel<T, float, 16> : StepKernel<T, float, 32>;
+    const auto same_w = lanes == 16 ? StepKernel<T, T, 16> : StepKernel<T, T, 32>;
+    Launch(context, p.inputs[kW].values.dtype == DType::kFloat32 ? float_w : same_w,
+           {grid, dim3(kThreads)}, p);
   });
   return true;
 }
