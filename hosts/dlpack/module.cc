@@ -112,11 +112,8 @@ py::list InferOp(const OpDef& op, const py::sequence& inputs, const py::sequence
   InferMeta(call);
   py::list outputs;
   for (const Tensor& output : call.outputs) {
-    if (output) {
-      outputs.append(py::make_tuple(ShapeOf(output), NameOf(output.dtype)));
-    } else {
-      outputs.append(py::none());
-    }
+    outputs.append(output ? py::make_tuple(ShapeOf(output), NameOf(output.dtype))
+                          : py::object(py::none()));
   }
   return outputs;
 }

@@ -213,18 +213,22 @@ std::vector<std::string> NamesOf(std::initializer_list<Slot> slots) {
 
 // Paddle takes plain function pointers, so each registration needs functions of its own.
 template <size_t kIndex>
-struct Entries {
-  static void Kernel(paddle::CustomOpKernelContext* kernel) {
+void SetFunctionsOf(paddle::OpMetaInfoBuilder& op) {
+  op.SetKernelFn([](paddle::CustomOpKernelContext* kernel) {
     Translating([&] { RunKernel(kRegistrations[kIndex], *kernel); });
-  }
-  static Shapes Shape(const Shapes& shapes, const std::vector<Shapes>&, const Attrs& attrs) {
+  });
+  op.SetInferShapeFn([](const Shapes& shapes, const std::vector<Shapes>&, const Attrs& attrs) {
     return Translating([&] { return InferShapes(kRegistrations[kIndex], shapes, attrs); });
-  }
-  static DataTypes DType(const DataTypes& types, const std::vector<DataTypes>&,
-                         const Attrs& attrs) {
+  });
+  op.SetInferDtypeFn([](const DataTypes& types, const std::vector<DataTypes>&, const Attrs& attrs) {
     return Translating([&] { return InferDTypes(kRegistrations[kIndex], types, attrs); });
-  }
-};
+  });
+}
+
+template <size_t... kIndices>
+void SetFunctions(paddle::OpMetaInfoBuilder& op, size_t index, std::index_sequence<kIndices...>) {
+  std::array{&SetFunctionsOf<kIndices>...}[index](op);
+}
 
 // Only forward ops work in place, and their slots are in the op's order.
 std::unordered_map<std::string, std::string> InplaceMap(const Registration& registration) {
@@ -237,33 +241,18 @@ std::unordered_map<std::string, std::string> InplaceMap(const Registration& regi
   return pairs;
 }
 
-struct Functions {
-  paddle::KernelFunc kernel;
-  paddle::InferShapeFunc shape;
-  paddle::InferDtypeFunc dtype;
-};
-
-template <size_t... kIndices>
-constexpr std::array<Functions, sizeof...(kIndices)> FunctionsOf(std::index_sequence<kIndices...>) {
-  return {{{Entries<kIndices>::Kernel, Entries<kIndices>::Shape, Entries<kIndices>::DType}...}};
-}
-
-constexpr auto kFunctions = FunctionsOf(std::make_index_sequence<std::size(kRegistrations)>());
-
 // Declares an op and its derivatives to Paddle under a name, or without one all ops under their
 // own.
 bool Declare(const char* op = nullptr, const char* name = nullptr) {
-  for (size_t i = 0; i < kFunctions.size(); ++i) {
+  for (size_t i = 0; i < std::size(kRegistrations); ++i) {
     const Registration& registration = kRegistrations[i];
     if (op && std::string_view(op) != registration.name) continue;
-    paddle::OpMetaInfoBuilder(op ? name : registration.name, registration.order)
-        .Inputs(NamesOf(registration.inputs))
+    paddle::OpMetaInfoBuilder builder(op ? name : registration.name, registration.order);
+    builder.Inputs(NamesOf(registration.inputs))
         .Outputs(NamesOf(registration.outputs))
         .SetInplaceMap(InplaceMap(registration))
-        .Attrs({"attributes: std::vector<std::string>"})
-        .SetKernelFn(kFunctions[i].kernel)
-        .SetInferShapeFn(kFunctions[i].shape)
-        .SetInferDtypeFn(kFunctions[i].dtype);
+        .Attrs({"attributes: std::vector<std::string>"});
+    SetFunctions(builder, i, std::make_index_sequence<std::size(kRegistrations)>());
   }
   return true;
 }

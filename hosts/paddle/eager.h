@@ -198,7 +198,7 @@ inline PyObject* Entry(PyObject* binding, PyObject* const* arguments, ssize_t co
   } catch (const Raised&) {
     return nullptr;
   } catch (const Error& error) {
-    if (error.kind() != Error::kType) {  // which auto_cast may mend
+    if (error.kind() != Error::kType) {  // Python retries a TypeError, which auto_cast may avoid
       PyErr_SetString(error.kind() == Error::kValue ? PyExc_ValueError : PyExc_RuntimeError,
                       error.what());
       return nullptr;

@@ -55,7 +55,8 @@ class XlaContext : public Context {
   void* AllocateWorkspace(int64_t bytes) override {
     if (!scratch_) return workspaces_.emplace_back(new char[bytes]).get();
     if (const auto fitting = spare_.lower_bound(bytes); fitting != spare_.end()) {
-      lent_.push_back(*fitting), spare_.erase(fitting);
+      lent_.push_back(*fitting);
+      spare_.erase(fitting);
     } else if (const std::optional<void*> data = scratch_->Allocate(bytes, 16)) {
       lent_.emplace_back(bytes, *data);
     } else {
@@ -67,7 +68,8 @@ class XlaContext : public Context {
   // XLA takes GPU memory back only when the call ends, so later workspaces use it again.
   void ReleaseWorkspace() override {
     if (!scratch_) return workspaces_.pop_back();
-    spare_.insert(lent_.back()), lent_.pop_back();
+    spare_.insert(lent_.back());
+    lent_.pop_back();
   }
 
  private:
