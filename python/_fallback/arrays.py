@@ -26,7 +26,7 @@ class Arrays:
         raise NotImplementedError
 
     def detach(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+        return x.detach()
 
     def constant(self, values: Sequence[float], dtype: str, like: Tensor) -> Tensor:
         """A vector on the device of `like`."""

@@ -9,6 +9,7 @@ from .call import Call
 from .rope import by_channel, rotate
 from .sequences import Packing, rows_of, scan
 
+_VECTORS, _SCALARS = ("q", "k", "v", "angles", "z"), ("adt", "dt", "trap")  # of a token
 _STATE = ("theta", "s", "k_prev", "v_prev")
 _GRAIN = 4096  # multiples of a turn's 4096th part add up exactly in float32
 
@@ -52,21 +53,7 @@ def _add_turns(call: Call, coarse: Tensor, fine: Tensor, turns: Tensor) -> tuple
 
 
 def fused_mamba3_scan(
-    call: Call,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    adt: Tensor,
-    dt: Tensor,
-    trap: Tensor,
-    q_bias: Tensor,
-    k_bias: Tensor,
-    angles: Tensor,
-    d: Tensor,
-    z: Tensor,
-    cu_seqlens: Tensor,
-    output_final_state: bool,
-    **initial: Tensor,
+    call: Call, q_bias: Tensor, k_bias: Tensor, d: Tensor, cu_seqlens: Tensor, **named: Tensor
 ) -> Tensors:
     xp, ops = call.xp, call.xp.ops
     heads, key_dim = q_bias.shape
@@ -92,15 +79,16 @@ def fused_mamba3_scan(
         repeated = ops.broadcast_to(x[:, :, None], [rows, groups, heads // groups, key_dim])
         return call.reshape(repeated, rows, heads, key_dim)
 
+    q, k, v, angles, z = [named[name] for name in _VECTORS]
     gated, rows = z is not None, rows_of(call, v, cu_seqlens)
     widths = [angles.shape[-1]], [v.shape[-1], key_dim], [key_dim], [v.shape[-1]]
     theta, *rest = [
-        call.zeros(rows, heads, *width) if initial[name] is None else initial[name]
+        call.zeros(rows, heads, *width) if named[name] is None else named[name]
         for name, width in zip(_STATE, widths, strict=True)
     ]
     zeros = ops.zeros_like(theta)
     state = (*_add_turns(call, zeros, zeros, theta / math.tau), *rest)
-    scalars = [xp.swap(x, 1, 2)[..., None] for x in (adt, dt, trap)]
+    scalars = [xp.swap(named[name], 1, 2)[..., None] for name in _SCALARS]
     (coarse, fine, *rest), (y,) = scan(
         call, step, state, (q, k, v, angles, z if gated else v, *scalars), cu_seqlens
     )
@@ -109,11 +97,11 @@ def fused_mamba3_scan(
 
 def fused_mamba3_step(call: Call, **named: Tensor) -> Tensors:
     shape = call.xp.shape(named["v"])
-    for name in ("q", "k", "v", "angles", "z"):
+    for name in _VECTORS:
         if named[name] is not None and len(named[name].shape) == 3:
             named[name] = named[name][:, None]
-    for name in ("adt", "dt", "trap"):
+    for name in _SCALARS:
         if len(named[name].shape) == 2:
             named[name] = named[name][..., None]
-    y, *state = fused_mamba3_scan(call, cu_seqlens=None, output_final_state=True, **named)
+    y, *state = fused_mamba3_scan(call, cu_seqlens=None, **named)
     return call.reshape(y, *shape), *state

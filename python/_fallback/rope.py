@@ -111,9 +111,9 @@ def _axes_of_pairs(sections: Sequence[int], interleaved: bool) -> list[int]:
 def _positions(
     call: Call,
     seq_len: Any,
+    packing: Packing | None,
     position_ids: Tensor,
     offsets: Tensor,
-    packing: Packing | None,
     mrope_sections: Sequence[int],
     mrope_interleaved: bool,
 ) -> Tensor:
@@ -142,8 +142,6 @@ def fused_rope(
     q: Tensor,
     k: Tensor,
     inv_freq: Tensor,
-    position_ids: Tensor,
-    offsets: Tensor,
     cu_seqlens: Tensor,
     q_norm: Tensor,
     k_norm: Tensor,
@@ -153,15 +151,12 @@ def fused_rope(
     rotary_dim: int,
     scale: float,
     offset: int,
-    mrope_sections: Sequence[int],
     norm_eps: float,
-    mrope_interleaved: bool,
+    **positioning: Any,
 ) -> Tensors:
     xp, seq_len, head_dim = call.xp, call.xp.shape(q)[1], q.shape[-1]
     packing = None if cu_seqlens is None else Packing(call, cu_seqlens, seq_len)
-    positions = _positions(
-        call, seq_len, position_ids, offsets, packing, mrope_sections, mrope_interleaved
-    )
+    positions = _positions(call, seq_len, packing, **positioning)
     if inv_freq is None:
         frequencies = frequencies or _geometric(base, head_dim if rotary_dim < 0 else rotary_dim)
         angles = _angles(call, positions, offset, frequencies)

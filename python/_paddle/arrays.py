@@ -15,15 +15,12 @@ from .host import Tensor, dtype_name
 
 class PaddleArrays(Arrays):
     ops = paddle
-
-    def dtype(self, x: Tensor) -> str:
-        return dtype_name(x)
+    dtype = staticmethod(dtype_name)
+    sigmoid = staticmethod(paddle.nn.functional.sigmoid)
+    concat = staticmethod(paddle.concat)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype_name(x) == dtype else x.cast(dtype)
-
-    def detach(self, x: Tensor) -> Tensor:
-        return x.detach()
 
     def constant(self, values: Sequence[float], dtype: str, like: Tensor) -> Tensor:
         if paddle.in_dynamic_mode():
@@ -53,12 +50,6 @@ class PaddleArrays(Arrays):
             size if size >= 0 else paddle.shape(x)[axis].cast("int32")
             for axis, size in enumerate(x.shape)
         ]
-
-    def sigmoid(self, x: Tensor) -> Tensor:
-        return paddle.nn.functional.sigmoid(x)
-
-    def concat(self, parts: list[Tensor], axis: int) -> Tensor:
-        return paddle.concat(parts, axis)
 
     def swap(self, x: Tensor, first: int, second: int) -> Tensor:
         order = list(range(len(x.shape)))

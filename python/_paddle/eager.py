@@ -38,7 +38,7 @@ class EagerOp:
         self._names: dict[int, str] = {}  # of the custom op, by the bits of the absent inputs
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
         self.fast_path: Callable[..., Sequence[Any] | None] = (
-            _decline if ROCM else self._function(tuple(range(len(spec.outputs))), None)
+            (lambda *_: None) if ROCM else self._function(tuple(range(len(spec.outputs))), None)
         )
 
     def with_fast_path(self, binding: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +90,3 @@ class EagerOp:
             if outputs[index] is not None and not outputs[index].shape:
                 outputs[index] = None
         return outputs
-
-
-def _decline(*_arguments: Any) -> None:
-    return None

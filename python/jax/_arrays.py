@@ -16,15 +16,14 @@ from ._kernel import varying_alike
 
 class JaxArrays(Arrays):
     ops = jnp
+    detach = staticmethod(jax.lax.stop_gradient)
+    sigmoid = staticmethod(jax.nn.sigmoid)
 
     def dtype(self, x: jax.Array) -> str:
         return str(x.dtype.name)
 
     def cast(self, x: jax.Array, dtype: str) -> jax.Array:
         return jnp.asarray(x).astype(dtype)
-
-    def detach(self, x: jax.Array) -> jax.Array:
-        return jax.lax.stop_gradient(x)
 
     def constant(self, values: Sequence[float], dtype: str, like: jax.Array) -> jax.Array:
         return jnp.asarray(values, dtype)
@@ -38,9 +37,6 @@ class JaxArrays(Arrays):
 
     def has_float64(self, like: jax.Array) -> bool:
         return bool(jax.dtypes.canonicalize_dtype("float64") == "float64")
-
-    def sigmoid(self, x: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(x)
 
     def scan(self, step: Step, state: Tensors, tokens: Tensors) -> tuple[Tensors, Tensors]:
         return jax.lax.scan(step, varying_alike((*state, *tokens))[: len(state)], tokens)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from .._runtime.functional_host import *  # noqa: F403
 from .._runtime.precision import precision_for
 
 Tensor: TypeAlias = jax.Array
@@ -18,21 +19,6 @@ _WITHIN_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32
 def is_tensor(value: object) -> bool:
     """As in `jax.numpy`, a NumPy array counts too."""
     return isinstance(value, (jax.Array, np.ndarray))
-
-
-def traced(value: object) -> object:
-    """A NumPy array as a list, since JAX would round it to float32."""
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def autocast(tensor: Tensor) -> Tensor:
-    """JAX has none."""
-    return tensor
-
-
-def expects_backward(tensors: Sequence[object]) -> bool:
-    """That shows only later, and the op then saves nothing unless it is differentiated."""
-    return True
 
 
 def indices(values: Sequence[int], like: Tensor) -> Tensor:
@@ -47,15 +33,6 @@ def is_half(tensor: Any) -> bool:
 def upcast(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return tensor.astype("float32") if is_half(tensor) else tensor
-
-
-def autocasts(tensor: Tensor) -> bool:
-    return False
-
-
-def is_capturing(like: Tensor) -> bool:
-    """XLA captures whole programs, with their constants."""
-    return False
 
 
 def default_precision(switch: str) -> str:

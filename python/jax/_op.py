@@ -108,9 +108,7 @@ class Op:
         return jax.jit(batchable)
 
 
-@functools.cache
-def op_named(name: str) -> Op:
-    return Op(name)
+op_named = functools.cache(Op)
 
 
 def as_array(op: str, name: str, x: Any) -> jax.Array:

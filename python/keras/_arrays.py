@@ -15,15 +15,9 @@ from ._host import Tensor, dtype_name
 
 class KerasArrays(Arrays):
     ops = keras.ops
-
-    def dtype(self, x: Tensor) -> str:
-        return dtype_name(x)
-
-    def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return keras.ops.cast(x, dtype)
-
-    def detach(self, x: Tensor) -> Tensor:
-        return keras.ops.stop_gradient(x)
+    dtype = staticmethod(dtype_name)
+    cast = staticmethod(keras.ops.cast)
+    detach = staticmethod(keras.ops.stop_gradient)
 
     def constant(self, values: Sequence[float], dtype: str, like: Tensor) -> Tensor:
         return keras.ops.convert_to_tensor(np.array(values, dtype), dtype)

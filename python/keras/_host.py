@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
+from .._runtime.functional_host import *  # noqa: F403
+
 Tensor: TypeAlias = Any  # the backend's, a variable, a NumPy array, or a symbolic KerasTensor
 
 
@@ -22,21 +24,6 @@ def dtype_name(tensor: Tensor) -> str:
     return name.removeprefix("torch.")
 
 
-def traced(value: object) -> object:
-    """A NumPy array as a list, since Keras would round it to float32."""
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def autocast(tensor: Tensor) -> Tensor:
-    """A layer's dtype policy has cast its inputs already."""
-    return tensor
-
-
-def expects_backward(tensors: Sequence[object]) -> bool:
-    """That shows only later, and the op then saves nothing unless it is differentiated."""
-    return True
-
-
 def indices(values: Sequence[int], like: Tensor) -> Tensor:
     """In 64 bits only where they need it, since not every backend has that type."""
     return np.array(values, "int32" if all(abs(value) < 2**31 for value in values) else "int64")
@@ -49,14 +36,6 @@ def is_half(tensor: Any) -> bool:
 def upcast(tensor: Any) -> Any:
     """A half tensor in float32, and anything else unchanged."""
     return keras.ops.cast(tensor, "float32") if is_half(tensor) else tensor
-
-
-def autocasts(tensor: Tensor) -> bool:
-    return False
-
-
-def is_capturing(like: Tensor) -> bool:
-    return False
 
 
 def default_precision(switch: str) -> str:

@@ -82,29 +82,24 @@ class Op:
             name: y for name, y in pairs if y is not None and name not in self.spec.intermediate
         }
 
-    def run(self, inputs: Tensors, attrs: tuple[Any, ...]) -> Tensors:
-        return self.by_name(self._run_on_backend(inputs, attrs))
-
-    def _run_on_backend(self, given: Tensors, attrs: tuple[Any, ...]) -> Sequence[Tensor]:
+    def run(self, given: Tensors, attrs: tuple[Any, ...]) -> Tensors:
         spec, inputs = self.spec, [given.get(name) for name in self.spec.inputs]
         attrs = tuple(spec.with_precision(attrs, _read_switch))
         if _BACKEND == "jax":
             from ..jax._op import op_named
 
-            return op_named(spec.name).call(inputs, attrs)
+            return self.by_name(op_named(spec.name).call(inputs, attrs))
         if _BACKEND == "torch":
             from ..torch import _host, _op
 
             attrs = attrs if _host.expects_backward(inputs) else spec.without_saving(attrs)
-            return _op.Op.by_name[spec.name].call(inputs, attrs)
+            return self.by_name(_op.Op.by_name[spec.name].call(inputs, attrs))
         metas = self.infer(given, attrs)
         _fallback.warn_once(spec.public_name, f"Keras' {_BACKEND} backend")
-        return _fallback.run(KerasArrays(), spec, inputs, attrs, metas)
+        return self.by_name(_fallback.run(KerasArrays(), spec, inputs, attrs, metas))
 
 
-@functools.cache
-def op_named(name: str) -> Op:
-    return Op(name)
+op_named = functools.cache(Op)
 
 
 def _tensor(op: str, name: str, x: Tensor) -> Tensor:

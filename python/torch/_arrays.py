@@ -16,15 +16,10 @@ from ._kernel import DTYPES, dtype_name
 
 class TorchArrays(Arrays):
     ops = torch
-
-    def dtype(self, x: Tensor) -> str:
-        return dtype_name(x)
+    dtype = staticmethod(dtype_name)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(DTYPES[dtype])
-
-    def detach(self, x: Tensor) -> Tensor:
-        return x.detach()
 
     def constant(self, values: Sequence[float], dtype: str, like: Tensor) -> Tensor:
         return torch.tensor(values, dtype=DTYPES[dtype], device=like.device)

@@ -70,12 +70,5 @@ def _shape(tensor: torch.Tensor) -> Sequence[Any]:
     return [int(size) for size in tensor.shape] if is_tracing() else tensor.shape
 
 
-def infer(op: _core.Op, inputs: Tensors, attrs: Sequence[Any], device: torch.device) -> Tensors:
-    return tuple(
-        None if meta is None else torch.empty(meta[0], dtype=DTYPES[meta[1]], device=device)
-        for meta in metas(op, inputs, attrs)
-    )
-
-
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")

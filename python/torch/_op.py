@@ -17,7 +17,7 @@ from .._runtime.specs import SPECS
 from . import _host, _kernel
 from ._arrays import TorchArrays
 from ._autograd import EagerNode
-from ._kernel import Tensors
+from ._kernel import DTYPES, Tensors
 from ._registration import Registration
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -120,7 +120,10 @@ class Op:
 
     def infer(self, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
         device = self._checked_device(inputs)
-        return _kernel.infer(self._core, inputs, self._for_infer_meta(attrs), device)
+        return [
+            None if meta is None else torch.empty(meta[0], dtype=DTYPES[meta[1]], device=device)
+            for meta in _kernel.metas(self._core, inputs, self._for_infer_meta(attrs))
+        ]
 
     def _for_infer_meta(self, attrs: Sequence[Any]) -> list[Any]:
         spec = self.spec
