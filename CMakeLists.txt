@@ -65,6 +65,6 @@ function(install_adapter destination)
   endforeach()
 endfunction()
 install_adapter(_paddle/adapter hosts/paddle/adapter.cc hosts/paddle/attributes.h
-                hosts/paddle/eager.h hosts/paddle/memory.cc hosts/paddle/memory.h
+                hosts/paddle/eager.h hosts/paddle/memory.cc
                 hosts/paddle/python.h hosts/paddle/tensors.h)
 install_adapter(jax/adapter hosts/xla/handler.cc)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from .paddle_registrations import costly_inputs, registrations
+from .paddle_registrations import registrations
 from .spec import Attr, Op
 from .wrappers import Function, binding_parameters, public_functions, wrapper_files
 
@@ -84,7 +84,6 @@ def _python_packages(
             parameters=binding_parameters,
             return_type=_return_type,
             schema=_torch_schema,
-            costly_inputs=costly_inputs,
             registrations=registrations,
         )
         for path in wrapper_files():

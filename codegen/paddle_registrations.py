@@ -26,16 +26,11 @@ class Registration:
     refused: tuple[str, ...] = ()  # inputs with which this derivative does not exist
 
 
-def costly_inputs(op: Op) -> tuple[int, ...]:
-    """The optional inputs with which the backward op needs more tensors saved."""
-    sources = op.gradient.sources if op.gradient else ()
-    return tuple(sorted({index for source in sources for index in source.only_with}))
-
-
 def registrations(op: Op, ops: dict[str, Op]) -> list[Registration]:
-    """Paddle saves whatever a backward op names, so costly inputs bring a second, lean form."""
+    """Paddle saves whatever a backward op names, so `only_with` brings a second, lean form."""
     found = []
-    for suffix in ("", LEAN) if costly_inputs(op) else ("",):
+    has_lean = op.gradient and any(source.only_with for source in op.gradient.sources)
+    for suffix in ("", LEAN) if has_lean else ("",):
         found.append(_forward(op, ops, suffix))
         while op.gradient and found[-1].order < 2:
             found.append(_derivative(found[-1], ops))

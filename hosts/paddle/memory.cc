@@ -1,5 +1,5 @@
-// It is compiled apart because, with PADDLE_WITH_CUDA, these headers need cuDNN's and cuBLAS's.
-#include "hosts/paddle/memory.h"
+// Compiled apart because, with PADDLE_WITH_CUDA, these headers need cuDNN's and cuBLAS's.
+#include "hosts/paddle/tensors.h"
 
 #ifdef SEQFUSE_PADDLE_2
 #include "paddle/phi/api/include/api.h"

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "hosts/paddle/memory.h"
 #include "kernels/funcs/core/context.h"
 #include "paddle/common/ddim.h"
 #include "paddle/phi/api/include/tensor.h"
@@ -82,6 +81,10 @@ inline void Read(const paddle::Tensor& from, Tensor& to) {
   if (has_data) to.data = const_cast<void*>(from.data());
   to.device = DeviceOf(from);
 }
+
+// Gives `tensor` uninitialised dense memory for the place's current stream, and returns that.
+void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::DataType dtype,
+               const paddle::Place& place);
 
 class PaddleContext : public Context {
  public:

@@ -33,22 +33,14 @@ _HAS_MESHES = hasattr(core, "dtensor_to_local")
 
 
 class Op:
-    def __init__(
-        self,
-        name: str,
-        *,
-        costly: tuple[int, ...],
-        input_slots: list[str],
-        output_slots: list[str],
-    ) -> None:
-        """codegen/paddle_registrations.py explains `costly`, and makes the slots' names."""
-        self._full_op = f"seqfuse_{name}"
-        self._lean_op = self._full_op + "__lean" * bool(costly)
+    def __init__(self, name: str, input_slots: list[str], output_slots: list[str]) -> None:
+        """codegen/paddle_registrations.py makes the slots' names, and explains the lean form."""
         self._core = _core.find_op(name)
         self._spec = spec = SPECS[name]
         self._name, self._data_inputs = spec.public_name, spec.data_inputs
         self._differentiable = spec.differentiable
-        self._costly = sum(1 << index for index in costly)
+        sources = spec.gradient.sources if spec.gradient else ()
+        self._costly = sum({1 << index for source in sources for index in source.only_with})
         self._input_slots = input_slots
         self._output_slots = output_slots
         may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
@@ -102,7 +94,8 @@ class Op:
                 raise has_no_memory(self._name, name)
 
     def _custom_op(self, absent: int) -> str:
-        return self._full_op if self._costly & ~absent else self._lean_op
+        lean = self._costly and not self._costly & ~absent
+        return f"seqfuse_{self._spec.name}{'__lean' if lean else ''}"
 
     def _append_op(self, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
         """hosts/paddle/adapter.cc explains the placeholders."""

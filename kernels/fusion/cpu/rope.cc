@@ -179,12 +179,8 @@ void Rotate(Context& context, const Params& params) {
   }
 }
 
-void RunRope(Context& context, rope::Problem problem) {
-  Params& params = problem.params;
-  if (!problem.many_frequencies.empty()) {
-    params.inv_freq = {problem.many_frequencies.data(), DType::kFloat64};
-    params.inv_freq_stride = 1;
-  }
+void RunRope(Context& context, const rope::Problem& problem) {
+  const Params& params = problem.params;
   DispatchFloating(params.dtype, [&](auto type) { Rotate<decltype(type)>(context, params); });
 }
 

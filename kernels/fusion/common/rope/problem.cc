@@ -73,6 +73,8 @@ void SetNormGrads(Params& params, const Tensor& q, const Tensor& k, const Outs& 
 double* FrequencySlots(Problem& problem) {
   if (problem.params.pairs <= kInlineFrequencies) return problem.params.frequencies;
   problem.many_frequencies.resize(problem.params.pairs);
+  problem.params.inv_freq = {problem.many_frequencies.data(), DType::kFloat64};
+  problem.params.inv_freq_stride = 1;
   return problem.many_frequencies.data();
 }
 

@@ -10,8 +10,8 @@ namespace seqfuse::rope {
 
 struct Problem {
   Params params;
-  // Frequencies from the host that are too many for `params.frequencies`. The kernel's launcher
-  // must bring them to its device and point `params.inv_freq` at them.
+  // Frequencies from the host that are too many for `params.frequencies`. `params.inv_freq` points
+  // at them, so the GPU's launcher must upload them.
   std::vector<double> many_frequencies;
 };
 

@@ -274,10 +274,8 @@ void RunRope(Context& context, rope::Problem problem) {
     }
     return;
   }
-  if (!problem.many_frequencies.empty()) {
+  if (!problem.many_frequencies.empty())
     params.inv_freq = Upload(context, problem.many_frequencies);
-    params.inv_freq_stride = 1;
-  }
   DispatchFloating(params.dtype, [&](auto type) { Rotate<decltype(type)>(context, params); });
 }
 

@@ -1,6 +1,6 @@
 // What the plans of the persistent kernels share. Such a kernel runs all steps in one launch.
 //
-// The batch is split into groups, which never meet. Each of a group's blocks owns some hidden
+// The batch is split into independent groups. Each of a group's blocks owns some hidden
 // units, keeps their recurrent weights on chip, and works through the group's rows in chunks. In
 // each round its MMA warps multiply the vector, which is h or backward the gates' gradients, by
 // those weights. Its cell warps turn the sums into their part of the next vector, and publish that

@@ -1,4 +1,4 @@
-// A decoding step is bound by reading the weights, so this kernel reads them once, as they lie.
+// A decoding step is bound by reading the weights, so this kernel reads them once, in place.
 //
 // A block has four sums for each of a few units, and up to 64 rows of the batch. The inner
 // dimension runs through x and then h, in stages that the warps share out. A GRU's third sum is W
