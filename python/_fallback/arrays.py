@@ -19,7 +19,7 @@ class Arrays:
     # reshape, sin, sqrt, stack, sum, tanh, where and zeros_like.
     ops: Any
 
-    def dtype(self, x: Tensor) -> str:
+    def dtype(self, x: Tensor, /) -> str:
         raise NotImplementedError
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
