@@ -15,6 +15,8 @@ namespace seqfuse {
 SEQFUSE_HOST_DEVICE double Exp(double x) { return exp(x); }
 SEQFUSE_HOST_DEVICE double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
 SEQFUSE_HOST_DEVICE double Tanh(double x) { return tanh(x); }
+SEQFUSE_HOST_DEVICE double Softplus(double x) { return (x > 0 ? x : 0) + log1p(exp(-fabs(x))); }
+SEQFUSE_HOST_DEVICE float Softplus(float x) { return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x))); }
 
 #ifdef __CUDA_ARCH__
 

@@ -27,9 +27,7 @@ Problem DescribeInputs(const Args& args, const Tensor& y, const Tensor& initial,
 
 template <typename Args>
 void AddScan(const Context& context, const Args& args, const Tensor& saved, Problem& problem) {
-  const int bytes = SizeOf(args.mask.dtype);
-  problem.mask = {static_cast<const char*>(args.mask.data), args.mask.stride(0) * bytes,
-                  args.mask.stride(1) * bytes, bytes, args.mask.dtype >= DType::kFloat16};
+  problem.mask = Mask::Of(args.mask);
   problem.packed = PackedSequences::From(context, args.cu_seqlens, problem.seq_len);
   if (saved.IsDense(/*alignment=*/16)) problem.saved = FloatPointer::To(saved);
 }

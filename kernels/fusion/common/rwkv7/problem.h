@@ -16,6 +16,7 @@
 #include "generated/ops.h"
 #include "kernels/funcs/core/activations.h"
 #include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/sequence/mask.h"
 #include "kernels/funcs/sequence/packed_sequences.h"
 #include "kernels/funcs/sequence/pool_indices.h"
 #include "kernels/funcs/sequence/token_view.h"
@@ -63,23 +64,6 @@ inline int64_t SavedWidth(int64_t key_dim, int64_t value_dim) {
   const int rows = SliceRows(keys);
   return std::max<int64_t>(CeilDiv(value_dim, rows), 1) * rows * keys / kChunk;
 }
-
-// Values of any type, of which it matters only whether they are 0.
-struct Mask {
-  const char* data = nullptr;
-  int64_t batch_stride = 0, step_stride = 0;  // in bytes
-  int bytes = 0;
-  bool has_sign_bit = false;
-
-  SEQFUSE_HOST_DEVICE bool Keeps(int64_t batch, int64_t step) const {
-    if (!data) return true;
-    const char* value = data + batch * batch_stride + step * step_stride;
-    int bits = value[bytes - 1] & (has_sign_bit ? 0x7f : 0xff);
-    SEQFUSE_ROLLED
-    for (int i = 0; i < bytes - 1; ++i) bits |= value[i];
-    return bits != 0;
-  }
-};
 
 // The inputs' order. All but v are key_dim wide.
 enum Input { kR, kW, kK, kA, kB, kV, kInputs };
