@@ -144,7 +144,9 @@ class Entry:
         return found
 
     def _checked_name(self, field: str, name: str, taken: Collection[str] = ()) -> str:
-        if not _NAME.fullmatch(name) or keyword.iskeyword(name):
+        # An argument may start with a capital, as a model's `A_log` does, and so may its gradient.
+        spelling = name[:1].lower() + name[1:] if field in ("args", "output") else name
+        if not _NAME.fullmatch(spelling) or keyword.iskeyword(name):
             raise self.error(field, f"'{name}' must be a lower_case name and no Python keyword")
         if name in taken:
             raise self.error(field, f"the name '{name}' is used twice")

@@ -67,6 +67,11 @@ void ExpectIndices(const Tensor& tensor) {
   ExpectOneOf(tensor, {DType::kInt32, DType::kInt64}, "int32 or int64");
 }
 
+void ExpectMaskDType(const Tensor& mask) {
+  if (mask.dtype <= DType::kFloat64) return;
+  throw TypeError(mask.name, " must hold bools or real numbers, but is ", mask.dtype);
+}
+
 void ExpectDTypeOf(const Tensor& tensor, const Tensor& reference) {
   if (!tensor || !reference || tensor.dtype == reference.dtype) return;
   if (tensor.dtype == DType::kUnknown || reference.dtype == DType::kUnknown) return;

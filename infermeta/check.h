@@ -40,6 +40,7 @@ void ExpectEpsilon(const char* name, double value);  // of a norm
 void ExpectOneOf(const Tensor& tensor, std::initializer_list<DType> dtypes, const char* names);
 void ExpectFloating(const Tensor& tensor);
 void ExpectIndices(const Tensor& tensor);
+void ExpectMaskDType(const Tensor& mask);
 void ExpectDTypeOf(const Tensor& tensor, const Tensor& reference);
 
 // The tensor has the reference's dtype, or is float32 beside a half reference.

@@ -70,9 +70,7 @@ Dim CheckScan(const Args& args, RuleDims& dims) {
   dims.ExpectState(args.initial_state, OrOne(sequences));
   ExpectAnyShape(args.mask,
                  {{dims.batch_size, dims.seq_len}, {dims.batch_size, dims.seq_len, one, one}});
-  if (args.mask.dtype > DType::kFloat64) {
-    throw TypeError("mask must hold bools or real numbers, but is ", args.mask.dtype);
-  }
+  ExpectMaskDType(args.mask);
   return sequences;
 }
 

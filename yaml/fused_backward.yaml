@@ -170,3 +170,28 @@
   kernel :
     func : generalized_delta_rule_step_grad
     data_type : r
+
+- backward_op : gated_delta_rule_grad
+  forward : gated_delta_rule
+  args : (Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor A_log, Tensor dt_bias,
+          Tensor initial_state, Tensor mask, Tensor cu_seqlens, Tensor y_grad,
+          Tensor final_state_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(g_grad), Tensor(beta_grad),
+           Tensor(A_log_grad), Tensor(dt_bias_grad), Tensor(initial_state_grad)
+  infer_meta :
+    func : GatedDeltaRuleGradInferMeta
+  kernel :
+    func : gated_delta_rule_grad
+    data_type : q
+
+- backward_op : gated_delta_rule_step_grad
+  forward : gated_delta_rule_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor A_log, Tensor dt_bias,
+          Tensor state, Tensor y_grad, Tensor new_state_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(g_grad), Tensor(beta_grad),
+           Tensor(A_log_grad), Tensor(dt_bias_grad), Tensor(state_grad)
+  infer_meta :
+    func : GatedDeltaRuleStepGradInferMeta
+  kernel :
+    func : gated_delta_rule_step_grad
+    data_type : q

@@ -603,3 +603,113 @@
     Returns:
         y: Like v.
         state: The new state, or with `state_indices` the pool itself.
+
+- op : gated_delta_rule
+  args : (Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor A_log, Tensor dt_bias,
+          Tensor initial_state, Tensor mask, Tensor cu_seqlens, bool output_final_state = false,
+          bool default_scale = true, double scale = 1.0, bool use_qk_l2norm_in_kernel = false,
+          str gate = "none", double lower_bound = 0.0, bool use_beta_sigmoid_in_kernel = false,
+          bool allow_neg_eigval = false, bool state_v_first = false)
+  output : Tensor(y), Tensor(final_state)
+  optional : A_log, dt_bias, initial_state, mask, cu_seqlens, final_state
+  infer_meta :
+    func : GatedDeltaRuleInferMeta
+  kernel :
+    func : gated_delta_rule
+    data_type : q
+  sharding :
+    batch_size :
+      0 : q, k, v, g, beta, initial_state, mask, y, final_state
+    num_heads :
+      2 : q, k, v, g, beta, y
+      1 : initial_state, final_state
+      0 : A_log, dt_bias
+    broadcasts : q, k
+  backward : gated_delta_rule_grad
+  doc : |
+    Run the gated delta rule, the recurrence of Gated DeltaNet and KDA, over whole sequences.
+
+    For each head and token, with a state S of `[key_dim, value_dim]`:
+
+        S = exp(g)[:, None] * S
+        S = S + outer(k, beta * (v - S.T @ k))
+        y = scale * (S.T @ q)
+
+    The arguments are those of flash-linear-attention's `chunk_gated_delta_rule` and `chunk_kda`. Every
+    floating-point input but the mask gets a gradient. Without `cu_seqlens`, num_sequences is batch_size.
+
+    Args:
+        q: `[batch_size, seq_len, num_key_heads, key_dim]`. Head h uses key head
+            `h // (num_heads / num_key_heads)`.
+        k: Like q.
+        v: `[batch_size, seq_len, num_heads, value_dim]`, of q's dtype.
+        g: The logarithm of the decay, which may be -inf. `[batch_size, seq_len, num_heads]` for
+            Gated DeltaNet, or `[batch_size, seq_len, num_heads, key_dim]` for KDA. It has q's dtype,
+            or is float32 beside a half q.
+        beta: `[batch_size, seq_len, num_heads]`, of q's dtype, or float32 beside a half q.
+        scale: Multiplies y. By default `key_dim ** -0.5`.
+        initial_state: `[num_sequences, num_heads, key_dim, value_dim]`, or None for zeros. States
+            are float32, or float64 beside a float64 q.
+        output_final_state: Whether to return the state.
+        use_qk_l2norm_in_kernel: Whether to replace q and k by `x / sqrt(sum(x ** 2) + 1e-6)`.
+        use_gate_in_kernel: Whether the logarithm of the decay is
+            `-exp(A_log) * softplus(g + dt_bias)`. Without it the next three are ignored.
+        A_log: `[num_heads]`, of any floating-point dtype, or None for zeros.
+        dt_bias: `[num_heads]`, or for KDA `[num_heads * key_dim]` or `[num_heads, key_dim]`, of any
+            floating-point dtype, or None for zeros.
+        lower_bound: A negative number, which makes the gate
+            `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
+        use_beta_sigmoid_in_kernel: Whether beta is a logit.
+        allow_neg_eigval: Whether to double that logit's sigmoid.
+        state_v_first: Whether states end in `value_dim, key_dim`.
+        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the inputs are ignored, the
+            state stays and y is 0.
+        cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
+            seq_len. batch_size must be 1.
+        chunk_size: Ignored, as are `chunk_indices`, `cu_seqlens_cpu`, `safe_gate` and
+            `disable_recompute`.
+
+    Returns:
+        y: Like v.
+        state: Like initial_state, after each sequence's last token, or None.
+
+- op : gated_delta_rule_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor A_log, Tensor dt_bias,
+          Tensor state, bool per_channel = false, bool default_scale = true, double scale = 1.0,
+          bool use_qk_l2norm_in_kernel = false, str gate = "none", double lower_bound = 0.0,
+          bool use_beta_sigmoid_in_kernel = false, bool allow_neg_eigval = false,
+          bool state_v_first = false)
+  output : Tensor(y), Tensor(new_state)
+  optional : A_log, dt_bias
+  pool : (state -> new_state)
+  infer_meta :
+    func : GatedDeltaRuleStepInferMeta
+  kernel :
+    func : gated_delta_rule_step
+    data_type : q
+  sharding :
+    batch_size :
+      0 : q, k, v, g, beta, state, y, new_state
+    num_heads :
+      -2 : q, k, v, y
+      -2 if per_channel else -1 : g
+      -1 : beta
+      1 : state, new_state
+      0 : A_log, dt_bias
+    broadcasts : q, k
+  backward : gated_delta_rule_step_grad
+  doc : |
+    Advance `gated_delta_rule` by one token. The other arguments are that op's.
+
+    Args:
+        q: `[batch_size, num_key_heads, key_dim]`, or with an axis for a seq_len of 1. k, v, g and
+            beta have that axis if q has it.
+        state: `[batch_size, num_heads, key_dim, value_dim]`, or with `state_v_first` ending in
+            `value_dim, key_dim`. With `state_indices` it is a pool with any number of rows, which is
+            updated in place.
+        state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
+            come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+
+    Returns:
+        y: Like v.
+        state: The new state, or with `state_indices` the pool itself.

@@ -208,6 +208,7 @@ def _step(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
 
 
 _DELTA_RULE = "r w k v a b y"
+_GATED_DELTA = "q k v g beta y"
 _MAMBA3 = "q k v adt dt trap angles z y"
 # For each op, the inputs and outputs that hold tokens, and how it skips the padded ones.
 _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
@@ -225,4 +226,6 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_trapezoid_weights": ("trap dt factor gamma", _packed),
     "generalized_delta_rule": (_DELTA_RULE, _delta_rule),
     "generalized_delta_rule_step": (_DELTA_RULE, _step),
+    "gated_delta_rule": (_GATED_DELTA, _delta_rule),
+    "gated_delta_rule_step": (_GATED_DELTA, _step),
 }

@@ -25,6 +25,11 @@ def _delta_rule(shapes: _Shapes) -> int:
     return 4 * math.prod(shapes["v"]) * shapes["k"][-1]
 
 
+def _gated_delta(shapes: _Shapes) -> int:
+    """The state meets k twice, and q."""
+    return 3 * math.prod(shapes["v"]) * shapes["k"][-1]
+
+
 def _mamba3(shapes: _Shapes) -> int:
     """The state meets k and q."""
     return 2 * math.prod(shapes["v"]) * shapes["k"][-1]
@@ -38,6 +43,8 @@ _FORWARD: dict[str, Callable[[_Shapes], int]] = {
     "fused_mamba3_step": _mamba3,
     "generalized_delta_rule": _delta_rule,
     "generalized_delta_rule_step": _delta_rule,
+    "gated_delta_rule": _gated_delta,
+    "gated_delta_rule_step": _gated_delta,
 }
 
 

@@ -28,6 +28,8 @@ inline constexpr double kNormEpsilon = 1e-6;  // beside the sum of squares
 // -rate softplus(x), or lower_bound sigmoid(rate x).
 enum class Gate { kNone, kSoftplus, kBounded };
 
+Gate GateOf(const std::string& name);
+
 // log d, and its derivatives by g, which is also that by dt_bias, and by A_log.
 template <typename Acc>
 struct LogDecay {
@@ -92,4 +94,17 @@ struct Problem {
   }
 };
 
+Problem Describe(const Context&, const GatedDeltaRuleArgs&, const GatedDeltaRuleOuts&);
+Problem Describe(const Context&, const GatedDeltaRuleGradArgs&, const GatedDeltaRuleGradOuts&);
+Problem Describe(const Context&, const GatedDeltaRuleStepArgs&, const GatedDeltaRuleStepOuts&);
+Problem Describe(const Context&, const GatedDeltaRuleStepGradArgs&,
+                 const GatedDeltaRuleStepGradOuts&);
+
 }  // namespace seqfuse::gated_delta
+
+// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
+#define SEQFUSE_DEFINE_GATED_DELTA_KERNELS(Run)                                  \
+  SEQFUSE_DEFINE_KERNEL(GatedDeltaRule, Run, seqfuse::gated_delta::Describe)     \
+  SEQFUSE_DEFINE_KERNEL(GatedDeltaRuleGrad, Run, seqfuse::gated_delta::Describe) \
+  SEQFUSE_DEFINE_KERNEL(GatedDeltaRuleStep, Run, seqfuse::gated_delta::Describe) \
+  SEQFUSE_DEFINE_KERNEL(GatedDeltaRuleStepGrad, Run, seqfuse::gated_delta::Describe)

@@ -1,0 +1,89 @@
+"""The public forms of the gated delta rule and its step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _ops
+from ._ops import Tensor, host, wrapper
+
+
+def _tensors(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, gated: bool, *parameters: Any
+) -> list[Any]:
+    """Autocast lowers q, k and v. The gate's parameters count only with the gate."""
+    lowered = [host.autocast(q), host.autocast(k), host.autocast(v)]
+    return [*lowered, g, beta, *(parameters if gated else (None, None))]
+
+
+def _options(
+    scale: float | None, normalises: bool, gated: bool, lower_bound: float | None, *flags: bool
+) -> list[Any]:
+    """The attributes from `default_scale` on, none of which can be None."""
+    gate: tuple[str, float] = "none", 0.0
+    if gated:
+        gate = ("softplus", 0.0) if lower_bound is None else ("bounded", lower_bound)
+    return [scale is None, 1.0 if scale is None else scale, normalises, *gate, *flags]
+
+
+@wrapper
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int | None = None,
+    chunk_indices: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    disable_recompute: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    tensors = _tensors(q, k, v, g, beta, use_gate_in_kernel, A_log, dt_bias)
+    tensors += [host.upcast(initial_state), mask, cu_seqlens]
+    flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
+    options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
+    return _ops.gated_delta_rule(*[*tensors, output_final_state, *options])
+
+
+@wrapper
+def gated_delta_rule_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    state_indices: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor]:
+    tensors = _tensors(q, k, v, g, beta, use_gate_in_kernel, A_log, dt_bias)
+    per_channel = host.is_tensor(g) and host.is_tensor(q) and len(g.shape) == len(q.shape)
+    flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
+    options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
+    if state_indices is None:
+        return _ops.gated_delta_rule_step(*[*tensors, host.upcast(state), per_channel, *options])
+    return _ops.gated_delta_rule_pool_step(*[*tensors, state, state_indices, per_channel, *options])
