@@ -16,7 +16,6 @@ SEQFUSE_HOST_DEVICE double Exp(double x) { return exp(x); }
 SEQFUSE_HOST_DEVICE double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
 SEQFUSE_HOST_DEVICE double Tanh(double x) { return tanh(x); }
 SEQFUSE_HOST_DEVICE double Softplus(double x) { return (x > 0 ? x : 0) + log1p(exp(-fabs(x))); }
-SEQFUSE_HOST_DEVICE float Softplus(float x) { return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x))); }
 
 #ifdef __CUDA_ARCH__
 
@@ -63,5 +62,17 @@ SEQFUSE_HOST_DEVICE float Tanh(float x) {
 SEQFUSE_HOST_DEVICE float Quotient(float x, float y) { return x / y; }
 
 #endif
+
+SEQFUSE_HOST_DEVICE float Softplus(float x) {
+#ifdef __CUDA_ARCH__
+  const float e = gpu::Exp2(float(-M_LOG2E) * fabsf(x));
+#else
+  const float e = Exp(-std::fabs(x));
+#endif
+  // A minimax polynomial for log(1 + e) / e, within 4e-8 from 0 to 1.
+  const float tail = -0.137537958f + e * (0.0792044543f + e * (-0.03006574f + e * 0.00536481073f));
+  const float middle = 0.333213225f + e * (-0.24857163f + e * (0.19153652f + e * tail));
+  return (x > 0 ? x : 0) + e * (1 + e * (-0.49999648f + e * middle));
+}
 
 }  // namespace seqfuse

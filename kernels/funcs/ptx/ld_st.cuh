@@ -42,6 +42,12 @@ __device__ __forceinline__ uint4 Ldmatrix(const void* row) {
   return words;
 }
 
+// Transposes an 8 x 8 matrix that lies as Ldmatrix leaves it.
+__device__ __forceinline__ uint32_t Movmatrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // The inverse of Ldmatrix.
 template <bool kTransposed>
 __device__ __forceinline__ void Stmatrix(void* row, const uint4& words) {
@@ -62,7 +68,7 @@ __device__ __forceinline__ void Stmatrix(void* row, const uint4& words) {
   uint32_t each[] = {words.x, words.y, words.z, words.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(each[i]));
+    if (kTransposed) each[i] = Movmatrix(each[i]);
     const uint32_t to = __shfl_sync(~0u, SharedAddress(row), 8 * i + lane / 4) + lane % 4 * 4;
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(each[i]) : "memory");
   }

@@ -25,10 +25,20 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
+  // Arrives once the thread's cp.async copies so far have landed.
+  __device__ void ArriveAfterCpAsync() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Hopper only.
   __device__ void ArriveExpectTx(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
+  }
+
+  // Hopper only. It does not arrive.
+  __device__ void ExpectTx(int bytes) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
   // Whether a phase, counted from 0, is complete. The phase after it must not be.

@@ -4,7 +4,8 @@
 // and aligned to 1,024 bytes. Each warp gets 16 rows of the result, in mma.cuh's order.
 #pragma once
 
-#include <type_traits>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
 
 #include "kernels/funcs/core/half.h"
 #include "kernels/funcs/ptx/ld_st.cuh"
@@ -31,13 +32,19 @@ __device__ __forceinline__ void WarpgroupCommitBatch() {
   if constexpr (kHasWgmma) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// Waits for all batches but the last kLeft.
+template <int kLeft = 0>
 __device__ __forceinline__ void WarpgroupWait() {
-  if constexpr (kHasWgmma) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  if constexpr (kHasWgmma) asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
 }
 
 // Keeps the compiler from moving the uses of an accumulator across the calls above.
 __device__ __forceinline__ void WarpgroupFenceOperand(float& value) {
   if constexpr (kHasWgmma) asm volatile("" : "+f"(value)::"memory");
+}
+
+__device__ __forceinline__ void WarpgroupFenceOperand(uint32_t& word) {
+  if constexpr (kHasWgmma) asm volatile("" : "+r"(word)::"memory");
 }
 
 // A warpgroup gives up registers, or takes those that others gave up.
@@ -73,40 +80,43 @@ struct SmemDescriptor {
   __device__ uint64_t Bits() const { return uint64_t{0x40000000 | 1024 / 16} << 32 | sixteenths; }
 };
 
-#define SEQFUSE_WGMMA(types, operands, ...)                                                     \
-  asm volatile(                                                                                 \
-      "{ .reg .pred adds; setp.ne.b32 adds, %16, 0;"                                            \
-      "wgmma.mma_async.sync.aligned.m64n32k16.f32" types                                        \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}," operands "; }" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]),     \
-        "+f"(c[7]), "+f"(c[8]), "+f"(c[9]), "+f"(c[10]), "+f"(c[11]), "+f"(c[12]), "+f"(c[13]), \
-        "+f"(c[14]), "+f"(c[15])                                                                \
-      : "r"(int{adds}), "l"(b.Bits()), __VA_ARGS__)
+// CuTe's atom for a product of 64 rows, kColumns columns and an inner dimension of 16.
+template <typename T, int kColumns, bool kTransposeA, bool kTransposeB>
+struct WgmmaAtoms;
 
-#define SEQFUSE_WGMMA_OF_T(...)                             \
-  if constexpr (kHasWgmma && std::is_same_v<T, BFloat16>) { \
-    SEQFUSE_WGMMA(".bf16.bf16", __VA_ARGS__);               \
-  } else if constexpr (kHasWgmma) {                         \
-    SEQFUSE_WGMMA(".f16.f16", __VA_ARGS__);                 \
-  }
+#define SEQFUSE_WGMMA_ATOMS(T, kColumns, name)                                          \
+  template <bool kTransposeA, bool kTransposeB>                                         \
+  struct WgmmaAtoms<T, kColumns, kTransposeA, kTransposeB> {                            \
+    using Major = cute::SM90::GMMA::Major;                                              \
+    using Shared = cute::SM90::GMMA::name##_SS<Major(kTransposeA), Major(kTransposeB)>; \
+    using Registers = cute::SM90::GMMA::name##_RS<Major::K, Major(kTransposeB)>;        \
+  };
+SEQFUSE_WGMMA_ATOMS(BFloat16, 32, MMA_64x32x16_F32BF16BF16)
+SEQFUSE_WGMMA_ATOMS(BFloat16, 64, MMA_64x64x16_F32BF16BF16)
+SEQFUSE_WGMMA_ATOMS(Float16, 32, MMA_64x32x16_F32F16F16)
+SEQFUSE_WGMMA_ATOMS(Float16, 64, MMA_64x64x16_F32F16F16)
+#undef SEQFUSE_WGMMA_ATOMS
 
-// Starts c = a b^T, or c += a b^T, with 64 rows, 32 columns and an inner dimension of 16. Either
-// operand may be stored transposed. `c[i]` is the lane's value number i.
-template <typename T, bool kTransposeA, bool kTransposeB, typename Accumulator>
+template <typename Atom, typename Accumulator, size_t... kIndices, typename... Operands>
+__device__ __forceinline__ void CallAtom(Accumulator& c, std::index_sequence<kIndices...>, bool adds,
+                                         const Operands&... operands) {
+  if constexpr (kHasWgmma) Atom::fma(operands..., c[kIndices]..., cute::SM90::GMMA::ScaleOut(adds));
+}
+
+// Starts c = a b^T, or c += a b^T. Either operand may be stored transposed. `c[i]` is the lane's
+// value number i.
+template <typename T, bool kTransposeA, bool kTransposeB, int kColumns = 32, typename Accumulator>
 __device__ __forceinline__ void Wgmma(Accumulator& c, SmemDescriptor a, SmemDescriptor b,
                                       bool adds) {
-  SEQFUSE_WGMMA_OF_T("%18, %17, adds, 1, 1, %19, %20", "l"(a.Bits()), "n"(int{kTransposeA}),
-                     "n"(int{kTransposeB}))
+  CallAtom<typename WgmmaAtoms<T, kColumns, kTransposeA, kTransposeB>::Shared>(
+      c, std::make_index_sequence<kColumns / 2>{}, adds, a.Bits(), b.Bits());
 }
 
 // The same with each warp's 16 rows of a in registers, as in mma.cuh.
-template <typename T, bool kTransposeB = false, typename Accumulator>
+template <typename T, bool kTransposeB = false, int kColumns = 32, typename Accumulator>
 __device__ __forceinline__ void Wgmma(Accumulator& c, const uint4& a, SmemDescriptor b, bool adds) {
-  SEQFUSE_WGMMA_OF_T("{%18, %19, %20, %21}, %17, adds, 1, 1, %22", "r"(a.x), "r"(a.y), "r"(a.z),
-                     "r"(a.w), "n"(int{kTransposeB}))
+  CallAtom<typename WgmmaAtoms<T, kColumns, false, kTransposeB>::Registers>(
+      c, std::make_index_sequence<kColumns / 2>{}, adds, a.x, a.y, a.z, a.w, b.Bits());
 }
-
-#undef SEQFUSE_WGMMA_OF_T
-#undef SEQFUSE_WGMMA
 
 }  // namespace seqfuse::gpu

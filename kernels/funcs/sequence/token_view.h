@@ -156,7 +156,7 @@ struct StateView {
 
 namespace gpu {
 
-// The view itself if it has 16-byte vectors and its step stride fits 31 bits in bytes, and else a
+// The view itself if it has 16-byte vectors, no negative stride and tokens less than 2 GiB apart, and else a
 // dense copy. Rows must be whole vectors.
 TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
                       int64_t heads, int64_t channels);

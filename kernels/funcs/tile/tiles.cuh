@@ -63,11 +63,32 @@ struct Accumulator {
     gpu::Mma<T>(halves[1], a.words, {b.words.z, b.words.w});
   }
 
+  // Multiplies each column by one of 16 factors in shared memory.
+  __device__ void ScaleColumns(const float* factors) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      const float2 pair = *reinterpret_cast<const float2*>(factors + Column(i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) (*this)[i + j] *= j % 2 ? pair.y : pair.x;
+    }
+  }
+
+  // Multiplies the lane's two rows.
+  __device__ void ScaleRows(const float2& factors) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) (*this)[i] *= i / 2 % 2 ? factors.y : factors.x;
+  }
+
   // Keeps the entries at least `gap` below the diagonal, and zeroes the others whatever they hold.
   __device__ Accumulator Lower(int gap) const {
     return From([&](int i) { return Row(i) >= Column(i) + gap ? (*this)[i] : 0; });
   }
 };
+
+// Entry by entry.
+__device__ __forceinline__ Accumulator Product(const Accumulator& a, const Accumulator& b) {
+  return Accumulator::From([&](int i) { return a[i] * b[i]; });
+}
 
 // kTiles accumulators side by side. Each warp of the block has its own 16 rows.
 template <int kTiles>
@@ -83,6 +104,11 @@ struct WarpAccumulator {
 
   __device__ float& operator[](int i) { return tiles[i / 8][i % 8]; }
   __device__ float operator[](int i) const { return tiles[i / 8][i % 8]; }
+
+  __device__ void ScaleColumns(const float* factors) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) tiles[i].ScaleColumns(factors + 16 * i);
+  }
 };
 
 template <int kTiles>
@@ -156,15 +182,33 @@ struct Tile {
 };
 
 // The sum of a value over the lanes before this one.
-__device__ __forceinline__ float SumOfEarlierLanes(float value) {
-  float sum = __shfl_up_sync(~0u, value, 1);
+template <typename T>
+__device__ __forceinline__ T SumOfEarlierLanes(T value) {
+  T sum = __shfl_up_sync(~0u, value, 1);
   if (LaneIndex() == 0) sum = 0;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(~0u, sum, distance);
+    const T earlier = __shfl_up_sync(~0u, sum, distance);
     if (LaneIndex() >= distance) sum += earlier;
   }
   return sum;
+}
+
+// Sums kCount values over the eight lanes that share a matrix's column. Each round halves what a
+// lane has to add up, so lane 4 g + q is left with the sums from number kCount g / 8 on, in front.
+template <int kCount>
+__device__ __forceinline__ void SumOverRows(float (&values)[kCount]) {
+#pragma unroll
+  for (int round = 1; round <= 3; ++round) {
+    const int count = kCount >> round, distance = 32 >> round;
+    const bool upper = LaneIndex() & distance;
+    if (count == 0) values[0] += __shfl_xor_sync(~0u, values[0], distance);
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const float given = upper ? values[i] : values[i + count];
+      values[i] = (upper ? values[i + count] : values[i]) + __shfl_xor_sync(~0u, given, distance);
+    }
+  }
 }
 
 // The four lanes that share a matrix's row each bring a value.

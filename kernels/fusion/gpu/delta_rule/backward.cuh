@@ -177,7 +177,7 @@ class BackwardMainloop {
     dv.Mma<T>(dy, memory_.Gram(kRk).LoadTransposedB());
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      ApplyDecays(grad_.tiles[i], memory_.decays + 16 * i);
+      grad_.tiles[i].ScaleColumns(memory_.decays + 16 * i);
       const FragmentA rounded = grad_.tiles[i].template Round<T>();
       du.Mma<T>(rounded, memory_.Scaled(kScaledB).LoadB(i));
       dv.Mma<T>(rounded, memory_.Scaled(kScaledK).LoadB(i));

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kernels/fusion/gpu/rwkv7/launch.h"
+#include "kernels/fusion/gpu/scan/affine_summary.cuh"
 #include "kernels/fusion/gpu/scan/token_copy.cuh"
-#include "kernels/fusion/gpu/scan/work_tile.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
@@ -20,17 +20,12 @@ struct Params {
 enum { kWideW = kInputs, kY, kMostTiles };
 
 template <int kKeys>
-struct Shape {
+struct Shape : AffineShape<SliceRows(kKeys), kKeys> {
   static constexpr int kChunk = rwkv7::kChunk, kSliceRows = SliceRows(kKeys);
   static constexpr int kParts = kKeys / kSliceRows, kKeyTiles = kKeys / 16;
   static constexpr int kWarps = kSliceRows / 16, kThreads = 32 * kWarps;
   static constexpr int kCheckpointVectors = kSliceRows * kKeys / 8;
   static_assert(kChunk == 16, "a chunk's tokens are one side of a tensor-core matrix");
-
-  // A segment takes a state S to S P + Q. Its summary is Q, and in further slices P, which starts
-  // from the identity and has no v or dy. Chaining then turns Q into the state after the segment.
-  // The backward pass does the same in reverse.
-  static constexpr int kSummaryFloats = kSliceRows * kKeys, kExtraSummarySlices = kParts;
 };
 
 template <int kKeys>
@@ -59,9 +54,9 @@ struct Iterators {
 };
 
 template <typename T, int kKeys>
-class Block : public WorkTile<Shape<kKeys>> {
+class Block : public AffineWorkTile<Shape<kKeys>> {
  public:
-  using Base = WorkTile<Shape<kKeys>>;
+  using Base = AffineWorkTile<Shape<kKeys>>;
   using Base::kSliceRows, Base::kParts, Base::pass, Base::slice, Base::span, Base::length;
   using State = WarpAccumulator<Base::kKeyTiles>;
   using Copy = TokenCopy<kChunk, Base::kThreads, kSliceRows / 8>;
@@ -71,7 +66,7 @@ class Block : public WorkTile<Shape<kKeys>> {
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
-    if (!this->HasWork() || (FindsMap() && this->IsFirst())) return false;
+    if (this->ActiveSlices() <= 0) return false;
     if (threadIdx.x < 2 * kMostTiles) {
       const int tile = threadIdx.x % kMostTiles;
       const bool stores = threadIdx.x >= kMostTiles;
@@ -140,18 +135,8 @@ class Block : public WorkTile<Shape<kKeys>> {
     }
   }
 
-  // The state, or its gradient, with which the block starts, times `factor`.
   __device__ State LoadState(float factor) const {
-    StateMatrix from = SummaryOf(this->slot + (pass.backward ? 1 : -1));
-    if (pass.summarising) from.rows = 0;
-    if (this->IsFirst()) from = SliceOf(pass.backward ? p.last : p.initial);
-    State state = from.Load<State>(factor, this->NanIfInvalid());
-#pragma unroll
-    for (int i = 0; i < State::kValues; ++i) {
-      const auto [row, column] = State::Position(i);
-      if (FindsMap() && (slice - pass.slices) * kSliceRows + row == column) state[i] = factor;
-    }
-    return state;
+    return Base::template LoadState<State>(SliceOf(pass.backward ? p.last : p.initial), factor);
   }
 
   __device__ State LoadInitialState(float factor) const {
@@ -159,10 +144,7 @@ class Block : public WorkTile<Shape<kKeys>> {
   }
 
   __device__ void StoreState(const State& state, float factor) const {
-    StateMatrix to = SliceOf(pass.backward ? p.initial_grad : p.last);
-    if (!this->IsLast()) to.rows = 0;
-    if (pass.summarising) to = SummaryOf(this->slot);
-    to.Store(state, factor);
+    Base::StoreState(state, SliceOf(pass.backward ? p.initial_grad : p.last), factor);
   }
 
   const Problem& p;
@@ -190,10 +172,6 @@ class Block : public WorkTile<Shape<kKeys>> {
 
   __device__ StateMatrix SliceOf(const StateView& view) const {
     return Base::SliceOf(view, p.value_dim, p.key_dim);
-  }
-
-  __device__ StateMatrix SummaryOf(int slot) const {
-    return {this->Summary(slot), kKeys, 1, kSliceRows, kKeys};
   }
 
   const PartialGrads& partials_;

@@ -215,16 +215,4 @@ __device__ __forceinline__ FragmentA Solve(Accumulator x, const FragmentA& value
   return u.Round<T>();
 }
 
-// Multiplies a matrix of the state by its columns' decays.
-__device__ __forceinline__ void ApplyDecays(Accumulator& state, const float* decays) {
-#pragma unroll
-  for (int i = 0; i < 8; i += 4) {
-    const float2 pair = *reinterpret_cast<const float2*>(decays + Accumulator::Column(i));
-    state[i] *= pair.x;
-    state[i + 1] *= pair.y;
-    state[i + 2] *= pair.x;
-    state[i + 3] *= pair.y;
-  }
-}
-
 }  // namespace seqfuse::gpu::rwkv7

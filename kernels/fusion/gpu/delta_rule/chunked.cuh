@@ -1,4 +1,4 @@
-// The delta rule as the scans' driver sees it, and the kernel that chains its segments.
+// The delta rule as the scans' driver sees it.
 #pragma once
 
 #include "kernels/fusion/gpu/delta_rule/backward.cuh"
@@ -6,55 +6,6 @@
 #include "kernels/fusion/gpu/scan/driver.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
-
-inline constexpr int kChainThreads = 256;
-
-// The rows of Q that a thread of ChainSegments has a value of. Its block reads all of P.
-template <int kKeys>
-inline constexpr int kChainRows = kKeys == 256 ? 4 : 1;
-
-// Turns each segment's Q into the state after it. The grid is [sequences * heads, blocks of rows].
-template <int kKeys>
-__global__ void __launch_bounds__(kChainThreads) ChainSegments(const Pass pass) {
-  constexpr int kOwn = kChainRows<kKeys>, kAtOnce = kKeys < 128 ? kKeys : 128;
-  constexpr int64_t kFloats = Shape<kKeys>::kSummaryFloats;
-  __shared__ float rows[kChainThreads / kKeys][kKeys][kOwn];
-  const Segments& segments = pass.segments;
-  const Span span = segments.spans.Whole(blockIdx.x / pass.heads);
-  const int64_t count = segments.CountIn(span);
-  if (count <= 2) return;
-  const int64_t slot =
-      segments.spans.FirstSlot(span.sequence, segments.length) + (pass.backward ? count - 1 : 0);
-  const int row = threadIdx.x / kKeys, column = threadIdx.x % kKeys;
-  const int own = blockIdx.y * kChainThreads * kOwn + threadIdx.x;
-  const int64_t head_stride = pass.summary_slices * kFloats;
-  float* summary = pass.summaries + (slot * pass.heads + blockIdx.x % pass.heads) * head_stride;
-  float values[kOwn];
-  for (int j = 0; j < kOwn; ++j) values[j] = summary[own + j * kChainThreads];
-  for (int64_t done = 2; done < count; ++done) {
-    summary += (pass.backward ? -pass.heads : pass.heads) * head_stride;
-    const float* maps = summary + pass.slices * kFloats;
-#pragma unroll
-    for (int first = 0; first < kKeys; first += kAtOnce) {
-      float map[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) map[i] = maps[(first + i) * kKeys + column];
-      if (first == 0) {
-        __syncthreads();
-        for (int j = 0; j < kOwn; ++j) {
-          rows[row][column][j] = values[j];
-          values[j] = summary[own + j * kChainThreads];
-        }
-        __syncthreads();
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kOwn; ++i)
-        values[i % kOwn] =
-            fmaf(rows[row][first + i / kOwn][i % kOwn], map[i / kOwn], values[i % kOwn]);
-    }
-    for (int j = 0; j < kOwn; ++j) summary[own + j * kChainThreads] = values[j];
-  }
-}
 
 template <typename T, int kKeys>
 struct Scan : Shape<kKeys> {
@@ -78,11 +29,7 @@ struct Scan : Shape<kKeys> {
     if (other_slices) params.partials = NewPartialGrads(context, p, other_slices);
   }
 
-  void Chain(const Pass& pass) const {
-    const int blocks = pass.slices * this->kSummaryFloats / kChainThreads / kChainRows<kKeys>;
-    Launch(context, ChainSegments<kKeys>,
-           {GridOf(pass.segments.spans.count * pass.heads, blocks), dim3(kChainThreads)}, pass);
-  }
+  void Chain(const Pass& pass) const { LaunchChain<Shape<kKeys>>(context, pass); }
 
   void Finish() const {
     if (other_slices) AddPartialGrads(context, params.problem, params.partials, other_slices);

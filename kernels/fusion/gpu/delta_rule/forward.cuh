@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(Shape<kKeys>::kThreads, 256 / kKeys)
         state.tiles[i].template Mma<T>(values, memory.Scaled(kScaledK).LoadTransposedB(i));
         state.tiles[i].template Mma<T>(u, memory.Scaled(kScaledB).LoadTransposedB(i));
       }
-      ApplyDecays(state.tiles[i], memory.decays + 16 * i);
+      state.tiles[i].ScaleColumns(memory.decays + 16 * i);
     }
   }
   block.StoreState(state, kScale);

@@ -17,29 +17,43 @@
 
 namespace seqfuse::gpu {
 
+// Launches a kernel over the segments, after their summaries if any sequence may be cut.
+template <typename Shape, typename Kernel, typename Params, typename Chain>
+void LaunchPass(Context& context, Kernel kernel, LaunchShape shape, Pass pass, const Params& params,
+                const Chain& chain) {
+  const Context::Scope summaries(context);
+  const int64_t heads = pass.segments.Slots() * pass.heads;
+  const auto launch = [&](bool summarising) {
+    pass.summarising = summarising;
+    shape.grid = GridOf(heads * pass.BlocksPerHead());
+    Launch(context, kernel, shape, pass, params);
+  };
+  if (pass.segments.MayCut()) {
+    pass.summaries = context.Workspace<float>(heads * pass.summary_slices * Shape::kSummaryFloats);
+    launch(/*summarising=*/true);
+    chain(pass);
+  }
+  launch(/*summarising=*/false);
+}
+
+// The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
+inline bool FitsOffsets(int64_t seq_len, int64_t heads, int64_t slices) {
+  return seq_len < 1 << 30 && heads * slices < 1 << 21;
+}
+
 template <typename Scan, typename Problem>
 void RunPass(Context& context, const Problem& p, const Spans& spans, int slices) {
   const Context::Scope workspaces(context);
   const auto kernel = Scan::Kernel(p.backward);
-  LaunchShape shape{dim3(1), dim3(Scan::kThreads),
-                    Scan::SharedBytes(p.backward, RunsHopperCode(kernel))};
+  const LaunchShape shape{dim3(1), dim3(Scan::kThreads),
+                          Scan::SharedBytes(p.backward, RunsHopperCode(kernel))};
   Pass pass{Segments::Plan(spans, p.heads * slices, Scan::kChunk,
                            ResidentBlocks(context, kernel, shape), Scan::LeastSegments(p.backward)),
             int(p.heads), slices, slices + Scan::kExtraSummarySlices, p.backward};
   pass.checkpoints = static_cast<uint4*>(p.saved.data);
   Scan scan(context, p, pass);
-  const int64_t heads = pass.segments.Slots() * p.heads;
-  const auto launch = [&](bool summarising) {
-    pass.summarising = summarising;
-    shape.grid = GridOf(heads * pass.Slices());
-    Launch(context, kernel, shape, pass, scan.params);
-  };
-  if (pass.segments.MayCut()) {
-    pass.summaries = context.Workspace<float>(heads * pass.summary_slices * Scan::kSummaryFloats);
-    launch(/*summarising=*/true);
-    scan.Chain(pass);
-  }
-  launch(/*summarising=*/false);
+  LaunchPass<Scan>(context, kernel, shape, pass, scan.params,
+                   [&](const Pass& summarised) { scan.Chain(summarised); });
   scan.Finish();
 }
 
@@ -47,9 +61,8 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
 template <typename Scan, typename Problem>
 bool RunChunkedScan(Context& context, Problem p, const Spans& spans) {
   if (Scan::SharedBytes(true, false) > size_t(SharedLimit(context.device.index))) return false;
-  // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
   const int64_t slices = CeilDiv(p.value_dim, Scan::kSliceRows);
-  if (p.seq_len >= 1 << 30 || p.heads * slices >= 1 << 21) return false;
+  if (!FitsOffsets(p.seq_len, p.heads, slices)) return false;
 
   const auto align = [&](TokenView& view, int64_t heads, int64_t channels) {
     view = WithVectors(context, view, p.batch_size, p.seq_len, heads, channels);

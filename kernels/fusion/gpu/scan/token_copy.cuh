@@ -35,7 +35,7 @@ class TokenCopy {
     uint4 of[kCount];
   };
 
-  __device__ static int Row() { return threadIdx.x / kAcross; }
+  __device__ static int Row() { return threadIdx.x % kThreads / kAcross; }
 
   // The thread's first vector in a tile. Any others follow kThreads apart.
   template <int kColumns>
@@ -63,11 +63,22 @@ class TokenCopy {
     return Column() + part * kAcross < tokens_.vectors && t_ + i * kRows < length_;
   }
 
-  // Starts to load. What the tensor lacks becomes zeros, and so does a token that is not `kept`.
-  __device__ void Load(uint4* own, int part, bool kept = true) const {
+  // Starts to load. What the tensor lacks becomes zeros, and so does the thread's token i unless bit
+  // i of `kept` is set.
+  __device__ void Load(uint4* own, int part, uint32_t kept = ~0u) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      CpAsync(own + i * kThreads, Address(part, i), kept && Exists(part, i));
+      CpAsync(own + i * kThreads, Address(part, i), kept >> i & 1 && Exists(part, i));
+  }
+
+  // The same into registers.
+  __device__ Vectors Load(int part, uint32_t kept = ~0u) const {
+    Vectors vectors = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (kept >> i & 1 && Exists(part, i)) vectors.of[i] = __ldcg(reinterpret_cast<uint4*>(Address(part, i)));
+    }
+    return vectors;
   }
 
   __device__ void Store(const Vectors& vectors, int part) const {

@@ -7,7 +7,7 @@
 
 namespace seqfuse::gpu {
 
-// One launch of a chunked kernel. Its grid is [slots * heads * Slices()].
+// One launch of a chunked kernel. Its grid is [slots * heads * BlocksPerHead()].
 struct Pass {
   Segments segments;
   int heads, slices, summary_slices;
@@ -15,7 +15,12 @@ struct Pass {
   float* summaries;    // [slots, heads, summary_slices, ...]
   uint4* checkpoints;  // [batch_size, heads, slices, seq_len, ...], or null
 
-  SEQFUSE_HOST_DEVICE unsigned Slices() const { return summarising ? summary_slices : slices; }
+  int slices_per_block = 1;
+
+  SEQFUSE_HOST_DEVICE int Slices() const { return summarising ? summary_slices : slices; }
+  SEQFUSE_HOST_DEVICE unsigned BlocksPerHead() const {
+    return unsigned(Slices() + slices_per_block - 1) / slices_per_block;
+  }
 };
 
 // `Shape` has kChunk, kSliceRows, and the sizes of what a block stores: kSummaryFloats for its
@@ -29,9 +34,9 @@ class WorkTile : public Shape {
 
   __device__ explicit WorkTile(const Pass& pass)
       : pass(pass),
-        slice(blockIdx.x % pass.Slices()),
-        head(blockIdx.x / pass.Slices() % pass.heads),
-        slot(blockIdx.x / pass.Slices() / pass.heads),
+        slice(blockIdx.x % pass.BlocksPerHead() * pass.slices_per_block),
+        head(blockIdx.x / pass.BlocksPerHead() % pass.heads),
+        slot(blockIdx.x / pass.BlocksPerHead() / pass.heads),
         span(pass.segments.AtSlot(slot)),
         length(span.end - span.begin) {}
 
@@ -78,7 +83,7 @@ class WorkTile : public Shape {
   }
 
   const Pass& pass;
-  const int slice, head, slot;
+  const int slice, head, slot;  // the first of its slices
   const Span span;
   const int length;
 };

@@ -195,17 +195,7 @@ class BackwardMainloop {
       terms.gamma[PanelAccumulator::Row(i)] = both;
       if (!w_.in.z) d_grad_ += score_grads[i];
     }
-    // Each round halves what a lane has to add up, until it is left with one column.
-#pragma unroll
-    for (int count = 4; count > 0; count /= 2) {
-      const bool upper = LaneIndex() & 4 * count;
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        const float given = upper ? sums[i] : sums[i + count],
-                    kept = upper ? sums[i + count] : sums[i];
-        sums[i] = kept + __shfl_xor_sync(~0u, given, 4 * count);
-      }
-    }
+    SumOverRows(sums);
     const int own = LaneIndex() / 4;
     terms.factor[2 + PanelAccumulator::Block()][PanelAccumulator::Column(own / 2 * 4 + own % 2)] =
         sums[0];

@@ -1,0 +1,222 @@
+// Matrices of 64 rows and of any floating type in shared memory, their fragments, and a warpgroup's
+// products of them. float32 is multiplied as three TF32 products, at its own accuracy.
+#pragma once
+
+#include "kernels/funcs/tile/tiles.cuh"
+
+namespace seqfuse::gpu {
+
+// A 16 x 16 operand in a warp's registers. A lane has the same entries as of an Accumulator.
+template <typename T>
+struct Fragment {
+  uint4 words;
+
+  __device__ static Fragment Of(const Accumulator& values) { return {values.Round<T>().words}; }
+  __device__ Accumulator Widen() const { return Accumulator::Widen<T>({words}); }
+
+  __device__ Fragment Transposed() const {
+    return {{Movmatrix(words.x), Movmatrix(words.z), Movmatrix(words.y), Movmatrix(words.w)}};
+  }
+
+  // Zeroes the lane's value number i unless `keeps(i)`.
+  template <typename Keeps>
+  __device__ Fragment Where(const Keeps& keeps) const {
+    const auto mask = [&](int i) { return (keeps(i) ? 0xffff : 0) | (keeps(i + 1) ? 0xffff0000 : 0); };
+    return {{words.x & mask(0), words.y & mask(2), words.z & mask(4), words.w & mask(6)}};
+  }
+};
+
+template <>
+struct alignas(16) Fragment<float> {
+  Accumulator values;
+
+  __device__ static Fragment Of(const Accumulator& values) { return {values}; }
+  __device__ Accumulator Widen() const { return values; }
+
+  __device__ Fragment Transposed() const {
+    return {Accumulator::From([&](int i) {
+      const int lane = Accumulator::Column(i % 2) * 4 + LaneIndex() / 8, at = i / 4 * 2 + i / 2 % 2 * 4;
+      const float even = __shfl_sync(~0u, values[at], lane), odd = __shfl_sync(~0u, values[at + 1], lane);
+      return LaneIndex() / 4 % 2 ? odd : even;
+    })};
+  }
+
+  template <typename Keeps>
+  __device__ Fragment Where(const Keeps& keeps) const {
+    return {Accumulator::From([&](int i) { return keeps(i) ? values[i] : 0; })};
+  }
+};
+
+// c += a b^T, in one warp.
+template <typename T>
+__device__ __forceinline__ void Mma(Accumulator& c, const Fragment<T>& a, const Fragment<T>& b) {
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {  // a lane's two neighbouring columns stand for q and q + 4
+      const auto x = [&](int at) { return __float_as_uint(a.values[i + at]); };
+      const auto y = [&](int at) { return __float_as_uint(b.values[i + at]); };
+      const uint2 columns[] = {{y(0), y(1)}, {y(2), y(3)}};
+      MmaFloat32<2>(c.halves, {x(0), x(2), x(1), x(3)}, columns);
+    }
+  } else {
+    c.Mma<T>({a.words}, FragmentB::Of({b.words}));
+  }
+}
+
+// kCount fragments side by side: a warp's 16 rows of a warpgroup's left operand.
+template <typename T, int kCount>
+struct Fragments {
+  Fragment<T> of[kCount];
+
+  template <typename Make>
+  __device__ static Fragments From(const Make& make) {
+    Fragments fragments;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) fragments.of[i] = make(i);
+    return fragments;
+  }
+
+  __device__ static Fragments Of(const Accumulator* tiles) {
+    return From([&](int i) { return Fragment<T>::Of(tiles[i]); });
+  }
+};
+
+template <typename T, int kCount>
+__device__ __forceinline__ void WarpgroupFenceOperand(Fragments<T, kCount>& fragments) {
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll
+    for (Fragment<T>& fragment : fragments.of) {
+      WarpgroupFenceOperand(fragment.words.x);
+      WarpgroupFenceOperand(fragment.words.y);
+      WarpgroupFenceOperand(fragment.words.z);
+      WarpgroupFenceOperand(fragment.words.w);
+    }
+  }
+}
+
+inline constexpr int kPanelBytes = 64 * 128;
+
+// It lies in panels of 128 bytes from each row, swizzled like a Tile<64>, and is aligned to 1,024
+// bytes. `row` and `column` count blocks of 16 x 16.
+template <typename T>
+struct Matrix {
+  static constexpr int kPanelColumns = 128 / sizeof(T);
+
+  char* memory;
+
+  SEQFUSE_HOST_DEVICE static constexpr int Bytes(int columns) { return 64 * columns * sizeof(T); }
+
+  // The columns from a multiple of 64 on.
+  __device__ Matrix From(int first_column) const { return {memory + Bytes(first_column)}; }
+  __device__ Tile<64> Panel(int index) const { return {memory + index * kPanelBytes}; }
+
+  // kAsB only puts it in the registers that a right operand needs.
+  template <bool kTransposed = false, bool kAsB = false>
+  __device__ Fragment<T> Load(unsigned row, unsigned column) const {
+    if constexpr (sizeof(T) == 4) {
+      return {Accumulator::From([&](int i) {
+        if (kTransposed) return At<true>(row, column, i);
+        const float2 pair = reinterpret_cast<float2&>(At<false>(row, column, i & ~1));
+        return i % 2 ? pair.y : pair.x;
+      })};
+    } else if constexpr (kAsB) {
+      const Tile<64> tile = Panel(column / 4) + row;
+      const uint4 words = (kTransposed ? tile.LoadTransposedB(column % 4) : tile.LoadB(column % 4)).words;
+      return {{words.x, words.z, words.y, words.w}};
+    } else {
+      const Tile<64> tile = Panel(column / 4) + row;
+      return {(kTransposed ? tile.LoadTransposedA(column % 4) : tile.LoadA(column % 4)).words};
+    }
+  }
+
+  template <bool kTransposed = false>
+  __device__ Fragment<T> LoadB(unsigned row, unsigned column) const {
+    return Load<kTransposed, true>(row, column);
+  }
+
+  // The transpose of 16 columns.
+  __device__ Fragments<T, 4> LoadColumns(unsigned column) const {
+    return Fragments<T, 4>::From([&](int row) { return Load<true>(row, column); });
+  }
+
+  template <bool kTransposed = false>
+  __device__ void Store(const Fragment<T>& fragment, unsigned row, unsigned column) const {
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) At<kTransposed>(row, column, i) = fragment.values[i];
+    } else if constexpr (kTransposed) {
+      (Panel(column / 4) + row).StoreTransposed({fragment.words}, column % 4);
+    } else {
+      (Panel(column / 4) + row).Store({fragment.words}, column % 4);
+    }
+  }
+
+  __device__ void StoreColumns(const Fragments<T, 4>& fragments, unsigned column) const {
+#pragma unroll
+    for (int row = 0; row < 4; ++row) Store<true>(fragments.of[row], row, column);
+  }
+
+ private:
+  // The lane's value number i of a block of floats.
+  template <bool kTransposed>
+  __device__ float& At(unsigned row, unsigned column, int i) const {
+    const unsigned down = kTransposed ? Accumulator::Column(i) : Accumulator::Row(i);
+    const unsigned across = kTransposed ? Accumulator::Row(i) : Accumulator::Column(i);
+    return (Panel(column / 2) + row).template At<float>(down, column % 2 * 16 + across);
+  }
+};
+
+// How a product reads its right operand b. A lower one has only zeros above its diagonal.
+enum Form { kPlain, kTransposed, kLower, kLowerTransposed };
+
+// c += a b^T, or c += a b for the transposed forms, in a warpgroup. It comes between
+// `WarpgroupArrive` and `WarpgroupCommitBatch`, and its result is there after `WarpgroupWait`.
+template <Form kForm, typename T, int kTiles, int kInner>
+__device__ __forceinline__ void Mma(WarpAccumulator<kTiles>& c, const Fragments<T, kInner>& a,
+                                    Matrix<T> b) {
+  constexpr bool kFlips = kForm == kTransposed || kForm == kLowerTransposed;
+  static_assert(kTiles % 4 == 0 && (kFlips ? kInner : kTiles) == 4, "b has 64 rows");
+  if constexpr (kHasWgmma && sizeof(T) == 2) {
+    const SmemDescriptor panels = SmemDescriptor::Of(b.memory);
+#pragma unroll
+    for (int i = 0; i < kInner * kTiles / 4; ++i) {
+      const int inner = i % kInner, panel = i / kInner;
+      float* tiles = &c[32 * panel];
+      Wgmma<T, kFlips, 64>(tiles, a.of[inner].words,
+                           kFlips ? panels.At(64 * panel + 16 * inner, 0)
+                                  : panels.At(inner / 4 * 64, inner % 4 * 16),
+                           true);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kInner * kTiles; ++i) {
+      const int inner = i / kTiles, tile = i % kTiles;
+      const int row = kFlips ? inner : tile, column = kFlips ? tile : inner;
+      if (kForm >= kLower && column > row) continue;
+      Mma(c.tiles[tile], a.of[inner], b.template LoadB<kFlips>(row, column));
+    }
+  }
+}
+
+// Likewise c += a b^T for two matrices of kColumns. Blocks above the diagonal may be left out.
+template <int kColumns, typename T>
+__device__ __forceinline__ void LowerMma(WarpAccumulator<4>& c, Matrix<T> a, Matrix<T> b) {
+  if constexpr (kHasWgmma && sizeof(T) == 2) {
+    const SmemDescriptor left = SmemDescriptor::Of(a.memory), right = SmemDescriptor::Of(b.memory);
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 16)
+      Wgmma<T, false, false, 64>(c, left.At(i / 64 * 64, i % 64), right.At(i / 64 * 64, i % 64), true);
+  } else {
+    const int row = WarpIndex() % 4;
+#pragma unroll 2
+    for (int inner = 0; inner < kColumns / 16; ++inner) {
+      const Fragment<T> left = a.Load(row, inner);
+#pragma unroll
+      for (int tile = 0; tile < 4; ++tile) {
+        if (tile <= row) Mma(c.tiles[tile], left, b.LoadB(tile, inner));
+      }
+    }
+  }
+}
+
+}  // namespace seqfuse::gpu

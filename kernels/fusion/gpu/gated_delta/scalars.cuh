@@ -1,0 +1,71 @@
+// Finds each chunk's scalars ahead of the chunked kernels, where one warp would hold up the others.
+#pragma once
+
+#include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/tile/matrix.cuh"
+#include "kernels/fusion/gpu/gated_delta/launch.h"
+
+namespace seqfuse::gpu::gated_delta {
+
+inline constexpr int kChunk = 64;
+
+// A token that is masked, or past its sequence's end, has no decay and a beta of 0.
+struct alignas(16) ChunkScalars {
+  // A head's running sum of log2 d is their sum. One float would lose a weak decay after strong ones.
+  float high[kChunk], low[kChunk];
+  float beta[kChunk];
+  uint64_t skipped;  // a bit for each such token
+
+  // A head's decay after token s through token t.
+  template <typename T>
+  __device__ float Between(int s, int t) const {
+    return Exp2(std::is_same_v<T, BFloat16> ? high[t] - high[s] : (high[t] - high[s]) + (low[t] - low[s]));
+  }
+
+  __device__ float FromStart(int t) const { return Exp2(high[t]); }
+  __device__ bool Skips(int t) const { return skipped >> t & 1; }
+};
+
+// The derivatives of beta and of a head's log d, for the backward pass.
+struct alignas(16) ChunkSlopes {
+  float beta[kChunk], g[kChunk], a_log[kChunk];
+};
+
+// The workspaces of all kernels.
+struct Scalars {
+  ChunkScalars* chunks;  // [slots of chunks, heads]
+  ChunkSlopes* slopes;   // the same, or null
+
+  // [sequences, heads], or null for ones. The values and the state are multiplied by this power of
+  // two, which keeps a large initial state within float16's range.
+  float* state_factors;
+
+  __device__ float StateFactor(const Problem& p, int64_t sequence, int head) const {
+    return state_factors ? state_factors[sequence * p.heads + head] : 1;
+  }
+};
+
+// A head's gate.
+struct GateOfHead {
+  Gate gate;
+  float rate, lower_bound;
+
+  __device__ GateOfHead(const Problem& p, int head)
+      : gate(p.gate), rate(expf(p.in.a_log.Load<float>({0, 0, head}, 0))), lower_bound(p.lower_bound) {}
+
+  // Calls `visit(i, LogDecay)` for each of the lane's values, with one branch for all.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEach(const Accumulator& x, const Visit& visit) const {
+    const auto run = [&](Gate known) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) visit(i, LogDecay<float>(known, x[i], rate, lower_bound));
+    };
+    gate == Gate::kSoftplus  ? run(Gate::kSoftplus)
+    : gate == Gate::kBounded ? run(Gate::kBounded)
+                             : run(Gate::kNone);
+  }
+};
+
+void FindScalars(Context& context, const Problem& p, const Spans& spans, Scalars& scalars);
+
+}  // namespace seqfuse::gpu::gated_delta

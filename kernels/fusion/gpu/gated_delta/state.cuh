@@ -1,0 +1,260 @@
+// The kernel that takes the state, or its gradient, through a segment's chunks. prepare.cuh has the
+// maths.
+//
+// A warpgroup holds a slice of the state as accumulators, and so works with transposes: the state, and
+// all that follows from it, is a left operand in registers. The warps never wait for each other's
+// results. The block's last warpgroup prepares the chunks.
+#pragma once
+
+#include "kernels/fusion/gpu/gated_delta/prepare.cuh"
+
+namespace seqfuse::gpu::gated_delta {
+
+template <typename T, int kKeys>
+class StateMainloop {
+ public:
+  __device__ explicit StateMainloop(const Pipeline<T, kKeys>& pipeline) : pipeline_(pipeline) {}
+
+  __device__ __forceinline__ void Run() {
+    const Problem& p = pipeline_.p;
+    const bool backward = pipeline_.pass.backward;
+    if (pipeline_.Loads()) {
+#pragma unroll 1
+      for (int step = 0; step < min(pipeline_.params.stages, pipeline_.chunks); ++step) pipeline_.Load(step, step);
+    }
+    if (kScales && !backward)
+      factor_ = pipeline_.params.scalars.StateFactor(p, pipeline_.span.sequence, pipeline_.head);
+    const auto slice_of = [&](const StateView& view) { return pipeline_.SliceOf(view, p.value_dim, p.key_dim); };
+    state_ = pipeline_.template LoadState<State>(slice_of(backward ? p.last : p.initial), factor_);
+    if (backward) {
+      ForChunks([&](int chunk) { Backward(chunk); });
+    } else if (pipeline_.WritesY()) {
+      ForChunks([&](int chunk) { Forward<true>(chunk); });
+    } else {
+      ForChunks([&](int chunk) { Forward<false>(chunk); });
+    }
+    const StateView none;
+    pipeline_.StoreState(state_, slice_of(backward ? p.initial_grad : p.backward ? none : p.last), 1 / factor_);
+  }
+
+ private:
+  static constexpr int kKeyTiles = kKeys / 16;
+  static constexpr int kAtOnce = kKeys == 256 ? 4 : kKeyTiles;  // tiles of the state as operands
+  static constexpr bool kScales = std::is_same_v<T, Float16>;
+  using State = WarpAccumulator<kKeyTiles>;
+  using Tokens = WarpAccumulator<4>;  // the warp's 16 value channels, by the chunk's tokens
+  using Operand = Fragments<T, 4>;
+  using Copy = typename Pipeline<T, kKeys>::Copy;
+
+  __device__ static int Slice() { return threadIdx.x / kWarpgroupSize; }
+  __device__ static int Warp() { return WarpIndex() % 4; }
+  __device__ Matrix<T> Values() const { return stage_.Values(Slice()); }
+
+  template <typename Body>
+  __device__ __forceinline__ void ForChunks(const Body& body) {
+    const int stages = pipeline_.params.stages;
+    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(stages)) {
+      stage_ = pipeline_.StageAt(at.stage);
+      pipeline_.Loaded(at.stage).Wait(at.phase);
+      pipeline_.Prepared(at.stage).Wait(at.phase);
+      body(pipeline_.ChunkAt(at.step));
+      FenceProxyAsync();
+      pipeline_.Freed(at.stage).Arrive();
+      if (pipeline_.Loads() && at.step + stages < pipeline_.chunks) {
+        pipeline_.Freed(at.stage).Wait(at.phase);
+        pipeline_.Load(at.step + stages, at.stage);
+      }
+      __syncwarp();
+    }
+  }
+
+  template <bool kWritesY>
+  __device__ __forceinline__ void Forward(int chunk) {
+    const StageVectors<kKeys>& vectors = stage_.Vectors();
+
+    // Phase 1: the products with the state.
+    Tokens residual, y;
+    ReadState<!kWritesY>(chunk, residual, stage_.Keys(), kWritesY ? &y : nullptr);
+
+    // Phase 2: solve for W.
+    residual.ScaleColumns(vectors.key_factors);
+#pragma unroll
+    for (int tile = 0; tile < 4; ++tile) {
+      const Accumulator v = Values().template Load<true>(tile, Warp()).Widen();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) residual.tiles[tile][i] += kScales ? factor_ * v[i] : v[i];
+    }
+    const int finite_tokens = kWritesY ? CutAtNonFinite(residual) : kChunk;
+    Operand rounded = Operand::Of(residual.tiles);
+    Tokens w;
+    WarpgroupArrive(w, rounded);
+    Mma<kLower>(w, rounded, stage_.Inverse());
+    WarpgroupCommitBatch();
+    if (kWritesY) y.ScaleColumns(vectors.query_factors);
+    WarpgroupWait(w);
+
+    // Phase 3: update y and the state.
+    rounded = Operand::Of(w.tiles);
+    w.ScaleColumns(vectors.update_factors);
+    Operand update = Operand::Of(w.tiles);
+    if constexpr (kWritesY) {
+      WarpgroupArrive(y, state_, rounded, update);
+      Mma<kLower>(y, rounded, stage_.Scores());
+      WarpgroupCommitBatch();
+      Mma<kTransposed>(state_, update, stage_.UpdateKeys());
+      WarpgroupCommitBatch();
+      WarpgroupWait<1>();
+      WarpgroupFenceOperand(y);
+#pragma unroll
+      for (int i = 0; kScales && i < y.kValues; ++i) y[i] *= 1 / factor_;
+      if (finite_tokens < kChunk) {
+#pragma unroll
+        for (int i = 0; i < y.kValues; ++i) y[i] = y.Position(i).y < finite_tokens ? y[i] : NAN;
+      }
+      Store(chunk, Operand::Of(y.tiles));
+    } else {
+      WarpgroupArrive(state_, update);
+      Mma<kTransposed>(state_, update, stage_.UpdateKeys());
+      WarpgroupCommitBatch();
+      Store(chunk, rounded);
+    }
+    WarpgroupWait(state_);
+    if (finite_tokens < kChunk) {
+#pragma unroll
+      for (int i = 0; i < state_.kValues; ++i) state_[i] = NAN;
+    }
+  }
+
+  __device__ __forceinline__ void Backward(int chunk) {
+    const StageVectors<kKeys>& vectors = stage_.Vectors();
+
+    // Phase 1: the product with the state's gradient.
+    Tokens sum;
+    ReadState<true>(chunk, sum, stage_.UpdateKeys(), nullptr);
+
+    // Phase 2: what dy adds to that, and to the state's gradient.
+    sum.ScaleColumns(vectors.update_factors);
+    Operand dy = Values().LoadColumns(Warp());
+    WarpgroupArrive(sum, dy);
+    Mma<kLowerTransposed>(sum, dy, stage_.Scores());
+    WarpgroupCommitBatch();
+    Operand update = Operand::From([&](int tile) {
+      Accumulator values = Values().template Load<true>(tile, Warp()).Widen();
+      values.ScaleColumns(vectors.query_factors + 16 * tile);
+      return Fragment<T>::Of(values);
+    });
+    WarpgroupWait(sum);
+
+    // Phase 3: solve for Z.
+    Operand rounded = Operand::Of(sum.tiles);
+    Tokens z;
+    WarpgroupArrive(z, state_, rounded, update);
+    Mma<kLowerTransposed>(z, rounded, stage_.Inverse());
+    WarpgroupCommitBatch();
+    Mma<kTransposed>(state_, update, stage_.Queries());
+    WarpgroupCommitBatch();
+    WarpgroupWait<1>();
+    WarpgroupFenceOperand(z);
+
+    // Phase 4: take Z's part from the state's gradient.
+    rounded = Operand::Of(z.tiles);
+    z.ScaleColumns(vectors.key_factors);
+    Operand correction = Operand::Of(z.tiles);
+    WarpgroupArrive(correction);
+    Mma<kTransposed>(state_, correction, stage_.Keys());
+    WarpgroupCommitBatch();
+    Store(chunk, rounded);
+    WarpgroupWait(state_);
+  }
+
+  // Multiplies the state by `keys`, and for any `y` by the queries. Meanwhile it saves the
+  // checkpoint, and applies the chunk's decay.
+  template <bool kSaves>
+  __device__ __forceinline__ void ReadState(int chunk, Tokens& product, Matrix<T> keys, Tokens* y) {
+    const StageVectors<kKeys>& vectors = stage_.Vectors();
+    Fragment<T>* checkpoint =
+        CheckpointOf<T, kKeys>(pipeline_.params.checkpoints, pipeline_.ChunkHead(chunk), pipeline_.pass.slices, pipeline_.slice + Slice()) + threadIdx.x % kWarpgroupSize;
+#pragma unroll
+    for (int first = 0; first < kKeyTiles; first += kAtOnce) {
+      auto rounded = Fragments<T, kAtOnce>::Of(state_.tiles + first);
+      if (kSaves && !pipeline_.pass.summarising) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) checkpoint[(first + i) * kWarpgroupSize] = rounded.of[i];
+      }
+      if (y) WarpgroupFenceOperand(*y);
+      WarpgroupArrive(product, rounded);
+      Mma<kPlain>(product, rounded, keys.From(16 * first));
+      if (y) Mma<kPlain>(*y, rounded, stage_.Queries().From(16 * first));
+      WarpgroupCommitBatch();
+#pragma unroll
+      for (int tile = first; tile < first + kAtOnce; ++tile) {
+        Accumulator& values = state_.tiles[tile];
+        if constexpr (sizeof(T) == 4) {
+          values = Accumulator::From([&](int i) {
+            const int channel = 16 * tile + Accumulator::Column(i);
+            return fmaf(values[i], vectors.decays[channel], values[i] * vectors.decay_rests[channel]);
+          });
+        } else {
+          values.ScaleColumns(vectors.decays + 16 * tile);
+        }
+      }
+      WarpgroupWait(product);
+      if (y) WarpgroupFenceOperand(*y);
+    }
+  }
+
+  // The products would spread a value that is not finite to earlier tokens. This zeroes all from the
+  // warp's first such token on, and returns the number before it.
+  __device__ __forceinline__ static int CutAtNonFinite(Tokens& values) {
+    float zeros[4] = {};
+#pragma unroll
+    for (int i = 0; i < values.kValues; ++i) zeros[i % 4] = fmaf(values[i], 0, zeros[i % 4]);
+    if (!__any_sync(~0u, zeros[0] + zeros[1] + zeros[2] + zeros[3] != 0)) return kChunk;
+    int finite = kChunk;
+#pragma unroll
+    for (int i = 0; i < values.kValues; ++i) {
+      if (!(fabsf(values[i]) < INFINITY)) finite = min(finite, values.Position(i).y);
+    }
+    finite = __reduce_min_sync(~0u, finite);
+#pragma unroll
+    for (int i = 0; i < values.kValues; ++i) values[i] = values.Position(i).y < finite ? values[i] : 0;
+    return finite;
+  }
+
+  // The output passes through the place of the values.
+  __device__ __forceinline__ void Store(int chunk, const Operand& out) const {
+    constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
+    if (pipeline_.pass.summarising) return;
+    Values().StoreColumns(out, Warp());
+    SyncWarpgroup();
+    const Copy copy(pipeline_.shared.out, chunk, pipeline_.length);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      copy.Store(Copy::Read(Copy::Own(Values().Panel(panel))), Slice() * kPanels + panel);
+  }
+
+  const Pipeline<T, kKeys>& pipeline_;
+  Stage<T, kKeys> stage_;
+  State state_;
+  float factor_ = 1;
+};
+
+template <typename T, int kKeys>
+__global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgroupSize, 1)
+    StateKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
+  constexpr bool kSharesRegisters = Shape<T, kKeys>::kMostSlices == 2;
+  constexpr int kStateRegisters = kKeys == 64 ? 168 : 192, kPreparerRegisters = 3 * 168 - 2 * kStateRegisters;
+  const Pipeline<T, kKeys> pipeline(pass, params);
+  if (pipeline.active_slices <= 0) return;
+  pipeline.Start();
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
+  if (warpgroup == pass.slices_per_block) {
+    if constexpr (kSharesRegisters) SetMaxRegisters<kPreparerRegisters, false>();
+    Preparer<T, kKeys>(pipeline).Run();
+  } else {
+    if constexpr (kSharesRegisters) SetMaxRegisters<kStateRegisters, true>();
+    if (warpgroup < pipeline.active_slices) StateMainloop<T, kKeys>(pipeline).Run();
+  }
+}
+
+}  // namespace seqfuse::gpu::gated_delta

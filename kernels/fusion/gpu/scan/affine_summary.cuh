@@ -1,0 +1,117 @@
+// The summaries of the delta rules, whose transition is a matrix.
+//
+// A segment takes a state S to S P + Q. Its summary is Q, and in further slices P, which starts from
+// the identity and has no values. Chaining then turns Q into the state after the segment. The
+// backward pass does the same in reverse.
+#pragma once
+
+#include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/gpu/scan/work_tile.cuh"
+
+namespace seqfuse::gpu {
+
+// The keys are padded with zeros to kKeyDim channels.
+template <int kRows, int kKeyDim>
+struct AffineShape {
+  static constexpr int kSliceRows = kRows, kKeys = kKeyDim;
+  static constexpr int kSummaryFloats = kSliceRows * kKeys, kExtraSummarySlices = kKeys / kSliceRows;
+};
+
+template <typename Shape>
+class AffineWorkTile : public WorkTile<Shape> {
+ public:
+  using Base = WorkTile<Shape>;
+  using Base::Base, Base::pass, Base::slice, Base::slot;
+
+  // How many of the block's slices are needed. No state comes before the first segment's P.
+  __device__ int ActiveSlices() const {
+    if (!this->HasWork()) return 0;
+    return min((this->IsFirst() ? pass.slices : pass.Slices()) - slice, pass.slices_per_block);
+  }
+
+  // The state, or its gradient, with which the block starts, times `factor`. `first` is that of the
+  // sequence.
+  template <typename State>
+  __device__ State LoadState(const StateMatrix& first, float factor) const {
+    StateMatrix from = SummaryOf(slot + (pass.backward ? 1 : -1));
+    if (pass.summarising) from.rows = 0;
+    if (this->IsFirst()) from = first;
+    State state = from.Load<State>(factor, this->NanIfInvalid());
+#pragma unroll
+    for (int i = 0; i < State::kValues; ++i) {
+      const auto [row, column] = State::Position(i);
+      if ((slice - pass.slices) * Shape::kSliceRows + row == column) state[i] = factor;
+    }
+    return state;
+  }
+
+  template <typename State>
+  __device__ void StoreState(const State& state, StateMatrix last, float factor) const {
+    if (!this->IsLast()) last.rows = 0;
+    if (pass.summarising) last = SummaryOf(slot);
+    last.Store(state, factor);
+  }
+
+ private:
+  __device__ StateMatrix SummaryOf(int of_slot) const {
+    return {this->Summary(of_slot), Shape::kKeys, 1, INT32_MAX, Shape::kKeys};
+  }
+};
+
+inline constexpr int kChainThreads = 256;
+
+// The rows of Q that a thread of ChainSegments has a value of. Its block reads all of P.
+template <int kKeys>
+inline constexpr int kChainRows = kKeys == 256 ? 4 : 1;
+
+// Turns each segment's Q into the state after it. The grid is [sequences * heads, blocks of rows].
+template <int kKeys, int kSliceRows>
+__global__ void __launch_bounds__(kChainThreads) ChainSegments(const Pass pass) {
+  constexpr int kOwn = kChainRows<kKeys>, kAtOnce = kKeys < 128 ? kKeys : 128;
+  constexpr int64_t kFloats = kSliceRows * kKeys;
+  __shared__ float rows[kChainThreads / kKeys][kKeys][kOwn];
+  const Segments& segments = pass.segments;
+  const Span span = segments.spans.Whole(blockIdx.x / pass.heads);
+  const int64_t count = segments.CountIn(span);
+  if (count <= 2) return;
+  const int64_t slot =
+      segments.spans.FirstSlot(span.sequence, segments.length) + (pass.backward ? count - 1 : 0);
+  const int row = threadIdx.x / kKeys, column = threadIdx.x % kKeys;
+  const int own = blockIdx.y * kChainThreads * kOwn + threadIdx.x;
+  const int64_t head_stride = pass.summary_slices * kFloats;
+  float* summary = pass.summaries + (slot * pass.heads + blockIdx.x % pass.heads) * head_stride;
+  float values[kOwn];
+  for (int j = 0; j < kOwn; ++j) values[j] = summary[own + j * kChainThreads];
+  for (int64_t done = 2; done < count; ++done) {
+    summary += (pass.backward ? -pass.heads : pass.heads) * head_stride;
+    const float* maps = summary + pass.slices * kFloats;
+#pragma unroll
+    for (int first = 0; first < kKeys; first += kAtOnce) {
+      float map[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) map[i] = maps[(first + i) * kKeys + column];
+      if (first == 0) {
+        __syncthreads();
+        for (int j = 0; j < kOwn; ++j) {
+          rows[row][column][j] = values[j];
+          values[j] = summary[own + j * kChainThreads];
+        }
+        __syncthreads();
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kOwn; ++i)
+        values[i % kOwn] =
+            fmaf(rows[row][first + i / kOwn][i % kOwn], map[i / kOwn], values[i % kOwn]);
+    }
+    for (int j = 0; j < kOwn; ++j) summary[own + j * kChainThreads] = values[j];
+  }
+}
+
+template <typename Shape>
+void LaunchChain(const Context& context, const Pass& pass) {
+  const int blocks = pass.slices * Shape::kSummaryFloats / kChainThreads / kChainRows<Shape::kKeys>;
+  Launch(context, ChainSegments<Shape::kKeys, Shape::kSliceRows>,
+         {GridOf(pass.segments.spans.count * pass.heads, blocks), dim3(kChainThreads)}, pass);
+}
+
+}  // namespace seqfuse::gpu
