@@ -35,7 +35,8 @@ __device__ __forceinline__ void WarpgroupCommitBatch() {
 // Waits for all batches but the last kLeft.
 template <int kLeft = 0>
 __device__ __forceinline__ void WarpgroupWait() {
-  if constexpr (kHasWgmma) asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+  if constexpr (kHasWgmma)
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
 }
 
 // Keeps the compiler from moving the uses of an accumulator across the calls above.
@@ -98,8 +99,8 @@ SEQFUSE_WGMMA_ATOMS(Float16, 64, MMA_64x64x16_F32F16F16)
 #undef SEQFUSE_WGMMA_ATOMS
 
 template <typename Atom, typename Accumulator, size_t... kIndices, typename... Operands>
-__device__ __forceinline__ void CallAtom(Accumulator& c, std::index_sequence<kIndices...>, bool adds,
-                                         const Operands&... operands) {
+__device__ __forceinline__ void CallAtom(Accumulator& c, std::index_sequence<kIndices...>,
+                                         bool adds, const Operands&... operands) {
   if constexpr (kHasWgmma) Atom::fma(operands..., c[kIndices]..., cute::SM90::GMMA::ScaleOut(adds));
 }
 

@@ -29,7 +29,8 @@ TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_siz
                       int64_t heads, int64_t channels) {
   const int size = SizeOf(view.values.dtype), vectors = channels * size / sizeof(uint4);
   const int64_t count = batch_size * seq_len * heads * vectors;
-  const bool is_near = (view.batch_stride | view.step_stride | view.head_stride) >= 0 && view.step_stride < 1 << 29;
+  const bool is_near =
+      (view.batch_stride | view.step_stride | view.head_stride) >= 0 && view.step_stride < 1 << 29;
   if ((view.HasVectors(sizeof(uint4)) && is_near) || count == 0) return view;
   uint4* copy = context.Workspace<uint4>(count);
   Launch(context, size == 2 ? CopyDensely<uint16_t> : CopyDensely<uint32_t>,

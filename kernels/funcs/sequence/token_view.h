@@ -156,8 +156,8 @@ struct StateView {
 
 namespace gpu {
 
-// The view itself if it has 16-byte vectors, no negative stride and tokens less than 2 GiB apart, and else a
-// dense copy. Rows must be whole vectors.
+// The view itself if it has 16-byte vectors, no negative stride and tokens less than 2 GiB apart,
+// and else a dense copy. Rows must be whole vectors.
 TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
                       int64_t heads, int64_t channels);
 

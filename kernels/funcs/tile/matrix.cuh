@@ -21,7 +21,9 @@ struct Fragment {
   // Zeroes the lane's value number i unless `keeps(i)`.
   template <typename Keeps>
   __device__ Fragment Where(const Keeps& keeps) const {
-    const auto mask = [&](int i) { return (keeps(i) ? 0xffff : 0) | (keeps(i + 1) ? 0xffff0000 : 0); };
+    const auto mask = [&](int i) {
+      return (keeps(i) ? 0xffff : 0) | (keeps(i + 1) ? 0xffff0000 : 0);
+    };
     return {{words.x & mask(0), words.y & mask(2), words.z & mask(4), words.w & mask(6)}};
   }
 };
@@ -35,8 +37,10 @@ struct alignas(16) Fragment<float> {
 
   __device__ Fragment Transposed() const {
     return {Accumulator::From([&](int i) {
-      const int lane = Accumulator::Column(i % 2) * 4 + LaneIndex() / 8, at = i / 4 * 2 + i / 2 % 2 * 4;
-      const float even = __shfl_sync(~0u, values[at], lane), odd = __shfl_sync(~0u, values[at + 1], lane);
+      const int lane = Accumulator::Column(i % 2) * 4 + LaneIndex() / 8,
+                at = i / 4 * 2 + i / 2 % 2 * 4;
+      const float even = __shfl_sync(~0u, values[at], lane),
+                  odd = __shfl_sync(~0u, values[at + 1], lane);
       return LaneIndex() / 4 % 2 ? odd : even;
     })};
   }
@@ -121,7 +125,8 @@ struct Matrix {
       })};
     } else if constexpr (kAsB) {
       const Tile<64> tile = Panel(column / 4) + row;
-      const uint4 words = (kTransposed ? tile.LoadTransposedB(column % 4) : tile.LoadB(column % 4)).words;
+      const uint4 words =
+          (kTransposed ? tile.LoadTransposedB(column % 4) : tile.LoadB(column % 4)).words;
       return {{words.x, words.z, words.y, words.w}};
     } else {
       const Tile<64> tile = Panel(column / 4) + row;
@@ -205,7 +210,8 @@ __device__ __forceinline__ void LowerMma(WarpAccumulator<4>& c, Matrix<T> a, Mat
     const SmemDescriptor left = SmemDescriptor::Of(a.memory), right = SmemDescriptor::Of(b.memory);
 #pragma unroll
     for (int i = 0; i < kColumns; i += 16)
-      Wgmma<T, false, false, 64>(c, left.At(i / 64 * 64, i % 64), right.At(i / 64 * 64, i % 64), true);
+      Wgmma<T, false, false, 64>(c, left.At(i / 64 * 64, i % 64), right.At(i / 64 * 64, i % 64),
+                                 true);
   } else {
     const int row = WarpIndex() % 4;
 #pragma unroll 2

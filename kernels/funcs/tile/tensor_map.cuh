@@ -38,16 +38,17 @@ class TensorMap {
     const Size strides[] = {Size(view.head_stride * size), Size(view.step_stride * size),
                             Size(view.batch_stride * size)};
     const cuuint32_t box[] = {128 / size, 1, 64, 1}, steps[] = {1, 1, 1, 1};
-    const CUresult status = encode(
-        &map_, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
-        view.values.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult status =
+        encode(&map_, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+               4, view.values.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
       throw RuntimeError("CUDA failed while encoding a tensor map, with error ", int(status));
   }
 
-  // Starts to load the panel that begins at a token and a channel. `mbarrier` must expect its bytes.
+  // Starts to load the panel that begins at a token and a channel. `mbarrier` must expect its
+  // bytes.
   __device__ void Load(void* panel, const Coord& start, int channel, uint64_t* mbarrier) const {
     cute::SM90_TMA_LOAD_4D::copy(&map_, mbarrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                  panel, channel, start.head, start.step, start.batch);

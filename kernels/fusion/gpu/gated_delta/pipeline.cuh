@@ -26,7 +26,8 @@ struct Shape : AffineShape<kSlice, kKeys> {
 // lanes hold it. They are [slots of chunks, heads, slices, key tiles, warps, lanes].
 template <typename T, int kKeys>
 __device__ Fragment<T>* CheckpointOf(void* checkpoints, int64_t chunk_head, int slices, int slice) {
-  return static_cast<Fragment<T>*>(checkpoints) + (chunk_head * slices + slice) * (kKeys / 16) * kWarpgroupSize;
+  return static_cast<Fragment<T>*>(checkpoints) +
+         (chunk_head * slices + slice) * (kKeys / 16) * kWarpgroupSize;
 }
 
 enum Operand { kQ, kK, kG, kValues, kOperands };
@@ -67,7 +68,9 @@ struct Stage {
   }
   __device__ char* Gates() const { return memory + kFixedBytes; }
   __device__ Matrix<T> UpdateKeys() const { return gate_bytes ? Matrix<T>{Gates()} : Keys(); }
-  __device__ Matrix<T> Values(int slice) const { return {Gates() + gate_bytes + slice * kSquareBytes}; }
+  __device__ Matrix<T> Values(int slice) const {
+    return {Gates() + gate_bytes + slice * kSquareBytes};
+  }
 };
 
 template <int kKeys>
@@ -105,7 +108,9 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
         active_slices(this->ActiveSlices()),
         chunks(this->Chunks()),
         first_chunk_head_((pass.segments.spans.FirstSlot(span.sequence, kChunk) +
-                           (span.begin - span.first) / kChunk) * pass.heads + head) {}
+                           (span.begin - span.first) / kChunk) *
+                              pass.heads +
+                          head) {}
 
   // The whole block calls it.
   __device__ void Start() const {
@@ -117,8 +122,9 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
     }
     if (const int operand = threadIdx.x; !kHasWgmma && operand < kOperands) {
       const bool is_values = operand == kValues;
-      shared.iterators[operand] = TokenIterator::Of(params.operands[operand], StartOf(operand, 0),
-                                is_values ? slice * kSlice : 0, is_values ? p.value_dim : p.key_dim);
+      shared.iterators[operand] =
+          TokenIterator::Of(params.operands[operand], StartOf(operand, 0),
+                            is_values ? slice * kSlice : 0, is_values ? p.value_dim : p.key_dim);
     }
     if (threadIdx.x == 0)
       shared.out = TokenIterator::Of(params.out, this->CoordOf(0), slice * kSlice, p.value_dim);
@@ -134,11 +140,14 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
   }
 
   __device__ int ChunkAt(int step) const { return pass.backward ? chunks - 1 - step : step; }
-  __device__ int64_t ChunkHead(int chunk) const { return first_chunk_head_ + int64_t{chunk} * pass.heads; }
+  __device__ int64_t ChunkHead(int chunk) const {
+    return first_chunk_head_ + int64_t{chunk} * pass.heads;
+  }
 
   // The warpgroup of the last slice loads: one thread with TMA, or else all with cp.async.
   __device__ bool Loads() const {
-    return threadIdx.x / (kHasWgmma ? 1 : kWarpgroupSize) == (active_slices - 1) * (kHasWgmma ? kWarpgroupSize : 1);
+    return threadIdx.x / (kHasWgmma ? 1 : kWarpgroupSize) ==
+           (active_slices - 1) * (kHasWgmma ? kWarpgroupSize : 1);
   }
 
   __device__ __forceinline__ void Load(int step, int index) const {
@@ -159,8 +168,7 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
     constexpr int kColumns = Matrix<T>::kPanelColumns;
     load(kK, stage.Keys().memory, stage.kKeyBytes, 0, kColumns);
     if (NeedsQueries()) load(kQ, stage.Queries().memory, stage.kKeyBytes, 0, kColumns);
-    if (p.per_channel)
-      load(kG, stage.Gates(), stage.gate_bytes, 0, HasWideGates() ? 32 : kColumns);
+    if (p.per_channel) load(kG, stage.Gates(), stage.gate_bytes, 0, HasWideGates() ? 32 : kColumns);
     // Channels past the last one give the zeros that P's slices, and an absent dy, need.
     load(kValues, stage.Values(0).memory, active_slices * stage.kSquareBytes,
          params.operands[kValues] ? slice * kSlice : INT32_MAX / 2, kColumns);

@@ -2,15 +2,15 @@
 // the others. With one token in each row, q and k normalised, and D[t, s] the decay after token s
 // through token t,
 //
-//   L[t, s] = k[t].(D[t, s] k[s]) below the diagonal      M[t, s] = scale q[t].(D[t, s] k[s]) from it down
-//   forward    W = (I + L beta)^-1 (V - K' S^T)           Y = scale Q' S^T + M beta W
+//   L[t, s] = k[t].(D[t, s] k[s]) below the diagonal      M[t, s] = scale q[t].(D[t, s] k[s]) from
+//   it down forward    W = (I + L beta)^-1 (V - K' S^T)           Y = scale Q' S^T + M beta W
 //              S = S D[last, start] + (beta W)^T K"
 //   backward   Z = (I + beta L)^-T (K" G^T + M^T dY)      dV = beta Z
 //              G = G D[last, start] + scale dY^T Q' - (beta Z)^T K'
 //
-// where Q' and K' have decayed since the chunk's start, and K" decays until its end. No factor exceeds
-// 1 unless a decay does. A head's decay only scales rows, so then the operands stay as they were
-// loaded, and the factors go to the stage's vectors.
+// where Q' and K' have decayed since the chunk's start, and K" decays until its end. No factor
+// exceeds 1 unless a decay does. A head's decay only scales rows, so then the operands stay as they
+// were loaded, and the factors go to the stage's vectors.
 //
 // A warp has 16 tokens. A value that is not finite is kept from reaching earlier ones.
 #pragma once
@@ -35,7 +35,8 @@ class Preparer {
 
   __device__ __forceinline__ void Run() {
     for (int i = Thread(); p_.per_channel && i < kKeys; i += kWarpgroupSize)
-      pipeline_.shared.biases[i] = i < p_.key_dim ? p_.in.dt_bias.Load<float>({0, 0, pipeline_.head}, i) : 0;
+      pipeline_.shared.biases[i] =
+          i < p_.key_dim ? p_.in.dt_bias.Load<float>({0, 0, pipeline_.head}, i) : 0;
     for (int index = 0; index < pipeline_.params.stages; ++index) {  // above the diagonals
       uint4* squares = reinterpret_cast<uint4*>(pipeline_.StageAt(index).Inverse().memory);
       for (int i = Thread(); i < Matrix<T>::Bytes(128) / 16; i += kWarpgroupSize) squares[i] = {};
@@ -80,7 +81,8 @@ class Preparer {
       if (!Scalars().Skips(Thread() / 2)) return;
       for (int panel = 0; panel < columns / matrix.kPanelColumns; ++panel) {
         for (int i = 0; i < 4; ++i)
-          *reinterpret_cast<uint4*>(matrix.Panel(panel).Vector(Thread() / 2, Thread() % 2 * 4 + i)) = {};
+          *reinterpret_cast<uint4*>(
+              matrix.Panel(panel).Vector(Thread() / 2, Thread() % 2 * 4 + i)) = {};
       }
     };
     clear(stage_.Queries(), 2 * kKeys);  // and the keys after them
@@ -96,20 +98,23 @@ class Preparer {
     Accumulator squares[2];
 #pragma unroll(sizeof(T) == 2 ? 8 : 1)
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      const Fragment<T> q = stage_.Queries().Load(Warp(), tile), k = stage_.Keys().Load(Warp(), tile);
+      const Fragment<T> q = stage_.Queries().Load(Warp(), tile),
+                        k = stage_.Keys().Load(Warp(), tile);
       Mma(squares[0], q, q);
       Mma(squares[1], k, k);
     }
     const auto from_diagonal = [](const Accumulator& block, int i) {
       const int row = LaneIndex() / 4;
-      return rsqrtf(__shfl_sync(~0u, row % 2 ? block[i + 1] : block[i], 4 * row + row / 2) + float(kNormEpsilon));
+      return rsqrtf(__shfl_sync(~0u, row % 2 ? block[i + 1] : block[i], 4 * row + row / 2) +
+                    float(kNormEpsilon));
     };
     of_queries = {from_diagonal(squares[0], 0), from_diagonal(squares[0], 6)};
     of_keys = {from_diagonal(squares[1], 0), from_diagonal(squares[1], 6)};
   }
 
   // What multiplies a token's row of each operand. A beta that is not finite shows in the first.
-  __device__ __forceinline__ void SetFactors(int t, float of_key, float of_query, float of_update) const {
+  __device__ __forceinline__ void SetFactors(int t, float of_key, float of_query,
+                                             float of_update) const {
     StageVectors<kKeys>& vectors = stage_.Vectors();
     const float beta = Scalars().beta[t];
     vectors.key_factors[t] = pipeline_.pass.backward ? -beta * of_key : fmaf(beta, 0, -of_key);
@@ -153,7 +158,8 @@ class Preparer {
   }
 
   __device__ __forceinline__ void FindGramsPerHead() {
-    constexpr bool kNormalisesInPlace = std::is_same_v<T, Float16>;  // or its factors could overflow
+    constexpr bool kNormalisesInPlace =
+        std::is_same_v<T, Float16>;  // or its factors could overflow
     float2 of_queries, of_keys;
     if (kNormalisesInPlace && p_.normalises) {
       FindNorms(of_queries, of_keys);
@@ -187,8 +193,9 @@ class Preparer {
 #pragma unroll
     for (int column = 0; column < 4; ++column) {
       if (column > Warp()) break;
-      Accumulator decays = Accumulator::From(
-          [&](int i) { return scalars.Between<T>(16 * column + Accumulator::Column(i), Token(i)); });
+      Accumulator decays = Accumulator::From([&](int i) {
+        return scalars.Between<T>(16 * column + Accumulator::Column(i), Token(i));
+      });
       decays.ScaleColumns(stage_.Vectors().key_norms + 16 * column);
       Grams grams{Product(keys.tiles[column], decays), Product(queries.tiles[column], decays)};
       grams.keys.ScaleRows(of_keys);
@@ -211,26 +218,32 @@ class Preparer {
     float2 of_queries, of_keys;
     FindNorms(of_queries, of_keys);
     const bool skips[] = {Scalars().Skips(Token(0)), Scalars().Skips(Token(2))};
-    // Up to level 2 no pair leaves its eight tokens. Their keys above their queries make one operand,
-    // and half of its product with itself is both blocks. The last sums are of a token with itself.
+    // Up to level 2 no pair leaves its eight tokens. Their keys above their queries make one
+    // operand, and half of its product with itself is both blocks. The last sums are of a token
+    // with itself.
     Accumulator within[kLevels][2], across;
-    const auto stack = [](const Accumulator& top, int top_row, const Accumulator& bottom, int bottom_row) {
+    const auto stack = [](const Accumulator& top, int top_row, const Accumulator& bottom,
+                          int bottom_row) {
       return Fragment<T>::Of(Accumulator::From([&](int i) {
         return i / 2 % 2 ? bottom[i - 2 + 2 * bottom_row] : top[i + 2 * top_row];
       }));
     };
     const auto add_within = [&](Accumulator(&sums)[2], const Accumulator& k, const Accumulator& q) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) Mma(sums[half], stack(k, half, q, half), stack(k, half, q, half));
+      for (int half = 0; half < 2; ++half)
+        Mma(sums[half], stack(k, half, q, half), stack(k, half, q, half));
     };
 #pragma unroll 1
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Accumulator q = stage_.Queries().Load(Warp(), tile).Widen(), k = stage_.Keys().Load(Warp(), tile).Widen();
+      Accumulator q = stage_.Queries().Load(Warp(), tile).Widen(),
+                  k = stage_.Keys().Load(Warp(), tile).Widen();
       q.ScaleRows(of_queries);
       k.ScaleRows(of_keys);
-      Accumulator bits = LoadGates<T, false>(stage_.Gates(), pipeline_.HasWideGates(), Warp(), tile);
+      Accumulator bits =
+          LoadGates<T, false>(stage_.Gates(), pipeline_.HasWideGates(), Warp(), tile);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) bits[i] += pipeline_.shared.biases[16 * tile + Accumulator::Column(i)];
+      for (int i = 0; i < 8; ++i)
+        bits[i] += pipeline_.shared.biases[16 * tile + Accumulator::Column(i)];
       gate_.ForEach(bits, [&](int i, const LogDecay<float>& log) { bits[i] = log.value; });
 #pragma unroll
       for (int i = 0; i < 8; ++i) bits[i] = skips[i / 2 % 2] ? 0 : float(M_LOG2E) * bits[i];
@@ -238,7 +251,8 @@ class Preparer {
       add_within(within[3], k, q);
 #pragma unroll
       for (int level = 0; level < kLevels; ++level) {
-        const Accumulator factors = levels.Next(level), keys = Product(k, factors), queries = Product(q, factors);
+        const Accumulator factors = levels.Next(level), keys = Product(k, factors),
+                          queries = Product(q, factors);
         if (level < 3) add_within(within[level], keys, queries);
         if (level == 3) Mma(across, stack(keys, 1, queries, 1), stack(keys, 0, keys, 0));
       }
@@ -247,9 +261,11 @@ class Preparer {
       Matrix<T>{stage_.Gates()}.Store(Fragment<T>::Of(Product(k, levels.suffix)), Warp(), tile);
       float sums[] = {bits[0] + bits[2], bits[1] + bits[3], bits[4] + bits[6], bits[5] + bits[7]};
       SumOverRows(sums);
-      const int own = LaneIndex() / 8, channel = 16 * tile + Accumulator::Column(own % 2 + own / 2 * 4);
+      const int own = LaneIndex() / 8,
+                channel = 16 * tile + Accumulator::Column(own % 2 + own / 2 * 4);
       const bool upper = LaneIndex() & 4;
-      (upper ? pipeline_.shared.block_decays : pipeline_.shared.block_logs)[Warp()][channel] = upper ? Exp2(sums[0]) : sums[0];
+      (upper ? pipeline_.shared.block_decays : pipeline_.shared.block_logs)[Warp()][channel] =
+          upper ? Exp2(sums[0]) : sums[0];
     }
     const auto gather = [&](int at) {
       return Accumulator::From([&](int i) {
@@ -271,7 +287,8 @@ class Preparer {
     Grams grams[kRow];
 #pragma unroll 2
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Fragment<T> queries = stage_.Queries().Load(kRow, tile), keys = stage_.Keys().Load(kRow, tile);
+      Fragment<T> queries = stage_.Queries().Load(kRow, tile),
+                  keys = stage_.Keys().Load(kRow, tile);
       Accumulator q = queries.Widen(), k = keys.Widen();
 #pragma unroll
       for (int column = kRow - 1; column >= 0; --column) {
@@ -296,7 +313,8 @@ class Preparer {
     const BlockMemory<kKeys>& shared = pipeline_.shared;
     if (Warp() == 3) return;
     for (int i = Thread(); i < kKeys; i += 3 * kWarpSize)
-      SetDecay(i, shared.block_logs[0][i] + shared.block_logs[1][i] + shared.block_logs[2][i] + shared.block_logs[3][i]);
+      SetDecay(i, shared.block_logs[0][i] + shared.block_logs[1][i] + shared.block_logs[2][i] +
+                      shared.block_logs[3][i]);
     const Matrix<T> keys{stage_.Gates()};
 #pragma unroll 4
     for (int tile = 0; tile < kKeyTiles; ++tile) {
@@ -336,7 +354,8 @@ class Preparer {
       if (column < 0) break;
       Accumulator sum, block;
 #pragma unroll
-      for (int i = 0; i < distance; ++i) Mma(sum, row[i], Scratch().template LoadB<true>(Warp() - i, column));
+      for (int i = 0; i < distance; ++i)
+        Mma(sum, row[i], Scratch().template LoadB<true>(Warp() - i, column));
       Mma(block, Fragment<Precise>::Of(sum), Scratch().template LoadB<true>(column, column));
       row[distance] = Fragment<Precise>::Of(block);
       rounded[distance] = Fragment<T>::Of(block);

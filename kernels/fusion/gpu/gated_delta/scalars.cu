@@ -80,8 +80,8 @@ void FindScalars(Context& context, const Problem& p, const Spans& spans, Scalars
   const int64_t count = spans.Slots(kChunk) * p.heads;
   scalars = {context.Workspace<ChunkScalars>(count),
              p.backward ? context.Workspace<ChunkSlopes>(count) : nullptr};
-  Launch(context, FindChunkScalars, {GridOf(CeilDiv(count, kWarps)), dim3(kThreads)}, p, spans, count,
-         scalars);
+  Launch(context, FindChunkScalars, {GridOf(CeilDiv(count, kWarps)), dim3(kThreads)}, p, spans,
+         count, scalars);
   if (p.dtype != DType::kFloat16 || !p.initial) return;
   scalars.state_factors = context.Workspace<float>(spans.count * p.heads);
   Launch(context, FindStateFactors, {GridOf(spans.count * p.heads), dim3(kThreads)}, p,

@@ -11,7 +11,8 @@ inline constexpr int kChunk = 64;
 
 // A token that is masked, or past its sequence's end, has no decay and a beta of 0.
 struct alignas(16) ChunkScalars {
-  // A head's running sum of log2 d is their sum. One float would lose a weak decay after strong ones.
+  // A head's running sum of log2 d is their sum. One float would lose a weak decay after strong
+  // ones.
   float high[kChunk], low[kChunk];
   float beta[kChunk];
   uint64_t skipped;  // a bit for each such token
@@ -19,7 +20,8 @@ struct alignas(16) ChunkScalars {
   // A head's decay after token s through token t.
   template <typename T>
   __device__ float Between(int s, int t) const {
-    return Exp2(std::is_same_v<T, BFloat16> ? high[t] - high[s] : (high[t] - high[s]) + (low[t] - low[s]));
+    return Exp2(std::is_same_v<T, BFloat16> ? high[t] - high[s]
+                                            : (high[t] - high[s]) + (low[t] - low[s]));
   }
 
   __device__ float FromStart(int t) const { return Exp2(high[t]); }
@@ -51,7 +53,9 @@ struct GateOfHead {
   float rate, lower_bound;
 
   __device__ GateOfHead(const Problem& p, int head)
-      : gate(p.gate), rate(expf(p.in.a_log.Load<float>({0, 0, head}, 0))), lower_bound(p.lower_bound) {}
+      : gate(p.gate),
+        rate(expf(p.in.a_log.Load<float>({0, 0, head}, 0))),
+        lower_bound(p.lower_bound) {}
 
   // Calls `visit(i, LogDecay)` for each of the lane's values, with one branch for all.
   template <typename Visit>

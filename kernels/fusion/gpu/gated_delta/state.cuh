@@ -1,9 +1,9 @@
 // The kernel that takes the state, or its gradient, through a segment's chunks. prepare.cuh has the
 // maths.
 //
-// A warpgroup holds a slice of the state as accumulators, and so works with transposes: the state, and
-// all that follows from it, is a left operand in registers. The warps never wait for each other's
-// results. The block's last warpgroup prepares the chunks.
+// A warpgroup holds a slice of the state as accumulators, and so works with transposes: the state,
+// and all that follows from it, is a left operand in registers. The warps never wait for each
+// other's results. The block's last warpgroup prepares the chunks.
 #pragma once
 
 #include "kernels/fusion/gpu/gated_delta/prepare.cuh"
@@ -20,11 +20,14 @@ class StateMainloop {
     const bool backward = pipeline_.pass.backward;
     if (pipeline_.Loads()) {
 #pragma unroll 1
-      for (int step = 0; step < min(pipeline_.params.stages, pipeline_.chunks); ++step) pipeline_.Load(step, step);
+      for (int step = 0; step < min(pipeline_.params.stages, pipeline_.chunks); ++step)
+        pipeline_.Load(step, step);
     }
     if (kScales && !backward)
       factor_ = pipeline_.params.scalars.StateFactor(p, pipeline_.span.sequence, pipeline_.head);
-    const auto slice_of = [&](const StateView& view) { return pipeline_.SliceOf(view, p.value_dim, p.key_dim); };
+    const auto slice_of = [&](const StateView& view) {
+      return pipeline_.SliceOf(view, p.value_dim, p.key_dim);
+    };
     state_ = pipeline_.template LoadState<State>(slice_of(backward ? p.last : p.initial), factor_);
     if (backward) {
       ForChunks([&](int chunk) { Backward(chunk); });
@@ -34,7 +37,11 @@ class StateMainloop {
       ForChunks([&](int chunk) { Forward<false>(chunk); });
     }
     const StateView none;
-    pipeline_.StoreState(state_, slice_of(backward ? p.initial_grad : p.backward ? none : p.last), 1 / factor_);
+    pipeline_.StoreState(state_,
+                         slice_of(backward     ? p.initial_grad
+                                  : p.backward ? none
+                                               : p.last),
+                         1 / factor_);
   }
 
  private:
@@ -173,7 +180,9 @@ class StateMainloop {
   __device__ __forceinline__ void ReadState(int chunk, Tokens& product, Matrix<T> keys, Tokens* y) {
     const StageVectors<kKeys>& vectors = stage_.Vectors();
     Fragment<T>* checkpoint =
-        CheckpointOf<T, kKeys>(pipeline_.params.checkpoints, pipeline_.ChunkHead(chunk), pipeline_.pass.slices, pipeline_.slice + Slice()) + threadIdx.x % kWarpgroupSize;
+        CheckpointOf<T, kKeys>(pipeline_.params.checkpoints, pipeline_.ChunkHead(chunk),
+                               pipeline_.pass.slices, pipeline_.slice + Slice()) +
+        threadIdx.x % kWarpgroupSize;
 #pragma unroll
     for (int first = 0; first < kKeyTiles; first += kAtOnce) {
       auto rounded = Fragments<T, kAtOnce>::Of(state_.tiles + first);
@@ -192,7 +201,8 @@ class StateMainloop {
         if constexpr (sizeof(T) == 4) {
           values = Accumulator::From([&](int i) {
             const int channel = 16 * tile + Accumulator::Column(i);
-            return fmaf(values[i], vectors.decays[channel], values[i] * vectors.decay_rests[channel]);
+            return fmaf(values[i], vectors.decays[channel],
+                        values[i] * vectors.decay_rests[channel]);
           });
         } else {
           values.ScaleColumns(vectors.decays + 16 * tile);
@@ -203,8 +213,8 @@ class StateMainloop {
     }
   }
 
-  // The products would spread a value that is not finite to earlier tokens. This zeroes all from the
-  // warp's first such token on, and returns the number before it.
+  // The products would spread a value that is not finite to earlier tokens. This zeroes all from
+  // the warp's first such token on, and returns the number before it.
   __device__ __forceinline__ static int CutAtNonFinite(Tokens& values) {
     float zeros[4] = {};
 #pragma unroll
@@ -217,7 +227,8 @@ class StateMainloop {
     }
     finite = __reduce_min_sync(~0u, finite);
 #pragma unroll
-    for (int i = 0; i < values.kValues; ++i) values[i] = values.Position(i).y < finite ? values[i] : 0;
+    for (int i = 0; i < values.kValues; ++i)
+      values[i] = values.Position(i).y < finite ? values[i] : 0;
     return finite;
   }
 
@@ -243,7 +254,8 @@ template <typename T, int kKeys>
 __global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgroupSize, 1)
     StateKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
   constexpr bool kSharesRegisters = Shape<T, kKeys>::kMostSlices == 2;
-  constexpr int kStateRegisters = kKeys == 64 ? 168 : 192, kPreparerRegisters = 3 * 168 - 2 * kStateRegisters;
+  constexpr int kStateRegisters = kKeys == 64 ? 168 : 192,
+                kPreparerRegisters = 3 * 168 - 2 * kStateRegisters;
   const Pipeline<T, kKeys> pipeline(pass, params);
   if (pipeline.active_slices <= 0) return;
   pipeline.Start();

@@ -1,7 +1,7 @@
 // The summaries of the delta rules, whose transition is a matrix.
 //
-// A segment takes a state S to S P + Q. Its summary is Q, and in further slices P, which starts from
-// the identity and has no values. Chaining then turns Q into the state after the segment. The
+// A segment takes a state S to S P + Q. Its summary is Q, and in further slices P, which starts
+// from the identity and has no values. Chaining then turns Q into the state after the segment. The
 // backward pass does the same in reverse.
 #pragma once
 
@@ -14,7 +14,8 @@ namespace seqfuse::gpu {
 template <int kRows, int kKeyDim>
 struct AffineShape {
   static constexpr int kSliceRows = kRows, kKeys = kKeyDim;
-  static constexpr int kSummaryFloats = kSliceRows * kKeys, kExtraSummarySlices = kKeys / kSliceRows;
+  static constexpr int kSummaryFloats = kSliceRows * kKeys,
+                       kExtraSummarySlices = kKeys / kSliceRows;
 };
 
 template <typename Shape>

@@ -1,10 +1,11 @@
-// Splits the decays between 16 tokens into factors that never exceed 1, so that Gram matrices with a
-// decay for each channel stay on the tensor cores whatever the decays are.
+// Splits the decays between 16 tokens into factors that never exceed 1, so that Gram matrices with
+// a decay for each channel stay on the tensor cores whatever the decays are.
 //
 // Halve the tokens again and again. A pair of them is parted at one level, the highest bit in which
-// their indices differ. The decay from the earlier to the later one is the product of two factors: the
-// decay from the earlier token to that cut, and from the cut through the later token. A token lies on
-// one side of one cut at each level, so a level needs one scaled copy of each operand and one product.
+// their indices differ. The decay from the earlier to the later one is the product of two factors:
+// the decay from the earlier token to that cut, and from the cut through the later token. A token
+// lies on one side of one cut at each level, so a level needs one scaled copy of each operand and
+// one product.
 #pragma once
 
 #include "kernels/funcs/tile/tiles.cuh"

@@ -63,8 +63,8 @@ class TokenCopy {
     return Column() + part * kAcross < tokens_.vectors && t_ + i * kRows < length_;
   }
 
-  // Starts to load. What the tensor lacks becomes zeros, and so does the thread's token i unless bit
-  // i of `kept` is set.
+  // Starts to load. What the tensor lacks becomes zeros, and so does the thread's token i unless
+  // bit i of `kept` is set.
   __device__ void Load(uint4* own, int part, uint32_t kept = ~0u) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -76,7 +76,8 @@ class TokenCopy {
     Vectors vectors = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (kept >> i & 1 && Exists(part, i)) vectors.of[i] = __ldcg(reinterpret_cast<uint4*>(Address(part, i)));
+      if (kept >> i & 1 && Exists(part, i))
+        vectors.of[i] = __ldcg(reinterpret_cast<uint4*>(Address(part, i)));
     }
     return vectors;
   }

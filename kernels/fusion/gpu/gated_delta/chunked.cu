@@ -1,0 +1,22 @@
+// Picks the instance of the chunked kernels. Each is compiled apart.
+#include "kernels/fusion/gpu/gated_delta/launch.h"
+
+namespace seqfuse::gpu::gated_delta {
+
+template <typename T, int kKeys>
+bool RunPadded(Context& context, const Problem& problem, const Spans& spans);
+
+bool RunChunked(Context& context, const Problem& p, const Spans& spans) {
+  if ((p.key_dim | p.value_dim) % 8 != 0 || p.key_dim > 256 || p.seq_len == 0) return false;
+  const auto run = [&](auto type) {
+    using T = decltype(type);
+    return (p.key_dim <= 64    ? RunPadded<T, 64>
+            : p.key_dim <= 128 ? RunPadded<T, 128>
+                               : RunPadded<T, 256>)(context, p, spans);
+  };
+  return p.dtype == DType::kBFloat16  ? run(BFloat16{})
+         : p.dtype == DType::kFloat16 ? run(Float16{})
+                                      : run(float{});
+}
+
+}  // namespace seqfuse::gpu::gated_delta

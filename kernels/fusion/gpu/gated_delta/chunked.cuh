@@ -1,0 +1,138 @@
+// Launches the chunked kernels. The backward pass keeps nothing from the forward one: it runs the
+// state kernel in each direction, and then the gradient kernel.
+#pragma once
+
+#include "kernels/fusion/gpu/gated_delta/grads.cuh"
+#include "kernels/fusion/gpu/gated_delta/state.cuh"
+#include "kernels/fusion/gpu/scan/driver.cuh"
+
+namespace seqfuse::gpu::gated_delta {
+
+template <typename T, int kKeys>
+class Launcher {
+ public:
+  Launcher(Context& context, const Problem& problem, const Spans& spans)
+      : context_(context),
+        p_(problem),
+        spans_(spans),
+        slices_(CeilDiv(p_.value_dim, kSlice)),
+        gate_bytes_(p_.per_channel ? kChunk * kKeys * SizeOf(p_.in.g.values.dtype) : 0),
+        shared_limit_(SharedLimit(context.device.index)) {}
+
+  bool Run() {
+    if (!FitsOffsets(p_.seq_len, p_.heads, slices_) || StateStages(1) < 1 ||
+        (p_.backward && GradStages() < 1))
+      return false;
+    const auto align = [&](TokenView& view, int64_t heads, int64_t channels) {
+      view = WithVectors(context_, view, p_.batch_size, p_.seq_len, heads, channels);
+    };
+    align(p_.in.q, p_.key_heads, p_.key_dim);
+    align(p_.in.k, p_.key_heads, p_.key_dim);
+    align(p_.in.v, p_.heads, p_.value_dim);
+    if (p_.per_channel) align(p_.in.g, p_.heads, p_.key_dim);
+    if (p_.backward && p_.y) align(p_.y, p_.heads, p_.value_dim);
+    FindScalars(context_, p_, spans_, scalars_);
+    p_.backward ? RunBackward() : RunStates(/*backward=*/false, p_.y, nullptr);
+    return true;
+  }
+
+ private:
+  using Sizes = Shape<T, kKeys>;
+  using Grads = GradBlock<T, kKeys>;
+
+  int StageBytes(int slices) const {
+    return Stage<T, kKeys>::kFixedBytes + gate_bytes_ + Matrix<T>::Bytes(slices * kSlice);
+  }
+
+  int StateStages(int slices) const {
+    return std::min<int>((shared_limit_ - sizeof(BlockMemory<kKeys>)) / StageBytes(slices),
+                         kMostStages);
+  }
+
+  int GradStages() const {
+    return std::min((shared_limit_ - Grads::kFixedBytes - gate_bytes_) / Grads::kStageBytes, 2);
+  }
+
+  void RunStates(bool backward, const TokenView& out, void* checkpoints) const {
+    const auto kernel = StateKernel<T, kKeys>;
+    const int per_block = Sizes::kMostSlices > 1 && slices_ > 1 && StateStages(2) > 0 ? 2 : 1;
+    StateParams params{{},
+                       p_,
+                       scalars_,
+                       {p_.in.q, p_.in.k, p_.in.g, backward ? p_.y : p_.in.v},
+                       out,
+                       checkpoints,
+                       StateStages(per_block),
+                       StageBytes(per_block),
+                       gate_bytes_};
+    for (int i = 0; i < kOperands && RunsHopperCode(kernel); ++i) {
+      if (i == kG && !p_.per_channel) continue;
+      const int mapped = params.operands[i] ? i : kK;  // an absent dy is read outside any tensor
+      params.maps[i] = {params.operands[mapped], p_.batch_size, p_.seq_len,
+                        mapped <= kK ? p_.key_heads : p_.heads,
+                        mapped == kValues ? p_.value_dim : p_.key_dim};
+    }
+    const LaunchShape shape{dim3(1), dim3((per_block + 1) * kWarpgroupSize),
+                            sizeof(BlockMemory<kKeys>) + params.stages * params.stage_bytes};
+    Pass pass{Segments::Plan(spans_, p_.heads * CeilDiv(slices_, per_block), kChunk,
+                             ResidentBlocks(context_, kernel, shape), /*least=*/3),
+              int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward};
+    pass.slices_per_block = per_block;
+    LaunchPass<Sizes>(context_, kernel, shape, pass, params,
+                      [&](const Pass& summarised) { LaunchChain<Sizes>(context_, summarised); });
+  }
+
+  void RunBackward() const {
+    const int64_t slots = spans_.Slots(kChunk),
+                  vectors = slots * p_.heads * slices_ * Sizes::kCheckpointVectors;
+    T* w = context_.Workspace<T>(p_.batch_size * p_.seq_len * p_.heads * p_.value_dim);
+    const int64_t a_log_rows = slots * (p_.per_channel ? Sizes::kKeyTiles : 1),
+                  biases = p_.heads * p_.GateDim();
+    const auto parts_of = [&](const TokenView& grad, int64_t count) -> float* {
+      if (!grad) return nullptr;
+      float* parts = context_.Workspace<float>(count);
+      context_.Fill(parts, 0, count * sizeof(float));
+      return parts;
+    };
+    const GradParams params{p_,
+                            spans_,
+                            scalars_,
+                            TokenView::Dense({w, p_.dtype}, p_.seq_len, p_.heads, p_.value_dim),
+                            context_.Workspace<uint4>(vectors),
+                            context_.Workspace<uint4>(vectors),
+                            parts_of(p_.grads.dt_bias, slots * biases),
+                            parts_of(p_.grads.a_log, a_log_rows * p_.heads),
+                            slices_,
+                            GradStages(),
+                            gate_bytes_};
+    RunStates(/*backward=*/false, params.w, params.states);
+    RunStates(/*backward=*/true, p_.grads.v, params.state_grads);
+
+    const auto kernel = GradKernel<T, kKeys>;
+    LaunchShape shape{
+        dim3(1), dim3(Grads::kThreads),
+        size_t(Grads::kFixedBytes + gate_bytes_ + params.stages * Grads::kStageBytes)};
+    shape.grid =
+        GridOf(std::min<int64_t>(slots * p_.key_heads, ResidentBlocks(context_, kernel, shape)));
+    Launch(context_, kernel, shape, params);
+    if (params.bias_parts)
+      SumPartials(context_, params.bias_parts, slots, biases,
+                  SumTargets<1>{{p_.grads.dt_bias.values}});
+    if (params.a_log_parts)
+      SumPartials(context_, params.a_log_parts, a_log_rows, p_.heads,
+                  SumTargets<1>{{p_.grads.a_log.values}});
+  }
+
+  Context& context_;
+  Problem p_;
+  const Spans& spans_;
+  const int slices_, gate_bytes_, shared_limit_;
+  Scalars scalars_;
+};
+
+template <typename T, int kKeys>
+bool RunPadded(Context& context, const Problem& problem, const Spans& spans) {
+  return Launcher<T, kKeys>(context, problem, spans).Run();
+}
+
+}  // namespace seqfuse::gpu::gated_delta

@@ -1,0 +1,288 @@
+// The gradients of 16 key channels over a chunk, which a warp finds with the channels as rows.
+// grads.cuh has the maths.
+//
+// The gradient of log d at a token is the sum over all paths that cross it. That is the sum over
+// the paths from the chunk's start, less those that end at earlier tokens, plus those that start
+// there. Both ends of a path use the same rounded operands, so paths that do not cross cancel to
+// float32's precision. A token's path to itself crosses nothing, and is kept apart.
+#pragma once
+
+#include "kernels/fusion/gpu/gated_delta/grad_block.cuh"
+#include "kernels/fusion/gpu/gated_delta/prepare.cuh"
+
+namespace seqfuse::gpu::gated_delta {
+
+// They come in as S^T dY^T, S^T Z^T, G^T W^T, and S^T G.
+struct StateProducts {
+  WarpAccumulator<4> queries;
+  WarpAccumulator<4> reads,
+      writes;            // of the keys, where they read the state and where they add to it
+  Accumulator crossing;  // its diagonal holds the paths through the whole chunk
+};
+
+template <typename T, int kKeys>
+class KeyGrads {
+ public:
+  // `factor` undoes the state's.
+  __device__ KeyGrads(const GradBlock<T, kKeys>& block, int tile, StateProducts& grads,
+                      float factor)
+      : block_(block),
+        p_(block.p),
+        scalars_(block.vectors.scalars),
+        tile_(tile),
+        grads_(grads),
+        factor_(factor) {}
+
+  // The decays between the tokens are in dM and dL already.
+  __device__ __forceinline__ void RunPerHead() {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int t = grads_.queries.Position(i).y;
+      const float from_start = scalars_.FromStart(t), beta = scalars_.beta[t];
+      grads_.queries[i] *= float(p_.scale) * from_start;
+      grads_.reads[i] *= -beta * from_start;
+      grads_.writes[i] *= beta * scalars_.Between<T>(t, kChunk - 1);
+    }
+    Fragments<T, 4> q = block_.Queries().LoadColumns(tile_), k = block_.Keys().LoadColumns(tile_);
+    const float2 crossing = Diagonal();
+    float start = scalars_.FromStart(kChunk - 1) * (crossing.x + crossing.y);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i)
+      start += q.of[i / 8].Widen()[i % 8] * grads_.queries[i] +
+               k.of[i / 8].Widen()[i % 8] * grads_.reads[i];
+
+    WarpgroupArrive(grads_.queries, grads_.reads, grads_.writes, q, k);
+    Mma<kLower>(grads_.queries, k, block_.ScoreGrads());
+    Mma<kLower>(grads_.reads, k, block_.GramGrads());
+    Mma<kLowerTransposed>(grads_.writes, q, block_.ScoreGrads());
+    Mma<kLowerTransposed>(grads_.writes, k, block_.GramGrads());
+    WarpgroupCommitBatch();
+    start = GroupSum(start);
+    if (LaneIndex() == 0) block_.vectors.starts[tile_] = start;
+    WarpgroupWait(grads_.queries, grads_.reads, grads_.writes, q, k);
+
+    float drops[kValues / 2] = {};  // of the lane's columns
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const Accumulator queries = q.of[part].Widen(), keys = k.of[part].Widen();
+      const Accumulator &reads = grads_.reads.tiles[part], &writes = grads_.writes.tiles[part];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        drops[4 * part + i / 4 * 2 + i % 2] +=
+            queries[i] * grads_.queries.tiles[part][i] + keys[i] * (reads[i] - writes[i]);
+      }
+      Store(part, queries, keys, grads_.queries.tiles[part],
+            Accumulator::From([&](int i) { return reads[i] + writes[i]; }));
+    }
+    SumOverRows(drops);
+    reinterpret_cast<float2*>(block_.vectors.drops[tile_])[LaneIndex()] = {drops[0], drops[1]};
+  }
+
+  __device__ __forceinline__ void RunPerChannel() {
+    const GradTask& task = block_.Task();
+    const GateOfHead gate(p_, task.start.head);
+    float biases[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      biases[row] =
+          Channel(row) < p_.key_dim ? p_.in.dt_bias.Load<float>(task.start, Channel(row)) : 0;
+    const auto for_gates = [&](int part, const auto& visit) {
+      Accumulator x = LoadGates<T, true>(block_.Gates(), block_.HasWideGates(), part, tile_);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) x[i] += biases[i / 2 % 2];
+      gate.ForEach(x, visit);
+    };
+    const auto levels_of = [&](int part, const Accumulator& logs) {
+      return DecayLevels<false>(Accumulator::From([&](int i) {
+        return scalars_.Skips(16 * part + Accumulator::Column(i)) ? 1
+                                                                  : Exp2(float(M_LOG2E) * logs[i]);
+      }));
+    };
+
+    // Phase 1: the paths between the four parts of 16 tokens, and to and from the states.
+    Parts parts;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      Accumulator logs;
+      for_gates(part, [&](int i, const LogDecay<float>& log) { logs[i] = log.value; });
+      DecayLevels<false> levels = levels_of(part, logs);
+#pragma unroll
+      for (int level = 0; level < kLevels; ++level) levels.Next(level);
+      const Accumulator k = Load(block_.Keys(), part);
+      parts.queries[part] = Fragment<T>::Of(Product(Load(block_.Queries(), part), levels.prefix));
+      parts.reads[part] = Fragment<T>::Of(Product(k, levels.prefix));
+      parts.writes[part] = Fragment<T>::Of(Product(k, levels.suffix));
+      parts.decays[part] = {levels.total[0], levels.total[2]};
+    }
+    float2 running = AddPathsBetweenParts(parts);
+
+    // Phase 2: the paths within each part.
+    float2 bias_grads{};
+    float a_log_grad = 0;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      Accumulator logs, slopes, rate_slopes;
+      for_gates(part, [&](int i, const LogDecay<float>& log) {
+        logs[i] = log.value;
+        slopes[i] = log.slope;
+        rate_slopes[i] = log.rate_slope;
+      });
+      const RowScan drops(AddPathsWithin(part, parts, levels_of(part, logs)));
+      const Accumulator grads = Accumulator::From([&](int i) {
+        const bool skips =
+            scalars_.Skips(16 * part + Accumulator::Column(i)) || logs[i] == -INFINITY;
+        const float of_log = factor_ * ((i / 2 % 2 ? running.y : running.x) - drops.before[i]);
+        const float grad = skips ? 0 : of_log * slopes[i];
+        if (!skips) a_log_grad += of_log * rate_slopes[i];
+        (i / 2 % 2 ? bias_grads.y : bias_grads.x) += grad;
+        return grad;
+      });
+      running = {running.x - drops.totals[0], running.y - drops.totals[1]};
+      if (sizeof(T) == 4 || block_.HasWideGates()) {
+        Matrix<float>{block_.Gates()}.Store<true>({grads}, part, tile_);
+      } else {
+        Matrix<T>{block_.Gates()}.template Store<true>(Fragment<T>::Of(grads), part, tile_);
+      }
+    }
+    const GradParams& params = block_.params;
+    const int row = LaneIndex() % 4;
+    bias_grads = {GroupSum(bias_grads.x, 4), GroupSum(bias_grads.y, 4)};
+    a_log_grad = GroupSum(a_log_grad);
+    if (params.bias_parts && row < 2 && Channel(row) < p_.key_dim) {
+      params.bias_parts[(task.slot * p_.heads + task.start.head) * p_.key_dim + Channel(row)] =
+          row ? bias_grads.y : bias_grads.x;
+    }
+    if (params.a_log_parts && LaneIndex() == 0)
+      params.a_log_parts[(task.slot * (kKeys / 16) + tile_) * p_.heads + task.start.head] =
+          a_log_grad;
+  }
+
+ private:
+  static constexpr int kValues = WarpAccumulator<4>::kValues;
+
+  // Q', K' and K" as they would be if each part were the whole chunk, and the parts' decays.
+  struct Parts {
+    Fragment<T> queries[4], reads[4], writes[4];
+    float2 decays[4];
+  };
+
+  __device__ int Channel(int row) const { return 16 * tile_ + Accumulator::Row(2 * row); }
+  __device__ Accumulator Load(Matrix<T> matrix, int part) const {
+    return matrix.template Load<true>(part, tile_).Widen();
+  }
+
+  // Of `crossing`, in the lanes that hold it.
+  __device__ float2 Diagonal() const {
+    const auto at = [&](int i) {
+      return Accumulator::Row(i) == Accumulator::Column(i) ? grads_.crossing[i] : 0;
+    };
+    return {at(0) + at(1), at(6) + at(7)};
+  }
+
+  // Leaves the gradients of the parts' operands, and returns the sums of the paths from the chunk's
+  // start. The decay of a part that a path passes multiplies the sums so far.
+  __device__ __forceinline__ float2 AddPathsBetweenParts(const Parts& parts) {
+    const Matrix<T> scores = block_.ScoreGrads(), grams = block_.GramGrads();
+    float2 start = Diagonal();
+#pragma unroll
+    for (int part = 3; part >= 0; --part) {
+      Accumulator &queries = grads_.queries.tiles[part], &reads = grads_.reads.tiles[part],
+                  &writes = grads_.writes.tiles[part];
+      start = {start.x * parts.decays[part].x, start.y * parts.decays[part].y};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float beta = scalars_.beta[16 * part + Accumulator::Column(i)];
+        queries[i] *= float(p_.scale);
+        reads[i] *= -beta;
+        writes[i] *= beta;
+        (i / 2 % 2 ? start.y : start.x) +=
+            parts.queries[part].Widen()[i] * queries[i] + parts.reads[part].Widen()[i] * reads[i];
+      }
+#pragma unroll
+      for (int earlier = 0; earlier < part; ++earlier) {
+        queries.ScaleRows(parts.decays[earlier]);
+        reads.ScaleRows(parts.decays[earlier]);
+        Mma(queries, parts.writes[earlier], scores.LoadB(part, earlier));
+        Mma(reads, parts.writes[earlier], grams.LoadB(part, earlier));
+      }
+#pragma unroll
+      for (int later = 3; later > part; --later) {
+        writes.ScaleRows(parts.decays[later]);
+        Mma(writes, parts.queries[later], scores.template LoadB<true>(later, part));
+        Mma(writes, parts.reads[later], grams.template LoadB<true>(later, part));
+      }
+    }
+    return {GroupSum(start.x, 4), GroupSum(start.y, 4)};
+  }
+
+  // Stores a part's gradients of q and k, and returns what that of log d falls by after each token.
+  __device__ __forceinline__ Accumulator AddPathsWithin(int part, const Parts& parts,
+                                                        DecayLevels<false> levels) const {
+    const Accumulator &queries = grads_.queries.tiles[part], &reads = grads_.reads.tiles[part],
+                      &writes = grads_.writes.tiles[part];
+    Accumulator drops = Accumulator::From([&](int i) {
+      return parts.queries[part].Widen()[i] * queries[i] + parts.reads[part].Widen()[i] * reads[i] -
+             parts.writes[part].Widen()[i] * writes[i];
+    });
+    const Accumulator q = Load(block_.Queries(), part), k = Load(block_.Keys(), part);
+    const Matrix<T> scores = block_.ScoreGrads(), grams = block_.GramGrads();
+    const Fragment<T> blocks[] = {scores.LoadB(part, part), grams.LoadB(part, part),
+                                  scores.template LoadB<true>(part, part),
+                                  grams.template LoadB<true>(part, part)};
+    Accumulator q_grads, k_grads;
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      const Accumulator factors = levels.Next(level);
+      const Fragment<T> scaled_q = Fragment<T>::Of(Product(q, factors)),
+                        scaled_k = Fragment<T>::Of(Product(k, factors));
+      const auto block = [&](int which) {
+        return blocks[which].Where([&](int i) { return IsAtLevel(level, i); });
+      };
+      Accumulator of_q, of_k;  // at a level a key only reads, or only writes
+      Mma(of_q, scaled_k, block(0));
+      Mma(of_k, scaled_k, block(1));
+      Mma(of_k, scaled_q, block(2));
+      Mma(of_k, scaled_k, block(3));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        q_grads[i] += factors[i] * of_q[i];
+        k_grads[i] += factors[i] * of_k[i];
+        if (levels.IsLater(level, i)) {
+          drops[i] =
+              fmaf(scaled_q.Widen()[i], of_q[i], fmaf(scaled_k.Widen()[i], of_k[i], drops[i]));
+        } else {
+          drops[i] -= scaled_k.Widen()[i] * of_k[i];
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      q_grads[i] += levels.prefix[i] * queries[i];
+      k_grads[i] = fmaf(levels.prefix[i], reads[i], fmaf(levels.suffix[i], writes[i], k_grads[i]));
+    }
+    Store(part, q, k, q_grads, k_grads);
+    return drops;
+  }
+
+  // It adds each token's path to itself.
+  __device__ __forceinline__ void Store(int part, const Accumulator& q, const Accumulator& k,
+                                        Accumulator q_grads, Accumulator k_grads) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float own = block_.vectors.own_scores[16 * part + Accumulator::Column(i)];
+      q_grads[i] += own * k[i];
+      k_grads[i] += own * q[i];
+    }
+    block_.Queries().template Store<true>(Fragment<T>::Of(q_grads), part, tile_);
+    block_.Keys().template Store<true>(Fragment<T>::Of(k_grads), part, tile_);
+  }
+
+  const GradBlock<T, kKeys>& block_;
+  const Problem& p_;
+  const ChunkScalars& scalars_;
+  const int tile_;
+  StateProducts& grads_;
+  const float factor_;
+};
+
+}  // namespace seqfuse::gpu::gated_delta
