@@ -41,6 +41,7 @@ if(SEQFUSE_WITH_CUDA)
   enable_language(CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/*.cu)
   target_sources(seqfuse PRIVATE ${cuda_sources})
+  target_include_directories(seqfuse SYSTEM PRIVATE ${SEQFUSE_CUTE_INCLUDE})
   set_source_files_properties(kernels/no_gpu.cc PROPERTIES HEADER_FILE_ONLY ON)
   set_target_properties(
     seqfuse PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden

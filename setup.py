@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -42,6 +43,11 @@ def check_version(nvcc: str) -> None:
         )
 
 
+def cute_headers() -> str:
+    cutlass = importlib.metadata.distribution("nvidia-cutlass")
+    return str(cutlass.locate_file("cutlass_library/source/include"))
+
+
 def cmake_options() -> dict[str, str]:
     import pybind11
 
@@ -64,7 +70,7 @@ def cmake_options() -> dict[str, str]:
         "pybind11_DIR": pybind11.get_cmake_dir(),
         "SEQFUSE_WITH_CUDA": "ON" if nvcc else "OFF",
         "SEQFUSE_CUDA_ARCHITECTURES": ";".join(re.findall(r"[^\s,;]+", architectures)),
-        **({"CMAKE_CUDA_COMPILER": nvcc} if nvcc else {}),
+        **({"CMAKE_CUDA_COMPILER": nvcc, "SEQFUSE_CUTE_INCLUDE": cute_headers()} if nvcc else {}),
     }
 
 

@@ -204,9 +204,10 @@ __device__ __forceinline__ void SumOverRows(float (&values)[kCount]) {
     const bool upper = LaneIndex() & distance;
     if (count == 0) values[0] += __shfl_xor_sync(~0u, values[0], distance);
 #pragma unroll
-    for (int i = 0; i < count; ++i) {
-      const float given = upper ? values[i] : values[i + count];
-      values[i] = (upper ? values[i + count] : values[i]) + __shfl_xor_sync(~0u, given, distance);
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= count) continue;
+      const float low = values[i], high = values[i + count];
+      values[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, distance);
     }
   }
 }

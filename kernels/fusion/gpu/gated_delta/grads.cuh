@@ -12,29 +12,32 @@
 
 namespace seqfuse::gpu::gated_delta {
 
-template <typename T, int kKeys>
+template <typename T, int kKeys, bool kPerChannel>
 class GradMainloop {
  public:
   __device__ explicit GradMainloop(const GradParams& params)
       : block_(params), params_(params), p_(params.problem) {}
 
   __device__ __forceinline__ void Run() {
-    for (GradTask task = block_.FirstFrom(blockIdx.x), next; task.tokens; task = next) {
+    block_.FindNextTask(/*is_first=*/true);
+    __syncthreads();
+    while (block_.StartNextTask()) {
       // Phase 1: load, and normalise q and k.
-      block_.Start(task);
+      const GradTask& task = block_.Task();
+      const auto queries = block_.LoadRows(kQIn), keys = block_.LoadRows(kKIn);
       block_.LoadValues(0);
       block_.LoadGatesAndScalars();
-      block_.LoadQueriesAndKeys();
-      next = block_.After(task);
-      block_.PrefetchTokens(next);
+      block_.FindNextTask(/*is_first=*/false);
+      block_.Normalise(kQIn, queries);
+      block_.Normalise(kKIn, keys);
       const float factor = std::is_same_v<T, Float16>
                                ? 1 / params_.scalars.StateFactor(p_, task.sequence, task.start.head)
                                : 1;
 
 #pragma unroll 1
-      for (int tile = WarpIndex(); tile < kKeyTiles; tile += kWarps) {
+      for (int tile = WarpIndex();; tile += kWarps) {
         // Phase 2: the sums over the value channels.
-        const bool is_last = tile + kWarps >= kKeyTiles;
+        const bool is_last = kKeyTiles == kWarps || tile >= kKeyTiles - kWarps;
         StateProducts products;
         WarpAccumulator<4> grams[kGrams];
         SumOverValues(tile, is_last, products, grams);
@@ -42,25 +45,31 @@ class GradMainloop {
 #pragma unroll
         for (int i = 0; i < kGrams; ++i) StoreGramGrads(i + WarpIndex() / 4, grams[i]);
         FenceProxyAsync();
-        if (is_last) block_.PrefetchCheckpoints(next);
+        if (is_last) block_.PrefetchCheckpoints();
 
         // Phase 3: the sums over the tokens.
         __syncthreads();
         KeyGrads<T, kKeys> grads(block_, tile, products, factor);
-        p_.per_channel ? grads.RunPerChannel() : grads.RunPerHead();
+        kPerChannel ? grads.RunPerChannel() : grads.RunPerHead();
+        if (is_last) break;
         __syncthreads();
-        if (!is_last) block_.LoadValues(0);
+        block_.LoadValues(0);
       }
 
       // Phase 4: store.
-      if (p_.per_channel) block_.StoreGateGrads();
-      if (WarpIndex() == 0 && !p_.per_channel) StoreHeadGateGrads(factor);
+      const auto raw_queries = block_.LoadRows(kQIn, p_.normalises),
+                 query_sums = block_.LoadRows(kQGrad, !task.is_first);
+      const auto raw_keys = block_.LoadRows(kKIn, p_.normalises),
+                 key_sums = block_.LoadRows(kKGrad, !task.is_first);
+      __syncthreads();
+      if (kPerChannel) block_.StoreGateGrads();
+      if (WarpIndex() == 0 && !kPerChannel) StoreHeadGateGrads(factor);
       if (const int t = threadIdx.x - kChunk; t >= 0 && t < task.tokens) {
         p_.grads.beta.Store(CoordOf(t), 0,
                             factor * block_.vectors.beta_grads[t] * block_.vectors.slopes.beta[t]);
       }
-      block_.StoreKeyGrads(p_.in.q, p_.grads.q, block_.Queries(), factor);
-      block_.StoreKeyGrads(p_.in.k, p_.grads.k, block_.Keys(), factor);
+      block_.StoreKeyGrads(kQIn, raw_queries, query_sums, factor);
+      block_.StoreKeyGrads(kKIn, raw_keys, key_sums, factor);
       __syncthreads();
     }
   }
@@ -87,6 +96,7 @@ class GradMainloop {
       FenceProxyAsync();
       __syncthreads();
       if (has_next && params_.stages == 2) block_.LoadValues(slice + 1);
+      if (stores && !has_next) block_.PrefetchTokens();
       auto states = Fragments<T, 4>::From([&](int i) { return next_states.of[i].Transposed(); });
       auto grads = Fragments<T, 4>::From([&](int i) { return next_grads.of[i].Transposed(); });
       if (has_next) {
@@ -95,16 +105,15 @@ class GradMainloop {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) Mma(products.crossing, states.of[i], grads.of[i]);
-      const Matrix<T> w = block_.ValuesOf(slice, Block::kW);
+      const Matrix<T> w = block_.ValuesOf(slice, kW);
       WarpgroupArrive(products.queries, products.reads, products.writes, grams[0],
                       grams[kGrams - 1], states, grads);
-      Mma<kPlain>(products.queries, states, block_.ValuesOf(slice, Block::kYGrad));
-      Mma<kPlain>(products.reads, states, block_.ValuesOf(slice, Block::kZ));
+      Mma<kPlain>(products.queries, states, block_.ValuesOf(slice, kYGrad));
+      Mma<kPlain>(products.reads, states, block_.ValuesOf(slice, kZ));
       Mma<kPlain>(products.writes, grads, w);
 #pragma unroll
       for (int i = 0; i < kGrams; ++i)
-        LowerMma<kSlice>(
-            grams[i], block_.ValuesOf(slice, i + WarpIndex() / 4 ? Block::kZ : Block::kYGrad), w);
+        LowerMma<kSlice>(grams[i], block_.ValuesOf(slice, i + WarpIndex() / 4 ? kZ : kYGrad), w);
       WarpgroupCommitBatch();
       if (stores) block_.StoreValueGrads(slice);
       WarpgroupWait(products.queries, products.reads, products.writes, grams[0], grams[kGrams - 1]);
@@ -129,7 +138,7 @@ class GradMainloop {
         grads = sums.tiles[column];
         grads.ScaleColumns(scalars.beta + 16 * column);
         grads.ScaleRows({factor(0), factor(2)});
-        if (!p_.per_channel) {
+        if (!kPerChannel) {
 #pragma unroll
           for (int i = 0; i < 8; ++i)
             grads[i] *= scalars.Between<T>(16 * column + Accumulator::Column(i), token(i));
@@ -183,10 +192,10 @@ class GradMainloop {
   const Problem& p_;
 };
 
-template <typename T, int kKeys>
+template <typename T, int kKeys, bool kPerChannel>
 __global__ void __launch_bounds__(GradBlock<T, kKeys>::kThreads, 1)
     GradKernel(const __grid_constant__ GradParams params) {
-  GradMainloop<T, kKeys>(params).Run();
+  GradMainloop<T, kKeys, kPerChannel>(params).Run();
 }
 
 }  // namespace seqfuse::gpu::gated_delta

@@ -6,6 +6,10 @@
 // there. Both ends of a path use the same rounded operands, so paths that do not cross cancel to
 // float32's precision. A token's path to itself crosses nothing, and is kept apart.
 #pragma once
+#ifndef VROLL
+#define VROLL 1
+#endif
+constexpr int ROLL = VROLL;
 
 #include "kernels/fusion/gpu/gated_delta/grad_block.cuh"
 #include "kernels/fusion/gpu/gated_delta/prepare.cuh"
@@ -114,12 +118,13 @@ class KeyGrads {
       parts.writes[part] = Fragment<T>::Of(Product(k, levels.suffix));
       parts.decays[part] = {levels.total[0], levels.total[2]};
     }
-    float2 running = AddPathsBetweenParts(parts);
+    WarpAccumulator<4> drops;  // what the gradient of log d falls by after each token
+    float2 running = AddPathsBetweenParts(parts, drops);
 
-    // Phase 2: the paths within each part.
+    // Phase 2: the paths within each part. The loop stays short, by moving each part to the front.
     float2 bias_grads{};
     float a_log_grad = 0;
-#pragma unroll
+#pragma unroll ROLL
     for (int part = 0; part < 4; ++part) {
       Accumulator logs, slopes, rate_slopes;
       for_gates(part, [&](int i, const LogDecay<float>& log) {
@@ -127,17 +132,22 @@ class KeyGrads {
         slopes[i] = log.slope;
         rate_slopes[i] = log.rate_slope;
       });
-      const RowScan drops(AddPathsWithin(part, parts, levels_of(part, logs)));
+      const RowScan scan(AddPathsWithin(part, drops.tiles[0], levels_of(part, logs)));
+#pragma unroll
+      for (auto* each : {&drops, &grads_.queries, &grads_.reads, &grads_.writes}) {
+#pragma unroll
+        for (int i = 0; i < 3; ++i) each->tiles[i] = each->tiles[i + 1];
+      }
       const Accumulator grads = Accumulator::From([&](int i) {
         const bool skips =
             scalars_.Skips(16 * part + Accumulator::Column(i)) || logs[i] == -INFINITY;
-        const float of_log = factor_ * ((i / 2 % 2 ? running.y : running.x) - drops.before[i]);
+        const float of_log = factor_ * ((i / 2 % 2 ? running.y : running.x) - scan.before[i]);
         const float grad = skips ? 0 : of_log * slopes[i];
         if (!skips) a_log_grad += of_log * rate_slopes[i];
         (i / 2 % 2 ? bias_grads.y : bias_grads.x) += grad;
         return grad;
       });
-      running = {running.x - drops.totals[0], running.y - drops.totals[1]};
+      running = {running.x - scan.totals[0], running.y - scan.totals[1]};
       if (sizeof(T) == 4 || block_.HasWideGates()) {
         Matrix<float>{block_.Gates()}.Store<true>({grads}, part, tile_);
       } else {
@@ -181,7 +191,8 @@ class KeyGrads {
 
   // Leaves the gradients of the parts' operands, and returns the sums of the paths from the chunk's
   // start. The decay of a part that a path passes multiplies the sums so far.
-  __device__ __forceinline__ float2 AddPathsBetweenParts(const Parts& parts) {
+  __device__ __forceinline__ float2 AddPathsBetweenParts(const Parts& parts,
+                                                         WarpAccumulator<4>& drops) {
     const Matrix<T> scores = block_.ScoreGrads(), grams = block_.GramGrads();
     float2 start = Diagonal();
 #pragma unroll
@@ -211,19 +222,19 @@ class KeyGrads {
         Mma(writes, parts.queries[later], scores.template LoadB<true>(later, part));
         Mma(writes, parts.reads[later], grams.template LoadB<true>(later, part));
       }
+      drops.tiles[part] = Accumulator::From([&](int i) {
+        return parts.queries[part].Widen()[i] * queries[i] +
+               parts.reads[part].Widen()[i] * reads[i] - parts.writes[part].Widen()[i] * writes[i];
+      });
     }
     return {GroupSum(start.x, 4), GroupSum(start.y, 4)};
   }
 
-  // Stores a part's gradients of q and k, and returns what that of log d falls by after each token.
-  __device__ __forceinline__ Accumulator AddPathsWithin(int part, const Parts& parts,
+  // Stores a part's gradients of q and k, and completes its drops.
+  __device__ __forceinline__ Accumulator AddPathsWithin(int part, Accumulator drops,
                                                         DecayLevels<false> levels) const {
-    const Accumulator &queries = grads_.queries.tiles[part], &reads = grads_.reads.tiles[part],
-                      &writes = grads_.writes.tiles[part];
-    Accumulator drops = Accumulator::From([&](int i) {
-      return parts.queries[part].Widen()[i] * queries[i] + parts.reads[part].Widen()[i] * reads[i] -
-             parts.writes[part].Widen()[i] * writes[i];
-    });
+    const Accumulator &queries = grads_.queries.tiles[0], &reads = grads_.reads.tiles[0],
+                      &writes = grads_.writes.tiles[0];
     const Accumulator q = Load(block_.Queries(), part), k = Load(block_.Keys(), part);
     const Matrix<T> scores = block_.ScoreGrads(), grams = block_.GramGrads();
     const Fragment<T> blocks[] = {scores.LoadB(part, part), grams.LoadB(part, part),

@@ -14,6 +14,10 @@
 //
 // A warp has 16 tokens. A value that is not finite is kept from reaching earlier ones.
 #pragma once
+#ifndef VUNR
+#define VUNR 1
+#endif
+constexpr int UNR=VUNR;
 
 #include "kernels/fusion/gpu/gated_delta/pipeline.cuh"
 #include "kernels/fusion/gpu/scan/decay_levels.cuh"
@@ -233,7 +237,7 @@ class Preparer {
       for (int half = 0; half < 2; ++half)
         Mma(sums[half], stack(k, half, q, half), stack(k, half, q, half));
     };
-#pragma unroll 1
+#pragma unroll UNR
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       Accumulator q = stage_.Queries().Load(Warp(), tile).Widen(),
                   k = stage_.Keys().Load(Warp(), tile).Widen();

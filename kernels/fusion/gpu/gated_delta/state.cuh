@@ -5,6 +5,9 @@
 // and all that follows from it, is a left operand in registers. The warps never wait for each
 // other's results. The block's last warpgroup prepares the chunks.
 #pragma once
+#ifndef VREG
+#define VREG 192
+#endif
 
 #include "kernels/fusion/gpu/gated_delta/prepare.cuh"
 
@@ -65,7 +68,6 @@ class StateMainloop {
       pipeline_.Loaded(at.stage).Wait(at.phase);
       pipeline_.Prepared(at.stage).Wait(at.phase);
       body(pipeline_.ChunkAt(at.step));
-      FenceProxyAsync();
       pipeline_.Freed(at.stage).Arrive();
       if (pipeline_.Loads() && at.step + stages < pipeline_.chunks) {
         pipeline_.Freed(at.stage).Wait(at.phase);
@@ -174,7 +176,7 @@ class StateMainloop {
     WarpgroupWait(state_);
   }
 
-  // Multiplies the state by `keys`, and for any `y` by the queries. Meanwhile it saves the
+  // Multiplies the state by `keys`, and for any `y` by the queries. It also saves the
   // checkpoint, and applies the chunk's decay.
   template <bool kSaves>
   __device__ __forceinline__ void ReadState(int chunk, Tokens& product, Matrix<T> keys, Tokens* y) {
@@ -190,11 +192,6 @@ class StateMainloop {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) checkpoint[(first + i) * kWarpgroupSize] = rounded.of[i];
       }
-      if (y) WarpgroupFenceOperand(*y);
-      WarpgroupArrive(product, rounded);
-      Mma<kPlain>(product, rounded, keys.From(16 * first));
-      if (y) Mma<kPlain>(*y, rounded, stage_.Queries().From(16 * first));
-      WarpgroupCommitBatch();
 #pragma unroll
       for (int tile = first; tile < first + kAtOnce; ++tile) {
         Accumulator& values = state_.tiles[tile];
@@ -208,6 +205,11 @@ class StateMainloop {
           values.ScaleColumns(vectors.decays + 16 * tile);
         }
       }
+      if (y) WarpgroupFenceOperand(*y);
+      WarpgroupArrive(product, rounded);
+      Mma<kPlain>(product, rounded, keys.From(16 * first));
+      if (y) Mma<kPlain>(*y, rounded, stage_.Queries().From(16 * first));
+      WarpgroupCommitBatch();
       WarpgroupWait(product);
       if (y) WarpgroupFenceOperand(*y);
     }
@@ -237,6 +239,7 @@ class StateMainloop {
     constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
     if (pipeline_.pass.summarising) return;
     Values().StoreColumns(out, Warp());
+    FenceProxyAsync();  // for the load that overwrites them
     SyncWarpgroup();
     const Copy copy(pipeline_.shared.out, chunk, pipeline_.length);
 #pragma unroll
@@ -254,7 +257,7 @@ template <typename T, int kKeys>
 __global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgroupSize, 1)
     StateKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
   constexpr bool kSharesRegisters = Shape<T, kKeys>::kMostSlices == 2;
-  constexpr int kStateRegisters = kKeys == 64 ? 168 : 192,
+  constexpr int kStateRegisters = kKeys == 64 ? 168 : VREG,
                 kPreparerRegisters = 3 * 168 - 2 * kStateRegisters;
   const Pipeline<T, kKeys> pipeline(pass, params);
   if (pipeline.active_slices <= 0) return;
