@@ -15,8 +15,8 @@ Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 class Arrays:
     """A host fills in what is abstract, and overrides what its framework names differently."""
 
-    # It has these as NumPy does, with positional arguments: broadcast_to, cos, exp, floor, matmul,
-    # reshape, sin, sqrt, stack, sum, tanh, where and zeros_like.
+    # It has these as NumPy does, with positional arguments: broadcast_to, cos, cumsum, exp, expm1,
+    # floor, log1p, matmul, reshape, sin, sqrt, stack, sum, tanh, where and zeros_like.
     ops: Any
 
     def dtype(self, x: Tensor, /) -> str:

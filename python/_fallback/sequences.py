@@ -1,4 +1,4 @@
-"""Runs a recurrence token by token: over a batch, over packed sequences, or on a pool of states."""
+"""Runs a recurrence by tokens or chunks: over a batch, over packed sequences, or on a pool."""
 
 from __future__ import annotations
 
@@ -81,6 +81,51 @@ def scan(
         tuple([call.nan_unless(packing.valid, x) for x in xs]) for xs in (state, outputs)
     )
     return state, outputs
+
+
+def scan_chunks(
+    call: Call, step: Step, state: Tensors, tokens: Tensors, cu_seqlens: Tensor, size: int
+) -> tuple[Tensors, Tensors]:
+    """As `scan`, for a step that takes and returns `[batch_size, chunk, ...]`.
+
+    A chunk has at most `size` tokens, all of one sequence. It is filled up with zeros, which must
+    leave the state alone.
+    """
+    xp = call.xp
+    batch_size, seq_len = xp.shape(tokens[0])[:2]
+    count = 1 if cu_seqlens is None else rows_of(call, tokens[0], cu_seqlens)
+    size = min(size, seq_len) if isinstance(seq_len, int) else size
+    if size <= 1 or not isinstance(count, int) or count == 0:
+        state, outputs = scan(call, step, state, tuple([x[:, :, None] for x in tokens]), cu_seqlens)
+        return state, tuple([y[:, :, 0] for y in outputs])
+    chunks = (seq_len + size - 1) // size + count - 1  # enough for any bounds
+
+    def run(padded: list[Tensor], bounds: Tensor) -> tuple[Tensors, list[Tensor]]:
+        split = [call.reshape(x, batch_size, chunks, size, *xp.shape(x)[2:]) for x in padded]
+        final, outputs = scan(call, step, state, tuple(split), bounds)
+        return final, [
+            call.reshape(y, batch_size, chunks * size, *xp.shape(y)[3:]) for y in outputs
+        ]
+
+    if cu_seqlens is None:
+        blanks = [call.zeros(batch_size, size, *xp.shape(x)[2:]) for x in tokens]
+        padded = [xp.concat(list(pair), 1) for pair in zip(tokens, blanks, strict=True)]
+        final, results = run([x[:, : chunks * size] for x in padded], None)
+        return final, tuple([y[:, :seq_len] for y in results])
+
+    packing = Packing(call, cu_seqlens, seq_len)
+    lengths = packing.bounds[1:] - packing.bounds[:-1]
+    counts = (lengths + size - 1) // size
+    starts = xp.cast(xp.ops.cumsum(counts, 0), "int32") - counts
+    bounds = xp.concat([starts, call.arange(chunks + 1)[-1:]], 0)
+    slots = Packing(call, bounds * size, chunks * size)
+    filled = slots.positions < xp.take(lengths, slots.sequences)
+    sources = call.indices(xp.take(packing.bounds, slots.sequences) + slots.positions, filled)
+    final, results = run([call.where(filled, xp.take(x[0], sources))[None] for x in tokens], bounds)
+    places = xp.take(starts, packing.sequences) * size + packing.positions
+    return tuple([call.nan_unless(packing.valid, s) for s in final]), tuple(
+        [call.nan_unless(packing.valid, xp.take(y[0], places)[None]) for y in results]
+    )
 
 
 def _masked(call: Call, step: Step) -> Step:

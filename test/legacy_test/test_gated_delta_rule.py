@@ -5,9 +5,10 @@ from dataclasses import replace
 import gated_delta_cases
 import numpy as np
 import pytest
-from gated_delta_cases import FUSED, make_case
-from op_test import GPU_DTYPES, OpTest
+from gated_delta_cases import FUSED, TOKENS, make_case
+from op_test import DTYPES, GPU_DTYPES, TOLERANCES, OpTest, assert_close
 from reference import gated_delta
+from runners import kernels_in_paddle_and_torch, kernels_only
 
 OP = "gated_delta_rule"
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
@@ -47,6 +48,13 @@ class TestGatedDeltaRule(OpTest):
 TEST = TestGatedDeltaRule()
 
 
+def run(runner, case, dtype, seeds=()):
+    """The outputs, and with `seeds` the gradients too."""
+    inputs = TEST.rounded(case, dtype)
+    wrt = [name for name in inputs if name not in ("mask", "cu_seqlens") and len(seeds)]
+    return runner.run(lambda **x: TEST.call(runner.F, **x, **case.attrs), inputs, wrt, seeds)
+
+
 @each_rule
 @pytest.mark.runners(hosts=["torch"])
 @pytest.mark.thorough(mode="fallback")
@@ -62,3 +70,244 @@ def test_the_rounding_of_a_decay_near_one_does_not_compound(eager, per_channel):
 def test_every_decay_is_right(eager, log_decay, per_channel, dtype):
     case = make_case((1, 70, 1, 2, 64, 64), per_channel, log_decay=log_decay)
     TEST.check(eager, dtype, case)
+
+
+@each_rule
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # such gradients underflow in float16
+def test_a_steep_decay_keeps_its_small_gradients(eager, per_channel, dtype):
+    TEST.check(eager, dtype, make_case((1, 70, 1, 2, 64, 64), per_channel, log_decay=-30))
+
+
+@each_dtype
+@each_rule
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_the_gate_of_a_fresh_model(eager, lower_bound, per_channel, dtype):
+    """Its rates reach 16, and its log decays -20."""
+    case = make_case((1, 70, 2, 4, 64, 64), per_channel, lower_bound=lower_bound, **FUSED)
+    case.inputs["A_log"] = np.log([0.05, 1, 4, 16])
+    case.inputs["dt_bias"][:] = 1
+    case.dtypes = dict.fromkeys(["g", "A_log", "dt_bias"], "state")
+    TEST.check(eager, dtype, case)
+
+
+@each_rule
+def test_a_large_state_beside_float16_tokens(eager, per_channel):
+    """The state is beyond float16's range, and y is not."""
+    case = make_case((1, 70, 1, 2, 64, 64), per_channel, log_decay=-0.01)
+    case.inputs["initial_state"] *= 1e5
+    case.inputs["q"] *= 1e-3
+    case.dtypes = dict.fromkeys(["g", "beta"], "state")
+    # q's own gradient is as large as the state.
+    TEST.check(eager, "float16", replace(case, unused=(1,), wrt=slice(1, None)))
+
+
+@each_dtype
+@each_rule
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(64, 72), (128, 56), (256, 136)])
+@pytest.mark.parametrize("chunks", ["", "1", "3"])
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["gpu"])
+def test_segments(eager, chunks, key_dim, value_dim, per_channel, dtype, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
+    case = make_case(
+        (1, 600, 2, 4, key_dim, value_dim),
+        per_channel,
+        mask=np.arange(600)[None] % 11,
+        cu_seqlens=[0, 20, 20, 481, 600],
+        use_qk_l2norm_in_kernel=True,
+    )
+    case.inputs["g"] /= 50  # so that a state lasts for several segments
+    case.inputs["g"][0, [5, 70, 71, 250], 0] = np.reshape(
+        [-50, -np.inf, -20, -1e30], (4, *[1] * per_channel)
+    )
+    case.dtypes = {"g": "state"}
+    TEST.check(eager, dtype, case)
+
+
+@each_dtype
+@each_rule
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 4099, 1, 2, 64, 64),
+        (1, 2000, 1, 2, 128, 128),
+        (1, 1000, 1, 1, 200, 256),
+        (1, 1500, 2, 2, 64, 264),
+        (2, 20, 1, 2, 600, 9),
+    ],
+    ids=str,
+)
+def test_long_sequences_and_large_heads(eager, shape, per_channel, dtype):
+    case = make_case(shape, per_channel)
+    case.inputs["g"] /= 50
+    TEST.check(eager, dtype, case)
+
+
+@pytest.mark.runners(modes=["eager"], devices=["gpu"])
+def test_a_forced_kernel_that_does_not_fit_raises(eager, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    with pytest.raises(eager.kernel_error(ValueError), match="asks for the chunked kernel"):
+        run(eager, make_case((1, 20, 1, 1, 600, 9)), "bfloat16")
+
+
+@pytest.mark.parametrize("state_v_first", [False, True])
+def test_the_order_of_a_states_axes(eager, state_v_first):
+    zeros, q = np.zeros((1, 1, 1, 2), "float32"), np.array([[[[1, 0]]]], "float32")
+    state = np.array([[[[0, 1], [2, 0]]]], "float32")
+    y, _ = eager.call(
+        OP, q, zeros, zeros, zeros, q[..., 1], 1.0, state, state_v_first=state_v_first
+    )
+    assert y.ravel().tolist() == ([0, 2] if state_v_first else [0, 1])
+
+
+@each_rule
+@pytest.mark.runners(devices=["cpu"])
+def test_it_is_a_case_of_the_generalized_delta_rule(eager, per_channel):
+    case = make_case((2, 40, 3, 3, 16, 24), per_channel, scale=0.3, state_v_first=True)
+    q, k, v, g, beta, state = case.inputs.values()
+    g, written = g if per_channel else g[..., None] + 0 * k, beta[..., None] * k
+    tokens = q, g, written, v, -k * np.exp(g), written
+    expected = eager.call("generalized_delta_rule", *tokens, state, decay="log", scale=0.3)
+    for actual, wanted in zip(run(eager, case, "float64")[0], expected, strict=True):
+        assert_close(actual, wanted, TOLERANCES["float64"])
+
+
+@each_dtype
+@each_rule
+@pytest.mark.parametrize("name", TOKENS)
+@pytest.mark.parametrize("value", [-0.25, np.nan, np.inf])
+def test_no_output_depends_on_a_later_token(eager, name, value, per_channel, dtype):
+    case = make_case((1, 30, 1, 1, 64, 64), per_channel, use_qk_l2norm_in_kernel=True)
+    (before, _), _ = run(eager, case, dtype)
+    case.inputs[name][:, 21:] = value
+    (after, _), _ = run(eager, case, dtype)
+    # A value that is not finite may send its chunk to a branch that rounds differently.
+    assert_close(after[:, :21], before[:, :21], 0 if np.isfinite(value) else TOLERANCES[dtype])
+    assert np.isfinite(value) or not np.isfinite(after[:, 21:]).any()
+
+
+@each_dtype
+@each_rule
+def test_a_packed_batch_equals_its_sequences_alone(eager, per_channel, dtype):
+    bounds = [0, 5, 5, 77, 94, 100]
+    case = make_case((1, 100, 1, 2, 64, 64), per_channel, cu_seqlens=bounds)
+    seeds = [case.inputs["v"].astype(DTYPES[dtype]), case.inputs["initial_state"].astype("float32")]
+    case.inputs["k"][:, 94:] = np.nan  # which must stay in its own sequence
+    (y, state), grads = run(eager, case, dtype, seeds)
+    tolerance = TOLERANCES[dtype] if eager.mode == "fallback" else 0  # whose chunks differ
+    for row in (0, 2, 3):
+        steps, rows = np.s_[:, bounds[row] : bounds[row + 1]], np.s_[row : row + 1]
+        part = dict.fromkeys(TOKENS, steps) | {"initial_state": rows}
+        alone = replace(case, inputs={name: case.inputs[name][at] for name, at in part.items()})
+        outputs, own_grads = run(eager, alone, dtype, [seeds[0][steps], seeds[1][rows]])
+        assert_close(y[steps], outputs[0], tolerance)
+        assert_close(state[rows], outputs[1], tolerance)
+        for name, at in part.items():
+            assert_close(grads[name][at], own_grads[name], tolerance, name)
+    np.testing.assert_array_equal(state[1], seeds[1][1])
+
+
+@each_dtype
+@pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, 4, 3], [0, -(2**40), 3]])
+def test_bad_bounds_raise_or_give_nan(eager, bounds, dtype, monkeypatch):
+    case = make_case((1, 3, 1, 2, 64, 64), cu_seqlens=bounds, **FUSED)
+    if eager.device == "gpu":
+        outputs, grads = run(eager, case, dtype, [case.inputs["v"].astype(DTYPES[dtype])])
+        assert all(np.isnan(x).all() for x in (*outputs, *grads.values()))
+        monkeypatch.setenv("SEQFUSE_CHECK", "1")
+    with pytest.raises(ValueError, match=f"{OP}: cu_seqlens must"):
+        run(eager, case, dtype)
+
+
+@kernels_only
+def test_the_arguments_that_are_ignored(eager):
+    inputs = TEST.rounded(make_case((1, 3, 1, 1, 8, 8), cu_seqlens=[0, 1, 3]), "float32")
+    tuning = {"chunk_size": 32, "safe_gate": True, "disable_recompute": True}
+    tuning |= dict.fromkeys(["cu_seqlens_cpu", "chunk_indices"], inputs["cu_seqlens"])
+    unused_gate = {"A_log": np.ones(1), "dt_bias": np.ones(1), "lower_bound": -5.0}
+    plain, full = (
+        eager.call(OP, **inputs, **extra, output_final_state=True)
+        for extra in ({}, tuning | unused_gate)
+    )
+    for actual, expected in zip(full, plain, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def zeros(*shape, dtype="float32"):
+    return np.zeros(shape, dtype)
+
+
+GATE = {"use_gate_in_kernel": True}
+
+
+@pytest.mark.runners(modes=["eager", "static"])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"k": zeros(2, 3, 4, 5)}, ValueError, r"k must be .* num_key_heads = 2 \(from q\)"),
+        ({"v": zeros(2, 3, 6)}, ValueError, r"v must be \[batch_size, seq_len, num_heads, value_d"),
+        ({"g": zeros(2, 3, 4, 6)}, ValueError, r"g must be .* key_dim = 5 \(from q\)"),
+        ({"beta": zeros(2, 3, 2)}, ValueError, r"beta must be .* num_heads = 4 \(from v\)"),
+        (
+            dict.fromkeys("qk", zeros(2, 3, 3, 5)),
+            ValueError,
+            "v must have a positive multiple of num_key_heads = 3 as num_heads, but has 4",
+        ),
+        ({"v": zeros(2, 3, 4, 6, dtype="float16")}, TypeError, "v must be float32 like q"),
+        ({"g": zeros(2, 3, 4, dtype="float16")}, TypeError, "g must be float32 like q"),
+        ({"beta": None}, TypeError, "beta must be a .* (tensor|array), but is None"),
+        ({"initial_state": zeros(2, 4, 6, 5)}, ValueError, "initial_state must be .* key_dim = 5"),
+        ({"state_v_first": True}, ValueError, "initial_state must be .* value_dim = 6"),
+        (
+            {"initial_state": zeros(2, 4, 5, 6, dtype="float64")},
+            TypeError,
+            "initial_state must be float32",
+        ),
+        ({"mask": zeros(2, 3, 1)}, ValueError, r"mask must be \[batch_size, seq_len\], but"),
+        ({"cu_seqlens": zeros(3)}, TypeError, "cu_seqlens must be int32 or int64"),
+        ({**GATE, "A_log": zeros(4, 1)}, ValueError, r"A_log must be \[num_heads\], but"),
+        ({**GATE, "A_log": zeros(4, dtype="int32")}, TypeError, "A_log must be float16, bfloat16"),
+        ({**GATE, "dt_bias": zeros(4, 5)}, ValueError, r"dt_bias must be \[num_heads\], but"),
+        (
+            {**GATE, "g": zeros(2, 3, 4, 5), "dt_bias": zeros(4)},
+            ValueError,
+            r"dt_bias must be .* num_heads \* key_dim = 20",
+        ),
+        ({**GATE, "lower_bound": 5}, ValueError, "lower_bound must be negative and finite"),
+        ({"allow_neg_eigval": True}, ValueError, "allow_neg_eigval needs use_beta_sigmoid_in_k"),
+        ({"scale": np.nan}, ValueError, "scale must be finite"),
+        ({"scale": "1"}, TypeError, "scale must be a number"),
+    ],
+)
+def test_bad_arguments(runner, change, error, message):
+    with pytest.raises(error, match=f"{OP}: {message}"):
+        runner.call(OP, **{**TEST.rounded(make_case((2, 3, 2, 4, 5, 6)), "float32"), **change})
+
+
+def test_one_initial_state_does_not_serve_several_sequences(eager):
+    case = make_case((2, 3, 1, 1, 4, 4))
+    case.inputs["initial_state"] = case.inputs["initial_state"][:1]
+    with pytest.raises(ValueError, match=f"{OP}: initial_state must be .* batch_size = 2"):
+        run(eager, case, "float32")
+
+
+@pytest.mark.runners(devices=["gpu"])
+def test_the_gpus_limits_are_named(eager):
+    with pytest.raises(
+        eager.kernel_error(TypeError), match="q must be float32, float16 or bfloat16 on the GPU"
+    ):
+        run(eager, make_case((1, 2, 1, 1, 4, 4)), "float64")
+    with pytest.raises(ValueError, match="q must have key_dim <= 2048 on the GPU, but has 2049"):
+        run(eager, make_case((1, 2, 1, 1, 2049, 4)), "float32")
+
+
+@kernels_in_paddle_and_torch
+def test_there_is_no_second_derivative(eager):
+    inputs = TEST.rounded(make_case((1, 3, 1, 1, 4, 4)), "float32")
+    tensors = eager.tensors(inputs, ["k"])
+    y, _ = eager.F.gated_delta_rule(**tensors)
+    seed = eager.tensor(inputs["v"], requires_grad=True)
+    grads = eager.gradients([y], [tensors["k"]], [seed], create_graph=True)
+    with pytest.raises((RuntimeError, ValueError), match="has no second derivative"):
+        eager.gradients(list(grads), [tensors["k"]], [eager.tensor(inputs["k"])])
