@@ -8,6 +8,8 @@ namespace seqfuse::gpu::gated_delta {
 
 using namespace seqfuse::gated_delta;
 
+inline constexpr int kLargestKeyDim = 2048;
+
 // One token with aligned heads. It returns false if it declines.
 bool RunStep(const Context& context, const Problem& problem);
 

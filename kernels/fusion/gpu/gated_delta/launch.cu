@@ -1,0 +1,32 @@
+// Picks the gated delta rule's path on the GPU.
+#include "kernels/funcs/core/options.h"
+#include "kernels/fusion/gpu/gated_delta/launch.h"
+
+namespace seqfuse::gpu::gated_delta {
+namespace {
+
+void Run(Context& context, Problem problem) {
+  if (problem.dtype == DType::kFloat64) {
+    throw TypeError("q must be float32, float16 or bfloat16 on the GPU, but is float64");
+  }
+  if (problem.key_dim > kLargestKeyDim) {
+    throw ValueError("q must have key_dim <= ", kLargestKeyDim, " on the GPU, but has ",
+                     problem.key_dim);
+  }
+  const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
+  // Without tokens there are still states to hand on, and parameters' gradients to clear.
+  if (problem.batch_size > 0 && problem.seq_len > 0) {
+    if (RunStep(context, problem)) return;
+    if (!problem.pool.indices && RunChunked(context, problem, spans)) return;
+    RefuseIfTestForces("chunked");
+    problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
+  }
+  RunRecurrent(context, problem, spans);
+}
+
+}  // namespace
+}  // namespace seqfuse::gpu::gated_delta
+
+namespace seqfuse::gpu {
+SEQFUSE_DEFINE_GATED_DELTA_KERNELS(gated_delta::Run)
+}  // namespace seqfuse::gpu
