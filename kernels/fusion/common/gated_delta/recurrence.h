@@ -42,7 +42,11 @@ SEQFUSE_HOST_DEVICE Beta<Acc> BetaAt(const Problem& p, const Coord& coord) {
 // What multiplies a q or a k with this sum of squares.
 template <typename Acc>
 SEQFUSE_HOST_DEVICE Acc NormFactor(const Problem& p, Acc squares) {
+#ifdef __CUDA_ARCH__
+  return p.normalises ? rsqrtf(squares + Acc(kNormEpsilon)) : 1;
+#else
   return p.normalises ? 1 / std::sqrt(squares + Acc(kNormEpsilon)) : 1;
+#endif
 }
 
 // The gradients of what the recurrence reads, for each token and value head: of the normalised q

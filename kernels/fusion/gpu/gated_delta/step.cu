@@ -44,23 +44,53 @@ struct Tile {
   }
 };
 
-// A float32 or half element. Loading it does not branch on the type, so several can be in flight.
+// A float32 or half element, or 0 if the type is unknown.
 struct Element {
-  uint16_t low = 0, high = 0;
-  DType dtype = DType::kFloat32;
-
-  __device__ static Element Load(const TokenView& view, const Coord& coord, int channel) {
-    if (!view) return {};
-    const int wide = view.values.dtype == DType::kFloat32;
-    const uint16_t* from = static_cast<const uint16_t*>(view.values.data) +
-                           (view.Offset(coord) + channel * view.channel_stride) * (1 + wide);
-    return {from[0], from[wide], view.values.dtype};
-  }
+  uint16_t low, high;
+  DType dtype;
 
   __device__ float Widen() const {
-    if (dtype == DType::kFloat16) return BitCast<Float16>(high);
-    return BitCast<float>(uint32_t{high} << 16 | (dtype == DType::kFloat32 ? low : 0));
+    const uint32_t bits = uint32_t{high} << 16 | (dtype == DType::kFloat32 ? low : 0);
+    const float half = BitCast<Float16>(high);
+    return dtype == DType::kUnknown ? 0 : dtype == DType::kFloat16 ? half : BitCast<float>(bits);
   }
+};
+
+// A TokenView in 16-bit words. Its loads do not branch, so that all can be in flight together.
+struct Source {
+  const uint16_t* data;
+  int batch_stride, head_stride, channel_stride, wide;
+  DType dtype;
+
+  static bool Fits(const TokenView& view) {
+    const int64_t strides[] = {view.batch_stride, view.head_stride, view.channel_stride};
+    return (!view || view.values.dtype != DType::kFloat64) &&
+           std::all_of(strides, strides + 3, [](int64_t x) { return std::abs(x) < (1 << 30); });
+  }
+
+  // An absent view reads a word of `other`.
+  static Source Of(const TokenView& view, const TokenView& other) {
+    if (!view)
+      return {static_cast<const uint16_t*>(other.values.data), 0, 0, 0, 0, DType::kUnknown};
+    const int words = SizeOf(view.values.dtype) / 2;
+    return {static_cast<const uint16_t*>(view.values.data),
+            int(view.batch_stride) * words,
+            int(view.head_stride) * words,
+            int(view.channel_stride) * words,
+            words - 1,
+            view.values.dtype};
+  }
+
+  __device__ Element Load(int batch, int head, int channel) const {
+    const uint16_t* from = data + (int64_t{batch} * batch_stride + int64_t{head} * head_stride +
+                                   int64_t{channel} * channel_stride);
+    return {from[0], from[wide], dtype};
+  }
+};
+
+struct Sources {
+  Source q, k, v, g, beta, a_log, dt_bias;
+  int heads_per_key;
 };
 
 // The token in shared memory. q and k are not normalised, and are 0 past key_dim.
@@ -71,17 +101,16 @@ struct alignas(16) Operands {
   float qq[kKeys / kWarpSize], kk[kKeys / kWarpSize], qk[kKeys / kWarpSize];  // by warp
   float beta;
 
-  __device__ void Load(const Problem& p, const Coord& coord, int first_value) {
+  __device__ void Load(const Problem& p, const Sources& in, int batch, int head, int first_value) {
     const int own = threadIdx.x;
     if (own >= kKeys && own >= kValues) return;
     const int key = min(own, int(p.key_dim) - 1);
     const int value = min(first_value + own % kValues, int(p.value_dim) - 1);
-    const Coord keys = p.OfKeys(coord);
-    const Element q_in = Element::Load(p.in.q, keys, key), k_in = Element::Load(p.in.k, keys, key);
-    const Element v_in = Element::Load(p.in.v, coord, value), g = Element::Load(p.in.g, coord, key);
-    const Element bias = Element::Load(p.in.dt_bias, coord, key);
-    const Element a_log = Element::Load(p.in.a_log, coord, 0);
-    const Element beta_in = Element::Load(p.in.beta, coord, 0);
+    const int key_head = uint32_t(head) / uint32_t(in.heads_per_key);
+    const Element q_in = in.q.Load(batch, key_head, key), k_in = in.k.Load(batch, key_head, key);
+    const Element v_in = in.v.Load(batch, head, value), beta_in = in.beta.Load(batch, head, 0);
+    const Element g = in.g.Load(batch, head, key), bias = in.dt_bias.Load(0, head, key);
+    const Element a_log = in.a_log.Load(0, head, 0);
 
     if (own < kValues) v[own] = v_in.Widen();
     if (own == 0) beta = Beta<float>(p.beta_reach, beta_in.Widen()).value;
@@ -148,7 +177,7 @@ __device__ void SumOverKeys(float* recalled, float* read) {
 // The grid is [tiles, heads, batch_size].
 template <int kKeys, bool kKeysInner>
 __global__ void __launch_bounds__(kThreads, (Tile<kKeys, kKeysInner>::kBlocksPerSm))
-    StepKernel(const __grid_constant__ Problem p) {
+    StepKernel(const __grid_constant__ Problem p, const __grid_constant__ Sources sources) {
   using Layout = Tile<kKeys, kKeysInner>;
   using Vector = AlignedVector<float, kWidth>;
   const Coord coord{blockIdx.z, 0, blockIdx.y};
@@ -156,20 +185,23 @@ __global__ void __launch_bounds__(kThreads, (Tile<kKeys, kKeysInner>::kBlocksPer
   const int first_value = blockIdx.x * Layout::kValues;
   const int keys = p.key_dim, values = int(p.value_dim) - first_value;
   const int pitch = kKeysInner ? p.key_dim : p.value_dim;
-  const auto offset = [&](int i) { return Layout::Outer(i) * pitch + Layout::Inner(i); };
+  const int start = Layout::Outer(0) * pitch + Layout::Inner(0);
+  const auto offset = [&](int i) {
+    return (Layout::Outer(i) - Layout::Outer(0)) * pitch + Layout::Inner(i) - Layout::Inner(0);
+  };
   const auto exists = [&](int i) {
     return sequence >= 0 && Layout::Key(i, 0) < keys && Layout::Value(Layout::Sum(i, 0)) < values;
   };
 
   // Load.
-  const float* from = &p.initial.At<float>(sequence, coord.head, first_value, 0);
+  const float* from = &p.initial.At<float>(sequence, coord.head, first_value, 0) + start;
   Vector loaded[kVectors] = {};
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
     if (exists(i)) loaded[i] = Vector::Load(from + offset(i));
   }
   __shared__ Operands<kKeys, Layout::kValues> token;
-  token.Load(p, coord, first_value);
+  token.Load(p, sources, blockIdx.z, blockIdx.y, first_value);
   sequence = p.pool.IfUnique(sequence, coord.batch, gridDim.z);
   __syncthreads();
 
@@ -193,7 +225,8 @@ __global__ void __launch_bounds__(kThreads, (Tile<kKeys, kKeysInner>::kBlocksPer
   for (int s = 0; s < Layout::kSums; ++s) {
     u[s] = k_factor * token.beta * (token.v[Layout::Value(s)] - k_factor * recalled[s]);
   }
-  float* to = &p.last.At<float>(sequence, coord.head, first_value, 0);
+  float* to = &p.last.At<float>(sequence, coord.head, first_value, 0) + start;
+  asm volatile("" : "+l"(to));  // or it would be worked out again for each vector
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
 #pragma unroll
@@ -221,8 +254,11 @@ __global__ void __launch_bounds__(kThreads, (Tile<kKeys, kKeysInner>::kBlocksPer
 template <int kKeys>
 void LaunchStep(const Context& context, const Problem& p, bool keys_inner) {
   const dim3 grid(CeilDiv(p.value_dim, kTileSize / kKeys), p.heads, p.batch_size);
+  const auto of = [&](const TokenView& view) { return Source::Of(view, p.in.q); };
+  const Sources sources{of(p.in.q),    of(p.in.k),     of(p.in.v),       of(p.in.g),
+                        of(p.in.beta), of(p.in.a_log), of(p.in.dt_bias), p.HeadsPerKey()};
   Launch(context, keys_inner ? StepKernel<kKeys, true> : StepKernel<kKeys, false>,
-         {grid, dim3(kThreads)}, p);
+         {grid, dim3(kThreads)}, p, sources);
 }
 
 // Whether each head is dense, in whole vectors along the view's columns.
@@ -237,8 +273,9 @@ bool RunStep(const Context& context, const Problem& p) {
   if (p.key_dim > 256 || p.value_dim > (1 << 20) || std::max(p.heads, p.batch_size) > 65535) {
     return false;
   }
-  for (const TokenView& parameter : {p.in.a_log, p.in.dt_bias}) {
-    if (parameter && parameter.values.dtype == DType::kFloat64) return false;
+  for (const TokenView& view :
+       {p.in.q, p.in.k, p.in.v, p.in.g, p.in.beta, p.in.a_log, p.in.dt_bias}) {
+    if (!Source::Fits(view)) return false;
   }
   const bool keys_inner = IsTiled(p.initial, p.key_dim) && IsTiled(p.last, p.key_dim);
   const bool values_inner =
