@@ -53,6 +53,14 @@ def delta_rule(t, function=F.generalized_delta_rule, **options):
     return [y], [state]
 
 
+def gated_delta(t, function=F.gated_delta_rule, **options):
+    fused = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True, "A_log": normal(2)}
+    if function is F.gated_delta_rule:
+        options |= {"initial_state": t["s"], "output_final_state": True}
+    y, state = function(t["q"], t["k"], t["v"], t["w"], t["beta"], **fused, **options)
+    return [y], [state]
+
+
 def lstm(t, **options):
     weights = normal(12, 8), normal(12, 3), normal(12), None
     y, h, c, cells = F.fused_lstm(t["x"], *weights, t["h"], t["c"], return_cells=True, **options)
@@ -77,6 +85,7 @@ CASES = {
     "gru": gru,
     "gru_reverse": lambda t: gru(t, reverse=True),
     "delta_rule": delta_rule,
+    "gated_delta": gated_delta,
     "mamba3": lambda t: mamba3(t, initial_state=mamba3_state(t), output_final_state=True),
     "mamba3_stateless": lambda t: (mamba3(t)[0], []),
     "rope": lambda t: (F.fused_rope(t["q"], t["k"], style="half", offset=3), []),
@@ -94,7 +103,7 @@ CASES = {
     "trapezoid": lambda t: (F.fused_trapezoid_weights(t["trap"], t["dt"]), []),
     "trapezoid_backward": lambda t: (F.bwd_dtrap_ddt(t["trap"], t["dt"], t["adt"], t["adt"]), []),
 }
-TOKENS = {"x": (8,), "angles": (2, 2), **dict.fromkeys("qrwkvabz", (2, 4))}
+TOKENS = {"x": (8,), "angles": (2, 2), **dict.fromkeys("qrwkvabz", (2, 4)), "beta": (2,)}
 TIME_LAST = ("adt", "dt", "trap")
 STATES = {"h": (3,), "c": (3,), "previous": (8,), "s": (2, 4, 4), "theta": (2, 2)}
 STATES |= {"k_prev": (2, 4), "v_prev": (2, 4)}
@@ -283,13 +292,16 @@ def test_the_callers_own_positions_stay():
 
 
 @pytest.mark.parametrize("pool", [False, True], ids=["states", "pool"])
-@pytest.mark.parametrize("family", ["delta_rule", "mamba3"])
+@pytest.mark.parametrize("family", ["delta_rule", "gated_delta", "mamba3"])
 def test_a_padded_step_keeps_its_state(family, pool):
     mask, options = MASK[:, :1], {"state_indices": np.arange(5)} if pool else {}
     tensors = masked(batch(mask), mask)
     if family == "mamba3":
         expected = CASES[family](tensors)
         actual = mamba3(tensors, F.fused_mamba3_step, state=mamba3_state(tensors), **options)
+    elif family == "gated_delta":
+        expected = gated_delta(tensors)
+        actual = gated_delta(tensors, F.gated_delta_rule_step, state=tensors["s"], **options)
     else:
         expected = delta_rule(tensors)
         actual = delta_rule(tensors, F.generalized_delta_rule_step, **options)

@@ -208,6 +208,13 @@ def test_a_scans_flops_are_counted():
     assert counter.get_total_flops() == 3 * (2 * 5 * 3) * 4 * (2 * 8 * 8)
 
 
+def test_the_gated_delta_rules_flops_count_each_value_head():
+    keys, v = torch.zeros(2, 5, 1, 8), torch.zeros(2, 5, 3, 4, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        F.gated_delta_rule(keys, keys, v, v[..., 0], v[..., 0])[0].sum().backward()
+    assert counter.get_total_flops() == 3 * (2 * 5 * 3) * 3 * (2 * 8 * 4)
+
+
 def test_a_returned_state_can_be_changed_in_place():
     layer, x = nn.Mamba3(32, 16, headdim=16), torch.randn(2, 5, 32, requires_grad=True)
     grads = []

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import delta_rule_cases
+import gated_delta_cases
 import mamba3_cases
 import numpy as np
 import rnn_cases
@@ -49,6 +50,22 @@ def _mamba3(op, seq_len, groups, angle_heads, **attrs):
         inputs,
         _at(0, "q k v adt dt trap angles z theta s k_prev v_prev"),
         _at(2, tokens) | _at(1, "adt dt trap theta s k_prev v_prev") | _at(0, "q_bias k_bias d"),
+    )
+
+
+def _gated_delta(op, case, axis):
+    """`axis` is that of the tokens' heads."""
+    state = "state" if "state" in case.inputs else "initial_state"
+    tokens = "v g beta" + " q k" * (case.inputs["q"].shape[axis] > 1)
+    return Sharded(
+        _op(op, **case.attrs, **gated_delta_cases.FUSED),
+        {
+            **case.inputs,
+            **_normal("A_log", 4),
+            **_normal("dt_bias", np.prod(case.inputs["g"].shape[axis:])),
+        },
+        _at(0, f"q k v g beta {state}" + " mask" * ("mask" in case.inputs)),
+        _at(axis, tokens) | _at(1, state) | _at(0, "A_log dt_bias"),
     )
 
 
@@ -142,4 +159,16 @@ CASES = {
     "mamba3": _mamba3("fused_mamba3_scan", 6, 1, 1, output_final_state=True),
     "mamba3_groups": _mamba3("fused_mamba3_scan", 6, 2, 4),
     "mamba3_step": _mamba3("fused_mamba3_step", 1, 1, 4),
+    "gated_delta": _gated_delta(
+        "gated_delta_rule", gated_delta_cases.make_case((2, 5, 2, 4, 6, 3), mask=_IDS[:2] > 2), 2
+    ),
+    "gated_delta_per_channel": _gated_delta(
+        "gated_delta_rule", gated_delta_cases.make_case((2, 5, 1, 4, 6, 3), True), 2
+    ),
+    "gated_delta_step": _gated_delta(
+        "gated_delta_rule_step", gated_delta_cases.step_case((2, 2, 4, 6, 3)), 1
+    ),
+    "gated_delta_step_per_channel": _gated_delta(
+        "gated_delta_rule_step", gated_delta_cases.step_case((2, 4, 4, 6, 3), True, True), 2
+    ),
 }

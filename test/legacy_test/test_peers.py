@@ -1,17 +1,21 @@
-"""RWKV-7 and Mamba-3 against outside implementations, which also checks the references."""
+"""The scans against outside implementations, which also checks the references."""
 
 import importlib.util
+import inspect
 import os
+from functools import partial
 from unittest import mock
 
 import delta_rule_cases
+import gated_delta_cases
 import mamba3_cases
 import numpy as np
 import pytest
 import runners
 from op_test import DTYPES, TOLERANCES, assert_close, widened
-from reference import mamba3, rwkv7
+from reference import gated_delta, mamba3, rwkv7
 from test_fused_mamba3_scan import TEST as SCAN
+from test_gated_delta_rule import TEST as GATED
 from test_generalized_delta_rule import TEST as RULE
 
 from benchmark import mamba_peer
@@ -161,3 +165,71 @@ def test_mamba_ssms_module(eager, options, mamba_ssm):
         u = torch.randn(2, 256, 256, device="cuda")
         # Its kernels work in bfloat16 whatever they are given.
         assert_close(*eager.arrays([ours(u)[0], theirs(u)]), 2 * TOLERANCES["bfloat16"])
+
+
+@pytest.mark.parametrize(
+    ("model", "function"),
+    [
+        ("qwen3_5", "torch_chunk_gated_delta_rule"),
+        ("qwen3_5", "torch_recurrent_gated_delta_rule"),
+        ("kimi_linear", "chunk_kimi_delta_attention"),
+        ("kimi_linear", "recurrent_kimi_delta_attention"),
+    ],
+)
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["cpu"])
+def test_the_gated_delta_rules_of_transformers(eager, model, function):
+    module = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
+    theirs = inspect.unwrap(getattr(module, function))  # which would hand the call to a kernel
+    per_channel = model == "kimi_linear"
+    shape = (2, 80, 4 if per_channel else 2, 4, 16, 24)
+    case = gated_delta_cases.make_case(shape, per_channel, use_qk_l2norm_in_kernel=True)
+    inputs = GATED.rounded(case, "float32")
+    seeds = [inputs["v"], inputs["initial_state"]]
+    expected, backward = gated_delta.gated_delta_rule(**widened(inputs), **case.attrs)
+    expected = [*expected, *backward(*(seed.astype(float) for seed in seeds)).values()]
+    for rule in (eager.F.gated_delta_rule, theirs):
+
+        def call(initial_state, rule=rule, **tokens):
+            return rule(*tokens.values(), initial_state=initial_state, **case.attrs)
+
+        outputs, grads = eager.run(call, inputs, inputs, seeds)
+        for actual, wanted in zip([*outputs, *grads.values()], expected, strict=True):
+            assert_close(actual, wanted, TOLERANCES["float32"])
+
+
+def gated_delta_case(kind, per_channel):
+    make = partial(gated_delta_cases.make_case, per_channel=per_channel)
+    if kind == "fused":
+        return make((2, 300, 8, 16, 128, 128), **gated_delta_cases.FUSED)
+    if kind == "mixed_decays":
+        return make((2, 300, 2, 4, 128, 128), log_decay=[0, -5, -30])
+    if kind == "64k_tokens":
+        case = make((1, 65536, 1, 1, 64, 64))
+        case.inputs["g"] /= 1000
+        return case
+    # Beta near 2 on nearly equal keys makes the state swing, and hardly shrink.
+    case = make((2, 300, 2, 4, 128, 128), use_qk_l2norm_in_kernel=True)
+    case.inputs["k"] = case.inputs["k"][:, :1] + case.inputs["k"] / 20
+    case.inputs["beta"] = 2 - case.inputs["beta"] / 20
+    case.inputs["g"] /= 100
+    return case
+
+
+@on_the_gpu
+@pytest.mark.parametrize("per_channel", [False, True], ids=["per_head", "per_channel"])
+@pytest.mark.parametrize(
+    ("kind", "slack"),
+    [("fused", 5e-2), ("mixed_decays", 5e-2), ("64k_tokens", 5e-2), ("reflections", 1)],
+)
+def test_flash_linear_attentions_gated_delta_rules(eager, kind, slack, per_channel, untuned):
+    name = "kda" if per_channel else "gated_delta_rule"
+    theirs = getattr(pytest.importorskip(f"fla.ops.{name}"), f"chunk_{name}")
+    case = gated_delta_case(kind, per_channel)
+    case.dtypes = dict.fromkeys(["g", "beta", "A_log", "dt_bias"], "float32")
+    rules = eager.F.gated_delta_rule, theirs, gated_delta.gated_delta_rule
+    compare(
+        eager,
+        *(partial(rule, **case.attrs) for rule in rules),
+        GATED.rounded(case, "bfloat16"),
+        slack,
+    )

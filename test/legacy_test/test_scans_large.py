@@ -1,7 +1,10 @@
-"""RWKV-7's and Mamba-3's kernels on tensors of more than 2^31 elements, and on long grids."""
+"""The scans' kernels on tensors of more than 2^31 elements, and on long grids."""
+
+from functools import partial
 
 import pytest
 import runners
+from gated_delta_cases import FUSED
 
 torch = runners.require_host("torch")
 pytestmark = [pytest.mark.slow, pytest.mark.runners(hosts=["torch"], devices=["gpu"])]
@@ -79,3 +82,17 @@ def test_the_steps(eager):
 def test_the_trapezoid_weights(eager):
     x = random(2**31 // (32 * 1001) + 1, 32, 1001)
     check_last_row(lambda x: eager.F.fused_trapezoid_weights(x, x), [x])
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_gated_delta_rule(eager, per_channel):
+    def arguments(x):
+        return x[:, :, :8], x[:, :, 8:], x, x if per_channel else x[..., 0], x[..., 1]
+
+    x = random(BATCH_SIZE, 128, 16, 64)
+    check_last_row(lambda x: eager.F.gated_delta_rule(*arguments(x), **FUSED)[:1], [x])
+    x = x.view(-1, 1, 16, 64)[: 2**31 // (16 * 64 * 64) + 1]
+    state = random(len(x), 16, 64, 64, dtype=torch.float32)
+    for state_v_first in (False, True):
+        step = partial(eager.F.gated_delta_rule_step, state_v_first=state_v_first, **FUSED)
+        check_last_row(lambda x, s, step=step: step(*arguments(x), s), [x, state], False)
