@@ -57,7 +57,8 @@ def gated_delta_rule(
     tensors += [host.upcast(initial_state), mask, cu_seqlens]
     flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
-    return _ops.gated_delta_rule(*[*tensors, output_final_state, *options])
+    arguments: list[Any] = [*tensors, output_final_state, *options]
+    return _ops.gated_delta_rule(*arguments)
 
 
 @wrapper
@@ -84,6 +85,8 @@ def gated_delta_rule_step(
     per_channel = host.is_tensor(g) and host.is_tensor(q) and len(g.shape) == len(q.shape)
     flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
+    tensors += [host.upcast(state)] if state_indices is None else [state, state_indices]
+    arguments: list[Any] = [*tensors, per_channel, *options]
     if state_indices is None:
-        return _ops.gated_delta_rule_step(*[*tensors, host.upcast(state), per_channel, *options])
-    return _ops.gated_delta_rule_pool_step(*[*tensors, state, state_indices, per_channel, *options])
+        return _ops.gated_delta_rule_step(*arguments)
+    return _ops.gated_delta_rule_pool_step(*arguments)

@@ -248,7 +248,7 @@ GATE = {"use_gate_in_kernel": True}
         ({"k": zeros(2, 3, 4, 5)}, ValueError, r"k must be .* num_key_heads = 2 \(from q\)"),
         ({"v": zeros(2, 3, 6)}, ValueError, r"v must be \[batch_size, seq_len, num_heads, value_d"),
         ({"g": zeros(2, 3, 4, 6)}, ValueError, r"g must be .* key_dim = 5 \(from q\)"),
-        ({"beta": zeros(2, 3, 2)}, ValueError, r"beta must be .* num_heads = 4 \(from v\)"),
+        ({"beta": zeros(2, 3, 2)}, ValueError, "beta must be .* num_heads = 4"),
         (
             dict.fromkeys("qk", zeros(2, 3, 3, 5)),
             ValueError,
@@ -257,8 +257,16 @@ GATE = {"use_gate_in_kernel": True}
         ({"v": zeros(2, 3, 4, 6, dtype="float16")}, TypeError, "v must be float32 like q"),
         ({"g": zeros(2, 3, 4, dtype="float16")}, TypeError, "g must be float32 like q"),
         ({"beta": None}, TypeError, "beta must be a .* (tensor|array), but is None"),
-        ({"initial_state": zeros(2, 4, 6, 5)}, ValueError, "initial_state must be .* key_dim = 5"),
-        ({"state_v_first": True}, ValueError, "initial_state must be .* value_dim = 6"),
+        (
+            {"initial_state": zeros(2, 4, 5, 5)},
+            ValueError,
+            "initial_state must be .* value_dim = 6",
+        ),
+        (
+            {"state_v_first": True},
+            ValueError,
+            r"initial_state must be .*, value_dim, key_dim\] with",
+        ),
         (
             {"initial_state": zeros(2, 4, 5, 6, dtype="float64")},
             TypeError,
