@@ -5,10 +5,9 @@
 
 namespace seqfuse::gpu {
 
-// Starts to copy a multiple of 16 bytes from global memory to this block.
+// Starts to copy a multiple of 16 bytes from global memory to this block. `mbarrier` must expect them.
 __device__ __forceinline__ void CpAsyncBulk(uint32_t to, const void* from, int bytes,
                                             Mbarrier mbarrier) {
-  mbarrier.ArriveExpectTx(bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(to),

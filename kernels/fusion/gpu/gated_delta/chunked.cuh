@@ -1,8 +1,9 @@
-// Launches the chunked kernels. The backward pass keeps nothing from the forward one: it runs the
-// state kernel in each direction, and then the gradient kernel.
+// Launches the chunked kernels. The backward pass keeps nothing from the forward one: it prepares
+// the chunks again, runs the state kernel in each direction, and then the gradient kernel.
 #pragma once
 
 #include "kernels/fusion/gpu/gated_delta/grads.cuh"
+#include "kernels/fusion/gpu/gated_delta/prepare.cuh"
 #include "kernels/fusion/gpu/gated_delta/state.cuh"
 #include "kernels/fusion/gpu/scan/driver.cuh"
 
@@ -20,8 +21,8 @@ class Launcher {
         shared_limit_(SharedLimit(context.device.index)) {}
 
   bool Run() {
-    if (!FitsOffsets(p_.seq_len, p_.heads, slices_) || StateStages(1) < 1 ||
-        (p_.backward && GradStages() < 1))
+    if (!FitsOffsets(p_.seq_len, p_.heads, slices_) || PrepareBytes() > shared_limit_ ||
+        StateStages(1) < 1 || (p_.backward && GradStages() < 1))
       return false;
     const auto align = [&](TokenView& view, int64_t heads, int64_t channels) {
       view = WithVectors(context_, view, p_.batch_size, p_.seq_len, heads, channels);
@@ -32,6 +33,7 @@ class Launcher {
     if (p_.per_channel) align(p_.in.g, p_.heads, p_.key_dim);
     if (p_.backward && p_.y) align(p_.y, p_.heads, p_.value_dim);
     FindScalars(context_, p_, spans_, scalars_);
+    Prepare();
     p_.backward ? RunBackward() : RunStates(/*backward=*/false, p_.y, nullptr);
     return true;
   }
@@ -40,12 +42,13 @@ class Launcher {
   using Sizes = Shape<T, kKeys>;
   using Grads = GradBlock<T, kKeys>;
 
-  int StageBytes(int slices) const {
-    return Stage<T, kKeys>::kFixedBytes + gate_bytes_ + Matrix<T>::Bytes(slices * kSlice);
+  int PrepareBytes() const {
+    return sizeof(PrepareMemory<kKeys>) + Matrix<T>::Bytes(2 * kKeys) + gate_bytes_;
   }
+  int StageBytes(int slices) const { return Stage<T, kKeys>::Bytes(p_.per_channel, slices); }
 
   int StateStages(int slices) const {
-    return std::min<int>((shared_limit_ - sizeof(BlockMemory<kKeys>)) / StageBytes(slices),
+    return std::min<int>((shared_limit_ - sizeof(PipelineMemory)) / StageBytes(slices),
                          kMostStages);
   }
 
@@ -53,27 +56,43 @@ class Launcher {
     return std::min((shared_limit_ - Grads::kFixedBytes - gate_bytes_) / Grads::kStageBytes, 2);
   }
 
+  void Prepare() {
+    const int64_t slots = spans_.Slots(kChunk);
+    prepared_.chunks = context_.Workspace<PreparedChunk<T, kKeys>>(slots * p_.heads);
+    if (p_.per_channel)
+      prepared_.operands = context_.Workspace<char>(slots * p_.heads * prepared_.kOperandBytes);
+    Launch(context_,
+           p_.per_channel ? PrepareKernel<T, kKeys, true> : PrepareKernel<T, kKeys, false>,
+           {GridOf(slots * (p_.per_channel ? p_.heads : p_.key_heads)), dim3(kWarpgroupSize),
+            size_t(PrepareBytes())},
+           PrepareParams<T, kKeys>{p_, spans_, scalars_.chunks, prepared_});
+  }
+
   void RunStates(bool backward, const TokenView& out, void* checkpoints) const {
     const auto kernel = StateKernel<T, kKeys>;
-    const int per_block = Sizes::kMostSlices > 1 && slices_ > 1 && StateStages(2) > 0 ? 2 : 1;
-    StateParams params{{},
-                       p_,
-                       scalars_,
-                       {p_.in.q, p_.in.k, p_.in.g, backward ? p_.y : p_.in.v},
-                       out,
-                       checkpoints,
-                       StateStages(per_block),
-                       StageBytes(per_block),
-                       gate_bytes_};
-    for (int i = 0; i < kOperands && RunsHopperCode(kernel); ++i) {
-      if (i == kG && !p_.per_channel) continue;
+    // Two slices in a block share their loads, but one runs sooner.
+    const bool fills_gpu = spans_.count * p_.heads * slices_ >
+                           DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
+    const int per_block =
+        Sizes::kMostSlices > 1 && slices_ > 1 && fills_gpu && StateStages(2) > 0 ? 2 : 1;
+    StateParams<T, kKeys> params{{},
+                                 p_,
+                                 scalars_,
+                                 prepared_,
+                                 {p_.in.q, p_.in.k, backward ? p_.y : p_.in.v},
+                                 out,
+                                 checkpoints,
+                                 StateStages(per_block),
+                                 StageBytes(per_block)};
+    const bool on_hopper = RunsHopperCode(kernel);
+    for (int i = p_.per_channel ? kValues : kQ; on_hopper && i < kOperands; ++i) {
       const int mapped = params.operands[i] ? i : kK;  // an absent dy is read outside any tensor
       params.maps[i] = {params.operands[mapped], p_.batch_size, p_.seq_len,
-                        mapped <= kK ? p_.key_heads : p_.heads,
+                        mapped == kValues ? p_.heads : p_.key_heads,
                         mapped == kValues ? p_.value_dim : p_.key_dim};
     }
     const LaunchShape shape{dim3(1), dim3((per_block + 1) * kWarpgroupSize),
-                            sizeof(BlockMemory<kKeys>) + params.stages * params.stage_bytes};
+                            sizeof(PipelineMemory) + params.stages * params.stage_bytes};
     Pass pass{Segments::Plan(spans_, p_.heads * CeilDiv(slices_, per_block), kChunk,
                              ResidentBlocks(context_, kernel, shape), /*least=*/3),
               int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward};
@@ -86,7 +105,7 @@ class Launcher {
     const int64_t slots = spans_.Slots(kChunk),
                   vectors = slots * p_.heads * slices_ * Sizes::kCheckpointVectors;
     T* w = context_.Workspace<T>(p_.batch_size * p_.seq_len * p_.heads * p_.value_dim);
-    const int64_t a_log_rows = slots * (p_.per_channel ? Sizes::kKeyTiles : 1),
+    const int64_t a_log_rows = slots * (p_.per_channel ? kKeys / 16 : 1),
                   biases = p_.heads * p_.GateDim();
     const auto parts_of = [&](const TokenView& grad, int64_t count) -> float* {
       if (!grad) return nullptr;
@@ -132,6 +151,7 @@ class Launcher {
   const Spans& spans_;
   const int slices_, gate_bytes_, shared_limit_;
   Scalars scalars_;
+  Prepared<T, kKeys> prepared_{};
 };
 
 template <typename T, int kKeys>

@@ -7,7 +7,8 @@
 #define VNOPRE 0
 #endif
 
-#include "kernels/fusion/gpu/gated_delta/pipeline.cuh"
+#include "kernels/fusion/gpu/gated_delta/workspace.cuh"
+#include "kernels/fusion/gpu/scan/token_copy.cuh"
 
 namespace seqfuse::gpu::gated_delta {
 
@@ -118,9 +119,7 @@ class GradBlock {
   // Returns false if there is none.
   __device__ bool StartNextTask() {
     parity_ = !parity_;
-    kept_ = 0;
-#pragma unroll
-    for (int i = 0; i < Copy::kCount; ++i) kept_ |= (~Task().skipped >> Token(i) & 1) << i;
+    kept_ = Copy::KeptOf(Task().skipped);
     return Task().tokens > 0;
   }
 
@@ -140,7 +139,7 @@ class GradBlock {
 
   __device__ __forceinline__ void PrefetchCheckpoints() const {
     if (VNOPRE || NextTask().tokens == 0) return;
-    const int bytes = params.slices * Shape<T, kKeys>::kCheckpointVectors * 16;
+    const int bytes = params.slices * Matrix<T>::Bytes(kKeys);
     const int64_t first = ChunkHead(NextTask()) * bytes;
 #pragma unroll 1
     for (int at = 128 * threadIdx.x; at < bytes; at += 128 * kThreads) {

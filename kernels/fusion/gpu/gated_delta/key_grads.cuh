@@ -12,7 +12,7 @@
 constexpr int ROLL = VROLL;
 
 #include "kernels/fusion/gpu/gated_delta/grad_block.cuh"
-#include "kernels/fusion/gpu/gated_delta/prepare.cuh"
+#include "kernels/fusion/gpu/scan/decay_levels.cuh"
 
 namespace seqfuse::gpu::gated_delta {
 

@@ -1,84 +1,64 @@
-// The state kernel's shared memory, and the loads that fill it.
-//
-// A chunk passes through one of a ring of stages: it is loaded, one warpgroup prepares it, and the
-// others take their slices of the state through it. An mbarrier marks the end of each of these.
+// The state kernel's ring of stages in shared memory, and the producer warpgroup that fills it.
 #pragma once
 
-#include "kernels/funcs/ptx/named_barrier.cuh"
 #include "kernels/funcs/tile/tensor_map.cuh"
-#include "kernels/fusion/gpu/gated_delta/scalars.cuh"
+#include "kernels/fusion/gpu/gated_delta/workspace.cuh"
 #include "kernels/fusion/gpu/scan/affine_summary.cuh"
 #include "kernels/fusion/gpu/scan/token_copy.cuh"
 
 namespace seqfuse::gpu::gated_delta {
 
-inline constexpr int kSlice = 64;  // the rows of the state that a warpgroup holds
 inline constexpr int kMostStages = 3;
 
 template <typename T, int kKeys>
 struct Shape : AffineShape<kSlice, kKeys> {
-  static constexpr int kChunk = gated_delta::kChunk, kKeyTiles = kKeys / 16;
+  static constexpr int kChunk = gated_delta::kChunk;
   static constexpr int kMostSlices = kKeys == 256 ? 1 : 2;  // in a block, as the registers allow
   static constexpr int kCheckpointVectors = kSlice * kKeys * sizeof(T) / 16;
 };
 
-// A checkpoint is a slice of the state before a chunk, or of its gradient after the chunk, as the
-// lanes hold it. They are [slots of chunks, heads, slices, key tiles, warps, lanes].
+enum Operand { kQ, kK, kValues, kOperands };
+
 template <typename T, int kKeys>
-__device__ Fragment<T>* CheckpointOf(void* checkpoints, int64_t chunk_head, int slices, int slice) {
-  return static_cast<Fragment<T>*>(checkpoints) +
-         (chunk_head * slices + slice) * (kKeys / 16) * kWarpgroupSize;
-}
-
-enum Operand { kQ, kK, kG, kValues, kOperands };
-
 struct StateParams {
   TensorMap maps[kOperands];  // on Hopper
   Problem problem;
   Scalars scalars;
-  TokenView operands[kOperands];  // the values are v or dy; an absent one is not loaded
+  Prepared<T, kKeys> prepared;
+  TokenView operands[kOperands];  // the values are v or dy, which may be absent
   TokenView out;                  // y, W or Z
   void* checkpoints;              // null if `out` is y
-  int stages, stage_bytes, gate_bytes;
+  int stages, stage_bytes;
 };
 
-// What a stage holds beside its matrices, in prepare.cuh's terms.
-template <int kKeys>
-struct alignas(1024) StageVectors {
-  ChunkScalars scalars;
-  float key_factors[kChunk], query_factors[kChunk], update_factors[kChunk];
-  float key_norms[kChunk];                  // their reciprocals
-  float decays[kKeys], decay_rests[kKeys];  // of the whole chunk, and what rounding took from those
-};
-
+// Without K", k serves twice. The values of each slice come last.
 template <typename T, int kKeys>
 struct Stage {
-  static constexpr int kKeyBytes = Matrix<T>::Bytes(kKeys), kSquareBytes = Matrix<T>::Bytes(64);
-  static constexpr int kFixedBytes = 2 * kKeyBytes + 2 * kSquareBytes + sizeof(StageVectors<kKeys>);
+  static constexpr int kVectorBytes = CeilDiv(sizeof(ChunkVectors<kKeys>), 1024) * 1024;
 
   char* memory;
-  int gate_bytes;
+  bool per_channel;
 
-  __device__ Matrix<T> Queries() const { return {memory}; }
-  __device__ Matrix<T> Keys() const { return {memory + kKeyBytes}; }
-  __device__ Matrix<T> Inverse() const { return {memory + 2 * kKeyBytes}; }
-  __device__ Matrix<T> Scores() const { return Inverse().From(64); }
-  __device__ StageVectors<kKeys>& Vectors() const {
-    return *reinterpret_cast<StageVectors<kKeys>*>(Inverse().From(128).memory);
+  static constexpr int Bytes(bool per_channel, int slices) {
+    return kVectorBytes +
+           Matrix<T>::Bytes(2 * kChunk + (2 + per_channel) * kKeys + slices * kSlice);
   }
-  __device__ char* Gates() const { return memory + kFixedBytes; }
-  __device__ Matrix<T> UpdateKeys() const { return gate_bytes ? Matrix<T>{Gates()} : Keys(); }
-  __device__ Matrix<T> Values(int slice) const {
-    return {Gates() + gate_bytes + slice * kSquareBytes};
+
+  __device__ ChunkVectors<kKeys>& Vectors() const {
+    return *reinterpret_cast<ChunkVectors<kKeys>*>(memory);
   }
+  __device__ Matrix<T> Solver() const { return {memory + kVectorBytes}; }
+  __device__ Matrix<T> Scores() const { return Solver().From(kChunk); }
+  __device__ Matrix<T> Queries() const { return Scores().From(kChunk); }
+  __device__ Matrix<T> Keys() const { return Queries().From(kKeys); }
+  __device__ Matrix<T> UpdateKeys() const { return Keys().From(per_channel ? kKeys : 0); }
+  __device__ Matrix<T> Values(int slice) const { return UpdateKeys().From(kKeys + slice * kSlice); }
 };
 
-template <int kKeys>
-struct alignas(1024) BlockMemory {
-  float biases[kKeys];
-  float block_decays[4][kKeys], block_logs[4][kKeys];  // of each 16 tokens
+// The stages follow it.
+struct alignas(1024) PipelineMemory {
   TokenIterator iterators[kOperands], out;
-  uint64_t loaded[kMostStages], prepared[kMostStages], freed[kMostStages];
+  uint64_t full[kMostStages], empty[kMostStages];
 };
 
 // A warpgroup's place in the ring.
@@ -100,11 +80,11 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
   using Base::pass, Base::span, Base::head, Base::slice;
   using Copy = TokenCopy<kChunk, kWarpgroupSize, 8>;
 
-  __device__ Pipeline(const Pass& pass, const StateParams& params)
+  __device__ Pipeline(const Pass& pass, const StateParams<T, kKeys>& params)
       : Base(pass),
         params(params),
         p(params.problem),
-        shared(*reinterpret_cast<BlockMemory<kKeys>*>(DynamicShared())),
+        shared(*reinterpret_cast<PipelineMemory*>(DynamicShared())),
         active_slices(this->ActiveSlices()),
         chunks(this->Chunks()),
         first_chunk_head_((pass.segments.spans.FirstSlot(span.sequence, kChunk) +
@@ -115,87 +95,139 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
   // The whole block calls it.
   __device__ void Start() const {
     if (threadIdx.x < kMostStages) {
-      Loaded(threadIdx.x).Init(kHasWgmma ? 1 : kWarpgroupSize);
-      Prepared(threadIdx.x).Init(kWarpgroupSize);
-      Freed(threadIdx.x).Init(active_slices * kWarpgroupSize);
-      FenceProxyAsync();
+      Full(threadIdx.x).Init(kWarpgroupSize);
+      Empty(threadIdx.x).Init(active_slices * kWarpgroupSize);
     }
-    if (const int operand = threadIdx.x; !kHasWgmma && operand < kOperands) {
-      const bool is_values = operand == kValues;
+    if (const int operand = threadIdx.x; operand < kOperands) {
+      const Coord start = this->CoordOf(0);
       shared.iterators[operand] =
-          TokenIterator::Of(params.operands[operand], StartOf(operand, 0),
-                            is_values ? slice * kSlice : 0, is_values ? p.value_dim : p.key_dim);
+          operand == kValues
+              ? TokenIterator::Of(params.operands[operand], start, slice * kSlice, p.value_dim)
+              : TokenIterator::Of(params.operands[operand], p.OfKeys(start), 0, p.key_dim);
     }
     if (threadIdx.x == 0)
       shared.out = TokenIterator::Of(params.out, this->CoordOf(0), slice * kSlice, p.value_dim);
+    for (int index = 0; index < params.stages; ++index) {  // for the blocks above the diagonals
+      uint4* squares = reinterpret_cast<uint4*>(StageAt(index).Solver().memory);
+      for (int i = threadIdx.x; i < Matrix<T>::Bytes(2 * kChunk) / 16; i += blockDim.x)
+        squares[i] = {};
+    }
+    FenceProxyAsync();
     __syncthreads();
   }
 
-  __device__ Mbarrier Loaded(int stage) const { return {SharedAddress(shared.loaded + stage)}; }
-  __device__ Mbarrier Prepared(int stage) const { return {SharedAddress(shared.prepared + stage)}; }
-  __device__ Mbarrier Freed(int stage) const { return {SharedAddress(shared.freed + stage)}; }
+  __device__ Mbarrier Full(int stage) const { return {SharedAddress(shared.full + stage)}; }
+  __device__ Mbarrier Empty(int stage) const { return {SharedAddress(shared.empty + stage)}; }
 
   __device__ Stage<T, kKeys> StageAt(int stage) const {
-    return {reinterpret_cast<char*>(&shared + 1) + stage * params.stage_bytes, params.gate_bytes};
+    return {reinterpret_cast<char*>(&shared + 1) + stage * params.stage_bytes, p.per_channel};
   }
 
   __device__ int ChunkAt(int step) const { return pass.backward ? chunks - 1 - step : step; }
   __device__ int64_t ChunkHead(int chunk) const {
     return first_chunk_head_ + int64_t{chunk} * pass.heads;
   }
+  __device__ bool WritesY() const { return !pass.summarising && !params.checkpoints; }
 
-  // The warpgroup of the last slice loads: one thread with TMA, or else all with cp.async.
-  __device__ bool Loads() const {
-    return threadIdx.x / (kHasWgmma ? 1 : kWarpgroupSize) ==
-           (active_slices - 1) * (kHasWgmma ? kWarpgroupSize : 1);
-  }
-
-  __device__ __forceinline__ void Load(int step, int index) const {
-    const Stage<T, kKeys> stage = StageAt(index);
-    const int chunk = ChunkAt(step);
-    const auto load = [&](int operand, char* to, int bytes, int first, int panel_columns) {
-      if constexpr (kHasWgmma) Loaded(index).ExpectTx(bytes);
-#pragma unroll 1
-      for (int panel = 0; panel < bytes / kPanelBytes; ++panel, to += kPanelBytes) {
-        if constexpr (kHasWgmma) {
-          params.maps[operand].Load(to, StartOf(operand, chunk), first + panel * panel_columns,
-                                    shared.loaded + index);
-        } else {
-          Copy(shared.iterators[operand], chunk, this->length).Load(Copy::Own(Tile<64>{to}), panel);
-        }
+  // The producer's mainloop. On Hopper, TMA loads the large matrices, unless tokens must become
+  // zeros.
+  __device__ __forceinline__ void Produce() const {
+    const int key_head = p.OfKeys(this->CoordOf(0)).head;
+    for (PipelineState at; at.step < chunks; at.Advance(params.stages)) {
+      const int chunk = ChunkAt(at.step);
+      const uint64_t skipped = p.mask.data ? params.scalars.chunks[ChunkHead(chunk)].skipped : 0;
+      const bool uses_tma = kHasWgmma && !skipped && this->TokensIn(chunk) == kChunk;
+      if (at.phase > 0) Empty(at.stage).Wait(at.phase - 1);
+      LoadSmallParts(StageAt(at.stage), params.prepared.chunks[ChunkHead(chunk)]);
+      if (!uses_tma) LoadWithCpAsync(StageAt(at.stage), chunk, Copy::KeptOf(skipped));
+      if constexpr (kHasWgmma) {
+        if (uses_tma && Thread() == 0) LoadWithTma(at.stage, chunk, key_head);
+        CpAsyncWaitAll();
+        FenceProxyAsync();
+        Full(at.stage).Arrive();
+      } else {
+        Full(at.stage).ArriveAfterCpAsync();
       }
-    };
-    constexpr int kColumns = Matrix<T>::kPanelColumns;
-    load(kK, stage.Keys().memory, stage.kKeyBytes, 0, kColumns);
-    if (NeedsQueries()) load(kQ, stage.Queries().memory, stage.kKeyBytes, 0, kColumns);
-    if (p.per_channel) load(kG, stage.Gates(), stage.gate_bytes, 0, HasWideGates() ? 32 : kColumns);
-    // Channels past the last one give the zeros that P's slices, and an absent dy, need.
-    load(kValues, stage.Values(0).memory, active_slices * stage.kSquareBytes,
-         params.operands[kValues] ? slice * kSlice : INT32_MAX / 2, kColumns);
-    ChunkScalars* to = &stage.Vectors().scalars;
-    const ChunkScalars* from = params.scalars.chunks + ChunkHead(chunk);
-    if constexpr (kHasWgmma) {
-      CpAsyncBulk(SharedAddress(to), from, sizeof(ChunkScalars), Loaded(index));
-    } else {
-      static_assert(sizeof(ChunkScalars) / 16 <= kWarpgroupSize);
-      if (const int i = threadIdx.x % kWarpgroupSize; i < sizeof(ChunkScalars) / 16)
-        CpAsync(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<const uint4*>(from) + i, true);
-      Loaded(index).ArriveAfterCpAsync();
     }
   }
 
-  __device__ bool WritesY() const { return !pass.summarising && !params.checkpoints; }
-  __device__ bool NeedsQueries() const { return pass.backward || WritesY(); }
-  __device__ bool HasWideGates() const { return p.in.g.values.dtype == DType::kFloat32; }
-
-  const StateParams& params;
+  const StateParams<T, kKeys>& params;
   const Problem& p;
-  BlockMemory<kKeys>& shared;
+  PipelineMemory& shared;
   const int active_slices, chunks;
 
  private:
-  __device__ Coord StartOf(int operand, int chunk) const {
-    return operand <= kK ? p.OfKeys(this->CoordOf(chunk)) : this->CoordOf(chunk);
+  static constexpr int kKeyBytes = Matrix<T>::Bytes(kKeys), kColumns = Matrix<T>::kPanelColumns;
+
+  __device__ static int Thread() { return threadIdx.x % kWarpgroupSize; }
+  __device__ int FirstOperand() const { return pass.backward || WritesY() ? kQ : kK; }
+  __device__ const char* PreparedOperands(int chunk) const {
+    return params.prepared.operands + ChunkHead(chunk) * params.prepared.kOperandBytes;
+  }
+
+  __device__ static void CopyBytes(char* to, const void* from, int first, int end) {
+#pragma unroll 1
+    for (int at = first + 16 * Thread(); at < end; at += 16 * kWarpgroupSize)
+      CpAsync(to + at, static_cast<const char*>(from) + at, true);
+  }
+
+  __device__ __forceinline__ void LoadSmallParts(const Stage<T, kKeys>& stage,
+                                                 const PreparedChunk<T, kKeys>& from) const {
+    constexpr int kUnused = sizeof(T) == 4 ? 0 : sizeof(from.vectors.decay_rests);
+    CopyBytes(stage.memory, &from.vectors, 0, sizeof(from.vectors) - kUnused);
+#pragma unroll 1
+    for (int i = Thread(); i < LowerTriangle<T>::kVectors; i += kWarpgroupSize) {
+      char* to = LowerTriangle<T>::PlaceIn(stage.Solver(), i);
+      CpAsync(to, reinterpret_cast<const uint4*>(&from.solver) + i, true);
+      if (FirstOperand() == kQ)
+        CpAsync(to + Matrix<T>::Bytes(kChunk), reinterpret_cast<const uint4*>(&from.scores) + i,
+                true);
+    }
+  }
+
+  __device__ __forceinline__ void LoadWithCpAsync(const Stage<T, kKeys>& stage, int chunk,
+                                                  uint32_t kept) const {
+    if (p.per_channel)
+      CopyBytes(stage.Queries().memory, PreparedOperands(chunk), FirstOperand() * kKeyBytes,
+                3 * kKeyBytes);
+#pragma unroll 1
+    for (int operand = p.per_channel ? kValues : FirstOperand(); operand < kOperands; ++operand) {
+      const Copy copy(shared.iterators[operand], chunk, this->length);
+#pragma unroll 1
+      for (int panel = 0; panel < PanelsOf(operand); ++panel)
+        copy.Load(Copy::Own(MatrixOf(stage, operand).Panel(panel)), panel, kept);
+    }
+  }
+
+  __device__ __forceinline__ void LoadWithTma(int index, int chunk, int key_head) const {
+    const Stage<T, kKeys> stage = StageAt(index);
+    if (const int first = FirstOperand() * kKeyBytes; p.per_channel) {
+      Full(index).ExpectTx(3 * kKeyBytes - first);
+      CpAsyncBulk(SharedAddress(stage.Queries().memory + first), PreparedOperands(chunk) + first,
+                  3 * kKeyBytes - first, Full(index));
+    }
+#pragma unroll 1
+    for (int operand = p.per_channel ? kValues : FirstOperand(); operand < kOperands; ++operand) {
+      Coord start = this->CoordOf(chunk);
+      if (operand != kValues) start.head = key_head;
+      // Channels past the last one give the zeros that P's slices, and an absent dy, need.
+      const int first = operand != kValues         ? 0
+                        : params.operands[kValues] ? slice * kSlice
+                                                   : INT32_MAX / 2;
+      Full(index).ExpectTx(PanelsOf(operand) * kPanelBytes);
+#pragma unroll 1
+      for (int panel = 0; panel < PanelsOf(operand); ++panel)
+        params.maps[operand].Load(MatrixOf(stage, operand).Panel(panel).memory, start,
+                                  first + panel * kColumns, shared.full + index);
+    }
+  }
+
+  __device__ int PanelsOf(int operand) const {
+    return (operand == kValues ? active_slices * kSlice : kKeys) / kColumns;
+  }
+
+  __device__ static Matrix<T> MatrixOf(const Stage<T, kKeys>& stage, int operand) {
+    return operand == kValues ? stage.Values(0) : stage.Queries().From(operand * kKeys);
   }
 
   const int64_t first_chunk_head_;

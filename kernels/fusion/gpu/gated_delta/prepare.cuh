@@ -1,72 +1,147 @@
-// The part of a chunk's work that does not depend on the state, which one warpgroup does ahead of
-// the others. With one token in each row, q and k normalised, and D[t, s] the decay after token s
-// through token t,
+// The kernel that does the part of each chunk's work that does not depend on the state. With one
+// token in each row, q and k normalised, and D[t, s] the decay after token s through token t,
 //
-//   L[t, s] = k[t].(D[t, s] k[s]) below the diagonal      M[t, s] = scale q[t].(D[t, s] k[s]) from
-//   it down forward    W = (I + L beta)^-1 (V - K' S^T)           Y = scale Q' S^T + M beta W
+//   L[t, s] = k[t].(D[t, s] k[s]) below the diagonal,  B = (I + L beta)^-1 L = L (I + beta L)^-1
+//   M[t, s] = scale q[t].(D[t, s] k[s]) from the diagonal down
+//
+//   forward    W = (I - B beta) (V - K' S^T),  Y = scale Q' S^T + M beta W
 //              S = S D[last, start] + (beta W)^T K"
-//   backward   Z = (I + beta L)^-T (K" G^T + M^T dY)      dV = beta Z
+//   backward   Z = (I - B^T beta) (K" G^T + M^T dY),  dV = beta Z
 //              G = G D[last, start] + scale dY^T Q' - (beta Z)^T K'
 //
 // where Q' and K' have decayed since the chunk's start, and K" decays until its end. No factor
-// exceeds 1 unless a decay does. A head's decay only scales rows, so then the operands stay as they
-// were loaded, and the factors go to the stage's vectors.
+// exceeds 1 unless a decay does. A head's decay only scales rows, so then q and k themselves are
+// the operands, and the heads that share them share their products.
 //
 // A warp has 16 tokens. A value that is not finite is kept from reaching earlier ones.
 #pragma once
+
+#include "kernels/fusion/gpu/gated_delta/workspace.cuh"
+#include "kernels/fusion/gpu/scan/decay_levels.cuh"
+#include "kernels/fusion/gpu/scan/token_copy.cuh"
 #ifndef VUNR
 #define VUNR 1
 #endif
-constexpr int UNR=VUNR;
-
-#include "kernels/fusion/gpu/gated_delta/pipeline.cuh"
-#include "kernels/fusion/gpu/scan/decay_levels.cuh"
+#ifndef VBLK
+#define VBLK 4
+#endif
+constexpr int UNR = VUNR;
 
 namespace seqfuse::gpu::gated_delta {
 
-// A block of g, which is float32 or else T.
-template <typename T, bool kTransposed>
-__device__ __forceinline__ Accumulator LoadGates(char* gates, bool wide, int row, int column) {
-  return sizeof(T) == 4 || wide ? Matrix<float>{gates}.Load<kTransposed>(row, column).Widen()
-                                : Matrix<T>{gates}.template Load<kTransposed>(row, column).Widen();
-}
+template <typename T, int kKeys>
+struct PrepareParams {
+  Problem problem;
+  Spans spans;
+  const ChunkScalars* scalars;
+  Prepared<T, kKeys> prepared;
+};
+
+// q, k and any g follow it.
+template <int kKeys>
+struct alignas(1024) PrepareMemory {
+  ChunkScalars scalars[2];  // of this head and the next
+  float key_norms[kChunk];  // their reciprocals
+  float biases[kKeys];
+  float block_decays[4][kKeys], block_logs[4][kKeys];  // of each warp's tokens
+};
 
 template <typename T, int kKeys>
 class Preparer {
  public:
-  __device__ explicit Preparer(const Pipeline<T, kKeys>& pipeline)
-      : pipeline_(pipeline), p_(pipeline.p), gate_(p_, pipeline.head), scale_(p_.scale) {}
+  __device__ explicit Preparer(const PrepareParams<T, kKeys>& params)
+      : params_(params),
+        p_(params.problem),
+        shared_(*reinterpret_cast<PrepareMemory<kKeys>*>(DynamicShared())) {}
 
-  __device__ __forceinline__ void Run() {
-    for (int i = Thread(); p_.per_channel && i < kKeys; i += kWarpgroupSize)
-      pipeline_.shared.biases[i] =
-          i < p_.key_dim ? p_.in.dt_bias.Load<float>({0, 0, pipeline_.head}, i) : 0;
-    for (int index = 0; index < pipeline_.params.stages; ++index) {  // above the diagonals
-      uint4* squares = reinterpret_cast<uint4*>(pipeline_.StageAt(index).Inverse().memory);
-      for (int i = Thread(); i < Matrix<T>::Bytes(128) / 16; i += kWarpgroupSize) squares[i] = {};
+  // A block takes a chunk of one key head.
+  __device__ __forceinline__ void RunPerHead() {
+    const int heads = p_.HeadsPerKey();
+    if (!Load(p_.key_heads, heads)) return;
+
+    // Phase 1: the products of the tokens.
+    WarpAccumulator<4> keys, queries;
+    WarpgroupArrive(keys, queries);
+    LowerMma<kKeys>(keys, Keys(), Keys());
+    LowerMma<kKeys>(queries, Queries(), Keys());
+    WarpgroupCommitBatch();
+    WarpgroupWait(keys, queries);
+    float2 of_queries, of_keys;
+    FindNorms(of_queries, of_keys);
+    const int row = LaneIndex() % 2;
+    const float of_key = row ? of_keys.y : of_keys.x, of_query = row ? of_queries.y : of_queries.x;
+    if (LaneIndex() % 4 < 2) shared_.key_norms[Token(2 * row)] = of_key;
+    __syncthreads();
+#pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      keys.tiles[column].ScaleRows(of_keys);
+      queries.tiles[column].ScaleRows(of_queries);
     }
-    SyncWarpgroup();
-    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(pipeline_.params.stages)) {
-      stage_ = pipeline_.StageAt(at.stage);
-      pipeline_.Loaded(at.stage).Wait(at.phase);
-      if (Scalars().skipped) ClearSkippedTokens();
+    keys.ScaleColumns(shared_.key_norms);
+    queries.ScaleColumns(shared_.key_norms);
 
-      // Phase 1: the Gram matrices.
-      p_.per_channel ? FindGramsPerChannel() : FindGramsPerHead();
+#pragma unroll 1
+    for (int head = 0;; ++chunk_head_) {
+      // Phase 2: a value head's decays.
+      if (++head < heads) LoadScalars(chunk_head_ + 1);
+      if (LaneIndex() % 4 < 2) StoreFactors(Token(2 * row), of_key, of_query);
+      for (int i = threadIdx.x; i < kKeys; i += kWarpgroupSize)
+        StoreDecay(i, Scalars().high[kChunk - 1]);
+#pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        if (column > Warp()) break;
+        const Accumulator decays = Accumulator::From([&](int i) {
+          return Scalars().template Between<T>(16 * column + Accumulator::Column(i), Token(i));
+        });
+        StoreGrams(column,
+                   {Product(keys.tiles[column], decays), Product(queries.tiles[column], decays)});
+      }
 
-      // Phase 2: the inverse, first of the blocks on the diagonal.
-      const Accumulator inverse = InvertDiagonalBlock();
-      Scratch().Store(Fragment<Precise>::Of(inverse), Warp(), Warp());
-      SyncWarpgroup();
-      if (p_.per_channel) FinishDecays();
-      FinishInverse(inverse);
-      FenceProxyAsync();
-      pipeline_.Prepared(at.stage).Arrive();
+      // Phase 3: B.
+      const Accumulator on_diagonal = SolveDiagonalBlock();
+      __syncthreads();
+      SolveRow(on_diagonal);
+      if (head == heads) break;
+      CpAsyncWaitAll();
+      __syncthreads();
     }
   }
 
+  // A block takes a chunk of one value head.
+  __device__ __forceinline__ void RunPerChannel() {
+    const int head = blockIdx.x % unsigned(p_.heads);
+    for (int i = threadIdx.x; i < kKeys; i += kWarpgroupSize)
+      shared_.biases[i] = i < p_.key_dim ? p_.in.dt_bias.Load<float>({0, 0, head}, i) : 0;
+    if (!Load(p_.heads, 1)) return;
+    if (threadIdx.x < kChunk) StoreFactors(threadIdx.x, 1, 1);
+
+    // Phase 1: the pairs of the warp's own tokens.
+    const Grams on_diagonal = FindDiagonalGrams(head);
+
+    // Phase 2: their pairs with earlier tokens.
+    __syncthreads();
+    Grams lower[3];
+    if (Warp() > 0) FindLowerGrams(lower);
+    StoreOperand(0);
+    StoreOperand(1);
+    __syncwarp();
+#pragma unroll
+    for (int distance = 0; distance < 4; ++distance) {
+      if (distance <= Warp())
+        StoreGrams(Warp() - distance, distance ? lower[distance - 1] : on_diagonal);
+    }
+
+    // Phase 3: B, and K".
+    const Accumulator solved = SolveDiagonalBlock();
+    __syncthreads();
+    FinishDecays();
+    StoreOperand(2);
+    SolveRow(solved);
+  }
+
  private:
-  static constexpr int kKeyTiles = kKeys / 16;
+  static constexpr int kKeyTiles = kKeys / 16, kKeyPanels = kKeys / Matrix<T>::kPanelColumns;
+  using Copy = TokenCopy<kChunk, kWarpgroupSize, 8>;
   // The inverse amplifies errors where keys repeat, so its operands have at least TF32's precision.
   using Precise = std::conditional_t<sizeof(T) == 4, float, Float16>;
 
@@ -74,25 +149,97 @@ class Preparer {
     Accumulator keys, queries;  // a block of L, and of M without its scale
   };
 
-  __device__ static int Thread() { return threadIdx.x % kWarpgroupSize; }
-  __device__ static int Warp() { return WarpIndex() % 4; }
+  __device__ static int Warp() { return WarpIndex(); }
   __device__ static int Token(int i) { return 16 * Warp() + Accumulator::Row(i); }
-  __device__ const ChunkScalars& Scalars() const { return stage_.Vectors().scalars; }
-  __device__ Matrix<Precise> Scratch() const { return {stage_.Inverse().memory}; }
+  __device__ const ChunkScalars& Scalars() const { return shared_.scalars[chunk_head_ & 1]; }
+  __device__ PreparedChunk<T, kKeys>& Result() const {
+    return params_.prepared.chunks[chunk_head_];
+  }
 
-  __device__ __forceinline__ void ClearSkippedTokens() const {
-    const auto clear = [&](Matrix<T> matrix, int columns) {
-      if (!Scalars().Skips(Thread() / 2)) return;
-      for (int panel = 0; panel < columns / matrix.kPanelColumns; ++panel) {
-        for (int i = 0; i < 4; ++i)
-          *reinterpret_cast<uint4*>(
-              matrix.Panel(panel).Vector(Thread() / 2, Thread() % 2 * 4 + i)) = {};
-      }
+  __device__ Matrix<T> Queries() const { return {reinterpret_cast<char*>(&shared_ + 1)}; }
+  __device__ Matrix<T> Keys() const { return Queries().From(kKeys); }
+  __device__ Matrix<T> UpdateKeys() const { return Keys().From(kKeys); }  // in g's place
+  __device__ Matrix<Precise> Scratch() const { return {Queries().memory}; }
+
+  __device__ void LoadScalars(int64_t chunk_head) const {
+    static_assert(sizeof(ChunkScalars) / 16 <= kWarpgroupSize);
+    if (threadIdx.x >= sizeof(ChunkScalars) / 16) return;
+    CpAsync(reinterpret_cast<uint4*>(&shared_.scalars[chunk_head & 1]) + threadIdx.x,
+            reinterpret_cast<const uint4*>(params_.scalars + chunk_head) + threadIdx.x, true);
+  }
+
+  // A chunk has `blocks`, each with this many value heads. Returns false if it has no tokens.
+  __device__ __forceinline__ bool Load(unsigned blocks, int heads) {
+    const Span span = params_.spans.AtSlot(blockIdx.x / blocks, kChunk);
+    if (span.begin >= span.end) return false;
+    chunk_head_ = int64_t{blockIdx.x} * heads;
+    const Coord start{span.batch, span.begin, blockIdx.x % blocks * heads};
+    const uint32_t kept = Copy::KeptOf(p_.mask.data ? params_.scalars[chunk_head_].skipped : 0);
+    const auto load = [&](const TokenView& view, const Coord& at, Matrix<T> to, int panels) {
+      const Copy copy(TokenIterator::Of(view, at, 0, p_.key_dim), 0, span.end - span.begin);
+      for (int panel = 0; panel < panels; ++panel)
+        copy.Load(Copy::Own(to.Panel(panel)), panel, kept);
     };
-    clear(stage_.Queries(), 2 * kKeys);  // and the keys after them
-    clear(stage_.Values(0), kSlice * pipeline_.active_slices);
+    load(p_.in.q, p_.OfKeys(start), Queries(), kKeyPanels);
+    load(p_.in.k, p_.OfKeys(start), Keys(), kKeyPanels);
+    if (p_.per_channel)
+      load(p_.in.g, start, UpdateKeys(),
+           p_.in.g.values.dtype == DType::kFloat32 ? kKeys / 32 : kKeyPanels);
+    LoadScalars(chunk_head_);
+    CpAsyncWaitAll();
     FenceProxyAsync();
-    SyncWarpgroup();
+    __syncthreads();
+    return true;
+  }
+
+  // The warp's rows of Q', K' or K".
+  __device__ __forceinline__ void StoreOperand(int index) const {
+    char* to = params_.prepared.operands + chunk_head_ * params_.prepared.kOperandBytes;
+    const int first =
+        index * Matrix<T>::Bytes(kKeys) + Warp() * Tile<64>::kBytes + 16 * LaneIndex();
+    __syncwarp();
+#pragma unroll 8
+    for (int i = 0; i < 4 * kKeyPanels; ++i) {
+      const int at = first + i / 4 * kPanelBytes + i % 4 * 16 * kWarpSize;
+      *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(Queries().memory + at);
+    }
+  }
+
+  __device__ __forceinline__ void StoreFactors(int t, float of_key, float of_query) const {
+    ChunkVectors<kKeys>& vectors = Result().vectors;
+    const float from_start = Scalars().FromStart(t);
+    vectors.key_factors[t] = -of_key * from_start;
+    vectors.query_factors[t] = float(p_.scale) * of_query * from_start;
+    vectors.update_factors[t] = of_key * Scalars().template Between<T>(t, kChunk - 1);
+    vectors.beta[t] = Scalars().beta[t];
+  }
+
+  // In float32 the rounding of a decay near 1 would add up over many chunks.
+  __device__ __forceinline__ void StoreDecay(int channel, float bits) const {
+    if constexpr (sizeof(T) == 4) {
+      const double decay = exp2(double{bits});
+      Result().vectors.decays[channel] = decay;
+      Result().vectors.decay_rests[channel] = decay - float(decay);
+    } else {
+      Result().vectors.decays[channel] = Exp2(bits);
+    }
+  }
+
+  // Stores the warp's block of M, and puts that of -L in the scratch, or keeps it if on the
+  // diagonal.
+  __device__ __forceinline__ void StoreGrams(int column, Grams grams) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      grams.keys[i] = fabsf(grams.keys[i]) < INFINITY ? -grams.keys[i] : 0;
+      grams.queries[i] *= float(p_.scale);
+    }
+    if (column == Warp()) {
+      diagonal_ = grams.keys.Lower(1);
+      Result().scores.Store(grams.queries.Lower(0), Warp(), column);
+    } else {
+      Scratch().Store(Fragment<Precise>::Of(grams.keys), Warp(), column);
+      Result().scores.Store(grams.queries, Warp(), column);
+    }
   }
 
   // The reciprocal norms of the lane's two queries and two keys.
@@ -102,123 +249,24 @@ class Preparer {
     Accumulator squares[2];
 #pragma unroll(sizeof(T) == 2 ? 8 : 1)
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      const Fragment<T> q = stage_.Queries().Load(Warp(), tile),
-                        k = stage_.Keys().Load(Warp(), tile);
+      const Fragment<T> q = Queries().Load(Warp(), tile), k = Keys().Load(Warp(), tile);
       Mma(squares[0], q, q);
       Mma(squares[1], k, k);
     }
     const auto from_diagonal = [](const Accumulator& block, int i) {
       const int row = LaneIndex() / 4;
-      return rsqrtf(__shfl_sync(~0u, row % 2 ? block[i + 1] : block[i], 4 * row + row / 2) +
-                    float(kNormEpsilon));
+      const float sum = __shfl_sync(~0u, row % 2 ? block[i + 1] : block[i], 4 * row + row / 2);
+      return sum == 0
+                 ? 0
+                 : rsqrtf(sum + float(kNormEpsilon));  // so that a row of zeros scales nothing up
     };
     of_queries = {from_diagonal(squares[0], 0), from_diagonal(squares[0], 6)};
     of_keys = {from_diagonal(squares[1], 0), from_diagonal(squares[1], 6)};
   }
 
-  // What multiplies a token's row of each operand. A beta that is not finite shows in the first.
-  __device__ __forceinline__ void SetFactors(int t, float of_key, float of_query,
-                                             float of_update) const {
-    StageVectors<kKeys>& vectors = stage_.Vectors();
-    const float beta = Scalars().beta[t];
-    vectors.key_factors[t] = pipeline_.pass.backward ? -beta * of_key : fmaf(beta, 0, -of_key);
-    vectors.query_factors[t] = scale_ * of_query;
-    vectors.update_factors[t] = pipeline_.pass.backward ? of_update : beta * of_update;
-  }
-
-  // In float32 the rounding of a decay near 1 would add up over many chunks.
-  __device__ __forceinline__ void SetDecay(int channel, float bits) const {
-    if constexpr (sizeof(T) == 4) {
-      const double decay = exp2(double{bits});
-      stage_.Vectors().decays[channel] = decay;
-      stage_.Vectors().decay_rests[channel] = decay - float(decay);
-    } else {
-      stage_.Vectors().decays[channel] = Exp2(bits);
-    }
-  }
-
-  // Stores the warp's blocks of M and of -L, with their betas. It keeps -L's on the diagonal.
-  __device__ __forceinline__ void StoreGrams(int column, Grams grams) {
-    const float* beta = Scalars().beta;
-    if (pipeline_.pass.backward) {
-      grams.keys.ScaleRows({beta[Token(0)], beta[Token(2)]});
-    } else {
-      grams.keys.ScaleColumns(beta + 16 * column);
-      grams.queries.ScaleColumns(beta + 16 * column);
-    }
-    const int shift = 16 * (Warp() - column);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int distance = shift + Accumulator::Row(i) - Accumulator::Column(i);
-      grams.keys[i] = distance > 0 && fabsf(grams.keys[i]) < INFINITY ? -grams.keys[i] : 0;
-      grams.queries[i] = distance >= 0 ? scale_ * grams.queries[i] : 0;
-    }
-    stage_.Scores().Store(Fragment<T>::Of(grams.queries), Warp(), column);
-    if (shift == 0) {
-      diagonal_ = grams.keys;
-    } else {
-      Scratch().Store(Fragment<Precise>::Of(grams.keys), Warp(), column);
-    }
-  }
-
-  __device__ __forceinline__ void FindGramsPerHead() {
-    constexpr bool kNormalisesInPlace =
-        std::is_same_v<T, Float16>;  // or its factors could overflow
-    float2 of_queries, of_keys;
-    if (kNormalisesInPlace && p_.normalises) {
-      FindNorms(of_queries, of_keys);
-#pragma unroll 4
-      for (int tile = 0; tile < 2 * kKeyTiles; ++tile) {
-        Accumulator values = stage_.Queries().Load(Warp(), tile).Widen();
-        values.ScaleRows(tile < kKeyTiles ? of_queries : of_keys);
-        stage_.Queries().Store(Fragment<T>::Of(values), Warp(), tile);
-      }
-      FenceProxyAsync();
-      SyncWarpgroup();
-    }
-    WarpAccumulator<4> keys, queries;
-    WarpgroupArrive(keys, queries);
-    LowerMma<kKeys>(keys, stage_.Keys(), stage_.Keys());
-    LowerMma<kKeys>(queries, stage_.Queries(), stage_.Keys());
-    WarpgroupCommitBatch();
-    of_queries = of_keys = {1, 1};
-    if (!kNormalisesInPlace) FindNorms(of_queries, of_keys);
-    const ChunkScalars& scalars = Scalars();
-    if (const int row = LaneIndex() % 4; row < 2) {
-      const int t = Token(2 * row);
-      const float of_key = row ? of_keys.y : of_keys.x, from_start = scalars.FromStart(t);
-      stage_.Vectors().key_norms[t] = of_key;
-      SetFactors(t, of_key * from_start, (row ? of_queries.y : of_queries.x) * from_start,
-                 of_key * scalars.Between<T>(t, kChunk - 1));
-    }
-    for (int i = Thread(); i < kKeys; i += kWarpgroupSize) SetDecay(i, scalars.high[kChunk - 1]);
-    SyncWarpgroup();
-    WarpgroupWait(keys, queries);
-#pragma unroll
-    for (int column = 0; column < 4; ++column) {
-      if (column > Warp()) break;
-      Accumulator decays = Accumulator::From([&](int i) {
-        return scalars.Between<T>(16 * column + Accumulator::Column(i), Token(i));
-      });
-      decays.ScaleColumns(stage_.Vectors().key_norms + 16 * column);
-      Grams grams{Product(keys.tiles[column], decays), Product(queries.tiles[column], decays)};
-      grams.keys.ScaleRows(of_keys);
-      grams.queries.ScaleRows(of_queries);
-      StoreGrams(column, grams);
-    }
-  }
-
-  __device__ __forceinline__ void FindGramsPerChannel() {
-    if (Thread() < kChunk) SetFactors(Thread(), 1, 1, 1);
-    StoreGrams(Warp(), FindDiagonalGrams());
-    SyncWarpgroup();
-    if (Warp() == 1) FindLowerGrams<1>();
-    if (Warp() == 2) FindLowerGrams<2>();
-    if (Warp() == 3) FindLowerGrams<3>();
-  }
-
   // It also stores Q', K' and K" as they would be if the warp's tokens were the whole chunk.
-  __device__ __forceinline__ Grams FindDiagonalGrams() const {
+  __device__ __forceinline__ Grams FindDiagonalGrams(int head) const {
+    const GateOfHead gate(p_, head);
     float2 of_queries, of_keys;
     FindNorms(of_queries, of_keys);
     const bool skips[] = {Scalars().Skips(Token(0)), Scalars().Skips(Token(2))};
@@ -239,16 +287,14 @@ class Preparer {
     };
 #pragma unroll UNR
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Accumulator q = stage_.Queries().Load(Warp(), tile).Widen(),
-                  k = stage_.Keys().Load(Warp(), tile).Widen();
+      Accumulator q = Queries().Load(Warp(), tile).Widen(), k = Keys().Load(Warp(), tile).Widen();
       q.ScaleRows(of_queries);
       k.ScaleRows(of_keys);
-      Accumulator bits =
-          LoadGates<T, false>(stage_.Gates(), pipeline_.HasWideGates(), Warp(), tile);
+      Accumulator bits = LoadGates<T, false>(UpdateKeys().memory,
+                                             p_.in.g.values.dtype == DType::kFloat32, Warp(), tile);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        bits[i] += pipeline_.shared.biases[16 * tile + Accumulator::Column(i)];
-      gate_.ForEach(bits, [&](int i, const LogDecay<float>& log) { bits[i] = log.value; });
+      for (int i = 0; i < 8; ++i) bits[i] += shared_.biases[16 * tile + Accumulator::Column(i)];
+      gate.ForEach(bits, [&](int i, const LogDecay<float>& log) { bits[i] = log.value; });
 #pragma unroll
       for (int i = 0; i < 8; ++i) bits[i] = skips[i / 2 % 2] ? 0 : float(M_LOG2E) * bits[i];
       DecayLevels<true> levels(Accumulator::From([&](int i) { return Exp2(bits[i]); }));
@@ -260,15 +306,15 @@ class Preparer {
         if (level < 3) add_within(within[level], keys, queries);
         if (level == 3) Mma(across, stack(keys, 1, queries, 1), stack(keys, 0, keys, 0));
       }
-      stage_.Queries().Store(Fragment<T>::Of(Product(q, levels.prefix)), Warp(), tile);
-      stage_.Keys().Store(Fragment<T>::Of(Product(k, levels.prefix)), Warp(), tile);
-      Matrix<T>{stage_.Gates()}.Store(Fragment<T>::Of(Product(k, levels.suffix)), Warp(), tile);
+      Queries().Store(Fragment<T>::Of(Product(q, levels.prefix)), Warp(), tile);
+      Keys().Store(Fragment<T>::Of(Product(k, levels.prefix)), Warp(), tile);
+      UpdateKeys().Store(Fragment<T>::Of(Product(k, levels.suffix)), Warp(), tile);
       float sums[] = {bits[0] + bits[2], bits[1] + bits[3], bits[4] + bits[6], bits[5] + bits[7]};
       SumOverRows(sums);
       const int own = LaneIndex() / 8,
                 channel = 16 * tile + Accumulator::Column(own % 2 + own / 2 * 4);
       const bool upper = LaneIndex() & 4;
-      (upper ? pipeline_.shared.block_decays : pipeline_.shared.block_logs)[Warp()][channel] =
+      (upper ? shared_.block_decays : shared_.block_logs)[Warp()][channel] =
           upper ? Exp2(sums[0]) : sums[0];
     }
     const auto gather = [&](int at) {
@@ -284,59 +330,56 @@ class Preparer {
     return {gather(0), gather(2)};
   }
 
-  // The blocks of warp kRow, from the diagonal leftwards. Its Q' and K' gain each block's decay on
-  // the way.
-  template <int kRow>
-  __device__ __forceinline__ void FindLowerGrams() {
-    Grams grams[kRow];
-#pragma unroll 2
+  // The warp's blocks from the diagonal leftwards. Its Q' and K' gain each block's decay on the
+  // way.
+  __device__ __forceinline__ void FindLowerGrams(Grams (&grams)[3]) const {
+#pragma unroll 1
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Fragment<T> queries = stage_.Queries().Load(kRow, tile),
-                  keys = stage_.Keys().Load(kRow, tile);
+      Fragment<T> queries = Queries().Load(Warp(), tile), keys = Keys().Load(Warp(), tile);
       Accumulator q = queries.Widen(), k = keys.Widen();
 #pragma unroll
-      for (int column = kRow - 1; column >= 0; --column) {
-        const Fragment<T> earlier = Matrix<T>{stage_.Gates()}.LoadB(column, tile);
-        Mma(grams[column].keys, keys, earlier);
-        Mma(grams[column].queries, queries, earlier);
-        q.ScaleColumns(pipeline_.shared.block_decays[column] + 16 * tile);
-        k.ScaleColumns(pipeline_.shared.block_decays[column] + 16 * tile);
+      for (int i = 0; i < 3; ++i) {
+        const int column = Warp() - 1 - i;
+        if (i > 0 && column < 0) break;
+        const Fragment<T> earlier = UpdateKeys().LoadB(column, tile);
+        Mma(grams[i].keys, keys, earlier);
+        Mma(grams[i].queries, queries, earlier);
+        q.ScaleColumns(shared_.block_decays[column] + 16 * tile);
+        k.ScaleColumns(shared_.block_decays[column] + 16 * tile);
         queries = Fragment<T>::Of(q);
         keys = Fragment<T>::Of(k);
       }
-      stage_.Queries().Store(queries, kRow, tile);
-      stage_.Keys().Store(keys, kRow, tile);
+      Queries().Store(queries, Warp(), tile);
+      Keys().Store(keys, Warp(), tile);
     }
-    __builtin_assume(Warp() == kRow);
-#pragma unroll
-    for (int column = 0; column < kRow; ++column) StoreGrams(column, grams[column]);
   }
 
-  // K" gains the decays of the later blocks. The last warp has none, and the most of the inverse.
+  // K" gains the decays of the later blocks. The last warp has none, and the most of B.
   __device__ __forceinline__ void FinishDecays() const {
-    const BlockMemory<kKeys>& shared = pipeline_.shared;
     if (Warp() == 3) return;
-    for (int i = Thread(); i < kKeys; i += 3 * kWarpSize)
-      SetDecay(i, shared.block_logs[0][i] + shared.block_logs[1][i] + shared.block_logs[2][i] +
-                      shared.block_logs[3][i]);
-    const Matrix<T> keys{stage_.Gates()};
-#pragma unroll 4
+    const auto& logs = shared_.block_logs;
+    for (int i = threadIdx.x; i < kKeys; i += 3 * kWarpSize)
+      StoreDecay(i, logs[0][i] + logs[1][i] + logs[2][i] + logs[3][i]);
+#pragma unroll 2
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Accumulator k = keys.Load(Warp(), tile).Widen();
+      Accumulator k = UpdateKeys().Load(Warp(), tile).Widen();
 #pragma unroll
       for (int later = 1; later < 4; ++later) {
-        if (later > Warp()) k.ScaleColumns(shared.block_decays[later] + 16 * tile);
+        if (later > Warp()) k.ScaleColumns(shared_.block_decays[later] + 16 * tile);
       }
-      keys.Store(Fragment<T>::Of(k), Warp(), tile);
+      UpdateKeys().Store(Fragment<T>::Of(k), Warp(), tile);
     }
   }
 
-  // With X the inverse for groups of tokens, and C the part of -L between each two neighbouring
-  // groups, X + X C X is the inverse for groups of twice the size.
-  __device__ __forceinline__ Accumulator InvertDiagonalBlock() const {
-    const Fragment<Precise> lower = Fragment<Precise>::Of(diagonal_);
+  // Returns the block of -B, and puts that of (I + beta L)^-1 in the scratch. With X the inverse
+  // for groups of tokens, and C the part of -beta L between each two neighbouring groups, X + X C X
+  // is the inverse for groups of twice the size.
+  __device__ __forceinline__ Accumulator SolveDiagonalBlock() const {
+    Accumulator weighted = diagonal_;
+    weighted.ScaleRows({Scalars().beta[Token(0)], Scalars().beta[Token(2)]});
+    const Fragment<Precise> lower = Fragment<Precise>::Of(weighted);
     Accumulator inverse = Accumulator::From([&](int i) {
-      return Accumulator::Row(i) == Accumulator::Column(i) ? 1 : IsAtLevel(0, i) ? diagonal_[i] : 0;
+      return Accumulator::Row(i) == Accumulator::Column(i) ? 1 : IsAtLevel(0, i) ? weighted[i] : 0;
     });
 #pragma unroll
     for (int level = 1; level < kLevels; ++level) {
@@ -345,38 +388,49 @@ class Preparer {
       Mma(right, x.Transposed(), lower.Where([&](int i) { return IsAtLevel(level, i); }));
       Mma(inverse, x, Fragment<Precise>::Of(right));
     }
-    return inverse;
+    const Fragment<Precise> rounded = Fragment<Precise>::Of(inverse);
+    Scratch().Store(rounded, Warp(), Warp());
+    Accumulator solved;
+    Mma(solved, Fragment<Precise>::Of(diagonal_), rounded.Transposed());
+    return solved;
   }
 
   // A warp finds its row of blocks by substitution, from the diagonal leftwards.
-  __device__ __forceinline__ void FinishInverse(const Accumulator& on_diagonal) const {
-    Fragment<Precise> row[4] = {Fragment<Precise>::Of(on_diagonal)};
-    Fragment<T> rounded[4] = {Fragment<T>::Of(on_diagonal)};
+  __device__ __forceinline__ void SolveRow(Accumulator block) const {
+    Fragment<Precise> inverse[3];  // of I + L beta
 #pragma unroll
-    for (int distance = 1; distance < 4; ++distance) {
+    for (int distance = 0;; ++distance) {
       const int column = Warp() - distance;
-      if (column < 0) break;
-      Accumulator sum, block;
+      Result().solver.Store(block, Warp(), column);
+      if (distance == 3 || column == 0) break;
+      block.ScaleColumns(Scalars().beta + 16 * column);
 #pragma unroll
-      for (int i = 0; i < distance; ++i)
-        Mma(sum, row[i], Scratch().template LoadB<true>(Warp() - i, column));
-      Mma(block, Fragment<Precise>::Of(sum), Scratch().template LoadB<true>(column, column));
-      row[distance] = Fragment<Precise>::Of(block);
-      rounded[distance] = Fragment<T>::Of(block);
-    }
-    SyncWarpgroup();
+      for (int i = 0; i < 8; ++i) {
+        if (distance == 0 && Accumulator::Row(i) == Accumulator::Column(i)) block[i] = 1;
+      }
+      inverse[distance] = Fragment<Precise>::Of(block);
+      Accumulator sum;
 #pragma unroll
-    for (int distance = 0; distance < 4; ++distance) {
-      if (distance <= Warp()) stage_.Inverse().Store(rounded[distance], Warp(), Warp() - distance);
+      for (int i = 0; i <= distance; ++i)
+        Mma(sum, inverse[i], Scratch().template LoadB<true>(Warp() - i, column - 1));
+      block = {};
+      Mma(block, Fragment<Precise>::Of(sum),
+          Scratch().template LoadB<true>(column - 1, column - 1));
     }
   }
 
-  const Pipeline<T, kKeys>& pipeline_;
+  const PrepareParams<T, kKeys>& params_;
   const Problem& p_;
-  const GateOfHead gate_;
-  const float scale_;
-  Stage<T, kKeys> stage_;
+  PrepareMemory<kKeys>& shared_;
+  int64_t chunk_head_;
   Accumulator diagonal_;
 };
+
+template <typename T, int kKeys, bool kPerChannel>
+__global__ void __launch_bounds__(kWarpgroupSize, sizeof(T) * kKeys <= 256 ? VBLK : 2)
+    PrepareKernel(const __grid_constant__ PrepareParams<T, kKeys> params) {
+  Preparer<T, kKeys> preparer(params);
+  kPerChannel ? preparer.RunPerChannel() : preparer.RunPerHead();
+}
 
 }  // namespace seqfuse::gpu::gated_delta

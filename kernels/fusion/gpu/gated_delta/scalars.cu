@@ -29,9 +29,11 @@ __global__ void __launch_bounds__(kThreads)
     const float g = p.per_channel ? 0 : p.in.g.Load<float>(coord, 0);
     const Beta<float> beta(p.beta_reach, p.in.beta.Load<float>(coord, 0));
     const LogDecay<float> log(p.gate, g + bias, gate.rate, gate.lower_bound);
-    bits[i] = kept ? float(M_LOG2E) * log.value : 0;
+    bits[i] = kept && !p.per_channel ? float(M_LOG2E) * log.value : 0;
     if (bits[i] < kLeast) bits[i] = kLeast;
-    chunk.beta[t] = kept ? beta.value : 0;
+    const bool is_finite = fabsf(beta.value) < INFINITY;
+    if (kept && !is_finite) bits[i] = NAN;  // which reaches only later tokens
+    chunk.beta[t] = kept && is_finite ? beta.value : 0;
     skipped[i] = __ballot_sync(~0u, !kept);
     if (!scalars.slopes) continue;
     ChunkSlopes& slopes = scalars.slopes[index];

@@ -11,8 +11,8 @@ inline constexpr int kChunk = 64;
 
 // A token that is masked, or past its sequence's end, has no decay and a beta of 0.
 struct alignas(16) ChunkScalars {
-  // A head's running sum of log2 d is their sum. One float would lose a weak decay after strong
-  // ones.
+  // A head's running sum of log2 d is their sum. It is 0 with a decay for each channel. One float
+  // would lose a weak decay after strong ones.
   float high[kChunk], low[kChunk];
   float beta[kChunk];
   uint64_t skipped;  // a bit for each such token

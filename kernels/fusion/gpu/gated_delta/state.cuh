@@ -3,13 +3,10 @@
 //
 // A warpgroup holds a slice of the state as accumulators, and so works with transposes: the state,
 // and all that follows from it, is a left operand in registers. The warps never wait for each
-// other's results. The block's last warpgroup prepares the chunks.
+// other's results. The block's last warpgroup only loads.
 #pragma once
-#ifndef VREG
-#define VREG 192
-#endif
 
-#include "kernels/fusion/gpu/gated_delta/prepare.cuh"
+#include "kernels/fusion/gpu/gated_delta/pipeline.cuh"
 
 namespace seqfuse::gpu::gated_delta {
 
@@ -21,11 +18,6 @@ class StateMainloop {
   __device__ __forceinline__ void Run() {
     const Problem& p = pipeline_.p;
     const bool backward = pipeline_.pass.backward;
-    if (pipeline_.Loads()) {
-#pragma unroll 1
-      for (int step = 0; step < min(pipeline_.params.stages, pipeline_.chunks); ++step)
-        pipeline_.Load(step, step);
-    }
     if (kScales && !backward)
       factor_ = pipeline_.params.scalars.StateFactor(p, pipeline_.span.sequence, pipeline_.head);
     const auto slice_of = [&](const StateView& view) {
@@ -49,7 +41,8 @@ class StateMainloop {
 
  private:
   static constexpr int kKeyTiles = kKeys / 16;
-  static constexpr int kAtOnce = kKeys == 256 ? 4 : kKeyTiles;  // tiles of the state as operands
+  static constexpr int kAtOnce =
+      kKeys == 256 || !kHasWgmma ? 4 : kKeyTiles;  // tiles of the state as operands
   static constexpr bool kScales = std::is_same_v<T, Float16>;
   using State = WarpAccumulator<kKeyTiles>;
   using Tokens = WarpAccumulator<4>;  // the warp's 16 value channels, by the chunk's tokens
@@ -60,52 +53,51 @@ class StateMainloop {
   __device__ static int Warp() { return WarpIndex() % 4; }
   __device__ Matrix<T> Values() const { return stage_.Values(Slice()); }
 
+  __device__ __forceinline__ static Operand Scaled(Tokens tokens, const float* factors) {
+    tokens.ScaleColumns(factors);
+    return Operand::Of(tokens.tiles);
+  }
+
   template <typename Body>
   __device__ __forceinline__ void ForChunks(const Body& body) {
     const int stages = pipeline_.params.stages;
     for (PipelineState at; at.step < pipeline_.chunks; at.Advance(stages)) {
       stage_ = pipeline_.StageAt(at.stage);
-      pipeline_.Loaded(at.stage).Wait(at.phase);
-      pipeline_.Prepared(at.stage).Wait(at.phase);
+      pipeline_.Full(at.stage).Wait(at.phase);
       body(pipeline_.ChunkAt(at.step));
-      pipeline_.Freed(at.stage).Arrive();
-      if (pipeline_.Loads() && at.step + stages < pipeline_.chunks) {
-        pipeline_.Freed(at.stage).Wait(at.phase);
-        pipeline_.Load(at.step + stages, at.stage);
-      }
-      __syncwarp();
+      pipeline_.Empty(at.stage).Arrive();
     }
   }
 
   template <bool kWritesY>
   __device__ __forceinline__ void Forward(int chunk) {
-    const StageVectors<kKeys>& vectors = stage_.Vectors();
+    const ChunkVectors<kKeys>& vectors = stage_.Vectors();
 
     // Phase 1: the products with the state.
-    Tokens residual, y;
-    ReadState<!kWritesY>(chunk, residual, stage_.Keys(), kWritesY ? &y : nullptr);
+    Tokens w, y;
+    ReadState<!kWritesY>(chunk, w, stage_.Keys(), kWritesY ? &y : nullptr);
 
     // Phase 2: solve for W.
-    residual.ScaleColumns(vectors.key_factors);
+    w.ScaleColumns(vectors.key_factors);
 #pragma unroll
     for (int tile = 0; tile < 4; ++tile) {
       const Accumulator v = Values().template Load<true>(tile, Warp()).Widen();
 #pragma unroll
-      for (int i = 0; i < 8; ++i) residual.tiles[tile][i] += kScales ? factor_ * v[i] : v[i];
+      for (int i = 0; i < 8; ++i) w.tiles[tile][i] += kScales ? factor_ * v[i] : v[i];
     }
-    const int finite_tokens = kWritesY ? CutAtNonFinite(residual) : kChunk;
-    Operand rounded = Operand::Of(residual.tiles);
-    Tokens w;
+    const int finite_tokens = kWritesY ? CutAtNonFinite(w) : kChunk;
+    Operand rounded = Scaled(w, vectors.beta);
     WarpgroupArrive(w, rounded);
-    Mma<kLower>(w, rounded, stage_.Inverse());
+    Mma<kLower>(w, rounded, stage_.Solver());
     WarpgroupCommitBatch();
     if (kWritesY) y.ScaleColumns(vectors.query_factors);
     WarpgroupWait(w);
 
     // Phase 3: update y and the state.
-    rounded = Operand::Of(w.tiles);
-    w.ScaleColumns(vectors.update_factors);
-    Operand update = Operand::Of(w.tiles);
+    if (!kWritesY) rounded = Operand::Of(w.tiles);
+    w.ScaleColumns(vectors.beta);
+    if (kWritesY) rounded = Operand::Of(w.tiles);
+    Operand update = Scaled(w, vectors.update_factors);
     if constexpr (kWritesY) {
       WarpgroupArrive(y, state_, rounded, update);
       Mma<kLower>(y, rounded, stage_.Scores());
@@ -135,30 +127,29 @@ class StateMainloop {
   }
 
   __device__ __forceinline__ void Backward(int chunk) {
-    const StageVectors<kKeys>& vectors = stage_.Vectors();
+    const ChunkVectors<kKeys>& vectors = stage_.Vectors();
 
     // Phase 1: the product with the state's gradient.
-    Tokens sum;
-    ReadState<true>(chunk, sum, stage_.UpdateKeys(), nullptr);
+    Tokens z;
+    ReadState<true>(chunk, z, stage_.UpdateKeys(), nullptr);
 
     // Phase 2: what dy adds to that, and to the state's gradient.
-    sum.ScaleColumns(vectors.update_factors);
+    z.ScaleColumns(vectors.update_factors);
     Operand dy = Values().LoadColumns(Warp());
-    WarpgroupArrive(sum, dy);
-    Mma<kLowerTransposed>(sum, dy, stage_.Scores());
+    WarpgroupArrive(z, dy);
+    Mma<kLowerTransposed>(z, dy, stage_.Scores());
     WarpgroupCommitBatch();
     Operand update = Operand::From([&](int tile) {
       Accumulator values = Values().template Load<true>(tile, Warp()).Widen();
       values.ScaleColumns(vectors.query_factors + 16 * tile);
       return Fragment<T>::Of(values);
     });
-    WarpgroupWait(sum);
+    WarpgroupWait(z);
 
     // Phase 3: solve for Z.
-    Operand rounded = Operand::Of(sum.tiles);
-    Tokens z;
+    Operand rounded = Scaled(z, vectors.beta);
     WarpgroupArrive(z, state_, rounded, update);
-    Mma<kLowerTransposed>(z, rounded, stage_.Inverse());
+    Mma<kLowerTransposed>(z, rounded, stage_.Solver());
     WarpgroupCommitBatch();
     Mma<kTransposed>(state_, update, stage_.Queries());
     WarpgroupCommitBatch();
@@ -167,8 +158,8 @@ class StateMainloop {
 
     // Phase 4: take Z's part from the state's gradient.
     rounded = Operand::Of(z.tiles);
-    z.ScaleColumns(vectors.key_factors);
-    Operand correction = Operand::Of(z.tiles);
+    z.ScaleColumns(vectors.beta);
+    Operand correction = Scaled(z, vectors.key_factors);
     WarpgroupArrive(correction);
     Mma<kTransposed>(state_, correction, stage_.Keys());
     WarpgroupCommitBatch();
@@ -180,7 +171,7 @@ class StateMainloop {
   // checkpoint, and applies the chunk's decay.
   template <bool kSaves>
   __device__ __forceinline__ void ReadState(int chunk, Tokens& product, Matrix<T> keys, Tokens* y) {
-    const StageVectors<kKeys>& vectors = stage_.Vectors();
+    const ChunkVectors<kKeys>& vectors = stage_.Vectors();
     Fragment<T>* checkpoint =
         CheckpointOf<T, kKeys>(pipeline_.params.checkpoints, pipeline_.ChunkHead(chunk),
                                pipeline_.pass.slices, pipeline_.slice + Slice()) +
@@ -255,19 +246,18 @@ class StateMainloop {
 
 template <typename T, int kKeys>
 __global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgroupSize, 1)
-    StateKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
+    StateKernel(const __grid_constant__ Pass pass,
+                const __grid_constant__ StateParams<T, kKeys> params) {
   constexpr bool kSharesRegisters = Shape<T, kKeys>::kMostSlices == 2;
-  constexpr int kStateRegisters = kKeys == 64 ? 168 : VREG,
-                kPreparerRegisters = 3 * 168 - 2 * kStateRegisters;
   const Pipeline<T, kKeys> pipeline(pass, params);
   if (pipeline.active_slices <= 0) return;
   pipeline.Start();
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
   if (warpgroup == pass.slices_per_block) {
-    if constexpr (kSharesRegisters) SetMaxRegisters<kPreparerRegisters, false>();
-    Preparer<T, kKeys>(pipeline).Run();
+    if constexpr (kSharesRegisters) SetMaxRegisters<56, false>();
+    pipeline.Produce();
   } else {
-    if constexpr (kSharesRegisters) SetMaxRegisters<kStateRegisters, true>();
+    if constexpr (kSharesRegisters) SetMaxRegisters<224, true>();
     if (warpgroup < pipeline.active_slices) StateMainloop<T, kKeys>(pipeline).Run();
   }
 }

@@ -51,6 +51,14 @@ class TokenCopy {
     return vectors;
   }
 
+  // Picks the bits of the thread's tokens from those of a chunk's skipped tokens, and inverts them.
+  __device__ static uint32_t KeptOf(uint64_t skipped) {
+    uint32_t kept = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) kept |= (~skipped >> (Row() + i * kRows) & 1) << i;
+    return kept;
+  }
+
   TokenCopy() = default;
 
   // The segment has `length` tokens.

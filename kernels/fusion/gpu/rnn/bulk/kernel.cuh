@@ -41,6 +41,7 @@ __device__ __forceinline__ void LoadVectors(const Memory<kUnits>& memory, int ro
 #pragma unroll 1
     for (int stage = 0; stage < plan.stages; ++stage, pipeline.Advance(plan)) {
       if (pipeline.phase > 0) memory.EmptyBarrier(pipeline.slot).Wait(pipeline.phase - 1);
+      memory.FullBarrier(pipeline.slot).ArriveExpectTx(bytes);
       CpAsyncBulk(SharedAddress(DynamicShared()) + pipeline.slot * memory.kStageBytes,
                   from + stage * memory.kStageBytes, bytes, memory.FullBarrier(pipeline.slot));
     }
