@@ -55,13 +55,27 @@ struct alignas(16) Fragment<float> {
 template <typename T>
 __device__ __forceinline__ void Mma(Accumulator& c, const Fragment<T>& a, const Fragment<T>& b) {
   if constexpr (std::is_same_v<T, float>) {
+    // The tensor cores read the top 19 bits. They also truncate as they add, so c stays outside
+    // them.
+    const auto rests = [](const Accumulator& x) {
+      return Accumulator::From(
+          [&](int i) { return x[i] - __uint_as_float(__float_as_uint(x[i]) & 0xffffe000); });
+    };
+    Accumulator sum;
+    const auto add = [&](const Accumulator& left, const Accumulator& right) {
 #pragma unroll
-    for (int i = 0; i < 8; i += 4) {  // a lane's two neighbouring columns stand for q and q + 4
-      const auto x = [&](int at) { return __float_as_uint(a.values[i + at]); };
-      const auto y = [&](int at) { return __float_as_uint(b.values[i + at]); };
-      const uint2 columns[] = {{y(0), y(1)}, {y(2), y(3)}};
-      MmaFloat32<2>(c.halves, {x(0), x(2), x(1), x(3)}, columns);
-    }
+      for (int i = 0; i < 8; i += 4) {  // a lane's two neighbouring columns stand for q and q + 4
+        const auto x = [&](int at) { return __float_as_uint(left[i + at]); };
+        const auto y = [&](int at) { return __float_as_uint(right[i + at]); };
+        Mma<Tf32>(sum.halves[0], {x(0), x(2), x(1), x(3)}, {y(0), y(1)});
+        Mma<Tf32>(sum.halves[1], {x(0), x(2), x(1), x(3)}, {y(2), y(3)});
+      }
+    };
+    add(rests(a.values), b.values);
+    add(a.values, rests(b.values));
+    add(a.values, b.values);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) c[i] += sum[i];
   } else {
     c.Mma<T>({a.words}, FragmentB::Of({b.words}));
   }
@@ -96,6 +110,13 @@ __device__ __forceinline__ void WarpgroupFenceOperand(Fragments<T, kCount>& frag
       WarpgroupFenceOperand(fragment.words.w);
     }
   }
+}
+
+// Drops the first item. A loop that stays rolled goes through an array of registers with this.
+template <typename Item, int kCount>
+__device__ __forceinline__ void MoveToFront(Item (&items)[kCount]) {
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) items[i - 1] = items[i];
 }
 
 inline constexpr int kPanelBytes = 64 * 128;
@@ -193,12 +214,17 @@ __device__ __forceinline__ void Mma(WarpAccumulator<kTiles>& c, const Fragments<
                            true);
     }
   } else {
+    // Unrolled, the products of float32 would overflow the instruction cache.
+    Fragments<T, kInner> queue = a;
+#pragma unroll(sizeof(T) == 2 ? kInner : 1)
+    for (int inner = 0; inner < kInner; ++inner) {
 #pragma unroll
-    for (int i = 0; i < kInner * kTiles; ++i) {
-      const int inner = i / kTiles, tile = i % kTiles;
-      const int row = kFlips ? inner : tile, column = kFlips ? tile : inner;
-      if (kForm >= kLower && column > row) continue;
-      Mma(c.tiles[tile], a.of[inner], b.template LoadB<kFlips>(row, column));
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const int row = kFlips ? inner : tile, column = kFlips ? tile : inner;
+        if (kForm < kLower || column <= row)
+          Mma(c.tiles[tile], queue.of[0], b.template LoadB<kFlips>(row, column));
+      }
+      MoveToFront(queue.of);
     }
   }
 }

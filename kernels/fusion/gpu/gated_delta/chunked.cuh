@@ -52,8 +52,9 @@ class Launcher {
                          kMostStages);
   }
 
+  int GradBytes(int stages) const { return Grads::Bytes(stages) + gate_bytes_; }
   int GradStages() const {
-    return std::min((shared_limit_ - Grads::kFixedBytes - gate_bytes_) / Grads::kStageBytes, 2);
+    return (GradBytes(1) <= shared_limit_) + (GradBytes(2) <= shared_limit_);
   }
 
   void Prepare() {
@@ -91,12 +92,16 @@ class Launcher {
                         mapped == kValues ? p_.heads : p_.key_heads,
                         mapped == kValues ? p_.value_dim : p_.key_dim};
     }
-    const LaunchShape shape{dim3(1), dim3((per_block + 1) * kWarpgroupSize),
-                            sizeof(PipelineMemory) + params.stages * params.stage_bytes};
+    LaunchShape shape{dim3(1), dim3((per_block + 1) * kWarpgroupSize),
+                      sizeof(PipelineMemory) + params.stages * params.stage_bytes};
     Pass pass{Segments::Plan(spans_, p_.heads * CeilDiv(slices_, per_block), kChunk,
                              ResidentBlocks(context_, kernel, shape), /*least=*/3),
               int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward};
     pass.slices_per_block = per_block;
+    if (backward && !pass.segments.MayCut()) {  // beside the forward direction
+      shape.grid = GridOf(pass.segments.Slots() * pass.heads * pass.BlocksPerHead());
+      return LaunchDependent(context_, kernel, shape, pass, params);
+    }
     LaunchPass<Sizes>(context_, kernel, shape, pass, params,
                       [&](const Pass& summarised) { LaunchChain<Sizes>(context_, summarised); });
   }
@@ -132,9 +137,7 @@ class Launcher {
     RunStates(/*backward=*/true, p_.grads.v, params.state_grads);
 
     const auto kernel = p_.per_channel ? GradKernel<T, kKeys, true> : GradKernel<T, kKeys, false>;
-    LaunchShape shape{
-        dim3(1), dim3(Grads::kThreads),
-        size_t(Grads::kFixedBytes + gate_bytes_ + params.stages * Grads::kStageBytes)};
+    LaunchShape shape{dim3(1), dim3(Grads::kThreads), size_t(GradBytes(params.stages))};
     shape.grid =
         GridOf(std::min<int64_t>(params.key_tasks, ResidentBlocks(context_, kernel, shape)));
     Launch(context_, kernel, shape, params);

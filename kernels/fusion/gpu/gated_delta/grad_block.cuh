@@ -1,7 +1,7 @@
 // What a block of the gradient kernel loads and stores.
 //
-// A block takes one chunk of one key head at a time, and its value heads in turn. It asks L2 for
-// the next head's data while it works on one, so that its own loads are short.
+// A block takes one chunk of one key head at a time, and its value heads in turn. Each load for the
+// next task starts as soon as there is room for it.
 #pragma once
 #ifndef VNOPRE
 #define VNOPRE 0
@@ -30,19 +30,21 @@ struct GradParams {
 
 // One value head of one chunk.
 struct GradTask {
-  int64_t key_task, slot, sequence;
-  Coord start;
-  int tokens;     // 0 after the block's last task
-  bool is_first;  // of its key head
-  uint64_t skipped;
+  ChunkScalars scalars;
+  ChunkSlopes slopes;
   TokenIterator iterators[kGradOperands];
+  int64_t key_task, slot, sequence, chunk_head;
+  Coord start;
+  uint64_t skipped;
+  int tokens;              // 0 after the block's last task
+  bool is_first, is_last;  // of its key head
+  GateOfHead gate;
 };
 
 template <int kKeys>
 struct alignas(1024) GradVectors {
-  ChunkScalars scalars;
-  ChunkSlopes slopes;
-  GradTask tasks[2];
+  GradTask tasks[3];
+  float biases[kKeys];
   float norms[2][kChunk];    // the reciprocals of q's and k's
   float own_scores[kChunk];  // the diagonal of dM
   float beta_grads[kChunk];
@@ -55,12 +57,17 @@ template <typename T, int kKeys>
 class GradBlock {
  public:
   static constexpr int kWarps = kKeys == 64 ? 4 : 8, kThreads = kWarps * kWarpSize;
-  static constexpr int kFixedBytes = sizeof(GradVectors<kKeys>) + Matrix<T>::Bytes(2 * kKeys);
-  static constexpr int kStageBytes = Matrix<T>::Bytes(3 * kSlice);
+  static constexpr int kStageColumns = 3 * kSlice;
   static constexpr int kWidth = 16 / sizeof(T);
   static constexpr int kKeyPanels = kKeys / Matrix<T>::kPanelColumns,
                        kSlicePanels = kSlice / Matrix<T>::kPanelColumns;
   using Copy = TokenCopy<kChunk, kThreads, 8>;
+
+  // Without g's. With one stage of values, dM and dL take its place.
+  static constexpr int Bytes(int stages) {
+    return sizeof(GradVectors<kKeys>) +
+           Matrix<T>::Bytes(2 * kKeys + stages * kStageColumns + (stages - 1) * 2 * kChunk);
+  }
 
   __device__ explicit GradBlock(const GradParams& params)
       : params(params),
@@ -74,112 +81,130 @@ class GradBlock {
   __device__ bool HasWideGates() const { return p.in.g.values.dtype == DType::kFloat32; }
 
   __device__ Matrix<T> ValuesOf(int slice, GradOperand which) const {
-    return Matrix<T>{Gates() + params.gate_bytes + (slice & params.stages - 1) * kStageBytes}.From(
-        (which - kW) * kSlice);
+    return Stages().From((slice & (params.stages - 1)) * kStageColumns + (which - kW) * kSlice);
   }
 
-  // dM and dL, once the values have been used.
-  __device__ Matrix<T> ScoreGrads() const { return ValuesOf(0, kW); }
-  __device__ Matrix<T> GramGrads() const { return ValuesOf(0, kYGrad); }
+  __device__ Matrix<T> ScoreGrads() const {
+    return Stages().From((params.stages - 1) * 2 * kStageColumns);
+  }
+  __device__ Matrix<T> GramGrads() const { return ScoreGrads().From(kChunk); }
 
-  __device__ const GradTask& Task() const { return vectors.tasks[parity_]; }
-  __device__ const GradTask& NextTask() const { return vectors.tasks[!parity_]; }
+  // The present task, or one of the next two.
+  __device__ GradTask& Task(int ahead = 0) const {
+    return vectors.tasks[present_ + ahead - (present_ + ahead < 3 ? 0 : 3)];
+  }
+  __device__ void Advance() { present_ = present_ < 2 ? present_ + 1 : 0; }
 
-  // A few threads call it, since its 64-bit arithmetic would hold all up. A barrier must follow.
-  __device__ __forceinline__ void FindNextTask(bool is_first) const {
+  // Only a few threads work on it, since its 64-bit arithmetic would hold all up. A barrier must
+  // follow.
+  __device__ __forceinline__ void FindTask(int ahead) const {
     const int operand = threadIdx.x;
     if (operand >= kGradOperands) return;
-    int64_t key_task = is_first ? int64_t{blockIdx.x} - gridDim.x : Task().key_task;
-    int64_t slot = Task().slot, sequence = Task().sequence;
-    Coord start = Task().start;
-    int tokens = Task().tokens;
-    const bool starts_keys = is_first || uint32_t(++start.head) % p.HeadsPerKey() == 0;
-    if (starts_keys) tokens = 0;
-    while (tokens <= 0 && (key_task += gridDim.x) < params.key_tasks) {
+    const GradTask& before = Task(max(ahead - 1, 0));
+    int64_t key_task = ahead ? before.key_task : int64_t{blockIdx.x} - gridDim.x;
+    int64_t slot = before.slot, sequence = before.sequence;
+    Coord start{before.start.batch, before.start.step, before.start.head + 1};
+    const bool is_first = !ahead || before.is_last;
+    int tokens = is_first ? 0 : before.tokens;
+    while (tokens == 0 && (key_task += gridDim.x) < params.key_tasks) {
       slot = key_task / p.key_heads;
       const Span span = params.spans.AtSlot(slot, kChunk);
       sequence = span.sequence;
       start = {span.batch, span.begin, (key_task - slot * p.key_heads) * p.HeadsPerKey()};
       tokens = max(span.end - span.begin, int64_t{0});
     }
-    GradTask& next = vectors.tasks[!parity_];
-    next.iterators[operand] =
+    GradTask& task = Task(ahead);
+    task.iterators[operand] =
         TokenIterator::Of(params.views[operand], operand < kGIn ? p.OfKeys(start) : start, 0,
                           operand < kW ? p.key_dim : p.value_dim);
     if (operand > 0) return;
-    next.key_task = key_task;
-    next.slot = slot;
-    next.sequence = sequence;
-    next.start = start;
-    next.tokens = tokens;
-    next.is_first = starts_keys;
-    next.skipped = p.mask.data && tokens ? params.scalars.chunks[ChunkHead(next)].skipped : 0;
+    task.key_task = key_task;
+    task.slot = slot;
+    task.sequence = sequence;
+    task.chunk_head = slot * p.heads + start.head;
+    task.start = start;
+    task.skipped = p.mask.data && tokens ? params.scalars.chunks[task.chunk_head].skipped
+                   : tokens < kChunk     ? ~0ull << tokens
+                                         : 0;
+    task.tokens = tokens;
+    task.is_first = is_first;
+    task.is_last = uint32_t(start.head + 1) % p.HeadsPerKey() == 0;
   }
 
-  // Returns false if there is none.
-  __device__ bool StartNextTask() {
-    parity_ = !parity_;
-    kept_ = Copy::KeptOf(Task().skipped);
-    return Task().tokens > 0;
-  }
-
-  __device__ __forceinline__ void PrefetchTokens() const {
-    const GradTask& task = NextTask();
-    const uint32_t t = threadIdx.x % kChunk;
-    if (VNOPRE || t >= task.tokens) return;
-#pragma unroll
-    for (const GradOperand operand : {kQIn, kKIn, kGIn, kW, kYGrad, kZ}) {
-      const TokenIterator tokens = task.iterators[operand];
-      if (operand <= kKIn && !task.is_first) continue;
-#pragma unroll 1
-      for (int line = threadIdx.x / kChunk; 8 * line < tokens.vectors; line += kThreads / kChunk)
-        PrefetchToL2(tokens.base + uint64_t{t} * tokens.stride + 128 * line);
-    }
-  }
-
-  __device__ __forceinline__ void PrefetchCheckpoints() const {
-    if (VNOPRE || NextTask().tokens == 0) return;
+  // Asks L2 for what is loaded into registers, which leaves less time to wait.
+  __device__ __forceinline__ void Prefetch(const GradTask& task) const {
+    if (task.tokens == 0) return;
     const int bytes = params.slices * Matrix<T>::Bytes(kKeys);
-    const int64_t first = ChunkHead(NextTask()) * bytes;
 #pragma unroll 1
     for (int at = 128 * threadIdx.x; at < bytes; at += 128 * kThreads) {
-      PrefetchToL2(static_cast<char*>(params.states) + first + at);
-      PrefetchToL2(static_cast<char*>(params.state_grads) + first + at);
+      PrefetchToL2(static_cast<char*>(params.states) + task.chunk_head * bytes + at);
+      PrefetchToL2(static_cast<char*>(params.state_grads) + task.chunk_head * bytes + at);
     }
+    const TokenIterator tokens = task.iterators[threadIdx.x / kChunk % 2];
+    const uint32_t t = threadIdx.x % kChunk;
+#pragma unroll 1
+    for (int line = threadIdx.x / (2 * kChunk);
+         task.is_first && t < task.tokens && 8 * line < tokens.vectors;
+         line += kThreads / (2 * kChunk))
+      PrefetchToL2(tokens.base + uint64_t{t} * tokens.stride + 128 * line);
   }
 
-  // A tile of keys in a slice, with a value channel in each row.
-  __device__ __forceinline__ Fragments<T, 4> LoadCheckpoint(void* checkpoints, int slice,
-                                                            int tile) const {
-    const Fragment<T>* own =
-        CheckpointOf<T, kKeys>(checkpoints, ChunkHead(Task()), params.slices, slice) +
-        tile * kWarpgroupSize + LaneIndex();
-    return Fragments<T, 4>::From([&](int i) { return own[i * kWarpSize]; });
+  // A tile of keys in a slice of S and of G, with a value channel in each row.
+  struct Checkpoints {
+    Fragments<T, 4> states, grads;
+  };
+
+  __device__ __forceinline__ Checkpoints LoadCheckpoints(const GradTask& task, int slice,
+                                                         int tile) const {
+    const auto load = [&](void* checkpoints) {
+      const Fragment<T>* own =
+          CheckpointOf<T, kKeys>(checkpoints, task.chunk_head, params.slices, slice) +
+          tile * kWarpgroupSize + LaneIndex();
+      return Fragments<T, 4>::From([&](int i) { return own[i * kWarpSize]; });
+    };
+    return {load(params.states), load(params.state_grads)};
   }
 
   // These two only start to load.
-  __device__ __forceinline__ void LoadValues(int slice) const {
-    const Copy copies[] = {CopyOf(kW), CopyOf(kYGrad), CopyOf(kZ)};
+  __device__ __forceinline__ void LoadValues(const GradTask& task, int first_slice,
+                                             int count) const {
+    const uint32_t kept = Copy::KeptOf(task.skipped);
+    const Copy copies[] = {CopyFrom(task, kW), CopyFrom(task, kYGrad), CopyFrom(task, kZ)};
+#pragma unroll 1
+    for (int slice = first_slice; slice < min(first_slice + count, params.slices); ++slice) {
 #pragma unroll
-    for (int i = 0; i < 3 * kSlicePanels; ++i) {
-      copies[i / kSlicePanels].Load(Copy::Own(ValuesOf(slice, kW).Panel(i)),
-                                    slice * kSlicePanels + i % kSlicePanels, kept_);
+      for (int i = 0; i < 3 * kSlicePanels; ++i) {
+        copies[i / kSlicePanels].Load(Copy::Own(ValuesOf(slice, kW).Panel(i)),
+                                      slice * kSlicePanels + i % kSlicePanels, kept);
+      }
     }
   }
 
-  __device__ __forceinline__ void LoadGatesAndScalars() const {
+  __device__ __forceinline__ void LoadGatesAndScalars(GradTask& task) const {
     const auto load = [&](auto& to, const auto* from) {
       static_assert(sizeof(to) / 16 <= kThreads);
       if (threadIdx.x < sizeof(to) / 16)
         CpAsync(reinterpret_cast<uint4*>(&to) + threadIdx.x,
-                reinterpret_cast<const uint4*>(from + ChunkHead(Task())) + threadIdx.x, true);
+                reinterpret_cast<const uint4*>(from + task.chunk_head) + threadIdx.x, true);
     };
-    load(vectors.scalars, params.scalars.chunks);
-    load(vectors.slopes, params.scalars.slopes);
-    const Copy copy = CopyOf(kGIn);
+    load(task.scalars, params.scalars.chunks);
+    load(task.slopes, params.scalars.slopes);
+    const Copy copy = CopyFrom(task, kGIn);
+    const uint32_t kept = Copy::KeptOf(task.skipped);
 #pragma unroll 1
     for (int panel = 0; panel < params.gate_bytes / kPanelBytes; ++panel)
-      copy.Load(Copy::Own(Matrix<T>{Gates()}.Panel(panel)), panel, kept_);
+      copy.Load(Copy::Own(Matrix<T>{Gates()}.Panel(panel)), panel, kept);
+  }
+
+  // Of a decay for each channel.
+  __device__ __forceinline__ void LoadGateParameters() const {
+    GradTask& task = Task();
+    const int channel = kThreads - 1 - threadIdx.x;
+    static_assert(kKeys <= kThreads);
+    if (channel < kKeys)
+      vectors.biases[channel] =
+          channel < p.key_dim ? p.in.dt_bias.Load<float>(task.start, channel) : 0;
+    if (threadIdx.x == 0) task.gate = GateOfHead(p, task.start.head);
   }
 
   // The thread's vectors of q or k. Eight lanes share a token.
@@ -188,12 +213,13 @@ class GradBlock {
   };
 
   // Zeros unless `wanted`.
-  __device__ __forceinline__ Rows LoadRows(int operand, bool wanted = true) const {
-    const Copy copy = CopyOf(operand);
+  __device__ __forceinline__ Rows LoadRows(const GradTask& task, int operand,
+                                           bool wanted = true) const {
+    const Copy copy = CopyFrom(task, operand);
+    const uint32_t kept = wanted ? Copy::KeptOf(task.skipped) : 0;
     Rows rows;
 #pragma unroll
-    for (int panel = 0; panel < kKeyPanels; ++panel)
-      rows.panels[panel] = copy.Load(panel, wanted ? kept_ : 0);
+    for (int panel = 0; panel < kKeyPanels; ++panel) rows.panels[panel] = copy.Load(panel, kept);
     return rows;
   }
 
@@ -201,9 +227,11 @@ class GradBlock {
   __device__ __forceinline__ void Normalise(int operand, const Rows& rows) const {
 #pragma unroll
     for (int i = 0; i < Copy::kCount; ++i) {
-      const float squares = Dot(rows, rows, i),
-                  norm = p.normalises ? rsqrtf(squares + float(kNormEpsilon)) : 1;
-      if (threadIdx.x % 8 == 0) vectors.norms[operand][Token(i)] = norm;
+      float norm = p.normalises ? vectors.norms[operand][Token(i)] : 1;
+      if (p.normalises && Task().is_first) {
+        norm = rsqrtf(Dot(rows, rows, i) + float(kNormEpsilon));
+        if (threadIdx.x % 8 == 0) vectors.norms[operand][Token(i)] = norm;
+      }
 #pragma unroll
       for (int panel = 0; panel < kKeyPanels; ++panel)
         Copy::Own(Queries().Panel(operand * kKeyPanels + panel))[i * kThreads] =
@@ -213,46 +241,61 @@ class GradBlock {
 
   // Turns the thread's own vectors of Z into dV.
   __device__ __forceinline__ void StoreValueGrads(int slice) const {
-    const Copy copy = CopyOf(kZ);
+    const Copy copy = CopyTo(kZ);
 #pragma unroll
     for (int panel = 0; panel < kSlicePanels; ++panel) {
       auto own = Copy::Read(Copy::Own(ValuesOf(slice, kZ).Panel(panel)));
 #pragma unroll
       for (int i = 0; i < Copy::kCount; ++i)
-        own.of[i] = Scaled(own.of[i], vectors.scalars.beta[Token(i)]);
+        own.of[i] = Scaled(own.of[i], Task().scalars.beta[Token(i)]);
       copy.Store(own, slice * kSlicePanels + panel);
     }
   }
 
   __device__ __forceinline__ void StoreGateGrads() const {
-    const Copy copy = CopyOf(kGGrad);
-#pragma unroll 2
-    for (int panel = 0; panel < params.gate_bytes / kPanelBytes; ++panel)
-      copy.Store(Copy::Read(Copy::Own(Matrix<T>{Gates()}.Panel(panel))), panel);
+    const Copy copy = CopyTo(kGGrad);
+    const uint32_t kept = Copy::KeptOf(Task().skipped);
+#pragma unroll 1
+    for (int panel = 0; panel < params.gate_bytes / kPanelBytes; ++panel) {
+      auto own = Copy::Read(Copy::Own(Matrix<T>{Gates()}.Panel(panel)));
+#pragma unroll
+      for (int i = 0; i < Copy::kCount; ++i) own.of[i] = kept >> i & 1 ? own.of[i] : uint4{};
+      copy.Store(own, panel);
+    }
   }
 
-  // Takes the gradient of q or k, times `factor`, back through the norm of `raw`, and adds it to
-  // the `sums` of the key head's earlier value heads.
+  // Adds the gradient of q or k, times `factor`, to the `sums` of the key head's earlier value
+  // heads. The last one takes the sums back through the norm of `raw`.
   __device__ __forceinline__ void StoreKeyGrads(int operand, const Rows& raw, Rows sums,
                                                 float factor) const {
-    Rows own;
-#pragma unroll
-    for (int panel = 0; panel < kKeyPanels; ++panel)
-      own.panels[panel] = Copy::Read(Copy::Own(Queries().Panel(operand * kKeyPanels + panel)));
 #pragma unroll
     for (int i = 0; i < Copy::kCount; ++i) {
-      const float norm = vectors.norms[operand][Token(i)], along = norm * norm * Dot(raw, own, i);
+      Floats grads[kKeyPanels];
 #pragma unroll
       for (int panel = 0; panel < kKeyPanels; ++panel) {
-        Floats sum = Widen(sums.panels[panel].of[i]);
-        const Floats x = Widen(raw.panels[panel].of[i]), grad = Widen(own.panels[panel].of[i]);
-#pragma unroll
-        for (int c = 0; c < kWidth; ++c)
-          sum.of[c] += factor * norm * (grad.of[c] - along * x.of[c]);
-        sums.panels[panel].of[i] = BitCast<uint4>(Vector::Round(sum.of));
+        grads[panel] =
+            Widen(Copy::Own(Queries().Panel(operand * kKeyPanels + panel))[i * kThreads]);
       }
+      const auto for_values = [&](const Rows& rows, const auto& visit) {
+#pragma unroll
+        for (int c = 0; c < kKeyPanels * kWidth; ++c)
+          visit(grads[c / kWidth].of[c % kWidth],
+                Widen(rows.panels[c / kWidth].of[i]).of[c % kWidth]);
+      };
+      if (std::is_same_v<T, Float16>) for_values(sums, [&](float& grad, float) { grad *= factor; });
+      if (!Task().is_first) for_values(sums, [&](float& grad, float sum) { grad += sum; });
+      if (Task().is_last && p.normalises) {
+        float along = 0;
+        for_values(raw, [&](float grad, float x) { along += grad * x; });
+        const float norm = vectors.norms[operand][Token(i)];
+        along = norm * norm * norm * GroupSum(along, 8);
+        for_values(raw, [&](float& grad, float x) { grad = norm * grad - along * x; });
+      }
+#pragma unroll
+      for (int panel = 0; panel < kKeyPanels; ++panel)
+        sums.panels[panel].of[i] = BitCast<uint4>(Vector::Round(grads[panel].of));
     }
-    const Copy copy = CopyOf(kQGrad + operand);
+    const Copy copy = CopyTo(kQGrad + operand);
 #pragma unroll
     for (int panel = 0; panel < kKeyPanels; ++panel) copy.Store(sums.panels[panel], panel);
   }
@@ -291,16 +334,16 @@ class GradBlock {
   }
 
   __device__ static int Token(int i) { return Copy::Row() + i * Copy::kRows; }
-  __device__ Copy CopyOf(int operand) const {
+  __device__ Copy CopyTo(int operand) const {
     return {Task().iterators[operand], 0, Task().tokens};
   }
 
-  __device__ int64_t ChunkHead(const GradTask& task) const {
-    return task.slot * p.heads + task.start.head;
+  __device__ static Copy CopyFrom(const GradTask& task, int operand) {
+    return {task.iterators[operand], 0, kChunk};
   }
+  __device__ Matrix<T> Stages() const { return {Gates() + params.gate_bytes}; }
 
-  bool parity_ = false;
-  uint32_t kept_;  // a bit for each of the thread's tokens
+  int present_ = 0;
 };
 
 }  // namespace seqfuse::gpu::gated_delta

@@ -19,20 +19,23 @@ class GradMainloop {
       : block_(params), params_(params), p_(params.problem) {}
 
   __device__ __forceinline__ void Run() {
-    block_.FindNextTask(/*is_first=*/true);
-    __syncthreads();
-    while (block_.StartNextTask()) {
-      // Phase 1: load, and normalise q and k.
+    for (int ahead = 0; ahead < 2; ++ahead) {
+      block_.FindTask(ahead);
+      __syncthreads();
+    }
+    if (block_.Task().tokens == 0) return;
+    block_.LoadValues(block_.Task(), 0, params_.stages);
+    Inputs inputs = LoadInputs(block_.Task());
+    for (;; block_.Advance()) {
+      // Phase 1: normalise q and k.
       const GradTask& task = block_.Task();
-      const auto queries = block_.LoadRows(kQIn), keys = block_.LoadRows(kKIn);
-      block_.LoadValues(0);
-      block_.LoadGatesAndScalars();
-      block_.FindNextTask(/*is_first=*/false);
-      block_.Normalise(kQIn, queries);
-      block_.Normalise(kKIn, keys);
+      GradTask& next = block_.Task(1);
       const float factor = std::is_same_v<T, Float16>
                                ? 1 / params_.scalars.StateFactor(p_, task.sequence, task.start.head)
                                : 1;
+      __syncwarp();
+      block_.Normalise(kQIn, inputs.queries);
+      block_.Normalise(kKIn, inputs.keys);
 
 #pragma unroll 1
       for (int tile = WarpIndex();; tile += kWarps) {
@@ -40,37 +43,44 @@ class GradMainloop {
         const bool is_last = kKeyTiles == kWarps || tile >= kKeyTiles - kWarps;
         StateProducts products;
         WarpAccumulator<4> grams[kGrams];
-        SumOverValues(tile, is_last, products, grams);
+        SumOverValues(tile, is_last, inputs.checkpoints, products, grams);
         __syncthreads();
+        if (params_.stages == 2 && (!is_last || next.tokens))
+          block_.LoadValues(is_last ? next : task, 0, 2);
+        if (is_last) block_.Prefetch(next);
+        if (kPerChannel) block_.LoadGateParameters();
 #pragma unroll
         for (int i = 0; i < kGrams; ++i) StoreGramGrads(i + WarpIndex() / 4, grams[i]);
+        if (is_last) block_.FindTask(2);
         FenceProxyAsync();
-        if (is_last) block_.PrefetchCheckpoints();
 
         // Phase 3: the sums over the tokens.
         __syncthreads();
         KeyGrads<T, kKeys> grads(block_, tile, products, factor);
         kPerChannel ? grads.RunPerChannel() : grads.RunPerHead();
         if (is_last) break;
+        inputs.checkpoints = block_.LoadCheckpoints(task, 0, tile + kWarps);
         __syncthreads();
-        block_.LoadValues(0);
+        if (params_.stages == 1) block_.LoadValues(task, 0, 1);
       }
 
       // Phase 4: store.
-      const auto raw_queries = block_.LoadRows(kQIn, p_.normalises),
-                 query_sums = block_.LoadRows(kQGrad, !task.is_first);
-      const auto raw_keys = block_.LoadRows(kKIn, p_.normalises),
-                 key_sums = block_.LoadRows(kKGrad, !task.is_first);
+      const bool projects = task.is_last && p_.normalises;
+      const auto raw_queries = block_.LoadRows(task, kQIn, projects),
+                 query_sums = block_.LoadRows(task, kQGrad, !task.is_first);
+      const auto raw_keys = block_.LoadRows(task, kKIn, projects),
+                 key_sums = block_.LoadRows(task, kKGrad, !task.is_first);
       __syncthreads();
       if (kPerChannel) block_.StoreGateGrads();
+      if (params_.stages == 1 && next.tokens) block_.LoadValues(next, 0, 1);
+      inputs = next.tokens ? LoadInputs(next) : Inputs{};
       if (WarpIndex() == 0 && !kPerChannel) StoreHeadGateGrads(factor);
-      if (const int t = threadIdx.x - kChunk; t >= 0 && t < task.tokens) {
+      if (const int t = threadIdx.x - kChunk; t >= 0 && t < task.tokens)
         p_.grads.beta.Store(CoordOf(t), 0,
-                            factor * block_.vectors.beta_grads[t] * block_.vectors.slopes.beta[t]);
-      }
+                            factor * block_.vectors.beta_grads[t] * task.slopes.beta[t]);
       block_.StoreKeyGrads(kQIn, raw_queries, query_sums, factor);
       block_.StoreKeyGrads(kKIn, raw_keys, key_sums, factor);
-      __syncthreads();
+      if (next.tokens == 0) return;
     }
   }
 
@@ -80,29 +90,40 @@ class GradMainloop {
   static constexpr int kGrams = 8 / kWarps;  // how many of dM and dL a warpgroup finds
   static_assert(Block::kThreads >= 2 * kChunk);
 
+  // What a task starts with in registers.
+  struct Inputs {
+    typename Block::Rows queries, keys;
+    typename Block::Checkpoints checkpoints;
+  };
+
+  __device__ __forceinline__ Inputs LoadInputs(GradTask& task) const {
+    block_.LoadGatesAndScalars(task);
+    return {block_.LoadRows(task, kQIn), block_.LoadRows(task, kKIn),
+            block_.LoadCheckpoints(task, 0, WarpIndex())};
+  }
+
   __device__ Coord CoordOf(int t) const {
     const Coord& start = block_.Task().start;
     return {start.batch, start.step + t, start.head};
   }
 
-  __device__ __forceinline__ void SumOverValues(int tile, bool stores, StateProducts& products,
+  __device__ __forceinline__ void SumOverValues(int tile, bool stores,
+                                                typename Block::Checkpoints next,
+                                                StateProducts& products,
                                                 WarpAccumulator<4> (&grams)[kGrams]) const {
-    Fragments<T, 4> next_states = block_.LoadCheckpoint(params_.states, 0, tile),
-                    next_grads = block_.LoadCheckpoint(params_.state_grads, 0, tile);
 #pragma unroll 1
     for (int slice = 0; slice < params_.slices; ++slice) {
       const bool has_next = slice + 1 < params_.slices;
-      CpAsyncWaitAll();
-      FenceProxyAsync();
-      __syncthreads();
-      if (has_next && params_.stages == 2) block_.LoadValues(slice + 1);
-      if (stores && !has_next) block_.PrefetchTokens();
-      auto states = Fragments<T, 4>::From([&](int i) { return next_states.of[i].Transposed(); });
-      auto grads = Fragments<T, 4>::From([&](int i) { return next_grads.of[i].Transposed(); });
-      if (has_next) {
-        next_states = block_.LoadCheckpoint(params_.states, slice + 1, tile);
-        next_grads = block_.LoadCheckpoint(params_.state_grads, slice + 1, tile);
+      auto states = Fragments<T, 4>::From([&](int i) { return next.states.of[i].Transposed(); });
+      auto grads = Fragments<T, 4>::From([&](int i) { return next.grads.of[i].Transposed(); });
+      if (slice != 1 || params_.stages == 1) {
+        CpAsyncWaitAll();
+        FenceProxyAsync();
       }
+      if (slice != 1 || params_.stages == 1 || has_next) __syncthreads();
+      if (has_next && slice > 0 && params_.stages == 2)
+        block_.LoadValues(block_.Task(), slice + 1, 1);
+      if (has_next) next = block_.LoadCheckpoints(block_.Task(), slice + 1, tile);
 #pragma unroll
       for (int i = 0; i < 4; ++i) Mma(products.crossing, states.of[i], grads.of[i]);
       const Matrix<T> w = block_.ValuesOf(slice, kW);
@@ -119,7 +140,7 @@ class GradMainloop {
       WarpgroupWait(products.queries, products.reads, products.writes, grams[0], grams[kGrams - 1]);
       if (has_next && params_.stages == 1) {
         __syncthreads();
-        block_.LoadValues(slice + 1);
+        block_.LoadValues(block_.Task(), slice + 1, 1);
       }
     }
   }
@@ -127,7 +148,7 @@ class GradMainloop {
   // Turns dY W^T into dM, or Z W^T into dL, below the diagonal, and keeps the diagonal apart.
   __device__ __forceinline__ void StoreGramGrads(bool of_keys,
                                                  const WarpAccumulator<4>& sums) const {
-    const ChunkScalars& scalars = block_.vectors.scalars;
+    const ChunkScalars& scalars = block_.Task().scalars;
     const int row = WarpIndex() % 4;
     const auto token = [&](int i) { return 16 * row + Accumulator::Row(i); };
     const auto factor = [&](int i) { return of_keys ? -scalars.beta[token(i)] : float(p_.scale); };
@@ -173,16 +194,16 @@ class GradMainloop {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int t = 2 * LaneIndex() + i;
-      const float grad = factor * of_log * vectors.slopes.g[t];
+      const float grad = factor * of_log * task.slopes.g[t];
       if (t < task.tokens) p_.grads.g.Store(CoordOf(t), 0, grad);
       bias_grad += grad;
-      a_log_grad += factor * of_log * vectors.slopes.a_log[t];
+      a_log_grad += factor * of_log * task.slopes.a_log[t];
       of_log -= drops[i];
     }
     bias_grad = GroupSum(bias_grad);
     a_log_grad = GroupSum(a_log_grad);
     if (LaneIndex() > 0) return;
-    const int64_t own = task.slot * p_.heads + task.start.head;
+    const int64_t own = task.chunk_head;
     if (params_.bias_parts) params_.bias_parts[own] = bias_grad;
     if (params_.a_log_parts) params_.a_log_parts[own] = a_log_grad;
   }

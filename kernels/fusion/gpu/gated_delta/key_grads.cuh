@@ -6,10 +6,6 @@
 // there. Both ends of a path use the same rounded operands, so paths that do not cross cancel to
 // float32's precision. A token's path to itself crosses nothing, and is kept apart.
 #pragma once
-#ifndef VROLL
-#define VROLL 1
-#endif
-constexpr int ROLL = VROLL;
 
 #include "kernels/fusion/gpu/gated_delta/grad_block.cuh"
 #include "kernels/fusion/gpu/scan/decay_levels.cuh"
@@ -32,7 +28,7 @@ class KeyGrads {
                       float factor)
       : block_(block),
         p_(block.p),
-        scalars_(block.vectors.scalars),
+        scalars_(block.Task().scalars),
         tile_(tile),
         grads_(grads),
         factor_(factor) {}
@@ -84,68 +80,58 @@ class KeyGrads {
 
   __device__ __forceinline__ void RunPerChannel() {
     const GradTask& task = block_.Task();
-    const GateOfHead gate(p_, task.start.head);
-    float biases[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      biases[row] =
-          Channel(row) < p_.key_dim ? p_.in.dt_bias.Load<float>(task.start, Channel(row)) : 0;
     const auto for_gates = [&](int part, const auto& visit) {
       Accumulator x = LoadGates<T, true>(block_.Gates(), block_.HasWideGates(), part, tile_);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] += biases[i / 2 % 2];
-      gate.ForEach(x, visit);
-    };
-    const auto levels_of = [&](int part, const Accumulator& logs) {
-      return DecayLevels<false>(Accumulator::From([&](int i) {
-        return scalars_.Skips(16 * part + Accumulator::Column(i)) ? 1
-                                                                  : Exp2(float(M_LOG2E) * logs[i]);
-      }));
+      for (int i = 0; i < 8; ++i)
+        x[i] += block_.vectors.biases[Channel(i / 2 % 2)] +
+                scalars_.gate_offsets[16 * part + Accumulator::Column(i)];
+      task.gate.ForEach(x, visit);
     };
 
     // Phase 1: the paths between the four parts of 16 tokens, and to and from the states.
-    Parts parts;
-#pragma unroll
+    Part parts[4] = {};
+#pragma unroll 1
     for (int part = 0; part < 4; ++part) {
-      Accumulator logs;
-      for_gates(part, [&](int i, const LogDecay<float>& log) { logs[i] = log.value; });
-      DecayLevels<false> levels = levels_of(part, logs);
+      Accumulator decays;
+      for_gates(part, [&](int i, const LogDecay<float>& log) {
+        decays[i] = Exp2(float(M_LOG2E) * log.value);
+      });
+      DecayLevels<false> levels(decays);
 #pragma unroll
       for (int level = 0; level < kLevels; ++level) levels.Next(level);
-      const Accumulator k = Load(block_.Keys(), part);
-      parts.queries[part] = Fragment<T>::Of(Product(Load(block_.Queries(), part), levels.prefix));
-      parts.reads[part] = Fragment<T>::Of(Product(k, levels.prefix));
-      parts.writes[part] = Fragment<T>::Of(Product(k, levels.suffix));
-      parts.decays[part] = {levels.total[0], levels.total[2]};
+      const Accumulator k = Load(block_.Keys(), part),
+                        total = Product(levels.FromStart(), levels.ToEnd());
+      MoveToFront(parts);
+      parts[3] = {Fragment<T>::Of(Product(Load(block_.Queries(), part), levels.FromStart())),
+                  Fragment<T>::Of(Product(k, levels.FromStart())),
+                  Fragment<T>::Of(Product(k, levels.ToEnd())),
+                  {total[0], total[2]}};
     }
     WarpAccumulator<4> drops;  // what the gradient of log d falls by after each token
     float2 running = AddPathsBetweenParts(parts, drops);
 
-    // Phase 2: the paths within each part. The loop stays short, by moving each part to the front.
+    // Phase 2: the paths within each part.
     float2 bias_grads{};
     float a_log_grad = 0;
-#pragma unroll ROLL
+#pragma unroll 1
     for (int part = 0; part < 4; ++part) {
-      Accumulator logs, slopes, rate_slopes;
+      Accumulator decays, slopes, rate_slopes;
       for_gates(part, [&](int i, const LogDecay<float>& log) {
-        logs[i] = log.value;
+        decays[i] = Exp2(float(M_LOG2E) * log.value);
         slopes[i] = log.slope;
         rate_slopes[i] = log.rate_slope;
       });
-      const RowScan scan(AddPathsWithin(part, drops.tiles[0], levels_of(part, logs)));
-#pragma unroll
-      for (auto* each : {&drops, &grads_.queries, &grads_.reads, &grads_.writes}) {
-#pragma unroll
-        for (int i = 0; i < 3; ++i) each->tiles[i] = each->tiles[i + 1];
-      }
+      const RowScan scan(AddPathsWithin(part, drops.tiles[0], DecayLevels<false>(decays)));
+      MoveToFront(drops.tiles);
+      MoveToFront(grads_.queries.tiles);
+      MoveToFront(grads_.reads.tiles);
+      MoveToFront(grads_.writes.tiles);
       const Accumulator grads = Accumulator::From([&](int i) {
-        const bool skips =
-            scalars_.Skips(16 * part + Accumulator::Column(i)) || logs[i] == -INFINITY;
         const float of_log = factor_ * ((i / 2 % 2 ? running.y : running.x) - scan.before[i]);
-        const float grad = skips ? 0 : of_log * slopes[i];
-        if (!skips) a_log_grad += of_log * rate_slopes[i];
-        (i / 2 % 2 ? bias_grads.y : bias_grads.x) += grad;
-        return grad;
+        a_log_grad += of_log * rate_slopes[i];
+        (i / 2 % 2 ? bias_grads.y : bias_grads.x) += of_log * slopes[i];
+        return of_log * slopes[i];
       });
       running = {running.x - scan.totals[0], running.y - scan.totals[1]};
       if (sizeof(T) == 4 || block_.HasWideGates()) {
@@ -159,7 +145,7 @@ class KeyGrads {
     bias_grads = {GroupSum(bias_grads.x, 4), GroupSum(bias_grads.y, 4)};
     a_log_grad = GroupSum(a_log_grad);
     if (params.bias_parts && row < 2 && Channel(row) < p_.key_dim) {
-      params.bias_parts[(task.slot * p_.heads + task.start.head) * p_.key_dim + Channel(row)] =
+      params.bias_parts[task.chunk_head * p_.key_dim + Channel(row)] =
           row ? bias_grads.y : bias_grads.x;
     }
     if (params.a_log_parts && LaneIndex() == 0)
@@ -170,10 +156,10 @@ class KeyGrads {
  private:
   static constexpr int kValues = WarpAccumulator<4>::kValues;
 
-  // Q', K' and K" as they would be if each part were the whole chunk, and the parts' decays.
-  struct Parts {
-    Fragment<T> queries[4], reads[4], writes[4];
-    float2 decays[4];
+  // Q', K' and K" as they would be if the part were the whole chunk, and its decays.
+  struct Part {
+    Fragment<T> queries, reads, writes;
+    float2 decays;
   };
 
   __device__ int Channel(int row) const { return 16 * tile_ + Accumulator::Row(2 * row); }
@@ -191,7 +177,7 @@ class KeyGrads {
 
   // Leaves the gradients of the parts' operands, and returns the sums of the paths from the chunk's
   // start. The decay of a part that a path passes multiplies the sums so far.
-  __device__ __forceinline__ float2 AddPathsBetweenParts(const Parts& parts,
+  __device__ __forceinline__ float2 AddPathsBetweenParts(const Part (&parts)[4],
                                                          WarpAccumulator<4>& drops) {
     const Matrix<T> scores = block_.ScoreGrads(), grams = block_.GramGrads();
     float2 start = Diagonal();
@@ -199,7 +185,7 @@ class KeyGrads {
     for (int part = 3; part >= 0; --part) {
       Accumulator &queries = grads_.queries.tiles[part], &reads = grads_.reads.tiles[part],
                   &writes = grads_.writes.tiles[part];
-      start = {start.x * parts.decays[part].x, start.y * parts.decays[part].y};
+      start = {start.x * parts[part].decays.x, start.y * parts[part].decays.y};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float beta = scalars_.beta[16 * part + Accumulator::Column(i)];
@@ -207,24 +193,24 @@ class KeyGrads {
         reads[i] *= -beta;
         writes[i] *= beta;
         (i / 2 % 2 ? start.y : start.x) +=
-            parts.queries[part].Widen()[i] * queries[i] + parts.reads[part].Widen()[i] * reads[i];
+            parts[part].queries.Widen()[i] * queries[i] + parts[part].reads.Widen()[i] * reads[i];
       }
 #pragma unroll
       for (int earlier = 0; earlier < part; ++earlier) {
-        queries.ScaleRows(parts.decays[earlier]);
-        reads.ScaleRows(parts.decays[earlier]);
-        Mma(queries, parts.writes[earlier], scores.LoadB(part, earlier));
-        Mma(reads, parts.writes[earlier], grams.LoadB(part, earlier));
+        queries.ScaleRows(parts[earlier].decays);
+        reads.ScaleRows(parts[earlier].decays);
+        Mma(queries, parts[earlier].writes, scores.LoadB(part, earlier));
+        Mma(reads, parts[earlier].writes, grams.LoadB(part, earlier));
       }
 #pragma unroll
       for (int later = 3; later > part; --later) {
-        writes.ScaleRows(parts.decays[later]);
-        Mma(writes, parts.queries[later], scores.template LoadB<true>(later, part));
-        Mma(writes, parts.reads[later], grams.template LoadB<true>(later, part));
+        writes.ScaleRows(parts[later].decays);
+        Mma(writes, parts[later].queries, scores.template LoadB<true>(later, part));
+        Mma(writes, parts[later].reads, grams.template LoadB<true>(later, part));
       }
       drops.tiles[part] = Accumulator::From([&](int i) {
-        return parts.queries[part].Widen()[i] * queries[i] +
-               parts.reads[part].Widen()[i] * reads[i] - parts.writes[part].Widen()[i] * writes[i];
+        return parts[part].queries.Widen()[i] * queries[i] +
+               parts[part].reads.Widen()[i] * reads[i] - parts[part].writes.Widen()[i] * writes[i];
       });
     }
     return {GroupSum(start.x, 4), GroupSum(start.y, 4)};
@@ -268,8 +254,9 @@ class KeyGrads {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      q_grads[i] += levels.prefix[i] * queries[i];
-      k_grads[i] = fmaf(levels.prefix[i], reads[i], fmaf(levels.suffix[i], writes[i], k_grads[i]));
+      q_grads[i] += levels.FromStart()[i] * queries[i];
+      k_grads[i] =
+          fmaf(levels.FromStart()[i], reads[i], fmaf(levels.ToEnd()[i], writes[i], k_grads[i]));
     }
     Store(part, q, k, q_grads, k_grads);
     return drops;

@@ -92,8 +92,9 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
                               pass.heads +
                           head) {}
 
-  // The whole block calls it.
-  __device__ void Start() const {
+  // Returns false if the block has nothing to do. The whole block calls it.
+  __device__ bool Start() const {
+    if (active_slices <= 0) return false;
     if (threadIdx.x < kMostStages) {
       Full(threadIdx.x).Init(kWarpgroupSize);
       Empty(threadIdx.x).Init(active_slices * kWarpgroupSize);
@@ -114,6 +115,7 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
     }
     FenceProxyAsync();
     __syncthreads();
+    return true;
   }
 
   __device__ Mbarrier Full(int stage) const { return {SharedAddress(shared.full + stage)}; }

@@ -19,13 +19,6 @@
 #include "kernels/fusion/gpu/gated_delta/workspace.cuh"
 #include "kernels/fusion/gpu/scan/decay_levels.cuh"
 #include "kernels/fusion/gpu/scan/token_copy.cuh"
-#ifndef VUNR
-#define VUNR 1
-#endif
-#ifndef VBLK
-#define VBLK 4
-#endif
-constexpr int UNR = VUNR;
 
 namespace seqfuse::gpu::gated_delta {
 
@@ -57,7 +50,8 @@ class Preparer {
   // A block takes a chunk of one key head.
   __device__ __forceinline__ void RunPerHead() {
     const int heads = p_.HeadsPerKey();
-    if (!Load(p_.key_heads, heads)) return;
+    if (!Load</*kPerChannel=*/false>(p_.key_heads, heads)) return;
+    AwaitLoads();
 
     // Phase 1: the products of the tokens.
     WarpAccumulator<4> keys, queries;
@@ -102,21 +96,22 @@ class Preparer {
       __syncthreads();
       SolveRow(on_diagonal);
       if (head == heads) break;
-      CpAsyncWaitAll();
-      __syncthreads();
+      AwaitLoads();
     }
   }
 
   // A block takes a chunk of one value head.
   __device__ __forceinline__ void RunPerChannel() {
+    if (!Load</*kPerChannel=*/true>(p_.heads, 1)) return;
     const int head = blockIdx.x % unsigned(p_.heads);
+    const GateOfHead gate(p_, head);
     for (int i = threadIdx.x; i < kKeys; i += kWarpgroupSize)
       shared_.biases[i] = i < p_.key_dim ? p_.in.dt_bias.Load<float>({0, 0, head}, i) : 0;
-    if (!Load(p_.heads, 1)) return;
+    AwaitLoads();
     if (threadIdx.x < kChunk) StoreFactors(threadIdx.x, 1, 1);
 
     // Phase 1: the pairs of the warp's own tokens.
-    const Grams on_diagonal = FindDiagonalGrams(head);
+    const Grams on_diagonal = FindDiagonalGrams(gate);
 
     // Phase 2: their pairs with earlier tokens.
     __syncthreads();
@@ -169,27 +164,37 @@ class Preparer {
   }
 
   // A chunk has `blocks`, each with this many value heads. Returns false if it has no tokens.
+  template <bool kPerChannel>
   __device__ __forceinline__ bool Load(unsigned blocks, int heads) {
     const Span span = params_.spans.AtSlot(blockIdx.x / blocks, kChunk);
     if (span.begin >= span.end) return false;
     chunk_head_ = int64_t{blockIdx.x} * heads;
     const Coord start{span.batch, span.begin, blockIdx.x % blocks * heads};
-    const uint32_t kept = Copy::KeptOf(p_.mask.data ? params_.scalars[chunk_head_].skipped : 0);
-    const auto load = [&](const TokenView& view, const Coord& at, Matrix<T> to, int panels) {
-      const Copy copy(TokenIterator::Of(view, at, 0, p_.key_dim), 0, span.end - span.begin);
-      for (int panel = 0; panel < panels; ++panel)
-        copy.Load(Copy::Own(to.Panel(panel)), panel, kept);
+    const int tokens = span.end - span.begin;
+    const uint32_t kept = Copy::KeptOf(p_.mask.data      ? params_.scalars[chunk_head_].skipped
+                                       : tokens < kChunk ? ~0ull << tokens
+                                                         : 0);
+    const auto load = [&](const TokenView& view, const Coord& at, Matrix<T> to, int first_panel) {
+      const Copy copy(TokenIterator::Of(view, at, 0, p_.key_dim), 0, kChunk);
+#pragma unroll
+      for (int i = 0; i < kKeyPanels; ++i)
+        copy.Load(Copy::Own(to.Panel(first_panel + i)), first_panel + i, kept);
     };
-    load(p_.in.q, p_.OfKeys(start), Queries(), kKeyPanels);
-    load(p_.in.k, p_.OfKeys(start), Keys(), kKeyPanels);
-    if (p_.per_channel)
-      load(p_.in.g, start, UpdateKeys(),
-           p_.in.g.values.dtype == DType::kFloat32 ? kKeys / 32 : kKeyPanels);
+    const Coord of_keys{start.batch, start.step,
+                        kPerChannel ? p_.OfKeys(start).head : blockIdx.x % blocks};
+    load(p_.in.q, of_keys, Queries(), 0);
+    load(p_.in.k, of_keys, Keys(), 0);
+    if (kPerChannel) load(p_.in.g, start, UpdateKeys(), 0);
+    if (kPerChannel && sizeof(T) == 2 && p_.in.g.values.dtype == DType::kFloat32)
+      load(p_.in.g, start, UpdateKeys(), kKeyPanels);
     LoadScalars(chunk_head_);
+    return true;
+  }
+
+  __device__ static void AwaitLoads() {
     CpAsyncWaitAll();
     FenceProxyAsync();
     __syncthreads();
-    return true;
   }
 
   // The warp's rows of Q', K' or K".
@@ -249,9 +254,8 @@ class Preparer {
     Accumulator squares[2];
 #pragma unroll(sizeof(T) == 2 ? 8 : 1)
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      const Fragment<T> q = Queries().Load(Warp(), tile), k = Keys().Load(Warp(), tile);
-      Mma(squares[0], q, q);
-      Mma(squares[1], k, k);
+      Mma(squares[0], Queries().Load(Warp(), tile), Queries().LoadB(Warp(), tile));
+      Mma(squares[1], Keys().Load(Warp(), tile), Keys().LoadB(Warp(), tile));
     }
     const auto from_diagonal = [](const Accumulator& block, int i) {
       const int row = LaneIndex() / 4;
@@ -265,11 +269,10 @@ class Preparer {
   }
 
   // It also stores Q', K' and K" as they would be if the warp's tokens were the whole chunk.
-  __device__ __forceinline__ Grams FindDiagonalGrams(int head) const {
-    const GateOfHead gate(p_, head);
+  __device__ __forceinline__ Grams FindDiagonalGrams(const GateOfHead& gate) const {
     float2 of_queries, of_keys;
     FindNorms(of_queries, of_keys);
-    const bool skips[] = {Scalars().Skips(Token(0)), Scalars().Skips(Token(2))};
+    const float offsets[] = {Scalars().gate_offsets[Token(0)], Scalars().gate_offsets[Token(2)]};
     // Up to level 2 no pair leaves its eight tokens. Their keys above their queries make one
     // operand, and half of its product with itself is both blocks. The last sums are of a token
     // with itself.
@@ -285,7 +288,7 @@ class Preparer {
       for (int half = 0; half < 2; ++half)
         Mma(sums[half], stack(k, half, q, half), stack(k, half, q, half));
     };
-#pragma unroll UNR
+#pragma unroll 1
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       Accumulator q = Queries().Load(Warp(), tile).Widen(), k = Keys().Load(Warp(), tile).Widen();
       q.ScaleRows(of_queries);
@@ -293,10 +296,10 @@ class Preparer {
       Accumulator bits = LoadGates<T, false>(UpdateKeys().memory,
                                              p_.in.g.values.dtype == DType::kFloat32, Warp(), tile);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) bits[i] += shared_.biases[16 * tile + Accumulator::Column(i)];
-      gate.ForEach(bits, [&](int i, const LogDecay<float>& log) { bits[i] = log.value; });
-#pragma unroll
-      for (int i = 0; i < 8; ++i) bits[i] = skips[i / 2 % 2] ? 0 : float(M_LOG2E) * bits[i];
+      for (int i = 0; i < 8; ++i)
+        bits[i] += shared_.biases[16 * tile + Accumulator::Column(i)] + offsets[i / 2 % 2];
+      gate.ForEach(
+          bits, [&](int i, const LogDecay<float>& log) { bits[i] = float(M_LOG2E) * log.value; });
       DecayLevels<true> levels(Accumulator::From([&](int i) { return Exp2(bits[i]); }));
       add_within(within[3], k, q);
 #pragma unroll
@@ -306,9 +309,9 @@ class Preparer {
         if (level < 3) add_within(within[level], keys, queries);
         if (level == 3) Mma(across, stack(keys, 1, queries, 1), stack(keys, 0, keys, 0));
       }
-      Queries().Store(Fragment<T>::Of(Product(q, levels.prefix)), Warp(), tile);
-      Keys().Store(Fragment<T>::Of(Product(k, levels.prefix)), Warp(), tile);
-      UpdateKeys().Store(Fragment<T>::Of(Product(k, levels.suffix)), Warp(), tile);
+      Queries().Store(Fragment<T>::Of(Product(q, levels.FromStart())), Warp(), tile);
+      Keys().Store(Fragment<T>::Of(Product(k, levels.FromStart())), Warp(), tile);
+      UpdateKeys().Store(Fragment<T>::Of(Product(k, levels.ToEnd())), Warp(), tile);
       float sums[] = {bits[0] + bits[2], bits[1] + bits[3], bits[4] + bits[6], bits[5] + bits[7]};
       SumOverRows(sums);
       const int own = LaneIndex() / 8,
@@ -399,7 +402,7 @@ class Preparer {
   __device__ __forceinline__ void SolveRow(Accumulator block) const {
     Fragment<Precise> inverse[3];  // of I + L beta
 #pragma unroll
-    for (int distance = 0;; ++distance) {
+    for (int distance = 0; distance < 4; ++distance) {
       const int column = Warp() - distance;
       Result().solver.Store(block, Warp(), column);
       if (distance == 3 || column == 0) break;
@@ -427,7 +430,7 @@ class Preparer {
 };
 
 template <typename T, int kKeys, bool kPerChannel>
-__global__ void __launch_bounds__(kWarpgroupSize, sizeof(T) * kKeys <= 256 ? VBLK : 2)
+__global__ void __launch_bounds__(kWarpgroupSize, sizeof(T) * kKeys <= 256 ? 4 : 2)
     PrepareKernel(const __grid_constant__ PrepareParams<T, kKeys> params) {
   Preparer<T, kKeys> preparer(params);
   kPerChannel ? preparer.RunPerChannel() : preparer.RunPerHead();

@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(kThreads)
     const bool is_finite = fabsf(beta.value) < INFINITY;
     if (kept && !is_finite) bits[i] = NAN;  // which reaches only later tokens
     chunk.beta[t] = kept && is_finite ? beta.value : 0;
+    chunk.gate_offsets[t] = kept || p.gate == Gate::kNone ? 0 : -1e30f;
     skipped[i] = __ballot_sync(~0u, !kept);
     if (!scalars.slopes) continue;
     ChunkSlopes& slopes = scalars.slopes[index];

@@ -15,7 +15,8 @@ struct alignas(16) ChunkScalars {
   // would lose a weak decay after strong ones.
   float high[kChunk], low[kChunk];
   float beta[kChunk];
-  uint64_t skipped;  // a bit for each such token
+  float gate_offsets[kChunk];  // added to a channel's g, which is then 0, so that any gate gives 0
+  uint64_t skipped;            // a bit for each such token
 
   // A head's decay after token s through token t.
   template <typename T>
@@ -25,7 +26,6 @@ struct alignas(16) ChunkScalars {
   }
 
   __device__ float FromStart(int t) const { return Exp2(high[t]); }
-  __device__ bool Skips(int t) const { return skipped >> t & 1; }
 };
 
 // The derivatives of beta and of a head's log d, for the backward pass.
@@ -51,6 +51,8 @@ struct Scalars {
 struct GateOfHead {
   Gate gate;
   float rate, lower_bound;
+
+  GateOfHead() = default;
 
   __device__ GateOfHead(const Problem& p, int head)
       : gate(p.gate),

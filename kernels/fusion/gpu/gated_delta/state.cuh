@@ -41,8 +41,9 @@ class StateMainloop {
 
  private:
   static constexpr int kKeyTiles = kKeys / 16;
-  static constexpr int kAtOnce =
-      kKeys == 256 || !kHasWgmma ? 4 : kKeyTiles;  // tiles of the state as operands
+  static constexpr int kAtOnce = kKeys == 256 || !kHasWgmma || sizeof(T) == 4
+                                     ? 4
+                                     : kKeyTiles;  // tiles of the state as operands
   static constexpr bool kScales = std::is_same_v<T, Float16>;
   using State = WarpAccumulator<kKeyTiles>;
   using Tokens = WarpAccumulator<4>;  // the warp's 16 value channels, by the chunk's tokens
@@ -249,16 +250,21 @@ __global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgrou
     StateKernel(const __grid_constant__ Pass pass,
                 const __grid_constant__ StateParams<T, kKeys> params) {
   constexpr bool kSharesRegisters = Shape<T, kKeys>::kMostSlices == 2;
-  const Pipeline<T, kKeys> pipeline(pass, params);
-  if (pipeline.active_slices <= 0) return;
-  pipeline.Start();
+  // In the backward pass the two directions need not wait for each other.
+  LaunchDependents();
+  // Each branch has a pipeline of its own, since values that pass a change of registers are
+  // spilled.
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
   if (warpgroup == pass.slices_per_block) {
-    if constexpr (kSharesRegisters) SetMaxRegisters<56, false>();
-    pipeline.Produce();
+    if constexpr (kSharesRegisters) SetMaxRegisters<72, false>();
+    const Pipeline<T, kKeys> pipeline(pass, params);
+    if (pipeline.Start()) pipeline.Produce();
+    GridDependencySync();
   } else {
-    if constexpr (kSharesRegisters) SetMaxRegisters<224, true>();
-    if (warpgroup < pipeline.active_slices) StateMainloop<T, kKeys>(pipeline).Run();
+    if constexpr (kSharesRegisters) SetMaxRegisters<216, true>();
+    const Pipeline<T, kKeys> pipeline(pass, params);
+    if (pipeline.Start() && warpgroup < pipeline.active_slices)
+      StateMainloop<T, kKeys>(pipeline).Run();
   }
 }
 

@@ -19,43 +19,56 @@ __device__ __forceinline__ bool IsAtLevel(int level, int i) {
   return (Accumulator::Row(i) ^ Accumulator::Column(i)) >> level == 1;
 }
 
-// For 16 tokens and 16 channels. At a level the tokens are in groups of 2^level.
+// For 16 tokens and 16 channels. At a level the tokens are in groups of 2^level. A token splits its
+// group's decay in two: from the group's start through the token, and from there to the group's
+// end.
 template <bool kTokensAreRows>
-struct DecayLevels {
-  Accumulator prefix;  // from the group's start through the token
-  Accumulator suffix;  // after the token to the group's end
-  Accumulator total;   // of the group
-
+class DecayLevels {
+ public:
   __device__ explicit DecayLevels(const Accumulator& decays)
-      : prefix(decays), suffix(Accumulator::From([](int) { return 1; })), total(decays) {}
+      : near_(decays), far_(Accumulator::From([](int) { return 1; })) {}
 
   __device__ static bool IsLater(int level, int i) {
-    return (kTokensAreRows ? Accumulator::Row(i) : Accumulator::Column(i)) >> level & 1;
+    return level < 0 || level == kLevels ||
+           (kTokensAreRows ? Accumulator::Row(i) : Accumulator::Column(i)) >> level & 1;
   }
 
-  // Returns a level's factors, and goes on to the next one.
+  // Returns a level's factors. It is called for each level in turn.
   __device__ __forceinline__ Accumulator Next(int level) {
-    const Accumulator factors =
-        Accumulator::From([&](int i) { return IsLater(level, i) ? prefix[i] : suffix[i]; });
-    Accumulator other;  // the total of the group across the cut
+    Face(level);
+    const Accumulator factors = near_, totals = Product(near_, far_);
+    float across = 0;  // the total of the group beyond the cut
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (kTokensAreRows) {
-        other[i] = level == 3 ? total[i ^ 2] : __shfl_xor_sync(~0u, total[i], 4 << level);
-      } else if (level == 0 || level == 3) {
-        other[i] = total[i ^ (level + 1)];
-      } else {
-        other[i] = i % 2 ? other[i - 1] : __shfl_xor_sync(~0u, total[i], level);
+        across = level == 3 ? totals[i ^ 2] : __shfl_xor_sync(~0u, totals[i], 4 << level);
+      } else if (level == 0) {
+        across = totals[i ^ 1];
+      } else if (i % 2 == 0) {
+        across = level == 3 ? totals[i ^ 4] : __shfl_xor_sync(~0u, totals[i], level);
       }
+      near_[i] *= across;
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (IsLater(level, i)) prefix[i] *= other[i];
-      if (!IsLater(level, i)) suffix[i] *= other[i];
-      total[i] *= other[i];
-    }
+    if (level == kLevels - 1) Face(kLevels);
     return factors;
   }
+
+  // After the last level, the two parts of all 16 tokens' decay.
+  __device__ const Accumulator& FromStart() const { return near_; }
+  __device__ const Accumulator& ToEnd() const { return far_; }
+
+ private:
+  __device__ __forceinline__ void Face(int level) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const bool swaps = IsLater(level, i) != IsLater(level - 1, i);
+      const float near = near_[i], far = far_[i];
+      near_[i] = swaps ? far : near;
+      far_[i] = swaps ? near : far;
+    }
+  }
+
+  Accumulator near_, far_;  // the part on the side of the level's cut, and the other one
 };
 
 }  // namespace seqfuse::gpu
