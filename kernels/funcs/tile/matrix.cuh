@@ -55,11 +55,13 @@ struct alignas(16) Fragment<float> {
 template <typename T>
 __device__ __forceinline__ void Mma(Accumulator& c, const Fragment<T>& a, const Fragment<T>& b) {
   if constexpr (std::is_same_v<T, float>) {
-    // The tensor cores read the top 19 bits. They also truncate as they add, so c stays outside
-    // them.
-    const auto rests = [](const Accumulator& x) {
+    // The tensor cores truncate as they add, so c stays outside them.
+    const auto high = [](const Accumulator& x) {
       return Accumulator::From(
-          [&](int i) { return x[i] - __uint_as_float(__float_as_uint(x[i]) & 0xffffe000); });
+          [&](int i) { return __uint_as_float((__float_as_uint(x[i]) + 0x1000) & 0xffffe000); });
+    };
+    const auto low = [&](const Accumulator& x) {
+      return Accumulator::From([&](int i) { return x[i] - high(x)[i]; });
     };
     Accumulator sum;
     const auto add = [&](const Accumulator& left, const Accumulator& right) {
@@ -71,9 +73,9 @@ __device__ __forceinline__ void Mma(Accumulator& c, const Fragment<T>& a, const 
         Mma<Tf32>(sum.halves[1], {x(0), x(2), x(1), x(3)}, {y(2), y(3)});
       }
     };
-    add(rests(a.values), b.values);
-    add(a.values, rests(b.values));
-    add(a.values, b.values);
+    add(low(a.values), high(b.values));
+    add(high(a.values), low(b.values));
+    add(high(a.values), high(b.values));
 #pragma unroll
     for (int i = 0; i < 8; ++i) c[i] += sum[i];
   } else {
@@ -101,14 +103,12 @@ struct Fragments {
 
 template <typename T, int kCount>
 __device__ __forceinline__ void WarpgroupFenceOperand(Fragments<T, kCount>& fragments) {
-  if constexpr (sizeof(T) == 2) {
 #pragma unroll
-    for (Fragment<T>& fragment : fragments.of) {
-      WarpgroupFenceOperand(fragment.words.x);
-      WarpgroupFenceOperand(fragment.words.y);
-      WarpgroupFenceOperand(fragment.words.z);
-      WarpgroupFenceOperand(fragment.words.w);
-    }
+  for (Fragment<T>& fragment : fragments.of) {
+    WarpgroupFenceOperand(fragment.words.x);
+    WarpgroupFenceOperand(fragment.words.y);
+    WarpgroupFenceOperand(fragment.words.z);
+    WarpgroupFenceOperand(fragment.words.w);
   }
 }
 
@@ -192,11 +192,33 @@ struct Matrix {
   }
 };
 
+// Encloses a warpgroup's products, which for 16-bit operands on Hopper run while the threads go on.
+// The arguments are the accumulators and fragments that the products use.
+template <typename T>
+struct MmaBatch {
+  template <typename... Operands>
+  __device__ __forceinline__ static void Arrive(Operands&... operands) {
+    if constexpr (sizeof(T) == 2) WarpgroupArrive(operands...);
+  }
+
+  __device__ __forceinline__ static void Commit() {
+    if constexpr (sizeof(T) == 2) WarpgroupCommitBatch();
+  }
+
+  // For all batches but the last kLeft.
+  template <int kLeft = 0, typename... Operands>
+  __device__ __forceinline__ static void Wait(Operands&... operands) {
+    if constexpr (sizeof(T) == 2) {
+      WarpgroupWait<kLeft>();
+      (WarpgroupFenceOperand(operands), ...);
+    }
+  }
+};
+
 // How a product reads its right operand b. A lower one has only zeros above its diagonal.
 enum Form { kPlain, kTransposed, kLower, kLowerTransposed };
 
-// c += a b^T, or c += a b for the transposed forms, in a warpgroup. It comes between
-// `WarpgroupArrive` and `WarpgroupCommitBatch`, and its result is there after `WarpgroupWait`.
+// c += a b^T, or c += a b for the transposed forms, in a warpgroup. It is part of an MmaBatch.
 template <Form kForm, typename T, int kTiles, int kInner>
 __device__ __forceinline__ void Mma(WarpAccumulator<kTiles>& c, const Fragments<T, kInner>& a,
                                     Matrix<T> b) {

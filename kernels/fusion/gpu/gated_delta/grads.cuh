@@ -73,7 +73,7 @@ class GradMainloop {
       __syncthreads();
       if (kPerChannel) block_.StoreGateGrads();
       if (params_.stages == 1 && next.tokens) block_.LoadValues(next, 0, 1);
-      inputs = next.tokens ? LoadInputs(next) : Inputs{};
+      if (kLoadsEarly) inputs = next.tokens ? LoadInputs(next) : Inputs{};
       if (WarpIndex() == 0 && !kPerChannel) StoreHeadGateGrads(factor);
       if (const int t = threadIdx.x - kChunk; t >= 0 && t < task.tokens)
         p_.grads.beta.Store(CoordOf(t), 0,
@@ -81,13 +81,15 @@ class GradMainloop {
       block_.StoreKeyGrads(kQIn, raw_queries, query_sums, factor);
       block_.StoreKeyGrads(kKIn, raw_keys, key_sums, factor);
       if (next.tokens == 0) return;
+      if (!kLoadsEarly) inputs = LoadInputs(next);
     }
   }
 
  private:
   using Block = GradBlock<T, kKeys>;
   static constexpr int kWarps = Block::kWarps, kKeyTiles = kKeys / 16;
-  static constexpr int kGrams = 8 / kWarps;  // how many of dM and dL a warpgroup finds
+  static constexpr int kGrams = 8 / kWarps;            // how many of dM and dL a warpgroup finds
+  static constexpr bool kLoadsEarly = sizeof(T) == 2;  // into registers, if there are enough
   static_assert(Block::kThreads >= 2 * kChunk);
 
   // What a task starts with in registers.
@@ -114,6 +116,7 @@ class GradMainloop {
 #pragma unroll 1
     for (int slice = 0; slice < params_.slices; ++slice) {
       const bool has_next = slice + 1 < params_.slices;
+      if (!kLoadsEarly && slice > 0) next = block_.LoadCheckpoints(block_.Task(), slice, tile);
       auto states = Fragments<T, 4>::From([&](int i) { return next.states.of[i].Transposed(); });
       auto grads = Fragments<T, 4>::From([&](int i) { return next.grads.of[i].Transposed(); });
       if (slice != 1 || params_.stages == 1) {
@@ -123,21 +126,22 @@ class GradMainloop {
       if (slice != 1 || params_.stages == 1 || has_next) __syncthreads();
       if (has_next && slice > 0 && params_.stages == 2)
         block_.LoadValues(block_.Task(), slice + 1, 1);
-      if (has_next) next = block_.LoadCheckpoints(block_.Task(), slice + 1, tile);
+      if (kLoadsEarly && has_next) next = block_.LoadCheckpoints(block_.Task(), slice + 1, tile);
 #pragma unroll
       for (int i = 0; i < 4; ++i) Mma(products.crossing, states.of[i], grads.of[i]);
       const Matrix<T> w = block_.ValuesOf(slice, kW);
-      WarpgroupArrive(products.queries, products.reads, products.writes, grams[0],
-                      grams[kGrams - 1], states, grads);
+      MmaBatch<T>::Arrive(products.queries, products.reads, products.writes, grams[0],
+                          grams[kGrams - 1], states, grads);
       Mma<kPlain>(products.queries, states, block_.ValuesOf(slice, kYGrad));
       Mma<kPlain>(products.reads, states, block_.ValuesOf(slice, kZ));
       Mma<kPlain>(products.writes, grads, w);
 #pragma unroll
       for (int i = 0; i < kGrams; ++i)
         LowerMma<kSlice>(grams[i], block_.ValuesOf(slice, i + WarpIndex() / 4 ? kZ : kYGrad), w);
-      WarpgroupCommitBatch();
+      MmaBatch<T>::Commit();
       if (stores) block_.StoreValueGrads(slice);
-      WarpgroupWait(products.queries, products.reads, products.writes, grams[0], grams[kGrams - 1]);
+      MmaBatch<T>::Wait(products.queries, products.reads, products.writes, grams[0],
+                        grams[kGrams - 1]);
       if (has_next && params_.stages == 1) {
         __syncthreads();
         block_.LoadValues(block_.Task(), slice + 1, 1);

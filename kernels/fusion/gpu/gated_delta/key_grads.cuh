@@ -51,15 +51,15 @@ class KeyGrads {
       start += q.of[i / 8].Widen()[i % 8] * grads_.queries[i] +
                k.of[i / 8].Widen()[i % 8] * grads_.reads[i];
 
-    WarpgroupArrive(grads_.queries, grads_.reads, grads_.writes, q, k);
+    MmaBatch<T>::Arrive(grads_.queries, grads_.reads, grads_.writes, q, k);
     Mma<kLower>(grads_.queries, k, block_.ScoreGrads());
     Mma<kLower>(grads_.reads, k, block_.GramGrads());
     Mma<kLowerTransposed>(grads_.writes, q, block_.ScoreGrads());
     Mma<kLowerTransposed>(grads_.writes, k, block_.GramGrads());
-    WarpgroupCommitBatch();
+    MmaBatch<T>::Commit();
     start = GroupSum(start);
     if (LaneIndex() == 0) block_.vectors.starts[tile_] = start;
-    WarpgroupWait(grads_.queries, grads_.reads, grads_.writes, q, k);
+    MmaBatch<T>::Wait(grads_.queries, grads_.reads, grads_.writes, q, k);
 
     float drops[kValues / 2] = {};  // of the lane's columns
 #pragma unroll

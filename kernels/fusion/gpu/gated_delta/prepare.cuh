@@ -55,11 +55,11 @@ class Preparer {
 
     // Phase 1: the products of the tokens.
     WarpAccumulator<4> keys, queries;
-    WarpgroupArrive(keys, queries);
+    MmaBatch<T>::Arrive(keys, queries);
     LowerMma<kKeys>(keys, Keys(), Keys());
     LowerMma<kKeys>(queries, Queries(), Keys());
-    WarpgroupCommitBatch();
-    WarpgroupWait(keys, queries);
+    MmaBatch<T>::Commit();
+    MmaBatch<T>::Wait(keys, queries);
     float2 of_queries, of_keys;
     FindNorms(of_queries, of_keys);
     const int row = LaneIndex() % 2;

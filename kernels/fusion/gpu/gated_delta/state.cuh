@@ -47,6 +47,7 @@ class StateMainloop {
   static constexpr bool kScales = std::is_same_v<T, Float16>;
   using State = WarpAccumulator<kKeyTiles>;
   using Tokens = WarpAccumulator<4>;  // the warp's 16 value channels, by the chunk's tokens
+  using Batch = MmaBatch<T>;
   using Operand = Fragments<T, 4>;
   using Copy = typename Pipeline<T, kKeys>::Copy;
 
@@ -88,11 +89,11 @@ class StateMainloop {
     }
     const int finite_tokens = kWritesY ? CutAtNonFinite(w) : kChunk;
     Operand rounded = Scaled(w, vectors.beta);
-    WarpgroupArrive(w, rounded);
+    Batch::Arrive(w, rounded);
     Mma<kLower>(w, rounded, stage_.Solver());
-    WarpgroupCommitBatch();
+    Batch::Commit();
     if (kWritesY) y.ScaleColumns(vectors.query_factors);
-    WarpgroupWait(w);
+    Batch::Wait(w);
 
     // Phase 3: update y and the state.
     if (!kWritesY) rounded = Operand::Of(w.tiles);
@@ -100,13 +101,12 @@ class StateMainloop {
     if (kWritesY) rounded = Operand::Of(w.tiles);
     Operand update = Scaled(w, vectors.update_factors);
     if constexpr (kWritesY) {
-      WarpgroupArrive(y, state_, rounded, update);
+      Batch::Arrive(y, state_, rounded, update);
       Mma<kLower>(y, rounded, stage_.Scores());
-      WarpgroupCommitBatch();
+      Batch::Commit();
       Mma<kTransposed>(state_, update, stage_.UpdateKeys());
-      WarpgroupCommitBatch();
-      WarpgroupWait<1>();
-      WarpgroupFenceOperand(y);
+      Batch::Commit();
+      Batch::template Wait<1>(y);
 #pragma unroll
       for (int i = 0; kScales && i < y.kValues; ++i) y[i] *= 1 / factor_;
       if (finite_tokens < kChunk) {
@@ -115,12 +115,12 @@ class StateMainloop {
       }
       Store(chunk, Operand::Of(y.tiles));
     } else {
-      WarpgroupArrive(state_, update);
+      Batch::Arrive(state_, update);
       Mma<kTransposed>(state_, update, stage_.UpdateKeys());
-      WarpgroupCommitBatch();
+      Batch::Commit();
       Store(chunk, rounded);
     }
-    WarpgroupWait(state_);
+    Batch::Wait(state_);
     if (finite_tokens < kChunk) {
 #pragma unroll
       for (int i = 0; i < state_.kValues; ++i) state_[i] = NAN;
@@ -137,35 +137,34 @@ class StateMainloop {
     // Phase 2: what dy adds to that, and to the state's gradient.
     z.ScaleColumns(vectors.update_factors);
     Operand dy = Values().LoadColumns(Warp());
-    WarpgroupArrive(z, dy);
+    Batch::Arrive(z, dy);
     Mma<kLowerTransposed>(z, dy, stage_.Scores());
-    WarpgroupCommitBatch();
+    Batch::Commit();
     Operand update = Operand::From([&](int tile) {
       Accumulator values = Values().template Load<true>(tile, Warp()).Widen();
       values.ScaleColumns(vectors.query_factors + 16 * tile);
       return Fragment<T>::Of(values);
     });
-    WarpgroupWait(z);
+    Batch::Wait(z);
 
     // Phase 3: solve for Z.
     Operand rounded = Scaled(z, vectors.beta);
-    WarpgroupArrive(z, state_, rounded, update);
+    Batch::Arrive(z, state_, rounded, update);
     Mma<kLowerTransposed>(z, rounded, stage_.Solver());
-    WarpgroupCommitBatch();
+    Batch::Commit();
     Mma<kTransposed>(state_, update, stage_.Queries());
-    WarpgroupCommitBatch();
-    WarpgroupWait<1>();
-    WarpgroupFenceOperand(z);
+    Batch::Commit();
+    Batch::template Wait<1>(z);
 
     // Phase 4: take Z's part from the state's gradient.
     rounded = Operand::Of(z.tiles);
     z.ScaleColumns(vectors.beta);
     Operand correction = Scaled(z, vectors.key_factors);
-    WarpgroupArrive(correction);
+    Batch::Arrive(correction);
     Mma<kTransposed>(state_, correction, stage_.Keys());
-    WarpgroupCommitBatch();
+    Batch::Commit();
     Store(chunk, rounded);
-    WarpgroupWait(state_);
+    Batch::Wait(state_);
   }
 
   // Multiplies the state by `keys`, and for any `y` by the queries. It also saves the
@@ -197,13 +196,11 @@ class StateMainloop {
           values.ScaleColumns(vectors.decays + 16 * tile);
         }
       }
-      if (y) WarpgroupFenceOperand(*y);
-      WarpgroupArrive(product, rounded);
+      y ? Batch::Arrive(product, *y, rounded) : Batch::Arrive(product, rounded);
       Mma<kPlain>(product, rounded, keys.From(16 * first));
       if (y) Mma<kPlain>(*y, rounded, stage_.Queries().From(16 * first));
-      WarpgroupCommitBatch();
-      WarpgroupWait(product);
-      if (y) WarpgroupFenceOperand(*y);
+      Batch::Commit();
+      y ? Batch::Wait(product, *y) : Batch::Wait(product);
     }
   }
 
