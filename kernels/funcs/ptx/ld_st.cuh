@@ -19,6 +19,16 @@ __device__ __forceinline__ void StoreGlobal(void* to, const uint4& words) {
   __stwb(static_cast<uint4*>(to), words);
 }
 
+// Zeros unless `wanted`, with no branch. It passes L1 by, which large tiles leave too small.
+__device__ __forceinline__ uint4 LoadGlobal(const void* from, bool wanted) {
+  uint4 words{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(int{wanted}));
+  return words;
+}
+
 __device__ __forceinline__ void PrefetchToL2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

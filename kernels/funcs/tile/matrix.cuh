@@ -131,7 +131,7 @@ struct Matrix {
 
   SEQFUSE_HOST_DEVICE static constexpr int Bytes(int columns) { return 64 * columns * sizeof(T); }
 
-  // The columns from a multiple of 64 on.
+  // The columns from a panel's first on.
   __device__ Matrix From(int first_column) const { return {memory + Bytes(first_column)}; }
   __device__ Tile<64> Panel(int index) const { return {memory + index * kPanelBytes}; }
 
@@ -186,9 +186,15 @@ struct Matrix {
   // The lane's value number i of a block of floats.
   template <bool kTransposed>
   __device__ float& At(unsigned row, unsigned column, int i) const {
-    const unsigned down = kTransposed ? Accumulator::Column(i) : Accumulator::Row(i);
-    const unsigned across = kTransposed ? Accumulator::Row(i) : Accumulator::Column(i);
-    return (Panel(column / 2) + row).template At<float>(down, column % 2 * 16 + across);
+    // The swizzle is linear in each bit, so the lane's part is worked out once for all values.
+    const auto offset = [](unsigned down, unsigned across) {
+      return (kTransposed ? 128 * across + 4 * down : 128 * down + 4 * across) ^
+             (kTransposed ? across : down) % 8 * 16;
+    };
+    const unsigned of_lane = offset(LaneIndex() / 4, LaneIndex() % 4 * 2);
+    const unsigned of_value = offset(i / 2 % 2 * 8, i % 2 + i / 4 * 8) ^ column % 2 * 64;
+    return *reinterpret_cast<float*>((Panel(column / 2) + row).memory + (of_lane ^ of_value % 128) +
+                                     of_value / 128 * 128);
   }
 };
 

@@ -118,28 +118,26 @@ class Launcher {
       context_.Fill(parts, 0, count * sizeof(float));
       return parts;
     };
-    const GradParams params{
-        p_,
-        spans_,
-        scalars_,
-        {p_.in.q, p_.in.k, p_.grads.q, p_.grads.k, p_.per_channel ? p_.in.g : TokenView{},
-         p_.grads.g, TokenView::Dense({w, p_.dtype}, p_.seq_len, p_.heads, p_.value_dim), p_.y,
-         p_.grads.v},
-        context_.Workspace<uint4>(vectors),
-        context_.Workspace<uint4>(vectors),
-        parts_of(p_.grads.dt_bias, slots * biases),
-        parts_of(p_.grads.a_log, a_log_rows * p_.heads),
-        slots * p_.key_heads,
-        slices_,
-        GradStages(),
-        gate_bytes_};
-    RunStates(/*backward=*/false, params.views[kW], params.states);
-    RunStates(/*backward=*/true, p_.grads.v, params.state_grads);
-
     const auto kernel = p_.per_channel ? GradKernel<T, kKeys, true> : GradKernel<T, kKeys, false>;
-    LaunchShape shape{dim3(1), dim3(Grads::kThreads), size_t(GradBytes(params.stages))};
+    LaunchShape shape{dim3(1), dim3(Grads::kThreads), size_t(GradBytes(GradStages()))};
     shape.grid =
-        GridOf(std::min<int64_t>(params.key_tasks, ResidentBlocks(context_, kernel, shape)));
+        GridOf(std::min<int64_t>(slots * p_.key_heads, ResidentBlocks(context_, kernel, shape)));
+    const GradViews views{{p_.in.q, p_.in.k, p_.grads.q, p_.grads.k,
+                           p_.per_channel ? p_.in.g : TokenView{}, p_.grads.g,
+                           TokenView::Dense({w, p_.dtype}, p_.seq_len, p_.heads, p_.value_dim),
+                           p_.y, p_.grads.v}};
+    const GradParams params{p_,
+                            scalars_,
+                            ListGradTasks(context_, p_, spans_, scalars_, views, shape.grid.x),
+                            context_.Workspace<uint4>(vectors),
+                            context_.Workspace<uint4>(vectors),
+                            parts_of(p_.grads.dt_bias, slots * biases),
+                            parts_of(p_.grads.a_log, a_log_rows * p_.heads),
+                            slices_,
+                            GradStages(),
+                            gate_bytes_};
+    RunStates(/*backward=*/false, views.of[kW], params.states);
+    RunStates(/*backward=*/true, p_.grads.v, params.state_grads);
     Launch(context_, kernel, shape, params);
     if (params.bias_parts)
       SumPartials(context_, params.bias_parts, slots, biases,

@@ -7,43 +7,29 @@
 #define VNOPRE 0
 #endif
 
+#include "kernels/fusion/gpu/gated_delta/grad_tasks.cuh"
 #include "kernels/fusion/gpu/gated_delta/workspace.cuh"
-#include "kernels/fusion/gpu/scan/token_copy.cuh"
 
 namespace seqfuse::gpu::gated_delta {
 
-// The tensors that a block copies, in the order of GradParams::views. The first four have key
-// heads.
-enum GradOperand { kQIn, kKIn, kQGrad, kKGrad, kGIn, kGGrad, kW, kYGrad, kZ, kGradOperands };
-
 struct GradParams {
   Problem problem;
-  Spans spans;
   Scalars scalars;
-  TokenView views[kGradOperands];  // Z lies in v's gradient; a head's g is absent
-  void *states, *state_grads;      // the checkpoints
-  float* bias_parts;               // [slots of chunks, heads, GateDim()], zeros or null
-  float* a_log_parts;              // [slots of chunks, key tiles or 1, heads], likewise
-  int64_t key_tasks;               // slots of chunks, times key heads
+  const GradTask* tasks;
+  void *states, *state_grads;  // the checkpoints
+  float* bias_parts;           // [slots of chunks, heads, GateDim()], zeros or null
+  float* a_log_parts;          // [slots of chunks, key tiles or 1, heads], likewise
   int slices, stages, gate_bytes;
 };
 
-// One value head of one chunk.
-struct GradTask {
+struct LoadedTask : GradTask {
   ChunkScalars scalars;
   ChunkSlopes slopes;
-  TokenIterator iterators[kGradOperands];
-  int64_t key_task, slot, sequence, chunk_head;
-  Coord start;
-  uint64_t skipped;
-  int tokens;              // 0 after the block's last task
-  bool is_first, is_last;  // of its key head
-  GateOfHead gate;
 };
 
 template <int kKeys>
 struct alignas(1024) GradVectors {
-  GradTask tasks[3];
+  LoadedTask tasks[3];
   float biases[kKeys];
   float norms[2][kChunk];    // the reciprocals of q's and k's
   float own_scores[kChunk];  // the diagonal of dM
@@ -90,55 +76,23 @@ class GradBlock {
   __device__ Matrix<T> GramGrads() const { return ScoreGrads().From(kChunk); }
 
   // The present task, or one of the next two.
-  __device__ GradTask& Task(int ahead = 0) const {
+  __device__ LoadedTask& Task(int ahead = 0) const {
     return vectors.tasks[present_ + ahead - (present_ + ahead < 3 ? 0 : 3)];
   }
   __device__ void Advance() { present_ = present_ < 2 ? present_ + 1 : 0; }
 
-  // Only a few threads work on it, since its 64-bit arithmetic would hold all up. A barrier must
-  // follow.
-  __device__ __forceinline__ void FindTask(int ahead) const {
-    const int operand = threadIdx.x;
-    if (operand >= kGradOperands) return;
-    const GradTask& before = Task(max(ahead - 1, 0));
-    int64_t key_task = ahead ? before.key_task : int64_t{blockIdx.x} - gridDim.x;
-    int64_t slot = before.slot, sequence = before.sequence;
-    Coord start{before.start.batch, before.start.step, before.start.head + 1};
-    const bool is_first = !ahead || before.is_last;
-    int tokens = is_first ? 0 : before.tokens;
-    while (tokens == 0 && (key_task += gridDim.x) < params.key_tasks) {
-      slot = key_task / p.key_heads;
-      const Span span = params.spans.AtSlot(slot, kChunk);
-      sequence = span.sequence;
-      start = {span.batch, span.begin, (key_task - slot * p.key_heads) * p.HeadsPerKey()};
-      tokens = max(span.end - span.begin, int64_t{0});
-    }
-    GradTask& task = Task(ahead);
-    task.iterators[operand] =
-        TokenIterator::Of(params.views[operand], operand < kGIn ? p.OfKeys(start) : start, 0,
-                          operand < kW ? p.key_dim : p.value_dim);
-    if (operand > 0) return;
-    task.key_task = key_task;
-    task.slot = slot;
-    task.sequence = sequence;
-    task.chunk_head = slot * p.heads + start.head;
-    task.start = start;
-    task.skipped = p.mask.data && tokens ? params.scalars.chunks[task.chunk_head].skipped
-                   : tokens < kChunk     ? ~0ull << tokens
-                                         : 0;
-    task.tokens = tokens;
-    task.is_first = is_first;
-    task.is_last = uint32_t(start.head + 1) % p.HeadsPerKey() == 0;
+  // Starts to load the task that is so far ahead.
+  __device__ void LoadTask(int64_t index, int ahead) const {
+    LoadStruct<GradTask>(Task(ahead), params.tasks[index]);
   }
 
   // Asks L2 for what is loaded into registers, which leaves less time to wait.
   __device__ __forceinline__ void Prefetch(const GradTask& task) const {
-    if (task.tokens == 0) return;
     const int bytes = params.slices * Matrix<T>::Bytes(kKeys);
 #pragma unroll 1
     for (int at = 128 * threadIdx.x; at < bytes; at += 128 * kThreads) {
-      PrefetchToL2(static_cast<char*>(params.states) + task.chunk_head * bytes + at);
-      PrefetchToL2(static_cast<char*>(params.state_grads) + task.chunk_head * bytes + at);
+      PrefetchToL2(static_cast<char*>(params.states) + task.index * bytes + at);
+      PrefetchToL2(static_cast<char*>(params.state_grads) + task.index * bytes + at);
     }
     const TokenIterator tokens = task.iterators[threadIdx.x / kChunk % 2];
     const uint32_t t = threadIdx.x % kChunk;
@@ -158,7 +112,7 @@ class GradBlock {
                                                          int tile) const {
     const auto load = [&](void* checkpoints) {
       const Fragment<T>* own =
-          CheckpointOf<T, kKeys>(checkpoints, task.chunk_head, params.slices, slice) +
+          CheckpointOf<T, kKeys>(checkpoints, task.index, params.slices, slice) +
           tile * kWarpgroupSize + LaneIndex();
       return Fragments<T, 4>::From([&](int i) { return own[i * kWarpSize]; });
     };
@@ -180,15 +134,9 @@ class GradBlock {
     }
   }
 
-  __device__ __forceinline__ void LoadGatesAndScalars(GradTask& task) const {
-    const auto load = [&](auto& to, const auto* from) {
-      static_assert(sizeof(to) / 16 <= kThreads);
-      if (threadIdx.x < sizeof(to) / 16)
-        CpAsync(reinterpret_cast<uint4*>(&to) + threadIdx.x,
-                reinterpret_cast<const uint4*>(from + task.chunk_head) + threadIdx.x, true);
-    };
-    load(task.scalars, params.scalars.chunks);
-    load(task.slopes, params.scalars.slopes);
+  __device__ __forceinline__ void LoadGatesAndScalars(LoadedTask& task) const {
+    LoadStruct(task.scalars, params.scalars.chunks[task.index]);
+    LoadStruct(task.slopes, params.scalars.slopes[task.index]);
     const Copy copy = CopyFrom(task, kGIn);
     const uint32_t kept = Copy::KeptOf(task.skipped);
 #pragma unroll 1
@@ -196,15 +144,10 @@ class GradBlock {
       copy.Load(Copy::Own(Matrix<T>{Gates()}.Panel(panel)), panel, kept);
   }
 
-  // Of a decay for each channel.
-  __device__ __forceinline__ void LoadGateParameters() const {
-    GradTask& task = Task();
-    const int channel = kThreads - 1 - threadIdx.x;
+  // The thread's channel of dt_bias.
+  __device__ float LoadBias() const {
     static_assert(kKeys <= kThreads);
-    if (channel < kKeys)
-      vectors.biases[channel] =
-          channel < p.key_dim ? p.in.dt_bias.Load<float>(task.start, channel) : 0;
-    if (threadIdx.x == 0) task.gate = GateOfHead(p, task.start.head);
+    return threadIdx.x < p.key_dim ? p.in.dt_bias.Load<float>(Task().start, threadIdx.x) : 0;
   }
 
   // The thread's vectors of q or k. Eight lanes share a token.
@@ -212,11 +155,9 @@ class GradBlock {
     typename Copy::Vectors panels[kKeyPanels];
   };
 
-  // Zeros unless `wanted`.
-  __device__ __forceinline__ Rows LoadRows(const GradTask& task, int operand,
-                                           bool wanted = true) const {
+  __device__ __forceinline__ Rows LoadRows(const GradTask& task, int operand) const {
     const Copy copy = CopyFrom(task, operand);
-    const uint32_t kept = wanted ? Copy::KeptOf(task.skipped) : 0;
+    const uint32_t kept = Copy::KeptOf(task.skipped);
     Rows rows;
 #pragma unroll
     for (int panel = 0; panel < kKeyPanels; ++panel) rows.panels[panel] = copy.Load(panel, kept);

@@ -19,23 +19,28 @@ class GradMainloop {
       : block_(params), params_(params), p_(params.problem) {}
 
   __device__ __forceinline__ void Run() {
-    for (int ahead = 0; ahead < 2; ++ahead) {
-      block_.FindTask(ahead);
-      __syncthreads();
-    }
-    if (block_.Task().tokens == 0) return;
+    const GradTask& own = params_.tasks[int64_t{blockIdx.x} * p_.HeadsPerKey()];
+    const int64_t first = own.tokens ? own.index : own.next;
+    if (first < 0) return;
+    block_.LoadTask(first, 0);
+    if (const int64_t second = params_.tasks[first].next; second >= 0) block_.LoadTask(second, 1);
+    CpAsyncWaitAll();
+    __syncthreads();
     block_.LoadValues(block_.Task(), 0, params_.stages);
     Inputs inputs = LoadInputs(block_.Task());
     for (;; block_.Advance()) {
       // Phase 1: normalise q and k.
-      const GradTask& task = block_.Task();
-      GradTask& next = block_.Task(1);
+      const LoadedTask& task = block_.Task();
+      LoadedTask& next = block_.Task(1);
+      const bool has_next = task.next >= 0;
+      const float bias = kPerChannel ? block_.LoadBias() : 0;
       const float factor = std::is_same_v<T, Float16>
                                ? 1 / params_.scalars.StateFactor(p_, task.sequence, task.start.head)
                                : 1;
       __syncwarp();
       block_.Normalise(kQIn, inputs.queries);
       block_.Normalise(kKIn, inputs.keys);
+      if (kPerChannel && threadIdx.x < kKeys) block_.vectors.biases[threadIdx.x] = bias;
 
 #pragma unroll 1
       for (int tile = WarpIndex();; tile += kWarps) {
@@ -45,13 +50,12 @@ class GradMainloop {
         WarpAccumulator<4> grams[kGrams];
         SumOverValues(tile, is_last, inputs.checkpoints, products, grams);
         __syncthreads();
-        if (params_.stages == 2 && (!is_last || next.tokens))
+        if (params_.stages == 2 && (!is_last || has_next))
           block_.LoadValues(is_last ? next : task, 0, 2);
-        if (is_last) block_.Prefetch(next);
-        if (kPerChannel) block_.LoadGateParameters();
+        if (is_last && has_next) block_.Prefetch(next);
+        if (is_last && has_next && next.next >= 0) block_.LoadTask(next.next, 2);
 #pragma unroll
         for (int i = 0; i < kGrams; ++i) StoreGramGrads(i + WarpIndex() / 4, grams[i]);
-        if (is_last) block_.FindTask(2);
         FenceProxyAsync();
 
         // Phase 3: the sums over the tokens.
@@ -65,22 +69,26 @@ class GradMainloop {
       }
 
       // Phase 4: store.
-      const bool projects = task.is_last && p_.normalises;
-      const auto raw_queries = block_.LoadRows(task, kQIn, projects),
-                 query_sums = block_.LoadRows(task, kQGrad, !task.is_first);
-      const auto raw_keys = block_.LoadRows(task, kKIn, projects),
-                 key_sums = block_.LoadRows(task, kKGrad, !task.is_first);
+      typename Block::Rows raw_queries{}, raw_keys{}, query_sums{}, key_sums{};
+      if (task.is_last && p_.normalises) {
+        raw_queries = block_.LoadRows(task, kQIn);
+        raw_keys = block_.LoadRows(task, kKIn);
+      }
+      if (!task.is_first) {
+        query_sums = block_.LoadRows(task, kQGrad);
+        key_sums = block_.LoadRows(task, kKGrad);
+      }
       __syncthreads();
       if (kPerChannel) block_.StoreGateGrads();
-      if (params_.stages == 1 && next.tokens) block_.LoadValues(next, 0, 1);
-      if (kLoadsEarly) inputs = next.tokens ? LoadInputs(next) : Inputs{};
+      if (params_.stages == 1 && has_next) block_.LoadValues(next, 0, 1);
+      if (kLoadsEarly) inputs = has_next ? LoadInputs(next) : Inputs{};
       if (WarpIndex() == 0 && !kPerChannel) StoreHeadGateGrads(factor);
       if (const int t = threadIdx.x - kChunk; t >= 0 && t < task.tokens)
         p_.grads.beta.Store(CoordOf(t), 0,
                             factor * block_.vectors.beta_grads[t] * task.slopes.beta[t]);
       block_.StoreKeyGrads(kQIn, raw_queries, query_sums, factor);
       block_.StoreKeyGrads(kKIn, raw_keys, key_sums, factor);
-      if (next.tokens == 0) return;
+      if (!has_next) return;
       if (!kLoadsEarly) inputs = LoadInputs(next);
     }
   }
@@ -98,7 +106,7 @@ class GradMainloop {
     typename Block::Checkpoints checkpoints;
   };
 
-  __device__ __forceinline__ Inputs LoadInputs(GradTask& task) const {
+  __device__ __forceinline__ Inputs LoadInputs(LoadedTask& task) const {
     block_.LoadGatesAndScalars(task);
     return {block_.LoadRows(task, kQIn), block_.LoadRows(task, kKIn),
             block_.LoadCheckpoints(task, 0, WarpIndex())};
@@ -186,7 +194,7 @@ class GradMainloop {
   // A warp adds up the key tiles' parts, two tokens in each lane.
   __device__ __forceinline__ void StoreHeadGateGrads(float factor) const {
     const GradVectors<kKeys>& vectors = block_.vectors;
-    const GradTask& task = block_.Task();
+    const LoadedTask& task = block_.Task();
     float of_log = 0, drops[2] = {}, bias_grad = 0, a_log_grad = 0;
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
@@ -207,7 +215,7 @@ class GradMainloop {
     bias_grad = GroupSum(bias_grad);
     a_log_grad = GroupSum(a_log_grad);
     if (LaneIndex() > 0) return;
-    const int64_t own = task.chunk_head;
+    const int64_t own = task.index;
     if (params_.bias_parts) params_.bias_parts[own] = bias_grad;
     if (params_.a_log_parts) params_.a_log_parts[own] = a_log_grad;
   }

@@ -145,8 +145,7 @@ class KeyGrads {
     bias_grads = {GroupSum(bias_grads.x, 4), GroupSum(bias_grads.y, 4)};
     a_log_grad = GroupSum(a_log_grad);
     if (params.bias_parts && row < 2 && Channel(row) < p_.key_dim) {
-      params.bias_parts[task.chunk_head * p_.key_dim + Channel(row)] =
-          row ? bias_grads.y : bias_grads.x;
+      params.bias_parts[task.index * p_.key_dim + Channel(row)] = row ? bias_grads.y : bias_grads.x;
     }
     if (params.a_log_parts && LaneIndex() == 0)
       params.a_log_parts[(task.slot * (kKeys / 16) + tile_) * p_.heads + task.start.head] =

@@ -157,10 +157,7 @@ class Preparer {
   __device__ Matrix<Precise> Scratch() const { return {Queries().memory}; }
 
   __device__ void LoadScalars(int64_t chunk_head) const {
-    static_assert(sizeof(ChunkScalars) / 16 <= kWarpgroupSize);
-    if (threadIdx.x >= sizeof(ChunkScalars) / 16) return;
-    CpAsync(reinterpret_cast<uint4*>(&shared_.scalars[chunk_head & 1]) + threadIdx.x,
-            reinterpret_cast<const uint4*>(params_.scalars + chunk_head) + threadIdx.x, true);
+    LoadStruct(shared_.scalars[chunk_head & 1], params_.scalars[chunk_head]);
   }
 
   // A chunk has `blocks`, each with this many value heads. Returns false if it has no tokens.

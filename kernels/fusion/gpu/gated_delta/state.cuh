@@ -41,7 +41,8 @@ class StateMainloop {
 
  private:
   static constexpr int kKeyTiles = kKeys / 16;
-  static constexpr int kAtOnce = kKeys == 256 || !kHasWgmma || sizeof(T) == 4
+  static constexpr int kAtOnce = sizeof(T) == 4 ? 2
+                                 : kKeys == 256 || !kHasWgmma
                                      ? 4
                                      : kKeyTiles;  // tiles of the state as operands
   static constexpr bool kScales = std::is_same_v<T, Float16>;

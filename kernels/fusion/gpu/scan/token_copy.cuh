@@ -23,6 +23,15 @@ struct alignas(16) TokenIterator {
   }
 };
 
+// Starts to copy a small struct to shared memory, with a thread for each of its vectors.
+template <typename Struct>
+__device__ __forceinline__ void LoadStruct(Struct& to, const Struct& from) {
+  static_assert(alignof(Struct) == 16 && sizeof(Struct) <= 16 * 128, "a warpgroup covers it");
+  if (threadIdx.x >= sizeof(Struct) / 16) return;
+  CpAsync(reinterpret_cast<uint4*>(&to) + threadIdx.x,
+          reinterpret_cast<const uint4*>(&from) + threadIdx.x, true);
+}
+
 // A thread's share of one copy. kAcross threads share a token, and a wider token comes in parts.
 // A thread stores the very vectors of a tile that it loads, so it needs no barrier between the two.
 template <int kChunk, int kThreads, int kAcross>
@@ -81,12 +90,10 @@ class TokenCopy {
 
   // The same into registers.
   __device__ Vectors Load(int part, uint32_t kept = ~0u) const {
-    Vectors vectors = {};
+    Vectors vectors;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (kept >> i & 1 && Exists(part, i))
-        vectors.of[i] = __ldcg(reinterpret_cast<uint4*>(Address(part, i)));
-    }
+    for (int i = 0; i < kCount; ++i)
+      vectors.of[i] = LoadGlobal(Address(part, i), kept >> i & 1 && Exists(part, i));
     return vectors;
   }
 

@@ -122,10 +122,7 @@ class Block : public WorkTile<Shape<kDim>> {
   }
 
   __device__ __forceinline__ void LoadScalars(int chunk, ChunkScalars& scalars) const {
-    static_assert(sizeof(ChunkScalars) / 16 <= kThreads);
-    const uint4* from = reinterpret_cast<const uint4*>(scalars_ + chunk * w.heads) + threadIdx.x;
-    if (threadIdx.x < sizeof(ChunkScalars) / 16)
-      CpAsync(reinterpret_cast<uint4*>(&scalars) + threadIdx.x, from, true);
+    LoadStruct(scalars, scalars_[chunk * w.heads]);
   }
 
   __device__ __forceinline__ void StoreCheckpoint(int chunk, const Panel* state,
