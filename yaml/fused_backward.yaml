@@ -195,3 +195,34 @@
   kernel :
     func : gated_delta_rule_step_grad
     data_type : q
+
+- backward_op : causal_conv1d_grad
+  forward : causal_conv1d
+  args : (Tensor x, Tensor weight, Tensor bias, Tensor initial_state, Tensor mask,
+          Tensor cu_seqlens, Tensor y_grad, Tensor final_state_grad)
+  output : Tensor(x_grad), Tensor(weight_grad), Tensor(bias_grad), Tensor(initial_state_grad)
+  infer_meta :
+    func : CausalConv1dGradInferMeta
+  kernel :
+    func : causal_conv1d_grad
+    data_type : x
+
+- backward_op : causal_conv1d_step_grad
+  forward : causal_conv1d_step
+  args : (Tensor x, Tensor weight, Tensor bias, Tensor state, Tensor y_grad, Tensor new_state_grad)
+  output : Tensor(x_grad), Tensor(weight_grad), Tensor(bias_grad), Tensor(state_grad)
+  infer_meta :
+    func : CausalConv1dStepGradInferMeta
+  kernel :
+    func : causal_conv1d_step_grad
+    data_type : x
+
+- backward_op : fused_gated_rms_norm_grad
+  forward : fused_gated_rms_norm
+  args : (Tensor x, Tensor gate, Tensor weight, Tensor out_grad)
+  output : Tensor(x_grad), Tensor(gate_grad), Tensor(weight_grad)
+  infer_meta :
+    func : FusedGatedRmsNormGradInferMeta
+  kernel :
+    func : fused_gated_rms_norm_grad
+    data_type : x

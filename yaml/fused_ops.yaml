@@ -713,3 +713,112 @@
     Returns:
         y: Like v.
         state: The new state, or with `state_indices` the pool itself.
+
+- op : causal_conv1d
+  args : (Tensor x, Tensor weight, Tensor bias, Tensor initial_state, Tensor mask,
+          Tensor cu_seqlens, str activation = "none", bool output_final_state = false)
+  output : Tensor(y), Tensor(final_state)
+  optional : bias, initial_state, mask, cu_seqlens, final_state
+  infer_meta :
+    func : CausalConv1dInferMeta
+  kernel :
+    func : causal_conv1d
+    data_type : x
+  sharding :
+    batch_size :
+      0 : x, initial_state, mask, y, final_state
+    channels :
+      2 : x, y
+      1 : initial_state, final_state
+      0 : weight, bias
+  backward : causal_conv1d_grad
+  doc : |
+    Convolve each channel with its own short filter, which sees no later token.
+
+        y[t] = activation(bias + sum(weight[:, i] * x[t - width + 1 + i] for i in range(width)))
+
+    Without `cu_seqlens`, num_sequences is batch_size.
+
+    Args:
+        x: `[batch_size, seq_len, channels]`, with any strides.
+        weight: `[channels, width]`, of any floating-point dtype. width is 1 to 8.
+        bias: `[channels]`, of any floating-point dtype, or None.
+        activation: None or "silu".
+        initial_state: `[num_sequences, channels, width - 1]`, of x's dtype: the inputs before each
+            sequence, oldest first. None stands for zeros.
+        output_final_state: Whether to return the state.
+        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the token does not enter
+            the window, and y is 0.
+        cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
+            seq_len. batch_size must be 1.
+
+    Returns:
+        y: Like x.
+        state: Like initial_state, after each sequence's last token, or None.
+
+- op : causal_conv1d_step
+  args : (Tensor x, Tensor weight, Tensor bias, Tensor state, str activation = "none")
+  output : Tensor(y), Tensor(new_state)
+  optional : bias
+  pool : (state -> new_state)
+  infer_meta :
+    func : CausalConv1dStepInferMeta
+  kernel :
+    func : causal_conv1d_step
+    data_type : x
+  sharding :
+    batch_size :
+      0 : x, state, y, new_state
+    channels :
+      -1 : x, y
+      1 : state, new_state
+      0 : weight, bias
+  backward : causal_conv1d_step_grad
+  doc : |
+    Advance `causal_conv1d` by one token. The other arguments are that op's.
+
+    Args:
+        x: `[batch_size, channels]` or `[batch_size, 1, channels]`.
+        state: `[batch_size, channels, width - 1]`, of x's dtype. With `state_indices` it is a pool
+            with any number of rows, which is updated in place.
+        state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
+            come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+
+    Returns:
+        y: Like x.
+        state: The new state, or with `state_indices` the pool itself.
+
+- op : fused_gated_rms_norm
+  args : (Tensor x, Tensor gate, Tensor weight, double eps = 1e-6, str activation = "silu",
+          bool norm_before_gate = true, int64_t group_size = 0)
+  output : Tensor(out)
+  infer_meta :
+    func : FusedGatedRmsNormInferMeta
+  kernel :
+    func : fused_gated_rms_norm
+    data_type : x
+  sharding :
+    batch_size :
+      -4 : x, gate, out
+    seq_len :
+      -3 : x, gate, out
+    rows :
+      -2 : x, gate, out
+  backward : fused_gated_rms_norm_grad
+  doc : |
+    Compute `norm(x) * weight * activation(gate)` in one pass.
+
+    `norm(x)` is `x / sqrt(mean(x ** 2) + eps)` over the last axis, or over each group of it.
+
+    Args:
+        x: `[..., channels]`.
+        gate: Like x.
+        weight: `[channels]`, of any floating-point dtype.
+        eps: Added to the mean square.
+        activation: "silu" or "sigmoid".
+        norm_before_gate: If false, the result is `norm(x * activation(gate)) * weight`.
+        group_size: The number of consecutive channels that share a norm, which must divide
+            channels. None or 0 stands for all.
+
+    Returns:
+        out: Like x.

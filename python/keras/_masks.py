@@ -17,6 +17,7 @@ Run = Callable[[Tensors], Tensors]
 
 _MAMBA3_STATE = ("theta", "s", "k_prev", "v_prev")
 _TIME_LAST = ("adt", "dt", "trap", "factor", "gamma", "dfactor", "dgamma_diag", "ddt", "dtrap")
+_STEP_RANKS = {"causal_conv1d_step": 2}  # of a token without a time axis, unless it is 3
 
 
 class Padding:
@@ -65,10 +66,13 @@ class Padding:
     def pass_on(self, outputs: Tensors) -> Tensors:
         """The mask keeps its form: with or without an axis for the heads, or for a step's time."""
         given = next(iter(self.masks.values()))
+        if self.op == "fused_gated_rms_norm":  # whose rows may have any axes
+            set_keras_mask(outputs["out"], _all_of(list(self.masks.values())))
+            return outputs
         for name in outputs.keys() & self.tokens:
             y, axis = outputs[name], self.time_axis(name)
             mask = ops.transpose(self.valid) if axis == 0 else self.valid
-            if self.op.endswith("_step") and len(y.shape) == 3:
+            if self.op.endswith("_step") and len(y.shape) == _STEP_RANKS.get(self.op, 3):
                 mask = mask[:, 0]
             elif len(given.shape) == 3 and len(y.shape) == 4:
                 heads = ops.expand_dims(mask, 1 if axis == 2 else 2)
@@ -102,6 +106,12 @@ def _swap(x: Tensor, axis: int) -> Tensor:
 def _like(leading: Tensor, x: Tensor) -> Tensor:
     """With as many axes as x."""
     return leading[(..., *[None] * (len(x.shape) - len(leading.shape)))]
+
+
+def _all_of(masks: list[Tensor]) -> Tensor:
+    """Their conjunction, with the axes of the one that has most."""
+    widest = max(masks, key=lambda mask: len(mask.shape))
+    return functools.reduce(ops.logical_and, [_like(mask, widest) for mask in masks])
 
 
 def _where(valid: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
@@ -213,6 +223,9 @@ _MAMBA3 = "q k v adt dt trap angles z y"
 # For each op, the inputs and outputs that hold tokens, and how it skips the padded ones.
 _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "bwd_dtrap_ddt": ("trap dt dfactor dgamma_diag ddt dtrap", _packed),
+    "causal_conv1d": ("x y", _delta_rule),
+    "causal_conv1d_step": ("x y", _step),
+    "fused_gated_rms_norm": ("x gate out", _pointwise),
     "fused_gru": ("x y", _rnn),
     "fused_lstm": ("x y cells", _rnn),
     "fused_mamba3_scan": (_MAMBA3, _packed),

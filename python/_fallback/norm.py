@@ -1,0 +1,27 @@
+"""The gated RMS norm."""
+
+from __future__ import annotations
+
+from .arrays import Tensor, Tensors
+from .call import Call
+
+
+def fused_gated_rms_norm(
+    call: Call,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float,
+    activation: str,
+    norm_before_gate: bool,
+    group_size: int,
+) -> Tensors:
+    def norm(u: Tensor) -> Tensor:
+        if not group_size:
+            return u / call.root_mean_square(u, eps)
+        shape = call.xp.shape(u)
+        groups = call.reshape(u, *shape[:-1], shape[-1] // group_size, group_size)
+        return call.reshape(groups / call.root_mean_square(groups, eps), *shape)
+
+    factor = call.xp.sigmoid(gate) * gate if activation == "silu" else call.xp.sigmoid(gate)
+    return (norm(x) * weight * factor if norm_before_gate else norm(x * factor) * weight,)
