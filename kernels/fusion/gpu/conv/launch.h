@@ -1,0 +1,26 @@
+// The causal convolution's GPU kernels. None takes float64 tokens.
+#pragma once
+
+#include "kernels/fusion/common/conv/problem.h"
+
+namespace seqfuse::gpu {
+
+// Any forward or backward pass without a pool.
+void RunTiledConv(Context& context, const conv::Problem& problem);
+
+// The forward pass of a step.
+void RunConvStep(const Context& context, const conv::Problem& problem);
+
+// Calls `function` with a value of the tokens' type.
+template <typename Function>
+void DispatchTokens(const conv::Problem& problem, const Function& function) {
+  DispatchFloating(problem.dtype, [&](auto type) {
+    if constexpr (std::is_same_v<decltype(type), double>) {
+      throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
+    } else if (problem.channels > 0) {
+      function(type);
+    }
+  });
+}
+
+}  // namespace seqfuse::gpu
