@@ -1,9 +1,10 @@
 // Runs common/rwkv7/token_shift.h on the GPU. A thread stays with a few channels, so that it keeps
-// their mu and the sums of its gradient, and takes every `rows`-th span.
+// their mu and the sums of its gradient, and takes every `rows`-th span. The forward pass of a
+// dense batch is a filter of two taps, which runs in the convolution's kernel instead.
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
-#include "kernels/fusion/gpu/rwkv7/plain_shift.h"
+#include "kernels/fusion/gpu/conv/sliding_window.cuh"
 
 namespace seqfuse::gpu {
 namespace {
@@ -12,6 +13,53 @@ using rwkv7::kMostMixes;
 using rwkv7::ShiftProblem;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+
+// A filter for SlideWindow, with an output for each mix.
+template <typename T, bool kSeveralMixes>
+struct ShiftFilter {
+  using Problem = ShiftProblem;
+  using Element = T;
+  using Vector = WidestVector<T>;
+  static constexpr bool kSeveral = kSeveralMixes;
+  static constexpr int kWidth = kVectorWidth<T>, kHistory = 1;
+  static constexpr int kSteps = kSeveral ? 2 : 4;  // with one mix, reading x twice would show
+
+  const Vector mu;
+
+  __device__ ShiftFilter(const Problem& p, int64_t channel, int mix)
+      : mu(Vector::LoadInput(p.mus[mix].At<T>({}) + channel)) {}
+
+  __device__ void Apply(const Problem&, const float (&window)[2][kWidth], float* mixed) const {
+    const auto& [before, x] = window;
+    mu.Widen(mixed);
+    for (int c = 0; c < kWidth; ++c) mixed[c] = x[c] + (before[c] - x[c]) * mixed[c];
+  }
+
+  __device__ static const TokenView& Output(const Problem& p, int mix) { return p.mixed[mix]; }
+
+  __device__ static void LoadInitial(const Problem& p, int64_t batch, int64_t channel,
+                                     Vector* history) {
+    if (p.previous) *history = Vector::LoadInput(p.previous.At<T>({batch, 0, 0}) + channel);
+  }
+
+  __device__ static void StoreFinal(const Problem& p, int64_t batch, int64_t channel,
+                                    const Vector* history) {
+    history->Store(p.last.At<T>({batch, 0, 0}) + channel);
+  }
+};
+
+// It returns false unless this is a forward pass without packing, on aligned tensors of one dtype.
+template <typename T>
+bool LaunchFilter(const Context& context, const ShiftProblem& p) {
+  const auto fits = [&](const TokenView& view) {
+    return view && view.values.dtype == p.dtype && view.HasVectors(kWidestAccess);
+  };
+  if (p.backward || p.packed || (p.previous && !fits(p.previous)) ||
+      !std::all_of(p.mus, p.mus + p.mixes, fits))
+    return false;
+  return p.mixes > 1 ? LaunchSlideWindow<ShiftFilter<T, true>>(context, p, p.mixes)
+                     : LaunchSlideWindow<ShiftFilter<T, false>>(context, p);
+}
 
 // With T as void it moves one channel of any dtype and layout.
 template <typename T, int kCount>
@@ -140,7 +188,7 @@ void RunShift(Context& context, const ShiftProblem& p) {
     using T = decltype(type);
     if constexpr (std::is_same_v<T, double>) {
       throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-    } else if (p.channels > 0 && !RunPlainShift(context, p)) {
+    } else if (p.channels > 0 && !LaunchFilter<T>(context, p)) {
       const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
       (p.mixes == 1 ? LaunchFor<T, 1> : LaunchFor<T, kMostMixes>)(context, p, spans);
     }
