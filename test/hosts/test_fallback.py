@@ -57,6 +57,7 @@ def test_bad_bounds_that_it_cannot_read_give_nan(runner, bounds, monkeypatch):
         runner.call("fused_rope", x, style="half", **packed)[0],
         *runner.call("generalized_delta_rule", *[x] * 6, **packed),
         *runner.call("gated_delta_rule", *[x] * 4, x[..., 0], output_final_state=True, **packed),
+        *runner.call("causal_conv1d", x[:, :, 0], x[0, :2, 0].T, output_final_state=True, **packed),
         *runner.call("fused_token_shift", x[:, :, 0], x[0, 0, 0], **packed),
         *runner.call("fused_trapezoid_weights", *[x[..., 0].swapaxes(1, 2)] * 2, **packed),
     ]

@@ -72,6 +72,13 @@ def gru(t, **options):
     return [y], [h]
 
 
+def conv(t, function=F.causal_conv1d, **options):
+    if function is F.causal_conv1d:
+        options |= {"initial_state": t["window"], "output_final_state": True}
+    y, state = function(t["x"], normal(8, 3), normal(8), activation="silu", **options)
+    return [y], [state]
+
+
 def shift(t):
     mixed, last = F.fused_token_shift(t["x"], [normal(8), normal(8, seed=1)], t["previous"])
     return mixed, [last]
@@ -80,6 +87,8 @@ def shift(t):
 # Each gives the outputs that hold tokens, and the states.
 CASES = {
     "token_shift": shift,
+    "conv": conv,
+    "gated_norm": lambda t: ([F.fused_gated_rms_norm(t["v"], t["z"], normal(4))], []),
     "lstm": lstm,
     "lstm_reverse": lambda t: lstm(t, reverse=True),
     "gru": gru,
@@ -106,7 +115,7 @@ CASES = {
 TOKENS = {"x": (8,), "angles": (2, 2), **dict.fromkeys("qrwkvabz", (2, 4)), "beta": (2,)}
 TIME_LAST = ("adt", "dt", "trap")
 STATES = {"h": (3,), "c": (3,), "previous": (8,), "s": (2, 4, 4), "theta": (2, 2)}
-STATES |= {"k_prev": (2, 4), "v_prev": (2, 4)}
+STATES |= {"k_prev": (2, 4), "v_prev": (2, 4), "window": (8, 2)}
 
 
 def batch(mask=MASK):
@@ -292,13 +301,16 @@ def test_the_callers_own_positions_stay():
 
 
 @pytest.mark.parametrize("pool", [False, True], ids=["states", "pool"])
-@pytest.mark.parametrize("family", ["delta_rule", "gated_delta", "mamba3"])
+@pytest.mark.parametrize("family", ["conv", "delta_rule", "gated_delta", "mamba3"])
 def test_a_padded_step_keeps_its_state(family, pool):
     mask, options = MASK[:, :1], {"state_indices": np.arange(5)} if pool else {}
     tensors = masked(batch(mask), mask)
     if family == "mamba3":
         expected = CASES[family](tensors)
         actual = mamba3(tensors, F.fused_mamba3_step, state=mamba3_state(tensors), **options)
+    elif family == "conv":
+        expected = conv(tensors)
+        actual = conv(tensors, F.causal_conv1d_step, state=tensors["window"], **options)
     elif family == "gated_delta":
         expected = gated_delta(tensors)
         actual = gated_delta(tensors, F.gated_delta_rule_step, state=tensors["s"], **options)

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+import conv_cases
 import delta_rule_cases
 import gated_delta_cases
 import mamba3_cases
@@ -138,6 +139,18 @@ CASES = {
         _at(0, "x previous"),
         _at(2, "x mu") | _at(1, "previous"),
     ),
+    "conv": Sharded(
+        _op("causal_conv1d", activation="silu", output_final_state=True),
+        {**conv_cases.make_case((2, 5, 6)).inputs, "mask": _IDS[:2] > 2},
+        _at(0, "x initial_state mask"),
+        _at(2, "x") | _at(1, "initial_state") | _at(0, "weight bias"),
+    ),
+    "conv_step": Sharded(
+        _op("causal_conv1d_step", activation="silu"),
+        conv_cases.step_case((2, 6)).inputs,
+        _at(0, "x state"),
+        _at(1, "x state") | _at(0, "weight bias"),
+    ),
     "rwkv7_key": Sharded(
         _op("fused_rwkv7_key"),
         {**_normal("k rate", 2, 5, 4, 6), **_normal("k_k k_a", 4, 6)},
@@ -155,6 +168,18 @@ CASES = {
         _normal("trap dt", 2, 4, 5),
         _at(0, "trap dt"),
         _at(1, "trap dt"),
+    ),
+    "gated_norm": Sharded(
+        _op("fused_gated_rms_norm"),
+        {**_normal("x gate", 2, 5, 4, 6), **_normal("weight", 6)},
+        _at(0, "x gate"),
+        _at(2, "x gate"),
+    ),
+    "gated_norm_groups": Sharded(
+        _op("fused_gated_rms_norm", norm_before_gate=False, group_size=3),
+        {**_normal("x gate", 2, 5, 6), **_normal("weight", 6)},
+        _at(0, "x gate"),
+        {},
     ),
     "mamba3": _mamba3("fused_mamba3_scan", 6, 1, 1, output_final_state=True),
     "mamba3_groups": _mamba3("fused_mamba3_scan", 6, 2, 4),

@@ -6,14 +6,15 @@ import os
 from functools import partial
 from unittest import mock
 
+import conv_cases
 import delta_rule_cases
 import gated_delta_cases
 import mamba3_cases
 import numpy as np
 import pytest
 import runners
-from op_test import DTYPES, TOLERANCES, assert_close, widened
-from reference import gated_delta, mamba3, rwkv7
+from op_test import DTYPES, TOLERANCES, assert_close, normal, widened
+from reference import conv, gated_delta, mamba3, norm, rwkv7
 from test_fused_mamba3_scan import TEST as SCAN
 from test_gated_delta_rule import TEST as GATED
 from test_generalized_delta_rule import TEST as RULE
@@ -232,4 +233,57 @@ def test_flash_linear_attentions_gated_delta_rules(eager, kind, slack, per_chann
         *(partial(rule, **case.attrs) for rule in rules),
         GATED.rounded(case, "bfloat16"),
         slack,
+    )
+
+
+def check_against_reference(runner, functions, reference, inputs):
+    """Each function's one output, and every gradient, in float32."""
+    inputs = {name: x.astype("float32") for name, x in inputs.items()}
+    (expected, *_), backward = reference(**widened(inputs))
+    seed = inputs["x"][..., ::-1].copy()
+    expected_grads = backward(seed.astype(float))
+    for function in functions:
+        (y,), grads = runner.run(function, inputs, inputs, [seed])
+        assert_close(y, expected, TOLERANCES["float32"])
+        for name, wanted in expected_grads.items():
+            assert_close(grads[name], wanted, TOLERANCES["float32"], name)
+
+
+@pytest.mark.parametrize("width", [2, 4, 8])
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["cpu"])
+def test_pytorchs_conv1d(eager, width):
+    def theirs(x, weight, bias, initial_state):
+        line = torch.cat([initial_state, x.mT], 2)
+        z = torch.nn.functional.conv1d(line, weight[:, None], bias, groups=len(weight))
+        return (torch.nn.functional.silu(z).mT,)
+
+    check_against_reference(
+        eager,
+        [lambda **x: eager.F.causal_conv1d(**x, activation="silu")[:1], theirs],
+        partial(conv.causal_conv1d, activation="silu"),
+        conv_cases.make_case((2, 70, 12), width).inputs,
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "options"),
+    [
+        ("qwen3_5", "Qwen3_5RMSNormGated", {}),
+        ("kimi_linear", "KimiLinearRMSNormGated", {"activation": "sigmoid"}),
+        ("zamba2", "Zamba2RMSNormGated", {"norm_before_gate": False, "group_size": 16}),
+    ],
+)
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["cpu"])
+def test_the_gated_norms_of_transformers(eager, model, name, options):
+    module = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
+    layer = getattr(module, name)(48, group_size=16)  # which the first two ignore
+
+    def theirs(x, gate, weight):
+        return (torch.func.functional_call(layer, {"weight": weight}, (x, gate)),)
+
+    check_against_reference(
+        eager,
+        [lambda **x: (eager.F.fused_gated_rms_norm(**x, **options),), theirs],
+        partial(norm.fused_gated_rms_norm, **options),
+        {"x": normal(2, 5, 48), "gate": normal(2, 5, 48), "weight": normal(48)},
     )

@@ -96,3 +96,24 @@ def test_the_gated_delta_rule(eager, per_channel):
     for state_v_first in (False, True):
         step = partial(eager.F.gated_delta_rule_step, state_v_first=state_v_first, **FUSED)
         check_last_row(lambda x, s, step=step: step(*arguments(x), s), [x, state], False)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("width", [3, 4])
+def test_the_convolution(eager, width, transposed):
+    x = random(BATCH_SIZE, 1024, 128).mT if transposed else random(BATCH_SIZE, 128, 1024)
+    conv = partial(eager.F.causal_conv1d, weight=random(1024, width), activation="silu")
+    check_last_row(lambda x: conv(x, output_final_state=True), [x])
+
+
+@pytest.mark.parametrize("width", [4, 5])
+def test_the_convolutions_step(eager, width):
+    x = random(2**31 // (3 * 8192) + 1, 8192)
+    state, weight = random(*x.shape, width - 1), random(8192, width)
+    check_last_row(lambda x, s: eager.F.causal_conv1d_step(x, weight, state=s), [x, state], False)
+
+
+@pytest.mark.parametrize("channels", [128, 129])
+def test_the_gated_norm(eager, channels):
+    x, weight = random(BATCH_SIZE, 1024, channels), random(channels)
+    check_last_row(lambda x: [eager.F.fused_gated_rms_norm(x, x, weight)], [x])
