@@ -325,6 +325,14 @@ def test_a_padded_step_keeps_its_state(family, pool):
     np.testing.assert_array_equal(array(get_keras_mask(actual[0][0])), mask)
 
 
+def test_a_convolutions_step_without_a_time_axis_keeps_its_mask():
+    valid, state = MASK[:, 0], normal(5, 8, 2)
+    y, after = F.causal_conv1d_step(tensor(normal(5, 8), valid), normal(8, 3), state=tensor(state))
+    np.testing.assert_array_equal(array(get_keras_mask(y)), valid)
+    np.testing.assert_array_equal(array(y).any(1), valid)
+    np.testing.assert_array_equal((array(after) != state).any((1, 2)), valid)
+
+
 def test_a_batch_without_tokens_keeps_its_state():
     x, previous = tensor(normal(5, 0, 8), MASK[:, :0]), normal(5, 8)
     np.testing.assert_array_equal(array(F.fused_token_shift(x, normal(8), previous)[1]), previous)
