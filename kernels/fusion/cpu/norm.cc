@@ -27,13 +27,14 @@ Acc Mean(const Acc* terms, int64_t count) {
   return sum / count;
 }
 
-// It replaces x by the result, or x and the gate by their gradients.
-template <typename Acc>
+// It replaces x by the result, or x and the gate by their gradients. The options are constants, or
+// else its loops would not vectorise.
+template <typename Acc, bool kSilu, bool kNormBeforeGate>
 void RunGroup(const Problem& p, const Acc* weight, Acc* __restrict x, Acc* __restrict gate,
               const Acc* out_grad, Acc* __restrict terms, Acc* __restrict weight_grad) {
   const int64_t size = p.group_size;
-  const auto element = [&, silu = p.silu, before = p.norm_before_gate](int64_t c) {
-    return norm::Element<Acc>(x[c], gate[c], silu, before);
+  const auto element = [&](int64_t c) {
+    return norm::Element<Acc>(x[c], gate[c], kSilu, kNormBeforeGate);
   };
   for (int64_t c = 0; c < size; ++c) terms[c] = element(c).Square();
   const Acc rstd = 1 / std::sqrt(Mean(terms, size) + Acc(p.eps));
@@ -62,7 +63,14 @@ SEQFUSE_VECTORISED void RunRows(const Problem& p, int64_t begin, int64_t end, co
     p.Row(norm::kGate, row).LoadRow({}, 0, channels, gate);
     if (p.backward) p.Row(norm::kOutGrad, row).LoadRow({}, 0, channels, out_grad);
     for (int64_t at = 0; at < channels; at += p.group_size) {
-      RunGroup(p, weight + at, x + at, gate + at, out_grad + at, terms, weight_grad + at);
+      const auto run = [&](auto silu, auto before) {
+        RunGroup<Acc, silu, before>(p, weight + at, x + at, gate + at, out_grad + at, terms,
+                                    weight_grad + at);
+      };
+      const auto run_with = [&](auto silu) {
+        p.norm_before_gate ? run(silu, std::true_type{}) : run(silu, std::false_type{});
+      };
+      p.silu ? run_with(std::true_type{}) : run_with(std::false_type{});
     }
     TokenView{p.out}.StoreRow({}, row * channels, channels, x);
     if (p.backward) TokenView{p.gate_grad}.StoreRow({}, row * channels, channels, gate);
