@@ -6,10 +6,17 @@
 #include "kernels/fusion/common/conv/problem.h"
 #include "kernels/fusion/common/conv/tile_rows.h"
 
+#ifndef CONV_TILE_RUN
+#define CONV_TILE_RUN 16
+#endif
+#ifndef CONV_TILE_ALONG
+#define CONV_TILE_ALONG 2
+#endif
+
 namespace seqfuse::gpu::conv_tile {
 
 inline constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-inline constexpr int kRun = 16;  // a warp's tokens
+inline constexpr int kRun = CONV_TILE_RUN;  // a warp's tokens
 inline constexpr int kSpan = kWarps * kRun;
 inline constexpr int kLaneBytes = 8;  // with 16 the backward pass would run out of registers
 
@@ -129,7 +136,7 @@ class Tile : public conv::TileRows {
   __device__ void TransposeRows(const T* from, int64_t channel_stride, int64_t first_step,
                                 int count, Row<T>* rows) const {
     using Vector = AlignedVector<T, kWidth>;
-    constexpr int kAlong = 2;
+    constexpr int kAlong = CONV_TILE_ALONG;
     constexpr int kAhead = (10 + kAlong - 1) / kAlong, kJump = kAlong * kWidth;
     // The rows that lie inside the tensor, as far as a vector can reach.
     const int lowest = first_step < kWidth ? -first_step : -kWidth;

@@ -5,6 +5,16 @@
 #include "kernels/fusion/gpu/conv/launch.h"
 #include "kernels/fusion/gpu/conv/tile.cuh"
 
+#ifndef CONV_FORWARD_BLOCKS
+#define CONV_FORWARD_BLOCKS 6
+#endif
+#ifndef CONV_BACKWARD_BLOCKS
+#define CONV_BACKWARD_BLOCKS 4
+#endif
+#ifndef CONV_PREFETCH
+#define CONV_PREFETCH 1
+#endif
+
 namespace seqfuse::gpu {
 namespace {
 
@@ -323,7 +333,7 @@ struct SharedMemory {
 
 // A block takes one span.
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 6 : 4)
+__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? CONV_FORWARD_BLOCKS : 4)
     ConvolveTile(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   using Own = Lane<T, kTaps>;
   auto& shared = SharedMemory<T, kTaps, false>::OfBlock();
@@ -348,7 +358,7 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 6 : 4)
 }
 
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? CONV_BACKWARD_BLOCKS : 2)
     ConvolveTilesBackward(const __grid_constant__ Problem p,
                           const __grid_constant__ Layout layout) {
   using Own = Lane<T, kTaps>;
@@ -375,7 +385,7 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 4 : 2)
     CpAsyncWaitAll();
     __syncthreads();
 
-    if (slot + layout.bands < layout.slots) {
+    if (CONV_PREFETCH && slot + layout.bands < layout.slots) {
       const Span next = layout.spans.AtSlot(slot + layout.bands, kSpan);
       PrefetchSpan<T>(p.x, layout.x_order, next, first_channel, p.channels);
       PrefetchSpan<T>(p.y, layout.y_grad_order, next, first_channel, p.channels);
