@@ -35,6 +35,7 @@ class Rule(NamedTuple):
     why_not_convert: Callable[[Any], str | None] = _nothing
     why_not_revert: Callable[[Any], str | None] = _nothing
     after_revert: Callable[[Any], None] = _nothing
+    converts_children: bool = False  # whether ours calls the sublayers, so their rules apply too
 
     @property
     def theirs(self) -> type:
@@ -56,6 +57,8 @@ class Framework(NamedTuple):
         layer, "__class__", cls
     )
     forget_traces: Callable[[Any], None] = _nothing  # of a model whose layers will change
+    find_rule: Callable[[Any], Rule | None] = _nothing  # for the layer of an optional library
+    libraries: tuple[str, ...] = ()  # what `find_rule` takes, for messages
 
 
 def convert(model: _Model) -> _Model:
@@ -78,7 +81,8 @@ def convert(model: _Model) -> _Model:
         _log.info("seqfuse.convert converted %s", name)
         count += 1
     if not count:
-        known = ", ".join(rule.theirs.__name__ for rule in framework.rules)
+        names = [rule.theirs.__name__ for rule in framework.rules]
+        known = ", ".join([*names, *framework.libraries])
         message = (
             f"seqfuse.convert converted nothing in this {type(model).__name__}. It takes {known}"
         )
@@ -130,9 +134,9 @@ def _matches(
             continue
         seen.add(id(layer))
         rule = next((rule for rule in framework.rules if isinstance(layer, rule.theirs)), None)
-        if rule:
+        if rule := rule or framework.find_rule(layer):
             yield f"{path or 'the model'} ({type(layer).__name__})", layer, rule
-        if inside_matches or not rule:
+        if inside_matches or not rule or rule.converts_children:
             children = list(framework.children(layer))[::-1]
             waiting += [(f"{path}.{name}".lstrip("."), child) for name, child in children]
 

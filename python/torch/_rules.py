@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from .._layers.conversion import Framework, Rule
-from . import nn
+from . import _transformers, nn
 
 _CHECKS = ("check_input", "check_hidden_size", "check_forward_args", "permute_hidden")
 
@@ -39,4 +39,6 @@ FRAMEWORK = Framework(
     torch.nn.Module.named_children,
     parametrize.type_before_parametrizations,
     _set_class,
+    find_rule=_transformers.find_rule,
+    libraries=("the layers of transformers' Gated DeltaNet and KDA models",),
 )
