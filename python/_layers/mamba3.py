@@ -20,6 +20,7 @@ from .toolkit import (
     check_sizes,
     check_tokens,
 )
+from .weight_decay import MarksNoWeightDecay
 
 
 class RMSNorm:
@@ -46,7 +47,7 @@ class RMSNorm:
         return f"{self.weight_shape}, eps={self.eps}"
 
 
-class Block:
+class Block(MarksNoWeightDecay):
     """Mamba-3's mixer: a projection, `fused_mamba3_scan`, and a projection back.
 
     Args:
@@ -72,7 +73,7 @@ class Block:
 
     _kit: Toolkit
     _norm_type: type[RMSNorm]
-    _parameters: Any
+    _no_weight_decay_names = ("dt_bias", "D")
     # Each framework keeps the weights' activation where its checkpoints can carry it.
     _start_activation: Any
     _record_activation: Any
@@ -186,13 +187,3 @@ class Block:
     def extra_repr(self) -> str:
         sizes = f"d_state={self.d_state}, headdim={self.headdim}, ngroups={self.ngroups}"
         return f"{self.d_model}, {sizes}, A_activation={self.A_activation!r}"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        self._mark_no_weight_decay()
-
-    def _mark_no_weight_decay(self) -> None:
-        """A copy of a parameter has none of its attributes, so each new one is marked."""
-        for name in ("dt_bias", "D"):
-            if hasattr(self._parameters.get(name), "__dict__"):  # a static graph's value has none
-                self._parameters[name]._no_weight_decay = True

@@ -57,6 +57,7 @@ class Toolkit(NamedTuple):
     split: Callable[[Tensor, list[int]], Any]  # along the last axis
     split_heads: Callable[[Tensor, list[int]], Tensor]  # makes two axes of the last of three
     swap_last: Callable[[Tensor], Tensor]  # swaps the last two of three axes
+    concat: Callable[[list[Tensor]], Tensor]  # along the last axis
 
 
 def check_sizes(layer: str, least: int = 1, **sizes: int | None) -> None:

@@ -1,4 +1,4 @@
-"""What the tests of the RWKV-7 and Mamba-3 layers share."""
+"""What the tests of the mixing layers share."""
 
 import importlib
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from op_test import assert_close
 
+_HEADS = {"head_dim": 8, "num_heads": 4, "num_v_heads": 16, "expand_v": 2}
 LAYERS = {
     "first_time_mix": ("RWKV7TimeMix", {"head_dim": 16}),
     "time_mix": ("RWKV7TimeMix", {"head_dim": 16, "layer_id": 2, "gate_rank": 8}),
@@ -21,6 +22,8 @@ LAYERS = {
             "A_activation": "heavy_tail",
         },
     ),
+    "gated_delta_net": ("GatedDeltaNet", _HEADS),
+    "kda": ("KimiDeltaAttention", {**_HEADS, "conv_size": 3, "conv_bias": True, "lower_bound": -5}),
 }
 each_layer = pytest.mark.parametrize("name", LAYERS)
 X = np.random.default_rng(0).standard_normal((2, 21, 32), "float32")

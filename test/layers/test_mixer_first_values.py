@@ -1,4 +1,4 @@
-"""The first values of the RWKV-7 and Mamba-3 layers, however a layer comes by them."""
+"""The first values of the mixing layers, however a layer comes by them."""
 
 import numpy as np
 import pytest
@@ -23,8 +23,8 @@ def assert_like(actual, expected, tolerance=1e-5):
     """Both are weights by name, and may come from different draws."""
     assert actual.keys() == expected.keys()
     for key, wanted in expected.items():
-        if key.endswith("proj.weight"):
-            bound = wanted.shape[1] ** -0.5
+        if "proj" in key or key == "conv1d.weight":
+            bound = wanted.shape[-1] ** -0.5
             assert np.abs(actual[key]).max() <= bound * (1 + tolerance), key
             assert actual[key].std() == pytest.approx(bound / 3**0.5, rel=0.1), key
         elif wanted.ndim == 2 and key != "r_k":

@@ -1,4 +1,4 @@
-"""The RWKV-7 and Mamba-3 layers."""
+"""The mixing layers."""
 
 from unittest import mock
 
@@ -84,7 +84,7 @@ def test_no_tokens(eager, name, shape):
     assert tuple(y.shape) == shape
 
 
-@pytest.mark.parametrize("name", ["time_mix", "mamba3", "normed_mamba3"])
+@pytest.mark.parametrize("name", ["time_mix", "mamba3", "normed_mamba3", "gated_delta_net", "kda"])
 def test_a_change_of_eps_equals_a_change_of_scale(eager, name):
     """A norm gives the same for x and eps as for 10 x and 100 eps."""
     layer, call = make(eager, name, norm_eps=0.5)

@@ -1,4 +1,4 @@
-"""The RWKV-7 and Mamba-3 layers under tools that hook, copy or replace modules."""
+"""The mixing layers under tools that hook, copy or replace modules."""
 
 import copy
 import gc
@@ -17,6 +17,10 @@ in_torch = pytest.mark.runners(hosts=["torch"])
 
 def output_of(runner, layer):
     return runner.array(caller(layer)(runner.tensor(X))[0])
+
+
+def with_weight(layer):
+    return [module for module in layer.modules() if hasattr(module, "weight")]
 
 
 def pickled(runner, layer):
@@ -62,7 +66,7 @@ def test_pruned_weights_follow_their_updates(eager, name):
     from torch.nn.utils import prune
 
     (layer, _), (plain, _) = make(eager, name), make(eager, name)
-    for child, other in zip(layer.children(), plain.children(), strict=True):
+    for child, other in zip(with_weight(layer), with_weight(plain), strict=True):
         prune.l1_unstructured(child, "weight", 0.25)
         child.weight_orig.detach().mul_(2)
         other.weight.detach().mul_(2 * child.weight_mask)
@@ -73,7 +77,7 @@ def test_pruned_weights_follow_their_updates(eager, name):
 @in_torch
 def test_the_projections_are_exactly_pytorchs_linear(eager, name):
     linear = runners.require_host("torch").nn.Linear
-    matrices = [child for child in fresh(eager, name).children() if child.weight.ndim == 2]
+    matrices = [child for child in with_weight(fresh(eager, name)) if child.weight.ndim == 2]
     assert {type(child) for child in matrices} == {linear}
 
 
@@ -122,6 +126,8 @@ def test_no_weight_decay_stays_on_dt_bias_and_d(eager):
         ("time_mix", ["32, head_dim=16, layer_id=2", "(ln_x): OutputNorm(2, 32, eps=0.00064)"]),
         ("channel_mix", ["intermediate_size=128", "Linear(in_features=32, out_features=128"]),
         ("mamba3", ["d_state=16", "A_activation='softplus'", "RMSNorm([16], eps=1e-05)"]),
+        ("gated_delta_net", ["num_v_heads=16", "GatedRMSNorm(16, eps=1e-05, activation='silu')"]),
+        ("kda", ["head_k_dim=8", "ShortConvolution(320, width=3, bias=True)", "lower_bound=-5.0"]),
     ],
 )
 def test_repr(eager, name, parts):

@@ -2,13 +2,15 @@
 
 from . import functional
 from .layer.cells import GRUCell, LSTMCell
-from .layer.mixers import Mamba3, RWKV7ChannelMix, RWKV7TimeMix
+from .layer.mixers import GatedDeltaNet, KimiDeltaAttention, Mamba3, RWKV7ChannelMix, RWKV7TimeMix
 from .layer.rnn import GRU, LSTM, LSTM_fullc
 
 __all__ = [
     "GRU",
     "LSTM",
     "GRUCell",
+    "GatedDeltaNet",
+    "KimiDeltaAttention",
     "LSTMCell",
     "LSTM_fullc",
     "Mamba3",

@@ -1,13 +1,15 @@
 """SeqFuse's layers for PyTorch."""
 
 from .cells import GRUCell, LSTMCell
-from .mixers import Mamba3, RWKV7ChannelMix, RWKV7TimeMix
+from .mixers import GatedDeltaNet, KimiDeltaAttention, Mamba3, RWKV7ChannelMix, RWKV7TimeMix
 from .rnn import GRU, LSTM, LSTM_fullc
 
 __all__ = [
     "GRU",
     "LSTM",
     "GRUCell",
+    "GatedDeltaNet",
+    "KimiDeltaAttention",
     "LSTMCell",
     "LSTM_fullc",
     "Mamba3",

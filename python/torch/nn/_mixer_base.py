@@ -44,8 +44,27 @@ def _reset(module: torch.nn.Module) -> None:
 class Module(torch.nn.Module):
     def reset_parameters(self) -> None:
         """Gives the parameters their first values, those of the layer's own submodules too."""
-        for module in (self, *self.children()):
+        for module in self.modules():
             _reset(module)
+
+
+class KeepsMarks(torch.nn.Module):
+    """Marks the parameters without weight decay again, wherever PyTorch replaces them."""
+
+    _mark_no_weight_decay: Any
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._mark_no_weight_decay()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        self._mark_no_weight_decay()
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._mark_no_weight_decay()
 
 
 class ResetLinear:

@@ -1,4 +1,4 @@
-"""The RWKV-7 and Mamba-3 layers in PyTorch."""
+"""The mixing layers in PyTorch."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..._layers import mamba3, rwkv7
+from ..._layers import gated_delta, mamba3, rwkv7
 from ..._layers import mamba3_activation as activation
 from ..._layers.toolkit import Toolkit
 from .. import _host, functional
 from ._mamba3_loading import RecordsActivation
-from ._mixer_base import Factory, Module, ResetLinear
+from ._mixer_base import Factory, KeepsMarks, Module, ResetLinear
 
 _KIT = Toolkit(
     functional,
@@ -23,6 +23,7 @@ _KIT = Toolkit(
     lambda x, widths: x.split(widths, -1),
     lambda x, heads: x.unflatten(2, heads),
     lambda x: x.mT,
+    lambda parts: torch.cat(parts, -1),
 )
 
 
@@ -83,7 +84,7 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Module):
             _migrate(self, RWKV7ChannelMix(self.hidden_size, self.key.out_features, device="meta"))
 
 
-class Mamba3(mamba3.Block, RecordsActivation, Module):
+class Mamba3(mamba3.Block, KeepsMarks, RecordsActivation, Module):
     __doc__ = mamba3.Block.__doc__
     _kit, _norm_type = _KIT, RMSNorm
 
@@ -103,21 +104,32 @@ class Mamba3(mamba3.Block, RecordsActivation, Module):
         super().reset_parameters()
         self._start_activation()
 
-    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        self._mark_no_weight_decay()
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)
-        self._mark_no_weight_decay()
-        return self
-
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
-        self._mark_no_weight_decay()
-
     def _activated(self, x: torch.Tensor) -> Any:
         name = self.A_activation
         if name is None and not x.is_meta:
             raise activation.unknown("the weights came from a loader that brings no A_activation")
         return activation.apply(self._kit, name or activation.FRESH, x)
+
+
+class ShortConvolution(gated_delta.ShortConvolution, Module):
+    _kit = _KIT
+
+
+class GatedRMSNorm(gated_delta.GatedRMSNorm, Module):
+    _kit = _KIT
+
+
+class ForgetGate(gated_delta.ForgetGate, KeepsMarks, Module):
+    _kit = _KIT
+
+
+class GatedDeltaNet(gated_delta.GatedDeltaNet, KeepsMarks, Module):
+    __doc__ = gated_delta.GatedDeltaNet.__doc__
+    _kit, _conv_type = _KIT, ShortConvolution
+    _gated_norm_type, _norm_type = GatedRMSNorm, RMSNorm
+
+
+class KimiDeltaAttention(gated_delta.KimiDeltaAttention, Module):
+    __doc__ = gated_delta.KimiDeltaAttention.__doc__
+    _kit, _conv_type = _KIT, ShortConvolution
+    _gated_norm_type, _gate_type = GatedRMSNorm, ForgetGate

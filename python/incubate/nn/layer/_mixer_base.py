@@ -67,7 +67,7 @@ class Layer(paddle.nn.Layer):  # type: ignore[misc]
         if not paddle.in_dynamic_mode():
             problem = "needs dynamic mode. A static program's startup program does the same"
             raise RuntimeError(f"{type(self).__name__}: reset_parameters {problem}")
-        for layer in (self, *self.children()):
+        for layer in self.sublayers(include_self=True):
             for name, init in vars(layer).get("_inits", {}).items():
                 parameter = getattr(layer, name)
                 if parameter._is_initialized():

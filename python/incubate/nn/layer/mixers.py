@@ -1,4 +1,4 @@
-"""The RWKV-7 and Mamba-3 layers in Paddle."""
+"""The mixing layers in Paddle."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from ...._layers import mamba3, rwkv7
+from ...._layers import gated_delta, mamba3, rwkv7
 from ...._layers import mamba3_activation as activation
 from ...._layers.toolkit import Toolkit
 from ...._paddle import host
@@ -40,6 +40,10 @@ def _swap_last(x: Tensor) -> Tensor:
     return x.transpose([0, 2, 1])
 
 
+def _concat(parts: list[Tensor]) -> Tensor:
+    return paddle.concat(parts, -1)
+
+
 _KIT = Toolkit(
     functional,
     paddle.nn.functional,
@@ -50,6 +54,7 @@ _KIT = Toolkit(
     _split,
     _split_heads,
     _swap_last,
+    _concat,
 )
 
 
@@ -140,3 +145,27 @@ class Mamba3(mamba3.Block, Layer):
                 found, weights
             )
         return found
+
+
+class ShortConvolution(gated_delta.ShortConvolution, Layer):
+    _kit = _KIT
+
+
+class GatedRMSNorm(gated_delta.GatedRMSNorm, Layer):
+    _kit = _KIT
+
+
+class ForgetGate(gated_delta.ForgetGate, Layer):
+    _kit = _KIT
+
+
+class GatedDeltaNet(gated_delta.GatedDeltaNet, Layer):
+    __doc__ = gated_delta.GatedDeltaNet.__doc__
+    _kit, _conv_type = _KIT, ShortConvolution
+    _gated_norm_type, _norm_type = GatedRMSNorm, RMSNorm
+
+
+class KimiDeltaAttention(gated_delta.KimiDeltaAttention, Layer):
+    __doc__ = gated_delta.KimiDeltaAttention.__doc__
+    _kit, _conv_type = _KIT, ShortConvolution
+    _gated_norm_type, _gate_type = GatedRMSNorm, ForgetGate

@@ -1,0 +1,408 @@
+"""Gated DeltaNet and KDA, with `transformers`' keys and flash-linear-attention's arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._runtime import attributes
+from .toolkit import (
+    Constant,
+    Factory,
+    Tensor,
+    Toolkit,
+    Uniform,
+    as_eps,
+    check_divides,
+    check_sizes,
+    check_tokens,
+)
+from .weight_decay import MarksNoWeightDecay
+
+State = tuple[Tensor, Tensor]  # the convolution's, and the scan's
+_WIDEST_CONVOLUTION = 8
+_ACTIVATIONS = {"swish": "silu", "silu": "silu", "sigmoid": "sigmoid"}
+
+
+def _linear(factory: Factory, inputs: int, outputs: int) -> Any:
+    return factory.linear(Uniform((outputs, inputs), inputs**-0.5))
+
+
+def _log_rates(heads: int) -> NDArray[np.float64]:
+    """The heads' first rates of decay lie evenly from 1 to 16."""
+    return np.log(np.linspace(1, 16, 2 * heads + 1)[1::2])
+
+
+def _dt_bias(count: int) -> NDArray[np.float64]:
+    """Its softplus lies evenly on a log scale from 0.001 to 0.1."""
+    dt: NDArray[np.float64] = np.geomspace(0.001, 0.1, 2 * count + 1)[1::2]
+    return dt + np.log(-np.expm1(-dt))
+
+
+class ShortConvolution:
+    """A causal depthwise convolution and SiLU. Its weight has the shape of a `Conv1d`'s."""
+
+    _kit: Toolkit
+
+    def __init__(self, channels: int, width: int, bias: bool, factory: Factory) -> None:
+        super().__init__()
+        self.channels, self.width, self.has_bias = channels, width, bias
+        factory.add(self, weight=Uniform((channels, 1, width), width**-0.5))
+        if bias:
+            factory.add(self, bias=Constant((channels,), 0.0))
+
+    def forward(
+        self: Any,
+        x: Tensor,
+        state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Any:
+        return self._kit.functional.causal_conv1d(
+            x,
+            self.weight.flatten(1),
+            self.bias if self.has_bias else None,
+            activation="silu",
+            initial_state=state,
+            output_final_state=True,
+            mask=mask,
+            cu_seqlens=cu_seqlens,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, width={self.width}, bias={self.has_bias}"
+
+
+class GatedRMSNorm:
+    """Normalises each head, and multiplies it by the gate's activation."""
+
+    _kit: Toolkit
+
+    def __init__(self, size: int, eps: float, activation: str, factory: Factory) -> None:
+        super().__init__()
+        self.size, self.eps, self.activation = size, eps, activation
+        factory.add(self, weight=Constant((size,), 1.0))
+
+    def forward(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        return self._kit.functional.fused_gated_rms_norm(
+            x, gate, self.weight, eps=self.eps, activation=self.activation
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, eps={self.eps}, activation={self.activation!r}"
+
+
+def _run_rule(
+    layer: Any,
+    tokens: Sequence[Tensor],
+    lower_bound: float | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    mask: Tensor | None,
+) -> Any:
+    """The tokens are q, k, v, and the logits of g and beta. The layer has the gate's parameters."""
+    q, k, v, g, beta = tokens
+    return layer._kit.functional.gated_delta_rule(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        initial_state=state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        A_log=layer.A_log.flatten(),
+        dt_bias=layer.dt_bias,
+        lower_bound=lower_bound,
+        use_beta_sigmoid_in_kernel=True,
+        allow_neg_eigval=layer.allow_neg_eigval,
+        mask=mask,
+        cu_seqlens=cu_seqlens,
+    )
+
+
+class ForgetGate(MarksNoWeightDecay):
+    """KDA's decay. The kernel computes it from this module's parameters, so the scan runs here."""
+
+    _kit: Toolkit
+    _no_weight_decay_names = ("dt_bias", "A_log")
+
+    def __init__(
+        self, owner: Any, lower_bound: float | None, safe_gate: bool, factory: Factory
+    ) -> None:
+        super().__init__()
+        heads, channels = owner.num_v_heads, owner.head_k_dim
+        self.heads, self.lower_bound = [heads, channels], lower_bound
+        self.allow_neg_eigval = owner.allow_neg_eigval
+        A_log = np.zeros(heads) if safe_gate else _log_rates(heads)
+        factory.add(self, dt_bias=np.tile(_dt_bias(channels), heads))
+        factory.add(self, A_log=A_log.reshape(1, 1, heads, 1))
+        self.f_a_proj = _linear(factory, owner.hidden_size, owner.head_v_dim)
+        self.f_b_proj = _linear(factory, owner.head_v_dim, heads * channels)
+        self._mark_no_weight_decay()
+
+    def forward(
+        self,
+        x: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        beta: Tensor,
+        state: Tensor | None,
+        cu_seqlens: Tensor | None,
+        mask: Tensor | None,
+    ) -> Any:
+        g = self._kit.split_heads(self.f_b_proj(self.f_a_proj(x)), self.heads)
+        return _run_rule(self, (q, k, v, g, beta), self.lower_bound, state, cu_seqlens, mask)
+
+    def extra_repr(self) -> str:
+        return f"lower_bound={self.lower_bound}"
+
+
+class _Mixer:
+    """What both layers share: their sizes, and the way from the projection to q, k and v."""
+
+    _kit: Toolkit
+    _name: str
+    _conv_type: type[ShortConvolution]
+    _gated_norm_type: type[GatedRMSNorm]
+
+    def _set_sizes(
+        self,
+        hidden_size: int,
+        expand_v: float,
+        head_dim: int,
+        num_heads: int,
+        num_v_heads: int | None,
+        mode: str,
+        layer_idx: int | None,
+    ) -> None:
+        name = self._name
+        check_sizes(name, hidden_size=hidden_size, head_dim=head_dim, num_heads=num_heads)
+        check_sizes(name, num_v_heads=num_v_heads)
+        check_sizes(name, 0, layer_idx=layer_idx)
+        check_divides(name, "num_heads", num_heads, "num_v_heads", num_v_heads or num_heads)
+        size = head_dim * attributes.as_float(name, "expand_v", expand_v)
+        if not 0 < size < math.inf or not math.isclose(size, round(size), rel_tol=1e-5):
+            problem = f"must be a positive integer, but is {size}"
+            raise ValueError(f"{name}: expand_v * head_dim {problem}")
+        if mode not in ("chunk", "fused_recurrent"):
+            raise ValueError(f'{name}: mode must be "chunk" or "fused_recurrent", but is {mode!r}')
+        self.hidden_size, self.mode, self.layer_idx = hidden_size, mode, layer_idx
+        self.num_heads, self.num_v_heads = num_heads, num_v_heads or num_heads
+        self.head_k_dim, self.head_v_dim = head_dim, round(size)
+        self.key_dim, self.value_dim = num_heads * head_dim, self.num_v_heads * self.head_v_dim
+
+    def _add_convolution(self, used: bool, width: int, bias: bool, factory: Factory) -> None:
+        if not 1 <= attributes.as_int(self._name, "conv_size", width) <= _WIDEST_CONVOLUTION:
+            problem = f"must be 1 to {_WIDEST_CONVOLUTION}, but is {width}"
+            raise ValueError(f"{self._name}: conv_size {problem}")
+        self.use_short_conv = used
+        if used:
+            self.conv1d = self._conv_type(2 * self.key_dim + self.value_dim, width, bias, factory)
+
+    def _states(self, state: Sequence[Tensor] | None) -> State:
+        if isinstance(state, (tuple, list)) and len(state) == 2:
+            return state[0], state[1]
+        if state is not None:
+            raise attributes.wrong_type(self._name, "state", "a pair of tensors", state)
+        return None, None
+
+    def _mix(
+        self: Any, qkv: Tensor, window: Tensor, cu_seqlens: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """q, k, v and the convolution's state."""
+        kit, keys = self._kit, [self.num_heads, self.head_k_dim]
+        if self.use_short_conv:
+            qkv, window = self.conv1d(qkv, window, cu_seqlens, mask)
+        else:
+            qkv, window = kit.ops.silu(qkv), None
+        q, k, v = kit.split(qkv, [self.key_dim, self.key_dim, self.value_dim])
+        return kit.split_heads(q, keys), kit.split_heads(k, keys), self._value_heads(v), window
+
+    def _value_heads(self, x: Tensor) -> Tensor:
+        return self._kit.split_heads(x, [self.num_v_heads, self.head_v_dim])
+
+    def extra_repr(self) -> str:
+        keys = f"num_heads={self.num_heads}, head_k_dim={self.head_k_dim}"
+        values = f"num_v_heads={self.num_v_heads}, head_v_dim={self.head_v_dim}"
+        return f"{self.hidden_size}, {keys}, {values}"
+
+
+class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
+    """Gated DeltaNet's mixer, with the keys of Qwen3.5's `linear_attn` in `transformers`.
+
+    Args:
+        hidden_size: The channels of the input and the output.
+        expand_v: A value head has `expand_v * head_dim` channels.
+        head_dim: The channels of a head of q and k.
+        num_heads: The number of heads of q and k.
+        num_v_heads: The number of value heads, a multiple of num_heads. By default num_heads.
+        mode: As in flash-linear-attention. No result depends on it.
+        use_gate: Whether a gate follows the output's norm.
+        use_short_conv: Whether q, k and v go through a convolution before their SiLU.
+        allow_neg_eigval: Whether beta reaches 2 instead of 1.
+        conv_size: The convolution's width, 1 to 8.
+        conv_bias: Whether the convolution has a bias.
+        layer_idx: As in flash-linear-attention. The layer only keeps it.
+        norm_eps: The eps of the output's norm. Qwen3.5 has 1e-6.
+        output_gate_activation: "swish", which is "silu", or "sigmoid".
+        device: The parameters' device. By default the framework's.
+        dtype: The parameters' dtype. By default the framework's.
+    """
+
+    _name = "GatedDeltaNet"
+    _no_weight_decay_names = ("dt_bias", "A_log")
+    _norm_type: Any
+
+    def __init__(
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 2,
+        head_dim: int = 256,
+        num_heads: int = 6,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_gate: bool = True,
+        use_short_conv: bool = True,
+        allow_neg_eigval: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        output_gate_activation: str = "swish",
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self._set_sizes(hidden_size, expand_v, head_dim, num_heads, num_v_heads, mode, layer_idx)
+        if output_gate_activation not in _ACTIVATIONS:
+            problem = f'must be "swish", "silu" or "sigmoid", but is {output_gate_activation!r}'
+            raise ValueError(f"{self._name}: output_gate_activation {problem}")
+        eps, factory = as_eps(self._name, norm_eps), self._kit.factory(self._name, device, dtype)
+        self.use_gate, self.allow_neg_eigval, heads = use_gate, allow_neg_eigval, self.num_v_heads
+
+        factory.add(self, dt_bias=_dt_bias(heads), A_log=_log_rates(heads))
+        self.in_proj_qkv = _linear(factory, hidden_size, 2 * self.key_dim + self.value_dim)
+        self.in_proj_b = _linear(factory, hidden_size, heads)
+        self.in_proj_a = _linear(factory, hidden_size, heads)
+        self._add_convolution(use_short_conv, conv_size, conv_bias, factory)
+        if use_gate:
+            activation = _ACTIVATIONS[output_gate_activation]
+            self.in_proj_z = _linear(factory, hidden_size, self.value_dim)
+            self.norm = self._gated_norm_type(self.head_v_dim, eps, activation, factory)
+        else:
+            self.norm = self._norm_type([self.head_v_dim], eps, factory)
+        self.out_proj = _linear(factory, self.value_dim, hidden_size)
+        self._mark_no_weight_decay()
+
+    def forward(
+        self: Any,
+        x: Tensor,
+        state: Sequence[Tensor] | None = None,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        """Returns the output, and the states of the convolution and the scan for the next call.
+
+        x is `[batch_size, seq_len, hidden_size]`. Where `mask` is 0 a token is skipped.
+        """
+        check_tokens(self._kit, self._name, "x", x, self.hidden_size)
+        window, memory = self._states(state)
+        q, k, v, window = self._mix(self.in_proj_qkv(x), window, cu_seqlens, mask)
+        tokens = q, k, v, self.in_proj_a(x), self.in_proj_b(x)
+        y, memory = _run_rule(self, tokens, None, memory, cu_seqlens, mask)
+        y = self.norm(y, self._value_heads(self.in_proj_z(x)) if self.use_gate else None)
+        return self.out_proj(y.flatten(2)), (window, memory)
+
+
+class KimiDeltaAttention(_Mixer):
+    """KDA's mixer, with the keys of Kimi Linear's `self_attn` in `transformers`.
+
+    Args:
+        hidden_size: The channels of the input and the output.
+        expand_v: A value head has `expand_v * head_dim` channels, which is also the gates' rank.
+        head_dim: The channels of a head of q and k.
+        num_heads: The number of heads of q and k.
+        num_v_heads: The number of value heads, a multiple of num_heads. By default num_heads.
+        mode: As in flash-linear-attention. No result depends on it.
+        use_short_conv: Whether q, k and v go through a convolution before their SiLU.
+        allow_neg_eigval: Whether beta reaches 2 instead of 1.
+        safe_gate: Whether `A_log` starts at 0, as suits a lower_bound.
+        lower_bound: If given, the log decay is this negative number times a sigmoid.
+        conv_size: The convolution's width, 1 to 8.
+        conv_bias: Whether the convolution has a bias.
+        layer_idx: As in flash-linear-attention. The layer only keeps it.
+        norm_eps: The eps of the output's norm.
+        device: The parameters' device. By default the framework's.
+        dtype: The parameters' dtype. By default the framework's.
+    """
+
+    _name = "KimiDeltaAttention"
+    _gate_type: type[ForgetGate]
+
+    def __init__(
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 1,
+        head_dim: int = 128,
+        num_heads: int = 16,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_short_conv: bool = True,
+        allow_neg_eigval: bool = False,
+        safe_gate: bool = False,
+        lower_bound: float | None = None,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self._set_sizes(hidden_size, expand_v, head_dim, num_heads, num_v_heads, mode, layer_idx)
+        if lower_bound is not None:
+            lower_bound = attributes.as_float(self._name, "lower_bound", lower_bound)
+            if not -math.inf < lower_bound < 0:
+                problem = f"must be negative and finite, but is {lower_bound}"
+                raise ValueError(f"{self._name}: lower_bound {problem}")
+        eps, factory = as_eps(self._name, norm_eps), self._kit.factory(self._name, device, dtype)
+        self.allow_neg_eigval = allow_neg_eigval
+
+        self.q_proj = _linear(factory, hidden_size, self.key_dim)
+        self.k_proj = _linear(factory, hidden_size, self.key_dim)
+        self.v_proj = _linear(factory, hidden_size, self.value_dim)
+        self._add_convolution(use_short_conv, conv_size, conv_bias, factory)
+        self.forget_gate = self._gate_type(self, lower_bound, safe_gate, factory)
+        self.b_proj = _linear(factory, hidden_size, self.num_v_heads)
+        self.g_a_proj = _linear(factory, hidden_size, self.head_v_dim)
+        self.g_b_proj = _linear(factory, self.head_v_dim, self.value_dim)
+        self.o_norm = self._gated_norm_type(self.head_v_dim, eps, "sigmoid", factory)
+        self.o_proj = _linear(factory, self.value_dim, hidden_size)
+
+    def forward(
+        self: Any,
+        x: Tensor,
+        state: Sequence[Tensor] | None = None,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        """Returns the output, and the states of the convolution and the scan for the next call.
+
+        x is `[batch_size, seq_len, hidden_size]`. Where `mask` is 0 a token is skipped.
+        """
+        check_tokens(self._kit, self._name, "x", x, self.hidden_size)
+        window, memory = self._states(state)
+        qkv = self._kit.concat([self.q_proj(x), self.k_proj(x), self.v_proj(x)])
+        q, k, v, window = self._mix(qkv, window, cu_seqlens, mask)
+        y, memory = self.forget_gate(x, q, k, v, self.b_proj(x), memory, cu_seqlens, mask)
+        y = self.o_norm(y, self._value_heads(self.g_b_proj(self.g_a_proj(x))))
+        return self.o_proj(y.flatten(2)), (window, memory)
