@@ -46,7 +46,9 @@ def test_a_language_model(tmp_path, changes):
 
 
 def test_a_multimodal_model_in_shards_of_bfloat16(tmp_path):
-    theirs = small_model("qwen3_5", vision=True, num_hidden_layers=4, layer_types=None)
+    rope = {"rope_theta": 1e7, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    changes = {"num_hidden_layers": 4, "layer_types": None, "rope_parameters": rope}
+    theirs = small_model("qwen3_5", vision=True, **changes)
     theirs.bfloat16().save_pretrained(tmp_path, max_shard_size="40KB")
     safetensors.numpy.save_file({"mtp.norm.weight": np.ones(32)}, tmp_path / "mtp.safetensors")
     text_config = json.loads((tmp_path / "config.json").read_bytes())["text_config"]
