@@ -61,13 +61,6 @@ Dim CheckSequences(const Args& args, ConvDims& dims) {
   return sequences;
 }
 
-template <typename Args, typename Outs>
-void SetGrads(const Args& args, Outs& outs) {
-  SetLike(outs.x_grad, args.x);
-  SetLike(outs.weight_grad, args.weight);
-  SetLike(outs.bias_grad, args.bias);
-}
-
 }  // namespace
 
 void CausalConv1dInferMeta(const CausalConv1dArgs& args, CausalConv1dOuts& outs) {
@@ -77,13 +70,11 @@ void CausalConv1dInferMeta(const CausalConv1dArgs& args, CausalConv1dOuts& outs)
   if (args.output_final_state) dims.SetState(outs.final_state, sequences);
 }
 
-void CausalConv1dGradInferMeta(const CausalConv1dGradArgs& args, CausalConv1dGradOuts& outs) {
+void CausalConv1dGradInferMeta(const CausalConv1dGradArgs& args, CausalConv1dGradOuts&) {
   ConvDims dims(args, /*is_step=*/false);
   Dim sequences = CheckSequences(args, dims);
   dims.ExpectTokens(args.y_grad);
   dims.ExpectState(args.final_state_grad, sequences);
-  SetGrads(args, outs);
-  SetLike(outs.initial_state_grad, args.initial_state);
 }
 
 void CausalConv1dStepInferMeta(const CausalConv1dStepArgs& args, CausalConv1dStepOuts& outs) {
@@ -95,13 +86,11 @@ void CausalConv1dStepInferMeta(const CausalConv1dStepArgs& args, CausalConv1dSte
 }
 
 void CausalConv1dStepGradInferMeta(const CausalConv1dStepGradArgs& args,
-                                   CausalConv1dStepGradOuts& outs) {
+                                   CausalConv1dStepGradOuts&) {
   ConvDims dims(args, /*is_step=*/true);
   dims.ExpectState(args.state, dims.batch_size);
   dims.ExpectTokens(args.y_grad);
   dims.ExpectState(args.new_state_grad, dims.batch_size);
-  SetGrads(args, outs);
-  SetLike(outs.state_grad, args.state);
 }
 
 }  // namespace seqfuse

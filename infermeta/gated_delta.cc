@@ -111,17 +111,6 @@ Dim CheckScan(const Args& args, GatedDims& dims) {
   return sequences;
 }
 
-template <typename Args, typename Outs>
-void SetGrads(const Args& args, Outs& outs) {
-  SetLike(outs.q_grad, args.q);
-  SetLike(outs.k_grad, args.k);
-  SetLike(outs.v_grad, args.v);
-  SetLike(outs.g_grad, args.g);
-  SetLike(outs.beta_grad, args.beta);
-  SetLike(outs.A_log_grad, args.A_log);
-  SetLike(outs.dt_bias_grad, args.dt_bias);
-}
-
 }  // namespace
 
 void GatedDeltaRuleInferMeta(const GatedDeltaRuleArgs& args, GatedDeltaRuleOuts& outs) {
@@ -131,12 +120,10 @@ void GatedDeltaRuleInferMeta(const GatedDeltaRuleArgs& args, GatedDeltaRuleOuts&
   if (args.output_final_state) dims.SetState(outs.final_state, sequences);
 }
 
-void GatedDeltaRuleGradInferMeta(const GatedDeltaRuleGradArgs& args, GatedDeltaRuleGradOuts& outs) {
+void GatedDeltaRuleGradInferMeta(const GatedDeltaRuleGradArgs& args, GatedDeltaRuleGradOuts&) {
   GatedDims dims(args, /*is_step=*/false);
   Dim sequences = CheckScan(args, dims);
   dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
-  SetGrads(args, outs);
-  SetLike(outs.initial_state_grad, args.initial_state);
 }
 
 // `per_channel` only tells sharding where g has its heads. The kernels go by g's rank.
@@ -149,12 +136,10 @@ void GatedDeltaRuleStepInferMeta(const GatedDeltaRuleStepArgs& args, GatedDeltaR
 }
 
 void GatedDeltaRuleStepGradInferMeta(const GatedDeltaRuleStepGradArgs& args,
-                                     GatedDeltaRuleStepGradOuts& outs) {
+                                     GatedDeltaRuleStepGradOuts&) {
   GatedDims dims(args, /*is_step=*/true);
   dims.ExpectState(args.state, dims.batch_size);
   dims.ExpectOutputGrads(args.y_grad, args.new_state_grad, dims.batch_size);
-  SetGrads(args, outs);
-  SetLike(outs.state_grad, args.state);
 }
 
 }  // namespace seqfuse

@@ -47,12 +47,9 @@ void FusedGatedRmsNormInferMeta(const FusedGatedRmsNormArgs& args, FusedGatedRms
 }
 
 void FusedGatedRmsNormGradInferMeta(const FusedGatedRmsNormGradArgs& args,
-                                    FusedGatedRmsNormGradOuts& outs) {
+                                    FusedGatedRmsNormGradOuts&) {
   CheckNorm(args);
   ExpectLike(args.out_grad, args.x);
-  SetLike(outs.x_grad, args.x);
-  SetLike(outs.gate_grad, args.gate);
-  SetLike(outs.weight_grad, args.weight);
 }
 
 }  // namespace seqfuse

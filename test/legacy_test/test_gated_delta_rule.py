@@ -107,7 +107,8 @@ def test_a_large_state_beside_float16_tokens(eager, per_channel):
 @pytest.mark.parametrize("chunks", ["", "1", "3"])
 @pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["gpu"])
 def test_segments(eager, chunks, key_dim, value_dim, per_channel, dtype, monkeypatch):
-    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    if (key_dim, per_channel, dtype) != (256, True, "float32"):  # which fits no shared memory
+        monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     case = make_case(
         (1, 600, 2, 4, key_dim, value_dim),
@@ -122,6 +123,21 @@ def test_segments(eager, chunks, key_dim, value_dim, per_channel, dtype, monkeyp
     )
     case.dtypes = {"g": "state"}
     TEST.check(eager, dtype, case)
+
+
+@each_rule
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("g_dtype", [None, "state"])
+@pytest.mark.parametrize("shared_kib", ["99", "163", ""])
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["gpu"])
+def test_a_full_gpu_with_less_shared_memory(
+    eager, shared_kib, g_dtype, per_channel, dtype, monkeypatch
+):
+    """With this many heads a block takes two slices of the state, and several chunks' gradients."""
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    monkeypatch.setenv("SEQFUSE_SHARED_KIB", shared_kib)
+    case = make_case((1, 270, 28, 56, 128, 136), per_channel, use_qk_l2norm_in_kernel=True)
+    TEST.check(eager, dtype, replace(case, dtypes={"g": g_dtype or dtype}))
 
 
 @each_dtype
@@ -190,10 +206,10 @@ def test_no_output_depends_on_a_later_token(eager, name, value, per_channel, dty
 @each_dtype
 @each_rule
 def test_a_packed_batch_equals_its_sequences_alone(eager, per_channel, dtype):
-    bounds = [0, 5, 5, 77, 94, 100]
-    case = make_case((1, 100, 1, 2, 64, 64), per_channel, cu_seqlens=bounds)
+    bounds = [0, 19, 19, 91, 108, 114]  # alone, fewer than 16 tokens take another backward kernel
+    case = make_case((1, 114, 1, 2, 64, 64), per_channel, cu_seqlens=bounds)
     seeds = [case.inputs["v"].astype(DTYPES[dtype]), case.inputs["initial_state"].astype("float32")]
-    case.inputs["k"][:, 94:] = np.nan  # which must stay in its own sequence
+    case.inputs["k"][:, 108:] = np.nan  # which must stay in its own sequence
     (y, state), grads = run(eager, case, dtype, seeds)
     tolerance = TOLERANCES[dtype] if eager.mode == "fallback" else 0  # whose chunks differ
     for row in (0, 2, 3):

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "kernels/funcs/core/context.h"
+#include "kernels/funcs/core/options.h"
 
 namespace seqfuse::gpu {
 
@@ -37,7 +38,9 @@ inline int DeviceAttribute(cudaDeviceAttr attribute, int device) {
 }
 
 inline int SharedLimit(int device) {
-  return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  const int limit = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  const int for_tests = Options::Get().shared_kib << 10;
+  return for_tests && for_tests < limit ? for_tests : limit;
 }
 
 // Of the code that the current device would run.
@@ -58,7 +61,7 @@ template <typename Kernel>
 void AllowSharedMemory(int device, Kernel kernel, const LaunchShape& shape) {
   if (shape.shared_bytes <= 48 << 10) return;
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             SharedLimit(device)),
+                             DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
         "reserving shared memory");
 }
 

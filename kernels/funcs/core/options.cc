@@ -37,6 +37,7 @@ Options Options::Get() {
     if (name == "SEQFUSE_SEGMENT_CHUNKS") {
       options.segment_chunks = WholeNumber(name, value, int64_t{1} << 40);
     }
+    if (name == "SEQFUSE_SHARED_KIB") options.shared_kib = WholeNumber(name, value, 1024);
     if (name == "SEQFUSE_TEST_PATH") options.test_path = value;
   }
   return options;

@@ -14,6 +14,8 @@ struct Options {
   // For tests.
   bool poison = false;         // SEQFUSE_POISON
   int64_t segment_chunks = 0;  // SEQFUSE_SEGMENT_CHUNKS
+  int shared_kib =
+      0;  // SEQFUSE_SHARED_KIB: the most shared memory of a block, to stand in for other cards
   std::string_view test_path;  // SEQFUSE_TEST_PATH: a call that this kernel does not fit raises
 
   // As the environment is now.

@@ -185,9 +185,7 @@ void RunConv(Context& context, const Problem& p) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNEL(CausalConv1d, RunConv, conv::Describe)
-SEQFUSE_DEFINE_KERNEL(CausalConv1dGrad, RunConv, conv::Describe)
-SEQFUSE_DEFINE_KERNEL(CausalConv1dStep, RunConv, conv::Describe)
-SEQFUSE_DEFINE_KERNEL(CausalConv1dStepGrad, RunConv, conv::Describe)
+SEQFUSE_DEFINE_KERNELS(CausalConv1d, RunConv, conv::Describe)
+SEQFUSE_DEFINE_KERNELS(CausalConv1dStep, RunConv, conv::Describe)
 
 }  // namespace seqfuse::cpu

@@ -231,6 +231,7 @@ void RunGatedDelta(Context& context, const Problem& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_GATED_DELTA_KERNELS(RunGatedDelta)
+SEQFUSE_DEFINE_KERNELS(GatedDeltaRule, RunGatedDelta, gated_delta::Describe)
+SEQFUSE_DEFINE_KERNELS(GatedDeltaRuleStep, RunGatedDelta, gated_delta::Describe)
 
 }  // namespace seqfuse::cpu

@@ -97,7 +97,6 @@ void RunNorm(Context& context, const Problem& p) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNEL(FusedGatedRmsNorm, RunNorm, norm::Describe)
-SEQFUSE_DEFINE_KERNEL(FusedGatedRmsNormGrad, RunNorm, norm::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedGatedRmsNorm, RunNorm, norm::Describe)
 
 }  // namespace seqfuse::cpu

@@ -101,10 +101,3 @@ Problem Describe(const Context&, const GatedDeltaRuleStepGradArgs&,
                  const GatedDeltaRuleStepGradOuts&);
 
 }  // namespace seqfuse::gated_delta
-
-// Defines the kernels of all four ops in the current namespace, each as `Run(context, problem)`.
-#define SEQFUSE_DEFINE_GATED_DELTA_KERNELS(Run)                                  \
-  SEQFUSE_DEFINE_KERNEL(GatedDeltaRule, Run, seqfuse::gated_delta::Describe)     \
-  SEQFUSE_DEFINE_KERNEL(GatedDeltaRuleGrad, Run, seqfuse::gated_delta::Describe) \
-  SEQFUSE_DEFINE_KERNEL(GatedDeltaRuleStep, Run, seqfuse::gated_delta::Describe) \
-  SEQFUSE_DEFINE_KERNEL(GatedDeltaRuleStepGrad, Run, seqfuse::gated_delta::Describe)

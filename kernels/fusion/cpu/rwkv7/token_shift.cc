@@ -74,7 +74,6 @@ void RunShift(Context& context, const ShiftProblem& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNEL(FusedTokenShift, RunShift, rwkv7::Describe)
-SEQFUSE_DEFINE_KERNEL(FusedTokenShiftGrad, RunShift, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedTokenShift, RunShift, rwkv7::Describe)
 
 }  // namespace seqfuse::cpu

@@ -14,10 +14,9 @@ void RunConvStep(const Context& context, const conv::Problem& problem);
 // Calls `function` with a value of the tokens' type.
 template <typename Function>
 void DispatchTokens(const conv::Problem& problem, const Function& function) {
-  DispatchFloating(problem.dtype, [&](auto type) {
-    if constexpr (std::is_same_v<decltype(type), double>) {
-      throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-    } else if (problem.channels > 0) {
+  RejectFloat64(problem.dtype, "x");
+  DispatchFloating</*kWithDouble=*/false>(problem.dtype, [&](auto type) {
+    if (problem.channels > 0) {
       function(type);
     }
   });

@@ -6,9 +6,7 @@ namespace seqfuse::gpu::gated_delta {
 namespace {
 
 void Run(Context& context, Problem problem) {
-  if (problem.dtype == DType::kFloat64) {
-    throw TypeError("q must be float32, float16 or bfloat16 on the GPU, but is float64");
-  }
+  RejectFloat64(problem.dtype, "q");
   if (problem.key_dim > kLargestKeyDim) {
     throw ValueError("q must have key_dim <= ", kLargestKeyDim, " on the GPU, but has ",
                      problem.key_dim);
@@ -28,5 +26,6 @@ void Run(Context& context, Problem problem) {
 }  // namespace seqfuse::gpu::gated_delta
 
 namespace seqfuse::gpu {
-SEQFUSE_DEFINE_GATED_DELTA_KERNELS(gated_delta::Run)
+SEQFUSE_DEFINE_KERNELS(GatedDeltaRule, gated_delta::Run, gated_delta::Describe)
+SEQFUSE_DEFINE_KERNELS(GatedDeltaRuleStep, gated_delta::Run, gated_delta::Describe)
 }  // namespace seqfuse::gpu

@@ -308,11 +308,10 @@ void LaunchNorm(Context& context, const Problem& p) {
 }
 
 void RunNorm(Context& context, const Problem& p) {
-  DispatchFloating(p.dtype, [&](auto type) {
+  RejectFloat64(p.dtype, "x");
+  DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (std::is_same_v<T, double>) {
-      throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-    } else if (p.channels > 0) {
+    if (p.channels > 0) {
       LaunchNorm<T>(context, p);
     }
   });
@@ -320,7 +319,6 @@ void RunNorm(Context& context, const Problem& p) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNEL(FusedGatedRmsNorm, RunNorm, norm::Describe)
-SEQFUSE_DEFINE_KERNEL(FusedGatedRmsNormGrad, RunNorm, norm::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedGatedRmsNorm, RunNorm, norm::Describe)
 
 }  // namespace seqfuse::gpu

@@ -184,11 +184,10 @@ void LaunchFor(Context& context, const ShiftProblem& p, const Spans& spans) {
 }
 
 void RunShift(Context& context, const ShiftProblem& p) {
-  DispatchFloating(p.dtype, [&](auto type) {
+  RejectFloat64(p.dtype, "x");
+  DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (std::is_same_v<T, double>) {
-      throw TypeError("x must be float32, float16 or bfloat16 on the GPU, but is float64");
-    } else if (p.channels > 0 && !LaunchFilter<T>(context, p)) {
+    if (p.channels > 0 && !LaunchFilter<T>(context, p)) {
       const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
       (p.mixes == 1 ? LaunchFor<T, 1> : LaunchFor<T, kMostMixes>)(context, p, spans);
     }
@@ -197,7 +196,6 @@ void RunShift(Context& context, const ShiftProblem& p) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNEL(FusedTokenShift, RunShift, rwkv7::Describe)
-SEQFUSE_DEFINE_KERNEL(FusedTokenShiftGrad, RunShift, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedTokenShift, RunShift, rwkv7::Describe)
 
 }  // namespace seqfuse::gpu
