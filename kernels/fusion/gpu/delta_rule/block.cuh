@@ -92,7 +92,7 @@ class Block : public AffineWorkTile<Shape<kKeys>> {
     Copy copies[kMostTiles];  // first, since no load from shared memory may pass a cp.async
 #pragma unroll
     for (int tile = 0; tile < kMostTiles; ++tile)
-      copies[tile] = {iterators_.loads[tile], chunk, length};
+      copies[tile] = {iterators_.loads[tile], chunk, kAnyLength};  // `kept` knows the length
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const auto load = [&](int tile) { copies[tile].Load(Own(tiles, tile, part), part, kept); };
@@ -126,7 +126,7 @@ class Block : public AffineWorkTile<Shape<kKeys>> {
 #pragma unroll
       for (int i = kFirst; i <= kLast; ++i) {
         if (kept) vectors[i] = Copy::Read(IsValue(i) ? Copy::Own(values) : Own(tiles, i, part));
-        copies[i] = {iterators_.stores[i], chunk, length};
+        copies[i] = Copy(iterators_.stores[i], chunk, length);
       }
 #pragma unroll
       for (int i = kFirst; i <= kLast; ++i) {
@@ -150,6 +150,8 @@ class Block : public AffineWorkTile<Shape<kKeys>> {
   const Problem& p;
 
  private:
+  static constexpr uint32_t kAnyLength = ~0u;
+
   __device__ static constexpr bool IsValue(int tile) { return tile == kV || tile == kY; }
 
   __device__ static uint4* Own(Tiles<kKeys> tiles, int tile, int part) {

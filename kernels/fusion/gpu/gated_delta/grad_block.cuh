@@ -276,7 +276,7 @@ class GradBlock {
 
   __device__ static int Token(int i) { return Copy::Row() + i * Copy::kRows; }
   __device__ Copy CopyTo(int operand) const {
-    return {Task().iterators[operand], 0, Task().tokens};
+    return {Task().iterators[operand], 0, uint32_t(Task().tokens)};
   }
 
   __device__ static Copy CopyFrom(const GradTask& task, int operand) {

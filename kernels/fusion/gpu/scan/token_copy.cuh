@@ -71,10 +71,11 @@ class TokenCopy {
   TokenCopy() = default;
 
   // The segment has `length` tokens.
-  __device__ TokenCopy(const TokenIterator& shared, int chunk, int length)
-      : tokens_(BitCast<TokenIterator>(reinterpret_cast<const uint4&>(shared))),
-        t_(chunk * kChunk + Row()),
-        length_(length) {}
+  __device__ TokenCopy(const TokenIterator& shared, int chunk, uint32_t length)
+      : t_(chunk * kChunk + Row()), length_(length) {
+    const uint4 words = reinterpret_cast<const uint4&>(shared);  // in one load
+    tokens_ = {reinterpret_cast<char*>(uint64_t{words.y} << 32 | words.x), words.z, int(words.w)};
+  }
 
   __device__ bool Exists(int part, int i = 0) const {
     return Column() + part * kAcross < tokens_.vectors && t_ + i * kRows < length_;
