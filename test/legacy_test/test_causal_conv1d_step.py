@@ -121,8 +121,9 @@ def test_a_bad_index_raises_or_gives_nan(eager, index, channels, monkeypatch):
 
 @each_size
 @pytest.mark.runners(devices=["gpu"])
-def test_a_repeated_row_gives_nan_and_stays_as_it_was(eager, channels):
-    indices = np.array([1, 2, *[-1] * 40, 1])
+@pytest.mark.parametrize("skipped", [40, 300])
+def test_a_repeated_row_gives_nan_and_stays_as_it_was(eager, channels, skipped):
+    indices = np.array([1, 2, *[-1] * skipped, 1])
     inputs = pool_inputs("float32", indices, channels)
     y, pool = run(eager, inputs)
     expected = stepped(inputs | {"state_indices": np.where(indices == 1, -1, indices)})

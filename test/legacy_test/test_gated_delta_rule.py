@@ -205,6 +205,13 @@ def test_no_output_depends_on_a_later_token(eager, name, value, per_channel, dty
 
 @each_dtype
 @each_rule
+@pytest.mark.parametrize("scale", [0.0, -0.3, 3.0])
+def test_any_scale(eager, scale, per_channel, dtype):
+    TEST.check(eager, dtype, make_case((1, 70, 1, 2, 32, 32), per_channel, scale=scale))
+
+
+@each_dtype
+@each_rule
 def test_a_packed_batch_equals_its_sequences_alone(eager, per_channel, dtype):
     bounds = [0, 19, 19, 91, 108, 114]  # alone, fewer than 16 tokens take another backward kernel
     case = make_case((1, 114, 1, 2, 64, 64), per_channel, cu_seqlens=bounds)

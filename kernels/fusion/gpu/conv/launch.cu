@@ -2,17 +2,13 @@
 #include "kernels/fusion/gpu/conv/launch.h"
 #include "kernels/fusion/gpu/conv/vector_filter.cuh"
 
-#ifndef CONV_SLIDE
-#define CONV_SLIDE 1
-#endif
-
 namespace seqfuse::gpu {
 namespace {
 
 void RunForward(Context& context, const conv::Problem& p) {
   DispatchTokens(p, [&](auto type) {
     using Filter = VectorFilter<decltype(type), 4>;
-    const bool slides = CONV_SLIDE && !p.packed && !p.mask.data && Filter::Fits(p);
+    const bool slides = !p.packed && !p.mask.data && Filter::Fits(p);
     if (!slides || !LaunchSlideWindow<Filter>(context, p)) RunTiledConv(context, p);
   });
 }

@@ -9,7 +9,7 @@ namespace seqfuse::gpu {
 void RunTiledConv(Context& context, const conv::Problem& problem);
 
 // The forward pass of a step.
-void RunConvStep(const Context& context, const conv::Problem& problem);
+void RunConvStep(Context& context, conv::Problem problem);
 
 // Calls `function` with a value of the tokens' type.
 template <typename Function>

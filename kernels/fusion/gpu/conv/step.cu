@@ -12,6 +12,9 @@ using conv::Problem;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
+// Every warp reads all indices, so those of a larger batch are checked once, by another kernel.
+constexpr int kMostCheckedByWarps = 256;
+
 struct Place {
   int64_t batch, channel;
 
@@ -24,7 +27,7 @@ struct Place {
 
 // `row`, which is that of `batch`, or kBad if another token has it too. The whole warp calls this.
 __device__ int64_t IfUnique(const Problem& p, int64_t row, int64_t batch) {
-  if (!p.pool.indices || row < 0) return row;
+  if (!p.pool.indices || row < 0 || p.batch_size > kMostCheckedByWarps) return row;
   bool repeated = false;
 #pragma unroll 4
   for (int64_t other = threadIdx.x % kWarpSize; other < p.batch_size; other += kWarpSize) {
@@ -97,7 +100,8 @@ bool LaunchVectors(const Context& context, const Problem& p) {
 
 }  // namespace
 
-void RunConvStep(const Context& context, const Problem& p) {
+void RunConvStep(Context& context, Problem p) {
+  if (p.batch_size > kMostCheckedByWarps) p.pool = WithoutRepeats(context, p.pool, p.batch_size);
   DispatchTokens(p, [&](auto type) {
     using T = decltype(type);
     if (p.batch_size == 0 || LaunchVectors<T, 4>(context, p) || LaunchVectors<T, 3>(context, p) ||

@@ -6,17 +6,10 @@
 #include "kernels/fusion/common/conv/problem.h"
 #include "kernels/fusion/common/conv/tile_rows.h"
 
-#ifndef CONV_TILE_RUN
-#define CONV_TILE_RUN 16
-#endif
-#ifndef CONV_TILE_ALONG
-#define CONV_TILE_ALONG 2
-#endif
-
 namespace seqfuse::gpu::conv_tile {
 
 inline constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-inline constexpr int kRun = CONV_TILE_RUN;  // a warp's tokens
+inline constexpr int kRun = 32;  // a warp's tokens
 inline constexpr int kSpan = kWarps * kRun;
 inline constexpr int kLaneBytes = 8;  // with 16 the backward pass would run out of registers
 
@@ -35,22 +28,6 @@ inline Order OrderOf(const TokenView& view, int64_t channels) {
   if (view.HasVectors(kWidestAccess) && channels * SizeOf(view.values.dtype) % kWidestAccess == 0)
     return Order::kChannelsLast;
   return view.step_stride == 1 ? Order::kStepsLast : Order::kOther;
-}
-
-// Has L2 fetch a span's tokens for a strip. All the block's threads call this.
-template <typename T>
-__device__ void PrefetchSpan(const TokenView& view, Order order, const Span& span,
-                             int64_t first_channel, int64_t channels) {
-  constexpr int kLine = 128 / sizeof(T), kAcross = kStrip<T> / kLine;
-  if (order == Order::kOther) return;
-#pragma unroll 1
-  for (int line = threadIdx.x; line < kSpan * kAcross; line += kThreads) {
-    const bool by_steps = order == Order::kChannelsLast;
-    const int64_t step = span.begin + (by_steps ? line / kAcross : line / kStrip<T> * kLine);
-    const int64_t channel = first_channel + (by_steps ? line % kAcross * kLine : line % kStrip<T>);
-    if (step < span.end && channel < channels)
-      PrefetchToL2(view.At<T>({span.batch, step, 0}) + channel * view.channel_stride);
-  }
 }
 
 // Where a block's tile lies in the batch. All the block's threads call the loads.
@@ -136,7 +113,7 @@ class Tile : public conv::TileRows {
   __device__ void TransposeRows(const T* from, int64_t channel_stride, int64_t first_step,
                                 int count, Row<T>* rows) const {
     using Vector = AlignedVector<T, kWidth>;
-    constexpr int kAlong = CONV_TILE_ALONG;
+    constexpr int kAlong = 2;
     constexpr int kAhead = (10 + kAlong - 1) / kAlong, kJump = kAlong * kWidth;
     // The rows that lie inside the tensor, as far as a vector can reach.
     const int lowest = first_step < kWidth ? -first_step : -kWidth;

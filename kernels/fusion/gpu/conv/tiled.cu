@@ -5,16 +5,6 @@
 #include "kernels/fusion/gpu/conv/launch.h"
 #include "kernels/fusion/gpu/conv/tile.cuh"
 
-#ifndef CONV_FORWARD_BLOCKS
-#define CONV_FORWARD_BLOCKS 6
-#endif
-#ifndef CONV_BACKWARD_BLOCKS
-#define CONV_BACKWARD_BLOCKS 4
-#endif
-#ifndef CONV_PREFETCH
-#define CONV_PREFETCH 1
-#endif
-
 namespace seqfuse::gpu {
 namespace {
 
@@ -333,7 +323,7 @@ struct SharedMemory {
 
 // A block takes one span.
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? CONV_FORWARD_BLOCKS : 4)
+__global__ void __launch_bounds__(kThreads, 4)
     ConvolveTile(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   using Own = Lane<T, kTaps>;
   auto& shared = SharedMemory<T, kTaps, false>::OfBlock();
@@ -358,7 +348,7 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? CONV_FORWARD_BLOCKS : 4
 }
 
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? CONV_BACKWARD_BLOCKS : 2)
+__global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 3 : 2)
     ConvolveTilesBackward(const __grid_constant__ Problem p,
                           const __grid_constant__ Layout layout) {
   using Own = Lane<T, kTaps>;
@@ -385,11 +375,6 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? CONV_BACKWARD_BLOCKS : 
     CpAsyncWaitAll();
     __syncthreads();
 
-    if (CONV_PREFETCH && slot + layout.bands < layout.slots) {
-      const Span next = layout.spans.AtSlot(slot + layout.bands, kSpan);
-      PrefetchSpan<T>(p.x, layout.x_order, next, first_channel, p.channels);
-      PrefetchSpan<T>(p.y, layout.y_grad_order, next, first_channel, p.channels);
-    }
     lane.LoadParameters(shared.parameters);  // each time, which leaves their registers to the loads
     lane.Backward(span, tile, shared.tiles[0], shared.tiles[1]);
     if (tile.own < span.end - span.begin) lane.ZeroMasked(p.x_grad, layout.kept, span);

@@ -5,10 +5,6 @@
 #include "kernels/fusion/common/conv/problem.h"
 #include "kernels/fusion/gpu/conv/sliding_window.cuh"
 
-#ifndef CONV_SLIDE_STEPS
-#define CONV_SLIDE_STEPS 8
-#endif
-
 namespace seqfuse::gpu {
 
 template <typename T, int kTaps>
@@ -18,7 +14,7 @@ class VectorFilter {
   using Element = T;
   using Vector = WidestVector<T>;
   static constexpr int kWidth = kVectorWidth<T>, kHistory = kTaps - 1;
-  static constexpr int kSteps = CONV_SLIDE_STEPS;
+  static constexpr int kSteps = 8;
   static constexpr bool kSeveral = false;
 
   // The parameters must be dense. A state may be dense, or have its channels last.

@@ -33,6 +33,10 @@ class Launcher {
     if (p_.per_channel) align(p_.in.g, p_.heads, p_.key_dim);
     if (p_.backward && p_.y) align(p_.y, p_.heads, p_.value_dim);
     FindScalars(context_, p_, spans_, scalars_);
+    if (int exponent; p_.backward && p_.scale != 0) {
+      scalars_.grad_unit = 2 * std::frexp(p_.scale, &exponent);
+      p_.scale = std::ldexp(1, exponent - 1);
+    }
     Prepare();
     p_.backward ? RunBackward() : RunStates(/*backward=*/false, p_.y, nullptr);
     return true;

@@ -188,7 +188,7 @@ class GradBlock {
       auto own = Copy::Read(Copy::Own(ValuesOf(slice, kZ).Panel(panel)));
 #pragma unroll
       for (int i = 0; i < Copy::kCount; ++i)
-        own.of[i] = Scaled(own.of[i], Task().scalars.beta[Token(i)]);
+        own.of[i] = Scaled(own.of[i], params.scalars.grad_unit * Task().scalars.beta[Token(i)]);
       copy.Store(own, slice * kSlicePanels + panel);
     }
   }
@@ -223,7 +223,7 @@ class GradBlock {
           visit(grads[c / kWidth].of[c % kWidth],
                 Widen(rows.panels[c / kWidth].of[i]).of[c % kWidth]);
       };
-      if (std::is_same_v<T, Float16>) for_values(sums, [&](float& grad, float) { grad *= factor; });
+      for_values(sums, [&](float& grad, float) { grad *= factor; });
       if (!Task().is_first) for_values(sums, [&](float& grad, float sum) { grad += sum; });
       if (Task().is_last && p.normalises) {
         float along = 0;

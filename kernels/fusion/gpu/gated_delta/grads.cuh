@@ -34,9 +34,9 @@ class GradMainloop {
       LoadedTask& next = block_.Task(1);
       const bool has_next = task.next >= 0;
       const float bias = kPerChannel ? block_.LoadBias() : 0;
-      const float factor = std::is_same_v<T, Float16>
-                               ? 1 / params_.scalars.StateFactor(p_, task.sequence, task.start.head)
-                               : 1;
+      float factor = params_.scalars.grad_unit;
+      if (std::is_same_v<T, Float16>)
+        factor /= params_.scalars.StateFactor(p_, task.sequence, task.start.head);
       __syncwarp();
       block_.Normalise(kQIn, inputs.queries);
       block_.Normalise(kKIn, inputs.keys);

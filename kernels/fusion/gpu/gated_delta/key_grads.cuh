@@ -23,7 +23,7 @@ struct StateProducts {
 template <typename T, int kKeys>
 class KeyGrads {
  public:
-  // `factor` undoes the state's.
+  // `factor` takes a gradient to its true size.
   __device__ KeyGrads(const GradBlock<T, kKeys>& block, int tile, StateProducts& grads,
                       float factor)
       : block_(block),

@@ -395,15 +395,31 @@ class Preparer {
     return solved;
   }
 
+  // Of a block of B beta. Equal keys with a beta of 1 give a lane a sum of at most 2.
+  __device__ static bool IsLarge(const Accumulator& block) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) squares += block[i] * block[i];
+    return __any_sync(~0u, squares > 4);
+  }
+
   // A warp finds its row of blocks by substitution, from the diagonal leftwards.
   __device__ __forceinline__ void SolveRow(Accumulator block) const {
     Fragment<Precise> inverse[3];  // of I + L beta
+    uint32_t has_rests = 0;
 #pragma unroll
     for (int distance = 0; distance < 4; ++distance) {
       const int column = Warp() - distance;
-      Result().solver.Store(block, Warp(), column);
-      if (distance == 3 || column == 0) break;
+      const Accumulator exact = block;
+      Result().solver.Store(exact, Warp(), column);
       block.ScaleColumns(Scalars().beta + 16 * column);
+      if (sizeof(T) == 2 && IsLarge(block)) {
+        const Accumulator rounded = Fragment<T>::Of(exact).Widen();
+        Result().solver_rests.Store(Accumulator::From([&](int i) { return exact[i] - rounded[i]; }),
+                                    Warp(), column);
+        has_rests |= 1 << column;
+      }
+      if (distance == 3 || column == 0) break;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (distance == 0 && Accumulator::Row(i) == Accumulator::Column(i)) block[i] = 1;
@@ -417,6 +433,7 @@ class Preparer {
       Mma(block, Fragment<Precise>::Of(sum),
           Scratch().template LoadB<true>(column - 1, column - 1));
     }
+    if (LaneIndex() == 0) Result().vectors.has_rests[Warp()] = has_rests;
   }
 
   const PrepareParams<T, kKeys>& params_;

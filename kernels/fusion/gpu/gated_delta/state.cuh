@@ -18,6 +18,7 @@ class StateMainloop {
   __device__ __forceinline__ void Run() {
     const Problem& p = pipeline_.p;
     const bool backward = pipeline_.pass.backward;
+    if (backward) factor_ = 1 / pipeline_.params.scalars.grad_unit;
     if (kScales && !backward)
       factor_ = pipeline_.params.scalars.StateFactor(p, pipeline_.span.sequence, pipeline_.head);
     const auto slice_of = [&](const StateView& view) {
@@ -94,7 +95,8 @@ class StateMainloop {
     Mma<kLower>(w, rounded, stage_.Solver());
     Batch::Commit();
     if (kWritesY) y.ScaleColumns(vectors.query_factors);
-    Batch::Wait(w);
+    Batch::Wait(w, rounded);
+    AddRests<false>(chunk, w, rounded);
 
     // Phase 3: update y and the state.
     if (!kWritesY) rounded = Operand::Of(w.tiles);
@@ -150,6 +152,7 @@ class StateMainloop {
 
     // Phase 3: solve for Z.
     Operand rounded = Scaled(z, vectors.beta);
+    AddRests<true>(chunk, z, rounded);
     Batch::Arrive(z, state_, rounded, update);
     Mma<kLowerTransposed>(z, rounded, stage_.Solver());
     Batch::Commit();
@@ -202,6 +205,25 @@ class StateMainloop {
       if (y) Mma<kPlain>(*y, rounded, stage_.Queries().From(16 * first));
       Batch::Commit();
       y ? Batch::Wait(product, *y) : Batch::Wait(product);
+    }
+  }
+
+  // The rare part of a product with B, straight from global memory.
+  template <bool kTransposed>
+  __device__ __forceinline__ void AddRests(int chunk, Tokens& sum, const Operand& operand) const {
+    if constexpr (sizeof(T) == 2) {
+      const uint32_t (&rows)[4] = stage_.Vectors().has_rests;
+      if (!__any_sync(~0u, rows[LaneIndex() % 4])) return;
+      const LowerTriangle<T>& rests =
+          pipeline_.params.prepared.chunks[pipeline_.ChunkHead(chunk)].solver_rests;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int row = i / 4, column = i % 4;
+        if (column > row || !(rows[row] >> column & 1)) continue;
+        const Fragment<T> block = rests.Load(row, column);
+        kTransposed ? Mma(sum.tiles[column], operand.of[row], block.Transposed())
+                    : Mma(sum.tiles[row], operand.of[column], block);
+      }
     }
   }
 

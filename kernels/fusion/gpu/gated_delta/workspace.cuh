@@ -13,6 +13,7 @@ struct alignas(16) ChunkVectors {
   // They turn a token's rows of the operands into -K', scale Q' and K".
   float key_factors[kChunk], query_factors[kChunk], update_factors[kChunk];
   float beta[kChunk];
+  uint32_t has_rests[4];                    // for each row of blocks of B, a bit for each column
   float decays[kKeys], decay_rests[kKeys];  // of the whole chunk, and what rounding took from those
 };
 
@@ -31,6 +32,13 @@ struct alignas(16) LowerTriangle {
     }
   }
 
+  __device__ Fragment<T> Load(int row, int column) const {
+    const auto word = [&](int quarter) {
+      return pairs[row * (row + 1) / 2 + column][quarter][LaneIndex()].words[0];
+    };
+    return {{word(0), word(1), word(2), word(3)}};
+  }
+
   // Where a vector belongs.
   __device__ static char* PlaceIn(Matrix<T> matrix, unsigned vector) {
     const unsigned line = vector / kPerRow, block = line / 32, quarter = line / 8 % 4;
@@ -45,6 +53,9 @@ template <typename T, int kKeys>
 struct PreparedChunk {
   LowerTriangle<T> solver, scores;  // -B and M
   ChunkVectors<kKeys> vectors;
+  // Where beta nears 2 on nearly equal keys, B is large all over and its roundings add up. For such
+  // blocks this holds what rounding took from them.
+  LowerTriangle<T> solver_rests;
 };
 
 // Both are [slots of chunks, heads].

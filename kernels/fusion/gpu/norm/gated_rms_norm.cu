@@ -8,26 +8,16 @@
 #include "kernels/fusion/common/norm/element.h"
 #include "kernels/fusion/common/norm/problem.h"
 
-#ifndef NORM_THREADS
-#define NORM_THREADS 128
-#endif
-#ifndef NORM_PER_LANE
-#define NORM_PER_LANE 16
-#endif
-#ifndef NORM_PREFETCH
-#define NORM_PREFETCH 1
-#endif
-
 namespace seqfuse::gpu {
 namespace {
 
 using norm::Problem;
 using Element = norm::Element<float>;
 
-constexpr int kThreads = NORM_THREADS;   // of a block whose groups fit a warp
-constexpr int kMostLanes = 512;          // of a group
-constexpr int kPerLane = NORM_PER_LANE;  // channels
-constexpr int kAxes = 3;                 // of rows, in the vectorised kernels
+constexpr int kThreads = 128;    // of a block whose groups fit a warp
+constexpr int kMostLanes = 512;  // of a group
+constexpr int kPerLane = 16;     // channels
+constexpr int kAxes = 3;         // of rows, in the vectorised kernels
 
 struct Layout {
   FastDivisor groups, axes[kAxes - 1];
@@ -92,7 +82,7 @@ struct Lane {
     const T* from = Group(input, row);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (NORM_PREFETCH && row < p.rows && Has(v)) PrefetchToL2(from + Column(v));
+      if (row < p.rows && Has(v)) PrefetchToL2(from + Column(v));
     }
   }
 
