@@ -137,8 +137,8 @@ class Preparer {
  private:
   static constexpr int kKeyTiles = kKeys / 16, kKeyPanels = kKeys / Matrix<T>::kPanelColumns;
   using Copy = TokenCopy<kChunk, kWarpgroupSize, 8>;
-  // The inverse amplifies errors where keys repeat, so its operands have at least TF32's precision.
-  using Precise = std::conditional_t<sizeof(T) == 4, float, Float16>;
+  // The inverse amplifies errors where keys repeat, so its operands are more precise than T.
+  using Precise = std::conditional_t<std::is_same_v<T, BFloat16>, Float16, float>;
 
   struct Grams {
     Accumulator keys, queries;  // a block of L, and of M without its scale
