@@ -41,8 +41,30 @@ class RecordsActivation(torch.nn.Module):
 
     def _weights_activation(self) -> str | None:
         if self._recorded and self._parameters.get(_SENTINEL) is not self._known[_SENTINEL]:
-            return None if _has_other_weights(self) else self._recorded
+            return None if self._has_other_weights() else self._recorded
         return self._recorded
+
+    # PyTorch 2.11 can trace this as a method, but not as a function that takes the layer.
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def _has_other_weights(self) -> bool:
+        """Offloading replaces the parameters too, but keeps their values.
+
+        `functional_call` only lends the layer some, and FSDP's views are no `Parameter`.
+        """
+        pairs: dict[str, Any] = {
+            key: (new, old)
+            for key, new in self._parameters.items()
+            if new is not (old := self._known.get(key))
+            if all(type(each) is Parameter and not each.is_meta for each in (new, old))
+        }
+        if not pairs or _is_called_from("torch.nn.utils.stateless"):
+            return False
+        if self._expects_load or not all(
+            torch.equal(new, old.to(new)) for new, old in pairs.values()
+        ):
+            return True
+        self._known.update({key: new for key, (new, _) in pairs.items()})
+        return False
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -108,23 +130,3 @@ def _is_called_from(caller: str) -> bool:
         f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(caller)
         for frame, _ in traceback.walk_stack(None)
     )
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_other_weights(layer: RecordsActivation) -> bool:
-    """Offloading replaces the parameters too, but keeps their values.
-
-    `functional_call` only lends the layer some, and FSDP's views are no `Parameter`.
-    """
-    pairs: dict[str, Any] = {
-        key: (new, old)
-        for key, new in layer._parameters.items()
-        if new is not (old := layer._known.get(key))
-        if all(type(each) is Parameter and not each.is_meta for each in (new, old))
-    }
-    if not pairs or _is_called_from("torch.nn.utils.stateless"):
-        return False
-    if layer._expects_load or not all(torch.equal(new, old.to(new)) for new, old in pairs.values()):
-        return True
-    layer._known.update({key: new for key, (new, _) in pairs.items()})
-    return False

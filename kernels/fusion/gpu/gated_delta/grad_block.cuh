@@ -168,7 +168,7 @@ class GradBlock {
   __device__ __forceinline__ void Normalise(int operand, const Rows& rows) const {
 #pragma unroll
     for (int i = 0; i < Copy::kCount; ++i) {
-      float norm = p.normalises ? vectors.norms[operand][Token(i)] : 1;
+      float norm = p.normalises && !Task().is_first ? vectors.norms[operand][Token(i)] : 1;
       if (p.normalises && Task().is_first) {
         norm = rsqrtf(Dot(rows, rows, i) + float(kNormEpsilon));
         if (threadIdx.x % 8 == 0) vectors.norms[operand][Token(i)] = norm;
