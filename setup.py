@@ -43,9 +43,13 @@ def check_version(nvcc: str) -> None:
         )
 
 
-def cute_headers() -> str:
+def cute_headers(tree: Path) -> Path:
+    """A copy, so that the objects in the tree outlive the environment that built them."""
     cutlass = importlib.metadata.distribution("nvidia-cutlass")
-    return str(cutlass.locate_file("cutlass_library/source/include"))
+    copy = tree / f"cutlass-{cutlass.version}"
+    if not copy.exists():
+        shutil.copytree(str(cutlass.locate_file("cutlass_library/source/include")), copy)
+    return copy
 
 
 def cmake_options() -> dict[str, str]:
@@ -70,7 +74,7 @@ def cmake_options() -> dict[str, str]:
         "pybind11_DIR": pybind11.get_cmake_dir(),
         "SEQFUSE_WITH_CUDA": "ON" if nvcc else "OFF",
         "SEQFUSE_CUDA_ARCHITECTURES": ";".join(re.findall(r"[^\s,;]+", architectures)),
-        **({"CMAKE_CUDA_COMPILER": nvcc, "SEQFUSE_CUTE_INCLUDE": cute_headers()} if nvcc else {}),
+        **({"CMAKE_CUDA_COMPILER": nvcc} if nvcc else {}),
     }
 
 
@@ -88,6 +92,8 @@ class CMakeBuild(build_ext):
             shutil.rmtree(tree, ignore_errors=True)
             tree.mkdir(parents=True)
             stamp.write_text(f"{ROOT} {toolchain}")
+        if "CMAKE_CUDA_COMPILER" in options:
+            options["SEQFUSE_CUTE_INCLUDE"] = str(cute_headers(tree))
         definitions = [f"-D{key}={value}" for key, value in options.items()]
         for arguments in (
             ["-S", str(ROOT), "-B", str(tree), "-G", "Ninja", "--log-level=WARNING", *definitions],

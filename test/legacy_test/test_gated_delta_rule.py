@@ -203,6 +203,22 @@ def test_no_output_depends_on_a_later_token(eager, name, value, per_channel, dty
     assert np.isfinite(value) or not np.isfinite(after[:, 21:]).any()
 
 
+@each_rule
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.runners(hosts=["torch"], modes=["eager"])
+def test_tensors_that_repeat_along_an_axis(eager, axis, per_channel):
+    """The gradient of a mean over the tokens, for one, has a stride of 0."""
+    torch = pytest.importorskip("torch")
+    inputs = TEST.rounded(make_case((2, 130, 2, 4, 64, 64), per_channel, False), "bfloat16")
+    tensors = [eager.tensor(inputs[name]) for name in (*TOKENS, "v")]
+    repeated = [x.narrow(axis, 0, 1).expand_as(x) for x in tensors]
+    results = []
+    for *leaves, seed in (repeated, [x.contiguous() for x in repeated]):
+        y, _ = eager.F.gated_delta_rule(*[x.requires_grad_() for x in leaves])
+        results.append([y, *torch.autograd.grad(y, leaves, seed)])
+    assert all(map(torch.equal, *results))
+
+
 @each_dtype
 @each_rule
 @pytest.mark.parametrize("scale", [0.0, -0.3, 3.0])
