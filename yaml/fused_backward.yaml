@@ -27,6 +27,68 @@
     func : fused_lstm_grad
     data_type : x
 
+- backward_op : fused_mamba2_scan_grad
+  forward : fused_mamba2_scan
+  args : (Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor z, Tensor dt_bias,
+          Tensor initial_states, Tensor mask, Tensor cu_seqlens, Tensor saved, Tensor y_grad,
+          Tensor final_states_grad)
+  output : Tensor(x_grad), Tensor(dt_grad), Tensor(A_grad), Tensor(B_grad), Tensor(C_grad),
+           Tensor(D_grad), Tensor(z_grad), Tensor(dt_bias_grad), Tensor(initial_states_grad)
+  infer_meta :
+    func : FusedMamba2ScanGradInferMeta
+  kernel :
+    func : fused_mamba2_scan_grad
+    data_type : x
+
+- backward_op : fused_mamba2_step_grad
+  forward : fused_mamba2_step
+  args : (Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor z, Tensor dt_bias,
+          Tensor state, Tensor y_grad, Tensor new_state_grad)
+  output : Tensor(x_grad), Tensor(dt_grad), Tensor(A_grad), Tensor(B_grad), Tensor(C_grad),
+           Tensor(D_grad), Tensor(z_grad), Tensor(dt_bias_grad), Tensor(state_grad)
+  infer_meta :
+    func : FusedMamba2StepGradInferMeta
+  kernel :
+    func : fused_mamba2_step_grad
+    data_type : x
+
+- backward_op : fused_mamba3_mimo_scan_grad
+  forward : fused_mamba3_mimo_scan
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor mimo_v, Tensor mimo_z, Tensor mimo_out, Tensor angles, Tensor d,
+          Tensor z, Tensor norm_weight, Tensor theta, Tensor s, Tensor k_prev, Tensor v_prev,
+          Tensor mask, Tensor cu_seqlens,
+          Tensor new_theta, Tensor new_s, Tensor new_k_prev, Tensor y_grad, Tensor new_theta_grad,
+          Tensor new_s_grad, Tensor new_k_prev_grad, Tensor new_v_prev_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(adt_grad), Tensor(dt_grad),
+           Tensor(trap_grad), Tensor(q_bias_grad), Tensor(k_bias_grad), Tensor(mimo_v_grad),
+           Tensor(mimo_z_grad), Tensor(mimo_out_grad), Tensor(angles_grad), Tensor(d_grad),
+           Tensor(z_grad), Tensor(norm_weight_grad), Tensor(theta_grad), Tensor(s_grad),
+           Tensor(k_prev_grad), Tensor(v_prev_grad)
+  infer_meta :
+    func : FusedMamba3MimoScanGradInferMeta
+  kernel :
+    func : fused_mamba3_mimo_scan_grad
+    data_type : v
+
+- backward_op : fused_mamba3_mimo_step_grad
+  forward : fused_mamba3_mimo_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor mimo_v, Tensor mimo_z, Tensor mimo_out, Tensor angles, Tensor d,
+          Tensor z, Tensor norm_weight, Tensor theta, Tensor s, Tensor k_prev, Tensor v_prev,
+          Tensor new_theta, Tensor new_s, Tensor new_k_prev, Tensor y_grad, Tensor new_theta_grad,
+          Tensor new_s_grad, Tensor new_k_prev_grad, Tensor new_v_prev_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(adt_grad), Tensor(dt_grad),
+           Tensor(trap_grad), Tensor(q_bias_grad), Tensor(k_bias_grad), Tensor(mimo_v_grad),
+           Tensor(mimo_z_grad), Tensor(mimo_out_grad), Tensor(angles_grad), Tensor(d_grad),
+           Tensor(z_grad), Tensor(norm_weight_grad), Tensor(theta_grad), Tensor(s_grad),
+           Tensor(k_prev_grad), Tensor(v_prev_grad)
+  infer_meta :
+    func : FusedMamba3MimoStepGradInferMeta
+  kernel :
+    func : fused_mamba3_mimo_step_grad
+    data_type : v
+
 - backward_op : fused_mamba3_scan_grad
   forward : fused_mamba3_scan
   args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,

@@ -125,6 +125,201 @@
         c: `[batch_size, hidden_size]`, likewise. Under autocast it is float32.
         cells: `[batch_size, seq_len, hidden_size]`, or None without `return_cells`.
 
+- op : fused_mamba2_scan
+  args : (Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor z, Tensor dt_bias,
+          Tensor initial_states, Tensor mask, Tensor cu_seqlens, double[] dt_limit,
+          bool dt_softplus = false, bool return_final_states = false, bool save = true)
+  output : Tensor(y), Tensor(final_states), Tensor(saved)
+  optional : D, z, dt_bias, initial_states, mask, cu_seqlens, final_states, saved
+  intermediate : saved
+  infer_meta :
+    func : FusedMamba2ScanInferMeta
+  kernel :
+    func : fused_mamba2_scan
+    data_type : x
+  save_attr : save
+  sharding :
+    batch_size :
+      0 : x, dt, B, C, z, initial_states, mask, y, final_states, saved
+    num_heads :
+      2 : x, dt, B, C, z, y
+      1 : initial_states, final_states, saved
+      0 : A, D, dt_bias
+    broadcasts : B, C
+  backward : fused_mamba2_scan_grad
+  doc : |
+    Run Mamba-2's scan over whole sequences.
+
+    For each head and token, with a state S of `[value_dim, key_dim]`:
+
+        step = clip(softplus(dt + dt_bias), *dt_limit)
+        S = exp(step * A) * S + step * outer(x, B)
+        y = (S @ C + D * x) * silu(z)
+
+    The arguments are those of `mamba_ssm`'s `mamba_chunk_scan_combined`, but for `seq_idx`, whose job
+    `cu_seqlens` does here. Every floating-point input but the mask gets a gradient. Without
+    `cu_seqlens`, num_sequences is batch_size.
+
+    Args:
+        x: `[batch_size, seq_len, num_heads, value_dim]`.
+        dt: `[batch_size, seq_len, num_heads]`, of any floating-point dtype, as are A, D and dt_bias.
+        A: `[num_heads]`: the negative rate of decay itself, not its logarithm.
+        B: `[batch_size, seq_len, num_groups, key_dim]`, of x's dtype. Head h uses group
+            `h // (num_heads / num_groups)`.
+        C: Like B.
+        chunk_size: Ignored.
+        D: `[num_heads]` or `[num_heads, value_dim]`, or None for zeros.
+        z: Like x, or None for no gate.
+        dt_bias: `[num_heads]`, or None for zeros.
+        initial_states: `[num_sequences, num_heads, value_dim, key_dim]`, or None for zeros. States
+            are float32, or float64 beside a float64 x.
+        dt_softplus: Whether to apply the softplus.
+        dt_limit: The least and the greatest step. A step beyond them passes no gradient to dt.
+        return_final_states: Whether to return the state.
+        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the inputs are ignored, the
+            state stays and y is 0.
+        cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
+            seq_len, each of which starts afresh. batch_size must be 1.
+        save: Whether to keep checkpoints for a backward pass, which otherwise computes them again.
+            By default, whenever an input needs a gradient and the chunked kernel may run.
+
+    Returns:
+        y: Like x. Without `return_final_states` it is returned alone.
+        state: Like initial_states, after each sequence's last token.
+
+- op : fused_mamba2_step
+  args : (Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor z, Tensor dt_bias,
+          Tensor state, double[] dt_limit, bool dt_softplus = false)
+  output : Tensor(y), Tensor(new_state)
+  optional : D, z, dt_bias
+  pool : (state -> new_state)
+  infer_meta :
+    func : FusedMamba2StepInferMeta
+  kernel :
+    func : fused_mamba2_step
+    data_type : x
+  sharding :
+    batch_size :
+      0 : x, dt, B, C, z, state, y, new_state
+    num_heads :
+      -2 : x, B, C, z, y
+      -1 : dt
+      1 : state, new_state
+      0 : A, D, dt_bias
+    broadcasts : B, C
+  backward : fused_mamba2_step_grad
+  doc : |
+    Advance `fused_mamba2_scan` by one token. The other arguments are that op's.
+
+    Args:
+        x: `[batch_size, num_heads, value_dim]`, or with an axis for a seq_len of 1. Likewise dt, B, C
+            and z.
+        state: `[batch_size, num_heads, value_dim, key_dim]`. With `state_indices` it is a pool with
+            any number of rows, which is updated in place.
+        state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
+            come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+
+    Returns:
+        y: Like x.
+        state: The new state, or with `state_indices` the pool itself.
+
+- op : fused_mamba3_mimo_scan
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor mimo_v, Tensor mimo_z, Tensor mimo_out, Tensor angles, Tensor d,
+          Tensor z, Tensor norm_weight, Tensor theta, Tensor s, Tensor k_prev, Tensor v_prev,
+          Tensor mask, Tensor cu_seqlens, bool output_final_state = false, double norm_eps = 1e-5)
+  output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
+  optional : mimo_z, d, z, norm_weight, theta, s, k_prev, v_prev, mask, cu_seqlens, new_theta,
+             new_s, new_k_prev, new_v_prev
+  infer_meta :
+    func : FusedMamba3MimoScanInferMeta
+  kernel :
+    func : fused_mamba3_mimo_scan
+    data_type : v
+  sharding :
+    batch_size :
+      0 : q, k, v, adt, dt, trap, angles, z, theta, s, k_prev, v_prev, mask, y, new_theta, new_s,
+          new_k_prev, new_v_prev
+    num_heads :
+      -2 : q, k, v, angles, z, k_prev, y, new_k_prev
+      1 : adt, dt, trap, theta, s, v_prev, new_theta, new_s, new_v_prev
+      0 : q_bias, k_bias, mimo_v, mimo_z, mimo_out, d, norm_weight
+    broadcasts : q, k, angles
+  backward : fused_mamba3_mimo_scan_grad
+  doc : |
+    Run Mamba-3's multi-input multi-output scan, in which several ranks share one state.
+
+    For each head and token, with `lam = sigmoid(trap)` and r over the ranks:
+
+        theta = (theta + pi * tanh(angles) * dt) mod 2 pi
+        q_r, k_r = rotate(q[r] + q_bias[r], theta), rotate(k[r] + k_bias[r], theta)
+        X = sum(outer(v * mimo_v[r], k_r))
+        s = exp(adt) * (s + (1 - lam) * dt * X_prev) + lam * dt * X
+        y_r = norm(s @ q_r + d * v * mimo_v[r])
+        y = sum(y_r * silu(z * mimo_z[r]) * mimo_out[r])
+
+    X_prev is the X of the token before, which the state holds as that token's v and k_r. Angle i rotates
+    the channels i and `i + key_dim // 2`, unlike in `fused_mamba3_scan`, whose other arguments these are.
+    Every floating-point input but the mask gets a gradient.
+
+    Args:
+        q: `[batch_size, seq_len, rank, num_groups, key_dim]`, with a rank of 1 to 16.
+        k: Like q.
+        q_bias: `[num_heads, rank, key_dim]`, of any floating-point dtype, as are all the weights.
+        k_bias: Like q_bias.
+        mimo_v: `[num_heads, rank, value_dim]`.
+        mimo_z: Like mimo_v. Without z it may be None.
+        mimo_out: Like mimo_v.
+        initial_state: `(theta, s, k_prev, v_prev)`, or None for zeros. k_prev is
+            `[num_sequences, rank, num_heads, key_dim]`.
+        norm_weight: `[num_heads, value_dim]`: the weight of an RMS norm over value_dim, or None for no
+            norm.
+        norm_eps: Added to that norm's mean square.
+        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the inputs are ignored, the
+            state stays and y is 0.
+
+    Returns:
+        y: Like v.
+        state: Like initial_state, after each sequence's last token, or None.
+
+- op : fused_mamba3_mimo_step
+  args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
+          Tensor k_bias, Tensor mimo_v, Tensor mimo_z, Tensor mimo_out, Tensor angles, Tensor d,
+          Tensor z, Tensor norm_weight, Tensor theta, Tensor s, Tensor k_prev, Tensor v_prev,
+          double norm_eps = 1e-5)
+  output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
+  optional : mimo_z, d, z, norm_weight
+  pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
+  infer_meta :
+    func : FusedMamba3MimoStepInferMeta
+  kernel :
+    func : fused_mamba3_mimo_step
+    data_type : v
+  sharding :
+    batch_size :
+      0 : q, k, v, adt, dt, trap, angles, z, theta, s, k_prev, v_prev, y, new_theta, new_s,
+          new_k_prev, new_v_prev
+    num_heads :
+      -2 : q, k, v, angles, z, k_prev, y, new_k_prev
+      1 : adt, dt, trap, theta, s, v_prev, new_theta, new_s, new_v_prev
+      0 : q_bias, k_bias, mimo_v, mimo_z, mimo_out, d, norm_weight
+    broadcasts : q, k, angles
+  backward : fused_mamba3_mimo_step_grad
+  doc : |
+    Advance `fused_mamba3_mimo_scan` by one token.
+
+    The inputs are that op's, with a seq_len of 1 or without that axis.
+
+    Args:
+        state: `(theta, s, k_prev, v_prev)`, with batch_size rows. With `state_indices` they are
+            pools with any number of rows, which are updated in place.
+        state_indices: `[batch_size]`, int32 or int64: each token's row in the pools. No row may
+            come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+
+    Returns:
+        y: Like v.
+        state: The new state, or with `state_indices` the pools themselves.
+
 - op : fused_mamba3_scan
   args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
           Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,

@@ -1,4 +1,4 @@
-"""The public forms of Mamba-3's scan and step."""
+"""The public forms of Mamba-3's scans and steps."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from ._ops import Tensor, attributes, host, wrapper
 
 def _cast(*inputs: Any) -> list[Any]:
     """Autocast lowers q, k, v and z. Decays and angles are never half."""
-    q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z = inputs
+    q, k, v, adt, dt, *others, angles, d, z = inputs
     q, k, v, z = [host.autocast(tensor) for tensor in (q, k, v, z)]
     adt, dt, angles = [host.upcast(tensor) for tensor in (adt, dt, angles)]
-    return [q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z]
+    return [q, k, v, adt, dt, *others, angles, d, z]
 
 
 def _parts(op: str, name: str, state: Any) -> list[Any]:
@@ -28,6 +28,12 @@ def _parts(op: str, name: str, state: Any) -> list[Any]:
         if not host.is_tensor(part):
             raise attributes.wrong_type(op, f"each item of {name}", "a tensor", part)
     return list(state)
+
+
+def _initial(op: str, state: Any) -> list[Any]:
+    if state is None:
+        return [None] * 4
+    return [host.upcast(part) for part in _parts(op, "initial_state", state)]
 
 
 @wrapper
@@ -50,10 +56,7 @@ def fused_mamba3_scan(
     save: bool | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
-    parts: list[Any] = [None] * 4
-    if initial_state is not None:
-        parts = _parts("fused_mamba3_scan", "initial_state", initial_state)
-    tensors += [host.upcast(part) for part in parts]
+    tensors += _initial("fused_mamba3_scan", initial_state)
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(tensors[2])
     arguments: list[Any] = [*tensors, cu_seqlens, output_final_state, save]
@@ -84,4 +87,67 @@ def fused_mamba3_step(
         outputs = _ops.fused_mamba3_step(*tensors, *[host.upcast(part) for part in parts])
     else:
         outputs = _ops.fused_mamba3_pool_step(*[*tensors, *parts, state_indices])
+    return outputs[0], tuple(outputs[1:])
+
+
+@wrapper
+def fused_mamba3_mimo_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    mimo_v: Tensor,
+    mimo_z: Tensor | None,
+    mimo_out: Tensor,
+    angles: Tensor,
+    d: Tensor | None = None,
+    z: Tensor | None = None,
+    initial_state: Sequence[Tensor] | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-5,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, mimo_v, mimo_z, mimo_out, angles, d, z)
+    tensors += [norm_weight, *_initial("fused_mamba3_mimo_scan", initial_state), mask, cu_seqlens]
+    outputs: Any = _ops.fused_mamba3_mimo_scan(*[*tensors, output_final_state, norm_eps])
+    return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
+
+
+@wrapper
+def fused_mamba3_mimo_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    mimo_v: Tensor,
+    mimo_z: Tensor | None,
+    mimo_out: Tensor,
+    angles: Tensor,
+    d: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    state: Sequence[Tensor],
+    state_indices: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-5,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, mimo_v, mimo_z, mimo_out, angles, d, z)
+    tensors.append(norm_weight)
+    parts = _parts("fused_mamba3_mimo_step", "state", state)
+    if state_indices is None:
+        tensors += [host.upcast(part) for part in parts]
+        outputs = _ops.fused_mamba3_mimo_step(*[*tensors, norm_eps])
+    else:
+        outputs = _ops.fused_mamba3_mimo_pool_step(*[*tensors, *parts, state_indices, norm_eps])
     return outputs[0], tuple(outputs[1:])

@@ -10,6 +10,14 @@
 #define SEQFUSE_HOST_DEVICE inline
 #endif
 
+// Lets the CPU add a loop's terms to `sum` in vectors.
+#ifdef __CUDACC__
+#define SEQFUSE_SIMD_SUM(sum)
+#else
+#define SEQFUSE_PRAGMA(text) _Pragma(#text)
+#define SEQFUSE_SIMD_SUM(sum) SEQFUSE_PRAGMA(omp simd reduction(+ : sum))
+#endif
+
 #ifdef __CUDA_ARCH__
 #define SEQFUSE_UNROLL _Pragma("unroll")
 #define SEQFUSE_ROLLED _Pragma("unroll 1")

@@ -6,6 +6,7 @@
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/any_pointer.h"
 #include "kernels/funcs/core/context.h"
+#include "kernels/funcs/sequence/mask.h"
 
 namespace seqfuse {
 
@@ -156,8 +157,12 @@ struct StateView {
 
 namespace gpu {
 
+// A dense copy, with zeros for the masked tokens. Rows must be whole 16-byte vectors.
+TokenView DenseCopy(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
+                    int64_t heads, int64_t channels, const Mask& mask = {});
+
 // The view itself if it has 16-byte vectors, no negative stride and tokens less than 2 GiB apart,
-// and else a dense copy. Rows must be whole vectors.
+// and else a dense copy.
 TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
                       int64_t heads, int64_t channels);
 

@@ -1,25 +1,10 @@
 // What the kernels that go token by token share, on both devices.
 #pragma once
 
+#include "kernels/funcs/core/decay.h"
 #include "kernels/fusion/common/gated_delta/problem.h"
 
 namespace seqfuse::gated_delta {
-
-// d = whole + rest, where whole is 0 or 1. A d near 1 would round the same way at every token, and
-// the error would compound. Its distance from 1 is accurate.
-template <typename Acc>
-struct Decay {
-  Acc whole, rest;
-
-  SEQFUSE_HOST_DEVICE static Decay Of(Acc log) {
-    return log > Acc(-0.5) ? Decay{1, std::expm1(log)} : Decay{0, std::exp(log)};
-  }
-
-  SEQFUSE_HOST_DEVICE Acc Value() const { return whole + rest; }
-
-  // d x + y. The small terms meet first.
-  SEQFUSE_HOST_DEVICE Acc MultiplyAdd(Acc x, Acc y) const { return whole * x + (rest * x + y); }
-};
 
 template <typename Acc>
 SEQFUSE_HOST_DEVICE Acc RateAt(const Problem& p, const Coord& coord) {

@@ -22,6 +22,9 @@ struct Trapezoid {
   SEQFUSE_HOST_DEVICE Trapezoid(Acc trap, Acc dt)
       : dt(dt), lam(Sigmoid(trap)), rest(Sigmoid(-trap)) {}
 
+  // Mamba-2's rule, in which the token keeps all.
+  SEQFUSE_HOST_DEVICE explicit Trapezoid(Acc dt) : dt(dt), lam(1), rest(0) {}
+
   SEQFUSE_HOST_DEVICE Acc Gamma() const { return lam * dt; }
   SEQFUSE_HOST_DEVICE Acc ForEarlier() const { return rest * dt; }
   SEQFUSE_HOST_DEVICE Acc DtGrad(Acc g, Acc p) const { return lam * g + rest * p; }

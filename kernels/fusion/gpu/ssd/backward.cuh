@@ -4,13 +4,13 @@
 //   dM = L * (dO V^T),  dV = M^T dO + kept K G^T,  dW = exp(c[last]) G + dO^T (exp(c) Q)
 //   dQ = dM K + exp(c) dO W,  dK = dM^T Q + kept V G
 //
-// common/mamba3/problem.h has the gradients of adt and theta. Both ends of a path within the chunk
+// common/ssd/problem.h has the gradients of adt and theta. Both ends of a path within the chunk
 // use the same rounded operands, so paths that do not cross a token cancel to float32's precision.
 #pragma once
 
 #include "kernels/fusion/gpu/ssd/chunk.cuh"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 
 // The warps' parts of each token's terms.
 struct alignas(16) TermParts {
@@ -349,12 +349,14 @@ class BackwardMainloop {
   }
 
   __device__ __forceinline__ void WriteParameterGrads() const {
-    const int64_t row = w_.PartRow(block_.slot, block_.slice, block_.head);
+    const auto part = [&](Parameter parameter) {
+      return w_.PartOf(parameter, block_.slot, block_.slice, block_.head);
+    };
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const Pair<float> own = bias_grads_[i % 2][i / 2], sum{ColumnSum(own.a), ColumnSum(own.b)};
       const int column = 2 * StripAccumulator<kDim>::PairIndex(i / 2);
-      float* to = (i % 2 ? w_.k_bias_parts : w_.q_bias_parts) + row * w_.key_dim + column;
+      float* to = part(i % 2 ? kKBias : kQBias) + column;
       if (LaneIndex() < 4 && column < w_.key_dim) {
         to[0] = sum.a;
         to[1] = sum.b;
@@ -364,7 +366,7 @@ class BackwardMainloop {
     if (LaneIndex() == 0) shared_.terms.d[WarpIndex()] = of_warp;
     __syncthreads();
     const float d_grad = GroupSum(LaneIndex() < kWarps ? shared_.terms.d[LaneIndex()] : 0);
-    if (threadIdx.x == 0) w_.d_parts[row] = d_grad;
+    if (threadIdx.x == 0) *part(kD) = d_grad;
   }
 
   const Block<T, kDim>& block_;
@@ -386,4 +388,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (block.Start()) BackwardMainloop<T, kDim>(block, shared).Run();
 }
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

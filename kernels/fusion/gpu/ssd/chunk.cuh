@@ -10,7 +10,7 @@
 #include "kernels/funcs/ptx/math.cuh"
 #include "kernels/fusion/gpu/ssd/block.cuh"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 
 // Adds the biases to a warp's strips of q and k, and rotates them.
 template <typename T, int kDim>
@@ -134,4 +134,4 @@ struct DecayMask {
   }
 };
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

@@ -1,12 +1,12 @@
 // Mamba's scan as the scans' driver sees it.
 #pragma once
 
-#include "kernels/fusion/common/mamba3/prologue_epilogue.h"
+#include "kernels/fusion/common/ssd/prologue_epilogue.h"
 #include "kernels/fusion/gpu/scan/driver.cuh"
 #include "kernels/fusion/gpu/ssd/backward.cuh"
 #include "kernels/fusion/gpu/ssd/forward.cuh"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 
 template <typename Memory>
 constexpr size_t BytesOf(bool pipelined) {
@@ -52,9 +52,18 @@ struct Scan : Shape<kDim> {
 };
 
 template <typename T>
-bool RunChunked(Context& context, const Problem& p, const Spans& spans) {
+bool RunChunked(Context& context, Problem p, const Spans& spans) {
+  const Context::Scope copies(context);
+  if (p.mask.data) {
+    // With zeros for its vectors and its step, a token of Mamba-2 changes nothing.
+    const auto clear = [&](TokenView& view, int64_t heads, int64_t channels) {
+      view = DenseCopy(context, view, p.batch_size, p.seq_len, heads, channels, p.mask);
+    };
+    Scan<T, 64>::ForEachInput(p, clear);
+    if (p.backward) clear(p.y, p.heads, p.value_dim);
+  }
   return ChunkedDim(p.key_dim, p.value_dim) == 64 ? RunChunkedScan<Scan<T, 64>>(context, p, spans)
                                                   : RunChunkedScan<Scan<T, 128>>(context, p, spans);
 }
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

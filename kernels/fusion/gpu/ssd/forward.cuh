@@ -3,7 +3,7 @@
 
 #include "kernels/fusion/gpu/ssd/chunk.cuh"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 
 template <int kDim>
 struct ForwardMemory {
@@ -115,4 +115,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (saves) block.ClearLastCheckpoint();
 }
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

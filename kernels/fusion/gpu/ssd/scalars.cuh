@@ -3,10 +3,10 @@
 
 #include "kernels/funcs/ptx/math.cuh"
 #include "kernels/funcs/tile/tiles.cuh"
-#include "kernels/fusion/gpu/mamba3/backend.cuh"
-#include "kernels/fusion/gpu/mamba3/launch.h"
+#include "kernels/fusion/gpu/ssd/backend.cuh"
+#include "kernels/fusion/gpu/ssd/launch.h"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 
 // In chunk.cuh's terms. Past the sequence's end they change nothing.
 struct alignas(16) ChunkScalars {
@@ -34,16 +34,25 @@ struct FindScalars {
     if (at.IsEmpty()) return;
     const int64_t first = at.begin + 2 * warp.lane;
     const auto coord = [&](int i) { return at.At(min(first + i, at.last - 1)); };
-    float bits[2], dt[3], trap[3];
+    float bits[2], dt[3] = {}, trap[3] = {};
+    if (w.form == Form::kMamba2) {
 #pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      dt[i] = *w.in.dt.At<float>(coord(i));
-      if (i < 2) bits[i] = *w.in.adt.At<float>(coord(i));
+      for (int i = 0; i < 2; ++i) {
+        const bool kept = w.mask.Keeps(at.batch, coord(i).step);
+        dt[i] = kept ? w.StepSizeAt<float>(coord(i)).value : 0;
+        bits[i] = kept ? w.in.a.Load<float>(coord(i), 0) * dt[i] : 0;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        dt[i] = *w.in.dt.At<float>(coord(i));
+        if (i < 2) bits[i] = *w.in.adt.At<float>(coord(i));
+      }
+      DispatchNarrow(w.in.trap.values.dtype, [&](auto type) {
+#pragma unroll
+        for (int i = 0; i < 3; ++i) trap[i] = *w.in.trap.At<decltype(type)>(coord(i));
+      });
     }
-    DispatchNarrow(w.in.trap.values.dtype, [&](auto type) {
-#pragma unroll
-      for (int i = 0; i < 3; ++i) trap[i] = *w.in.trap.At<decltype(type)>(coord(i));
-    });
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       const bool exists = first + i < at.last;
@@ -57,8 +66,11 @@ struct FindScalars {
     bits[0] += SumOfEarlierLanes(bits[0] + second);
     bits[1] = bits[0] + second;
     const float total = __shfl_sync(~0u, bits[1], kWarpSize - 1);
-    const auto gamma = [&](int i) { return Trapezoid<float>(trap[i], dt[i]).Gamma(); };
+    const auto gamma = [&](int i) {
+      return w.form == Form::kMamba2 ? dt[i] : Trapezoid<float>(trap[i], dt[i]).Gamma();
+    };
     const auto factor = [&](int i) {
+      if (w.form == Form::kMamba2) return dt[i];
       return gamma(i) + Trapezoid<float>(trap[i + 1], dt[i + 1]).ForEarlier();
     };
     const auto set = [&](float* row, const auto& value) {
@@ -83,4 +95,4 @@ struct FindScalars {
   }
 };
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

@@ -1,5 +1,5 @@
 #include "kernels/fusion/gpu/ssd/chunked.cuh"
 
-namespace seqfuse::gpu::mamba3 {
-template bool RunChunked<Float16>(Context&, const Problem&, const Spans&);
-}  // namespace seqfuse::gpu::mamba3
+namespace seqfuse::gpu::ssd {
+template bool RunChunked<Float16>(Context&, Problem, const Spans&);
+}  // namespace seqfuse::gpu::ssd

@@ -1,11 +1,11 @@
-// Mamba-3's scan and step on the CPU: the backend of common/mamba3/general.h.
+// Mamba's scans and steps on the CPU: the backend of common/ssd/general.h.
 #include "kernels/funcs/core/parallel.h"
-#include "kernels/fusion/common/mamba3/general.h"
+#include "kernels/fusion/common/ssd/general.h"
 
 namespace seqfuse::cpu {
 namespace {
 
-using namespace mamba3;
+using namespace ssd;
 
 struct OneThread {
   static constexpr int kSize = 1, lane = 0;
@@ -22,6 +22,37 @@ SEQFUSE_VECTORISED void RunTasks(const Task& task, int64_t begin, int64_t end) {
 }
 
 template <typename Acc>
+void ScanToken(const LinearScan<Acc>& scan, int64_t token, int64_t head, Acc* state) {
+  const int64_t rows = scan.rows, columns = scan.columns;
+  const Decay<Acc> decay = scan.decay[token * scan.heads + head];
+  const Acc gain = scan.gain[token * scan.heads + head];
+  for (int64_t row = 0; row < rows; ++row, state += columns) {
+    // Rank 0 is the last to probe the row, and the first to update it.
+    for (int rank = scan.ranks - 1; rank > 0; --rank) {
+      const int64_t index = scan.Index(token, rank, head);
+      scan.out[index * rows + row] = Dot(state, scan.probe + index * columns, columns, OneThread{});
+    }
+    for (int rank = 0; rank < scan.ranks; ++rank) {
+      const int64_t index = scan.Index(token, rank, head);
+      const Acc *right = scan.right + index * columns, *probe = scan.probe + index * columns;
+      const Acc weight = gain * scan.left[index * rows + row];
+      if (rank > 0) {
+#pragma omp simd
+        for (int64_t i = 0; i < columns; ++i) state[i] += weight * right[i];
+        continue;
+      }
+      Acc sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int64_t i = 0; i < columns; ++i) {
+        sum += state[i] * probe[i];
+        state[i] = decay.MultiplyAdd(state[i], weight * right[i]);
+      }
+      scan.out[index * rows + row] = sum;
+    }
+  }
+}
+
+template <typename Acc>
 SEQFUSE_VECTORISED void ScanHead(const LinearScan<Acc>& scan, const Span& span, int64_t head,
                                  Acc* state) {
   const int64_t rows = scan.rows, columns = scan.columns;
@@ -35,20 +66,9 @@ SEQFUSE_VECTORISED void ScanHead(const LinearScan<Acc>& scan, const Span& span, 
   });
   for (int64_t done = 0; done < span.last - span.first; ++done) {
     const int64_t step = scan.reverse ? span.last - 1 - done : span.first + done;
-    const int64_t index = scan.Index(span, step, head);
-    const Acc *right = scan.right + index * columns, *probe = scan.probe + index * columns;
     Acc* checkpoint = scan.CheckpointAt(span, step, head);
     if (checkpoint && !scan.reverse) std::copy_n(state, rows * columns, checkpoint);
-    for (int64_t row = 0; row < rows; ++row) {
-      const Acc decay = scan.decay[index], gain = scan.gain[index] * scan.left[index * rows + row];
-      Acc *values = state + row * columns, sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (int64_t i = 0; i < columns; ++i) {
-        sum += values[i] * probe[i];
-        values[i] = decay * values[i] + gain * right[i];
-      }
-      scan.out[index * rows + row] = sum;
-    }
+    ScanToken(scan, scan.Token(span, step), head, state);
     if (checkpoint && scan.reverse) std::copy_n(state, rows * columns, checkpoint);
   }
   if (const int64_t own = scan.pool[span.sequence]; scan.to && own >= 0) {
@@ -85,7 +105,7 @@ struct Backend {
   }
 };
 
-void RunMamba3(Context& context, const Problem& problem) {
+void RunSsd(Context& context, const Problem& problem) {
   Backend backend{context};
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
   problem.dtype == DType::kFloat64 ? RunGeneral<double>(backend, problem, spans)
@@ -94,7 +114,11 @@ void RunMamba3(Context& context, const Problem& problem) {
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNELS(FusedMamba3Scan, RunMamba3, mamba3::Describe)
-SEQFUSE_DEFINE_KERNELS(FusedMamba3Step, RunMamba3, mamba3::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba2Scan, RunSsd, ssd::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba2Step, RunSsd, ssd::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3Scan, RunSsd, ssd::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3Step, RunSsd, ssd::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3MimoScan, RunSsd, ssd::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedMamba3MimoStep, RunSsd, ssd::Describe)
 
 }  // namespace seqfuse::cpu

@@ -1,17 +1,19 @@
-// The recurrences of common/mamba3/general.h token by token, in float32.
+// The recurrences of common/ssd/general.h token by token, in float32.
 //
 // A few lanes hold each row of the state in registers, and the block stages the tokens in shared
 // memory. Only `out` sums over the columns, so a very wide state is run in several passes.
 #include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/tile/row_part.cuh"
-#include "kernels/fusion/common/mamba3/general.h"
-#include "kernels/fusion/gpu/mamba3/backend.cuh"
+#include "kernels/fusion/common/ssd/general.h"
+#include "kernels/fusion/gpu/ssd/backend.cuh"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kColumns = 16;  // of a lane
+constexpr int kColumns = 16;     // of a lane
+constexpr int kMostTokens = 16;  // in shared memory
+static_assert(kChunk % kMostTokens == 0, "a checkpoint falls between two stages");
 
 // The grid is [sequences * heads * blocks of rows]. `stage` tokens are in shared memory at once.
 __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ LinearScan<float> scan,
@@ -39,42 +41,52 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
     value = scan.spans.NanIfInvalid() + scan.from.Load<float>(span.sequence, head, row, column);
   });
 
-  // [stage][2][pitch] of probe and right, then [stage][block_rows] of decay and gain times left.
+  // For each token and rank, [2][pitch] of probe and right, and [block_rows] of gain times left.
+  const int ranks = scan.ranks;
   float* vectors = reinterpret_cast<float*>(DynamicShared());
-  float2* scalars = reinterpret_cast<float2*>(vectors + stage * 2 * pitch);
+  float* weights = vectors + stage * ranks * 2 * pitch;
+  __shared__ Decay<float> decays[kMostTokens];
   const int64_t stages = CeilDiv(span.last - span.first, stage);
   for (int64_t done = 0; done < stages; ++done) {
     const int64_t first = span.first + (scan.reverse ? stages - 1 - done : done) * stage;
     const int count = span.last - first < stage ? span.last - first : stage;
+    const int64_t token = scan.Token(span, first);
     if (!scan.reverse) save(first);
     __syncthreads();
 #pragma unroll 4
-    for (int at = threadIdx.x; at < count * pitch; at += kThreads) {
-      const int t = at / pitch, column = at % pitch;
+    for (int at = threadIdx.x; at < count * ranks * pitch; at += kThreads) {
+      const int slot = at / pitch, column = at % pitch;
       const bool inside = first_column + column < scan.columns;
-      const int64_t source =
-          scan.Index(span, first + t, head) * scan.columns + first_column + column;
+      const int64_t source = scan.Index(token, slot, head) * scan.columns + first_column + column;
       const float probe = inside ? scan.probe[source] : 0, right = inside ? scan.right[source] : 0;
-      vectors[2 * t * pitch + column] = probe;
-      vectors[(2 * t + 1) * pitch + column] = right;
+      vectors[2 * slot * pitch + column] = probe;
+      vectors[(2 * slot + 1) * pitch + column] = right;
     }
-    for (int at = threadIdx.x; at < count * block_rows; at += kThreads) {
-      const int64_t index = scan.Index(span, first + at / block_rows, head),
-                    own = first_row + at % block_rows;
-      scalars[at] = {scan.decay[index],
-                     own < scan.rows ? scan.gain[index] * scan.left[index * scan.rows + own] : 0};
+    for (int at = threadIdx.x; at < count * ranks * block_rows; at += kThreads) {
+      const int slot = at / block_rows;
+      const int64_t own = first_row + at % block_rows;
+      const float gain = scan.gain[(token + slot / ranks) * scan.heads + head];
+      weights[at] =
+          own < scan.rows ? gain * scan.left[scan.Index(token, slot, head) * scan.rows + own] : 0;
     }
+    if (threadIdx.x < count)
+      decays[threadIdx.x] = scan.decay[(token + threadIdx.x) * scan.heads + head];
     __syncthreads();
 
     for (int i = 0; i < count; ++i) {
-      const int t = scan.reverse ? count - 1 - i : i;
-      const float sum = state.Dot(vectors + 2 * t * pitch);
-      const float2 by = scalars[t * block_rows + local_row];
-      state.With(vectors + (2 * t + 1) * pitch,
-                 [&](float& value, float x) { value = by.x * value + by.y * x; });
-      if (row >= scan.rows || state.lane != 0) continue;
-      float& out = scan.out[scan.Index(span, first + t, head) * scan.rows + row];
-      out = first_column ? out + sum : sum;
+      const int t = scan.reverse ? count - 1 - i : i, begin = t * ranks, end = begin + ranks;
+      for (int slot = begin; slot < end; ++slot) {
+        const float sum = state.Dot(vectors + 2 * slot * pitch);
+        if (row >= scan.rows || state.lane != 0) continue;
+        float& out = scan.out[scan.Index(token, slot, head) * scan.rows + row];
+        out = first_column ? out + sum : sum;
+      }
+      const Decay<float> decay = decays[t];
+      const float weight = weights[begin * block_rows + local_row];
+      state.With(vectors + (2 * begin + 1) * pitch,
+                 [&](float& value, float x) { value = decay.MultiplyAdd(value, weight * x); });
+      for (int slot = begin + 1; slot < end; ++slot)
+        state.Add(weights[slot * block_rows + local_row], vectors + (2 * slot + 1) * pitch);
     }
     if (scan.reverse) save(first);
   }
@@ -86,12 +98,14 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
 
 struct ScanningBackend : Backend {
   void Scan(const LinearScan<float>& scan) {
-    const int lanes = NextPowerOfTwo(std::min<int64_t>(CeilDiv(scan.columns, kColumns), kWarpSize));
+    // A stage stays within the 48 KB that any kernel may have.
+    const int lanes = NextPowerOfTwo(
+        std::min<int64_t>(CeilDiv(scan.columns, kColumns), scan.ranks > 8 ? 16 : kWarpSize));
     const int pitch = kColumns * lanes, block_rows = kThreads / lanes;
-    const int stage = std::min(2048 / pitch, 16);  // it divides a chunk
+    const int stage = std::clamp(2048 / pitch / int(NextPowerOfTwo(scan.ranks)), 1, kMostTokens);
     const int64_t blocks = scan.spans.count * scan.heads * CeilDiv(scan.rows, block_rows);
     const LaunchShape shape{GridOf(blocks), dim3(kThreads),
-                            stage * 2 * (pitch + block_rows) * sizeof(float)};
+                            stage * scan.ranks * (2 * pitch + block_rows) * sizeof(float)};
     for (int64_t column = 0; blocks > 0 && column < scan.columns; column += pitch) {
       Launch(context, ScanRows, shape, scan, lanes, stage, column);
     }
@@ -105,4 +119,4 @@ void RunRecurrent(Context& context, const Problem& problem, const Spans& spans) 
   RunGeneral<float>(backend, problem, spans);
 }
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

@@ -1,10 +1,10 @@
-// Runs the stages of common/mamba3/ on the GPU, with a warp as a team.
+// Runs the stages of common/ssd/ on the GPU, with a warp as a team.
 #pragma once
 
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/fusion/gpu/mamba3/launch.h"
+#include "kernels/fusion/gpu/ssd/launch.h"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 
 inline constexpr int kStageThreads = 128;
 
@@ -48,4 +48,4 @@ struct Backend {
   }
 };
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

@@ -6,10 +6,10 @@
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/fusion/common/mamba3/ends.h"
-#include "kernels/fusion/gpu/mamba3/launch.h"
+#include "kernels/fusion/common/ssd/ends.h"
+#include "kernels/fusion/gpu/ssd/launch.h"
 
-namespace seqfuse::gpu::mamba3 {
+namespace seqfuse::gpu::ssd {
 namespace {
 
 constexpr int kThreads = 256;
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant_
 }  // namespace
 
 bool RunStep(const Context& context, const Problem& p) {
-  if (p.seq_len != 1 || p.backward || p.packed || p.saved) return false;
+  if (p.form != Form::kMamba3 || p.seq_len != 1 || p.backward || p.packed || p.saved) return false;
   for (const StateView& state : {p.initial.s, p.last.s}) {
     if (!state || !state.HasVectors() || state.row_stride != p.key_dim) return false;
   }
@@ -163,4 +163,4 @@ bool RunStep(const Context& context, const Problem& p) {
   return true;
 }
 
-}  // namespace seqfuse::gpu::mamba3
+}  // namespace seqfuse::gpu::ssd

@@ -1,0 +1,225 @@
+// The stages of general.h that come before and after its recurrences. A lane keeps to the same
+// channels of a row throughout a stage: every kSize-th of the values, and of the keys' pairs.
+#pragma once
+
+#include "kernels/funcs/core/decay.h"
+#include "kernels/fusion/common/ssd/pairs.h"
+#include "kernels/fusion/common/ssd/work.h"
+
+namespace seqfuse::ssd {
+
+template <typename Acc>
+struct General : Work<Acc> {
+  // [batch_size, seq_len, ranks, heads, ...], with zeros for a masked token. `out` is W q, and
+  // later do.
+  Acc *q, *k, *v, *out, *v_grad;
+  // [batch_size, seq_len, heads, ...]. `theta` counts from the chunk's start.
+  Acc *theta, *factor, *decay_value;
+  Decay<Acc>* decay;
+  // [slots, heads, ...]
+  double* chunk_theta;  // each chunk's sum, and later theta at its start
+  Acc *states, *state_grads, *step_grads;
+
+  SEQFUSE_HOST_DEVICE int64_t Index(const Coord& coord) const {
+    return (coord.batch * this->seq_len + coord.step) * this->heads + coord.head;
+  }
+
+  SEQFUSE_HOST_DEVICE Acc* Keys(Acc* rows, const Coord& coord, int rank) const {
+    return rows + Row(coord, rank) * this->key_dim;
+  }
+
+  SEQFUSE_HOST_DEVICE Acc* Values(Acc* rows, const Coord& coord, int rank) const {
+    return rows + Row(coord, rank) * this->value_dim;
+  }
+
+  SEQFUSE_HOST_DEVICE Rotation<Acc> RotationAt(const SpanTask& at, int64_t step, int64_t pair,
+                                               bool backward) const {
+    if (pair >= this->angles) return {1, 1, 0, 0};
+    const int64_t slot = this->spans.FirstSlot(at.sequence, kChunk) + (step - at.first) / kChunk;
+    return RotationBy<Acc>(chunk_theta[(slot * this->heads + at.head) * this->angles + pair] +
+                               theta[Index(at.At(step)) * this->angles + pair],
+                           backward);
+  }
+
+ private:
+  SEQFUSE_HOST_DEVICE int64_t Row(const Coord& coord, int rank) const {
+    return ((coord.batch * this->seq_len + coord.step) * this->ranks + rank) * this->heads +
+           coord.head;
+  }
+};
+
+template <typename Acc, typename Team>
+SEQFUSE_HOST_DEVICE Acc Dot(const Acc* x, const Acc* y, int64_t count, const Team& team) {
+  Acc sum = 0;
+  SEQFUSE_SIMD_SUM(sum)
+  for (int64_t i = team.lane; i < count; i += Team::kSize) sum += x[i] * y[i];
+  return team.Sum(sum);
+}
+
+// The errors of a float32 tanh would add up in theta. This one is several times faster than libm's.
+SEQFUSE_HOST_DEVICE double AngleTanh(double x) { return 1 - 2 / (1 + exp(2 * x)); }
+
+struct AddAngles {
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
+    const Inputs& in = w.in;
+    for (int64_t pair = team.lane; pair < w.angles; pair += Team::kSize) {
+      double sum = 0;
+      for (int64_t step = at.begin; step < at.end; ++step) {
+        const Coord coord = at.At(step);
+        if (!w.mask.Keeps(at.batch, step)) continue;
+        sum += M_PI * AngleTanh(in.angles.Load<Acc>(coord, pair)) * in.dt.Load<Acc>(coord, 0);
+        w.theta[w.Index(coord) * w.angles + pair] = Wrapped(sum + M_PI) - M_PI;
+      }
+      w.chunk_theta[(at.slot * w.heads + at.head) * w.angles + pair] = sum;
+    }
+  }
+};
+
+struct ChainAngles {
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
+    const int64_t own = w.pool[at.sequence], first = w.spans.FirstSlot(at.sequence, kChunk);
+    const StateView &from = w.initial.theta, &to = w.last.theta;
+    for (int64_t pair = team.lane; pair < w.angles; pair += Team::kSize) {
+      double theta = w.spans.NanIfInvalid() + (own < 0 ? 0 : from.Load<Acc>(own, at.head, 0, pair));
+      for (int64_t chunk = 0; chunk < CeilDiv(at.last - at.first, kChunk); ++chunk) {
+        double& held = w.chunk_theta[((first + chunk) * w.heads + at.head) * w.angles + pair];
+        const double after = Wrapped(theta + held);
+        held = theta;
+        theta = after;
+      }
+      if (to && own >= 0 && !w.backward) to.At<Acc>(own, at.head, 0, pair) = theta;
+    }
+  }
+};
+
+struct PrepareTokens {
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
+    const Inputs& in = w.in;
+    for (int64_t step = at.begin; step < at.end; ++step) {
+      const Coord coord = at.At(step);
+      const bool kept = w.mask.Keeps(at.batch, step);
+      for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
+        const Rotation<Acc> rotation = kept ? w.RotationAt(at, step, pair, false) : Rotation<Acc>{};
+        for (int rank = 0; rank < w.ranks; ++rank) {
+          Pair<Acc> q{}, k{};
+          if (kept) q = Rotated(w, in.q, in.q_bias, coord, rank, pair, rotation);
+          if (kept) k = Rotated(w, in.k, in.k_bias, coord, rank, pair, rotation);
+          StorePair(w, w.Keys(w.q, coord, rank), pair, q);
+          StorePair(w, w.Keys(w.k, coord, rank), pair, k);
+        }
+      }
+      for (int rank = 0; rank < w.ranks; ++rank) {
+        Acc* v = w.Values(w.v, coord, rank);
+        for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
+          v[i] =
+              kept ? in.v.Load<Acc>(coord, i) * w.template ValueWeight<Acc>(at.head, rank, i) : 0;
+        }
+      }
+      if (team.lane != 0) continue;
+      const int64_t index = w.Index(coord);
+      w.decay[index] = Decay<Acc>::Of(kept ? w.template AdtAt<Acc>(coord) : 0);
+      w.decay_value[index] = w.decay[index].Value();
+      w.factor[index] =
+          kept ? w.template TrapezoidAt<Acc>(coord).Gamma() + w.WeightForEarlier(at, step + 1) : 0;
+    }
+  }
+};
+
+// Finds y, or in the backward pass dz and do, and the parts of the gradients of the weights
+// between o and y.
+struct GateTokens {
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
+    const int64_t own = w.pool[at.sequence];
+    const Acc blank = own == PoolIndices::kBad ? Acc(NAN) : Acc(w.spans.NanIfInvalid());
+    const TokenView& result = w.backward ? w.grads.z : w.y;
+    for (int64_t step = at.begin; step < at.end; ++step) {
+      const Coord coord = at.At(step);
+      const bool kept = own >= 0 && w.mask.Keeps(at.batch, step);
+      // Each rank's share of the result. The backward pass has no other use for `v_grad` yet.
+      Acc* const shares = w.backward ? w.v_grad : w.out;
+      for (int rank = 0; rank < w.ranks; ++rank) {
+        Acc* out = w.Values(w.out, coord, rank);
+        if (!kept) {
+          for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) out[i] = 0;
+          continue;
+        }
+        AddOwnToken(w, coord, rank, out, team);
+        Gating(w, at, coord, rank, out, w.Values(shares, coord, rank), team);
+      }
+      for (int64_t i = team.lane; result && i < w.value_dim; i += Team::kSize) {
+        Acc sum = blank;
+        for (int rank = 0; kept && rank < w.ranks; ++rank) sum += w.Values(shares, coord, rank)[i];
+        result.Store(coord, i, sum);
+      }
+    }
+  }
+
+ private:
+  // Turns W q into o.
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void AddOwnToken(const General<Acc>& w, const Coord& coord, int rank,
+                                              Acc* out, const Team& team) {
+    const Acc gamma = w.template TrapezoidAt<Acc>(coord).Gamma();
+    const Acc decay = w.decay_value[w.Index(coord)], *own = w.Values(w.v, coord, rank);
+    for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize)
+      out[i] = decay * out[i] + w.in.d.template Load<Acc>(coord, i) * own[i];
+    for (int other = 0; other < w.ranks; ++other) {
+      const Acc score = Dot(w.Keys(w.q, coord, rank), w.Keys(w.k, coord, other), w.key_dim, team);
+      const Acc* v = w.Values(w.v, coord, other);
+      for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) out[i] += gamma * score * v[i];
+    }
+  }
+
+  // Takes one rank through the norm and the gate. In the backward pass it turns o into do.
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void Gating(const General<Acc>& w, const SpanTask& at,
+                                         const Coord& coord, int rank, Acc* out, Acc* share,
+                                         const Team& team) {
+    const Inputs& in = w.in;
+    const bool is_mimo = w.form == Form::kMimo;
+    const auto weight = [&](const TokenView& view, int64_t i) {
+      return view ? view.Load<Acc>(coord, i) : 1;
+    };
+    const TokenView mimo_z = in.mimo_z.Rank(rank), mimo_out = in.mimo_out.Rank(rank);
+    Acc scale = 1, along = 0;
+    if (in.norm_weight) {
+      scale = 1 / sqrt(Dot(out, out, w.value_dim, team) / w.value_dim + Acc(w.norm_eps));
+      for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) out[i] *= scale;
+    }
+    // What multiplies out[i] on its way to y.
+    const auto opening = [&](int64_t i) {
+      const Acc gate = in.z ? Gate<Acc>(in.z.Load<Acc>(coord, i) * weight(mimo_z, i)).value : 1;
+      return is_mimo ? weight(in.norm_weight, i) * gate * weight(mimo_out, i) : gate;
+    };
+    if (!w.backward) {
+      for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) share[i] = out[i] * opening(i);
+      return;
+    }
+
+    const auto part = [&](Parameter parameter) { return w.PartOf(parameter, at.slot, 0, at.head); };
+    for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
+      const Acc z = in.z.Load<Acc>(coord, i), both = w.y.template Load<Acc>(coord, i) * out[i];
+      const Acc by_norm = weight(in.norm_weight, i), by_out = weight(mimo_out, i);
+      const Gate<Acc> gate(z * weight(mimo_z, i));
+      const Acc gate_grad = in.z ? both * by_norm * by_out * gate.slope : 0;
+      share[i] = gate_grad * weight(mimo_z, i);
+      if (!is_mimo) continue;
+      const Acc gated = in.z ? both * gate.value : both;
+      part(kMimoZ)[rank * w.value_dim + i] += gate_grad * z;
+      part(kMimoOut)[rank * w.value_dim + i] += gated * by_norm;
+      part(kNormWeight)[i] += gated * by_out;
+      along += gated * by_norm * by_out;
+    }
+    if (in.norm_weight) along = team.Sum(along) / w.value_dim;
+    for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
+      const Acc grad = w.y.template Load<Acc>(coord, i) * opening(i);
+      out[i] = in.norm_weight ? scale * (grad - along * out[i]) : grad;
+    }
+  }
+};
+
+}  // namespace seqfuse::ssd

@@ -1,0 +1,67 @@
+"""The public forms of Mamba-2's scan and step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from . import _ops
+from ._ops import Tensor, host, wrapper
+
+
+def _cast(*inputs: Any) -> list[Any]:
+    """Autocast lowers x, B, C and z."""
+    x, dt, A, B, C, D, z, dt_bias = inputs
+    x, B, C, z = [host.autocast(tensor) for tensor in (x, B, C, z)]
+    return [x, dt, A, B, C, D, z, dt_bias]
+
+
+@wrapper
+def fused_mamba2_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int | None = None,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    *,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    save: bool | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    tensors = [*_cast(x, dt, A, B, C, D, z, dt_bias), host.upcast(initial_states)]
+    if save is None:
+        save = host.expects_backward(tensors) and host.is_half(tensors[0])
+    arguments: list[Any] = [mask, cu_seqlens, dt_limit, dt_softplus, return_final_states, save]
+    y, state = _ops.fused_mamba2_scan(*tensors, *arguments)
+    return y if state is None else (y, state)
+
+
+@wrapper
+def fused_mamba2_step(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    *,
+    state: Tensor,
+    state_indices: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = (0.0, math.inf),
+) -> tuple[Tensor, Tensor]:
+    tensors = _cast(x, dt, A, B, C, D, z, dt_bias)
+    if state_indices is None:
+        return _ops.fused_mamba2_step(*[*tensors, host.upcast(state), dt_limit, dt_softplus])
+    return _ops.fused_mamba2_pool_step(*[*tensors, state, state_indices, dt_limit, dt_softplus])
