@@ -5,7 +5,8 @@
 
 namespace seqfuse::gpu {
 
-// Starts to copy a multiple of 16 bytes from global memory to this block. `mbarrier` must expect them.
+// Starts to copy a multiple of 16 bytes from global memory to this block. `mbarrier` must expect
+// them.
 __device__ __forceinline__ void CpAsyncBulk(uint32_t to, const void* from, int bytes,
                                             Mbarrier mbarrier) {
   asm volatile(
