@@ -161,7 +161,7 @@ void RunKernel(const Registration& registration, paddle::CustomOpKernelContext& 
     if (output) {
       paddle::AssignTensorImpl(context.outputs[slot.index], result);
     } else if (registration.order == 0) {
-      result->set_impl(nullptr);  // which Python sees as a tensor with no axes
+      SetAbsent(*result);
     }
   }
 }

@@ -168,8 +168,8 @@ class EagerCall {
     }
     return Results([&](size_t i) {
       PyObject* output = PyList_GetItem(outputs.get(), i);
-      return IsNone(output) || CastPyArg2Tensor(output, i).defined() ? NewReference(output)
-                                                                     : None();
+      return IsNone(output) || IsPresent(CastPyArg2Tensor(output, i)) ? NewReference(output)
+                                                                      : None();
     });
   }
 

@@ -2,12 +2,13 @@
 #include "hosts/paddle/tensors.h"
 
 #ifdef SEQFUSE_PADDLE_2
+#define PADDLE_WITH_CUSTOM_KERNEL  // or dense_tensor.h includes a file that is not installed
 #include "paddle/phi/api/include/api.h"
 #else
 #include "paddle/phi/api/include/context_pool.h"
-#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
 #endif
+#include "paddle/phi/core/dense_tensor.h"
 
 namespace seqfuse::paddle_host {
 
@@ -22,6 +23,14 @@ void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::Da
   auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
   dense.Resize(phi::DDim(dims, rank));
   return paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(&dense, dtype);
+#endif
+}
+
+void SetAbsent(paddle::Tensor& output) {
+#ifdef SEQFUSE_PADDLE_2  // which crashes if it saves a null tensor under `saved_tensors_hooks`
+  static_cast<phi::DenseTensor&>(*output.impl()).Resize(phi::make_ddim(std::vector<int64_t>{}));
+#else
+  output.set_impl(nullptr);
 #endif
 }
 

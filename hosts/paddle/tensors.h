@@ -86,6 +86,9 @@ inline void Read(const paddle::Tensor& from, Tensor& to) {
 void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::DataType dtype,
                const paddle::Place& place);
 
+// Makes an output that has no memory one that Python sees as a tensor with no axes.
+void SetAbsent(paddle::Tensor& output);
+
 class PaddleContext : public Context {
  public:
   // `primary` is the input whose device the op runs on.

@@ -13,11 +13,23 @@ from .. import _core, _fallback
 from .._runtime.spec import Spec
 from . import gpu_check, registry
 
-run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
 _OUR_ERROR = re.compile(r"\[SeqFuse (\w+)\] (.*)")
 _ERROR_TYPES = {kind.__name__: kind for kind in (ValueError, TypeError, RuntimeError)}
 
 ROCM = paddle.is_compiled_with_rocm()
+
+
+def _paddle_2_runner() -> Callable[..., Any]:
+    """Paddle 2 crashes if it saves None under `saved_tensors_hooks`, as `recompute` may use.
+
+    So an absent input is a tensor with no axes and no memory.
+    """
+    kinds = core.VarDesc.VarType
+    absent = core.eager.Tensor(kinds.FP32, [], "absent", kinds.LOD_TENSOR, False)
+    return lambda *given: core.eager._run_custom_op(*[absent if x is None else x for x in given])
+
+
+run_custom_op = getattr(paddle._C_ops, "_run_custom_op", None) or _paddle_2_runner()
 
 
 def absent_among(inputs: Sequence[Any]) -> int:

@@ -158,6 +158,23 @@ def test_a_bad_attribute_is_refused_after_a_good_call(options, error, message, r
         F.fused_rope(q, style="half", **options)
 
 
+def test_absent_inputs_and_outputs_under_saved_tensors_hooks():
+    def gradient():
+        x = paddle.to_tensor(Q, stop_gradient=False)
+        y = F.generalized_delta_rule(*[x / 4] * 6, output_final_state=False)
+        F.fused_rope(y, style="half")[0].square().sum().backward()
+        return x.grad.numpy()
+
+    def pack(x):
+        packed.append(x.shape)
+        return x.numpy()
+
+    expected, packed = gradient(), []
+    with paddle.autograd.saved_tensors_hooks(pack, paddle.to_tensor):
+        np.testing.assert_array_equal(gradient(), expected)
+    assert packed
+
+
 def test_a_kept_graph_runs_backward_twice():
     paddle.set_device("cpu")
     q = paddle.to_tensor(Q, stop_gradient=False)

@@ -131,12 +131,15 @@ class OpTest:
 
         cls.test_case, cls.test_reference_gradients = test_case, test_reference_gradients
 
+    def has_empty_tensor(self, case):
+        return not all(array.size for array in case.inputs.values())
+
     @pytest.mark.runners(modes=["eager", "fallback"])
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_random_cases(self, eager, dtype):
         for seed in range(0, self.random_count, eager.random_stride):
             case = self.random_case(np.random.default_rng([seed, list(DTYPES).index(dtype)]))
-            if eager.has_empty_tensors or all(array.size for array in case.inputs.values()):
+            if eager.has_empty_tensors or not self.has_empty_tensor(case):
                 shapes = {name: array.shape for name, array in case.inputs.items()}
                 self.check(eager, dtype, case, f"seed {seed}, {shapes}, {case.attrs}: ")
 

@@ -30,6 +30,10 @@ class TestCausalConv1d(OpTest):
         "packed": make_case((1, 11, 8), cu_seqlens=[0, 2, 2, 11]),
     }
 
+    def has_empty_tensor(self, case):
+        """A filter of width 1 has an empty state."""
+        return super().has_empty_tensor(case) or case.inputs["weight"].shape[1] == 1
+
 
 TEST = TestCausalConv1d()
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
