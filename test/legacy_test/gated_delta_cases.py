@@ -1,7 +1,7 @@
 """Inputs for the gated delta rule, shaped like those of a real Gated DeltaNet or KDA."""
 
 import numpy as np
-from op_test import Case, random_bounds, scattered
+from op_test import Case, random_bounds, random_mask, scattered
 
 TOKENS = ("q", "k", "v", "g", "beta")
 # Everything that the kernels can fuse.
@@ -99,10 +99,7 @@ def random_case(random):
     packed = random.random() < 0.3
     batch_size = 1 if packed else int(random.choice([0, 1, 2, 2, 3]))
     seq_len = int(random.choice([0, 1, 2, 15, 16, 17, 37, 64, 65, 90]))
-    mask = None
-    if random.random() < 0.3:
-        mask = random.random((batch_size, seq_len)) < 0.7
-        mask = mask.astype(random.choice(["bool", "int64", "float64"]))
+    mask = random_mask(random, batch_size, seq_len)
     case = make_case(
         (batch_size, seq_len, *_random_heads(random)),
         with_state=random.random() < 0.6,

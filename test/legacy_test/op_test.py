@@ -82,6 +82,14 @@ def random_bounds(random, seq_len):
     return np.array([0, *inner, seq_len], random.choice(["int32", "int64"]))
 
 
+def random_mask(random, batch_size, seq_len):
+    """A mask of bools or numbers, or more often None."""
+    if random.random() >= 0.3:
+        return None
+    mask = random.random((batch_size, seq_len)) < 0.7
+    return mask.astype(random.choice(["bool", "int64", "float64"]))
+
+
 def assert_close(actual, expected, tolerance, name="result"):
     """Bounds the relative L2 error of the whole array, and of each row along the last axis."""
     assert actual.shape == expected.shape, f"{name} has the wrong shape"

@@ -1,30 +1,22 @@
 """fused_mamba3_scan. On the GPU, half inputs take the chunked kernels."""
 
-from dataclasses import replace
-
 import mamba3_cases
 import numpy as np
 import pytest
-from mamba3_cases import cut, make_case
-from op_test import DTYPES, GPU_DTYPES, TOLERANCES, Case, OpTest, assert_close, widened
+from mamba3_cases import Mamba3Ops, cut, make_case
+from mamba_test import ScanTest, each_dtype, each_half, in_torch, zeros
+from op_test import DTYPES, TOLERANCES, Case, assert_close, widened
 from reference import mamba3
 from reference.mamba3 import STATE
 from runners import kernels_only
 
 OP = "fused_mamba3_scan"
-each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
-each_half = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-in_torch = pytest.mark.runners(hosts=["torch"])
 
 
-class TestFusedMamba3Scan(OpTest):
+class TestFusedMamba3Scan(Mamba3Ops, ScanTest):
     op = OP
     reference = staticmethod(mamba3.fused_mamba3_scan)
     random_case = staticmethod(mamba3_cases.random_case)
-    random_count = 40
-    gpu_dtypes = GPU_DTYPES
-    autocasts = tuple("qkvz")
-    states = mamba3_cases.WIDE
     cases = {
         "bare": make_case((2, 70, 2, 64, 128), without="dz"),
         "packed": make_case(
@@ -32,18 +24,9 @@ class TestFusedMamba3Scan(OpTest):
         ),
     }
 
-    def call(self, F, **arguments):
-        return mamba3_cases.call(F, OP, **arguments)
-
 
 TEST = TestFusedMamba3Scan()
-
-
-def run(runner, case, dtype, seeds=()):
-    """The outputs, and with `seeds` the gradients too."""
-    inputs = TEST.rounded(case, dtype)
-    wrt = [name for name in inputs if name != "cu_seqlens" and len(seeds)]
-    return runner.run(lambda **x: TEST.call(runner.F, **x, **case.attrs), inputs, wrt, seeds)
+run = TEST.run
 
 
 @in_torch
@@ -73,15 +56,6 @@ def test_every_decay_is_right(eager, adts, dtype):
     case.inputs["adt"] = random.choice(np.array(adts, float), (1, 2, 140))
     case.inputs["trap"][..., 1::3] = random.choice([-100, 100], (1, 2, 47))
     TEST.check(eager, dtype, case)
-
-
-@each_dtype
-@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize(
-    "shape", [(1, 4099, 2, 64, 128), (2, 20, 1, 530, 600), (1, 70, 2, 256, 32)]
-)
-def test_long_sequences_and_large_heads(eager, shape, dtype):
-    TEST.check(eager, dtype, make_case(shape, True, output_final_state=True))
 
 
 @in_torch
@@ -144,46 +118,6 @@ def test_a_step_goes_on_from_a_scan(eager, dtype):
     np.testing.assert_array_equal(y.astype(float), np.full((1, 1, 1, 16), 3.5))
 
 
-@each_dtype
-def test_a_packed_batch_equals_its_sequences_alone(eager, dtype):
-    bounds = [0, 17, 17, 145, 212]
-    case = make_case((1, 212, 2, 64, 64), True, cu_seqlens=bounds, output_final_state=True)
-    rounded = TEST.rounded(case, dtype)
-    seeds = [rounded[name] for name in ("v", *STATE)]
-    (y, *state), grads = run(eager, case, dtype, seeds)
-    for row in (0, 2, 3):
-        steps, rows = np.s_[bounds[row] : bounds[row + 1]], np.s_[row : row + 1]
-
-        def part(tensors, steps=steps, rows=rows):
-            own = cut({name: x for name, x in tensors.items() if name != "cu_seqlens"}, steps)
-            return {name: x[rows] if name in STATE else x for name, x in own.items()}
-
-        own_seeds = [seeds[0][:, steps], *(seed[rows] for seed in seeds[1:])]
-        outputs, own_grads = run(eager, replace(case, inputs=part(case.inputs)), dtype, own_seeds)
-        for whole, alone in zip([y[:, steps], *(x[rows] for x in state)], outputs, strict=True):
-            np.testing.assert_array_equal(whole, alone)
-        for name, grad in part(grads).items():
-            if name not in ("q_bias", "k_bias", "d"):
-                np.testing.assert_array_equal(grad, own_grads[name])
-
-
-@each_dtype
-@pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, -(2**40), 3]])
-def test_bad_bounds_raise_or_give_nan(eager, bounds, dtype, monkeypatch):
-    case = make_case((1, 3, 1, 64, 64), True, cu_seqlens=bounds, output_final_state=True)
-    if eager.device == "gpu":
-        outputs, grads = run(eager, case, dtype, [case.inputs["v"].astype(DTYPES[dtype])])
-        del grads["d"]  # which no bound affects
-        assert all(np.isnan(x).all() for x in (*outputs, *grads.values()))
-        monkeypatch.setenv("SEQFUSE_CHECK", "1")
-    with pytest.raises(ValueError, match=f"{OP}: cu_seqlens must"):
-        run(eager, case, dtype)
-
-
-def zeros(*shape, dtype="float32"):
-    return np.zeros(shape, dtype)
-
-
 @pytest.mark.runners(modes=["eager", "static"])
 @pytest.mark.parametrize(
     ("change", "error", "message"),
@@ -203,11 +137,3 @@ def zeros(*shape, dtype="float32"):
 def test_bad_arguments(runner, change, error, message):
     with pytest.raises(error, match=f"{OP}: {message}"):
         runner.call(OP, **{**TEST.rounded(make_case((2, 3, 4, 6, 8)), "float32"), **change})
-
-
-@pytest.mark.runners(devices=["gpu"])
-def test_the_gpu_has_no_float64(eager):
-    with pytest.raises(
-        eager.kernel_error(TypeError), match="v must be float32, float16 or bfloat16 on the GPU"
-    ):
-        run(eager, make_case((1, 2, 1, 4, 4)), "float64")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .sequences import spans_of
+from .sequences import tokens_of, zeroed
 
 
 def _sigmoid(x):
@@ -65,8 +65,7 @@ def gated_delta_rule(
     def turned(state):
         return state.swapaxes(2, 3) if state_v_first else state
 
-    kept = np.ones(q.shape[:2], bool) if mask is None else mask != 0
-    q, k, v, g, beta = (np.where(kept.T, x.T, 0).T for x in (q, k, v, g, beta))
+    q, k, v, g, beta = (zeroed(x, mask) for x in (q, k, v, g, beta))
     (*key_shape, key_dim), heads = q.shape, v.shape[2]
     group, per_channel = heads // key_shape[2], g.ndim == 4
     scale = key_dim**-0.5 if scale is None else scale
@@ -81,9 +80,8 @@ def gated_delta_rule(
         beta_slope = beta * _sigmoid(-logit)
     beta = beta[..., None]
 
-    spans = spans_of(q.shape, cu_seqlens)
-    tokens = [[(row, t) for t in steps if kept[row, t]] for row, steps in spans]
-    y, final = np.zeros(v.shape), np.zeros((len(spans), heads, key_dim, v.shape[3]))
+    tokens = tokens_of(q.shape, cu_seqlens, mask)
+    y, final = np.zeros(v.shape), np.zeros((len(tokens), heads, key_dim, v.shape[3]))
     if initial_state is not None:
         final += turned(initial_state)
     decayed, errors = {}, {}
