@@ -13,7 +13,7 @@ class RuleDims {
   template <typename Args>
   RuleDims(const Args& args, bool is_step)
       : r_(args.r), head_first_(args.head_first), is_step_(is_step) {
-    rwkv7::DecayOf(args.decay);
+    rwkv7::DecayFormOf(args.decay);
     ExpectFinite("scale", args.scale);
     if (is_step) seq_len = {"1", 1};
     ExpectFloating(args.r);

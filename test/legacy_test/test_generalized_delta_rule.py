@@ -94,6 +94,14 @@ def test_long_sequences_and_large_heads(eager, shape, dtype):
     TEST.check(eager, dtype, case)
 
 
+@pytest.mark.runners(hosts=["torch"], modes=["eager"])
+@pytest.mark.parametrize("form", ["double_exp", "log"])
+def test_a_decay_near_1_is_not_rounded(eager, form):
+    case = make_case((1, 8192, 1, 8, 8), 1, d=np.exp(-1e-5), decay=form)
+    case.inputs["b"] *= 1e-4  # so that the state lasts
+    TEST.check(eager, "float32", case)
+
+
 @pytest.mark.runners(modes=["eager"], devices=["gpu"])
 def test_a_forced_kernel_that_does_not_fit_raises(eager, monkeypatch):
     monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")

@@ -17,6 +17,13 @@ struct alignas(2 * sizeof(Acc)) Decay {
     return log > Acc(-0.5) ? Decay{1, std::expm1(log)} : Decay{0, std::exp(log)};
   }
 
+  // The same without a call, where d is known to the last bit. Near 1 it takes a series.
+  SEQFUSE_HOST_DEVICE static Decay Of(Acc log, Acc d) {
+    if (sizeof(Acc) > 4 || !(std::fabs(log) < Acc(0.125))) return {0, d};
+    const Acc tail = Acc(1 / 6.) + log * (Acc(1 / 24.) + log * Acc(1 / 120.));
+    return {1, log + log * log * (Acc(0.5) + log * tail)};
+  }
+
   SEQFUSE_HOST_DEVICE Acc Value() const { return whole + rest; }
 
   // d x + y. The small terms meet first.

@@ -36,8 +36,17 @@ struct RowPart {
     With(vector, [&](float& value, float x) { value += factor * x; });
   }
 
-  __device__ void Multiply(const float* vector) {
-    With(vector, [&](float& value, float x) { value *= x; });
+  // By the sum of two vectors, which stay apart as decay.h explains.
+  __device__ void Multiply(const float* wholes, const float* rests) {
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 4) {
+      const float4 whole = *reinterpret_cast<const float4*>(wholes + Column(i));
+      const float4 rest = *reinterpret_cast<const float4*>(rests + Column(i));
+      values[i] = fmaf(rest.x, values[i], whole.x * values[i]);
+      values[i + 1] = fmaf(rest.y, values[i + 1], whole.y * values[i + 1]);
+      values[i + 2] = fmaf(rest.z, values[i + 2], whole.z * values[i + 2]);
+      values[i + 3] = fmaf(rest.w, values[i + 3], whole.w * values[i + 3]);
+    }
   }
 };
 

@@ -10,7 +10,7 @@ Problem DescribeInputs(const Args& args, const Tensor& y, const Tensor& initial,
   const bool has_steps = args.r.rank == 4, head_first = has_steps && args.head_first;
   Problem problem{};
   problem.dtype = args.r.dtype;
-  problem.decay = DecayOf(args.decay);
+  problem.decay = DecayFormOf(args.decay);
   problem.scale = args.scale;
   problem.batch_size = args.r.dim(0);
   problem.seq_len = has_steps ? args.r.dim(head_first ? 2 : 1) : 1;
@@ -44,10 +44,10 @@ void AddGrads(const Args& args, const Outs& outs, const Tensor& initial_grad, Pr
 
 }  // namespace
 
-Decay DecayOf(const std::string& name) {
-  if (name == "double_exp") return Decay::kDoubleExp;
-  if (name == "log") return Decay::kLog;
-  if (name == "logit") return Decay::kLogit;
+DecayForm DecayFormOf(const std::string& name) {
+  if (name == "double_exp") return DecayForm::kDoubleExp;
+  if (name == "log") return DecayForm::kLog;
+  if (name == "logit") return DecayForm::kLogit;
   throw ValueError("decay must be 'double_exp', 'log' or 'logit', but is '", name, "'");
 }
 

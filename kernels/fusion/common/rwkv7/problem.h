@@ -16,6 +16,7 @@
 #include "generated/ops.h"
 #include "kernels/funcs/core/activations.h"
 #include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/sequence/mask.h"
 #include "kernels/funcs/sequence/packed_sequences.h"
 #include "kernels/funcs/sequence/pool_indices.h"
@@ -25,27 +26,30 @@ namespace seqfuse::rwkv7 {
 
 inline constexpr int kChunk = 16;  // tokens between checkpoints
 
-enum class Decay { kDoubleExp, kLog, kLogit };
+enum class DecayForm { kDoubleExp, kLog, kLogit };
 
-Decay DecayOf(const std::string& name);
+DecayForm DecayFormOf(const std::string& name);
 
 inline constexpr double kLogitReach = 0.6065306597126334;  // exp(-0.5)
 
-// d, and its derivative by w.
+// d, its logarithm, and its derivative by w.
 template <typename Acc>
 struct DecayAt {
-  Acc value, slope;
+  Acc value, log, slope;
 
-  SEQFUSE_HOST_DEVICE DecayAt(Decay decay, Acc w) {
-    Acc log = w, log_slope = 1;
-    if (decay == Decay::kDoubleExp) log = log_slope = -Exp(w);
-    if (decay == Decay::kLogit) {
+  SEQFUSE_HOST_DEVICE DecayAt(DecayForm form, Acc w) : log(w) {
+    Acc log_slope = 1;
+    if (form == DecayForm::kDoubleExp) log = log_slope = -Exp(w);
+    if (form == DecayForm::kLogit) {
       log = Acc(-kLogitReach) * Sigmoid(w);
       log_slope = log * Sigmoid(-w);
     }
     value = Exp(log);
     slope = value == 0 ? 0 : value * log_slope;
   }
+
+  // For a state that passes through more than a chunk of tokens.
+  SEQFUSE_HOST_DEVICE Decay<Acc> Parts() const { return Decay<Acc>::Of(log, value); }
 };
 
 // The size that the chunked kernels pad the keys to, or 0 if they cannot take them.
@@ -71,7 +75,7 @@ inline constexpr int kKeyInputs = kV;
 
 struct Problem {
   DType dtype;
-  Decay decay;
+  DecayForm decay;
   double scale;
   bool backward = false;
   int64_t batch_size, seq_len, heads, key_dim, value_dim;

@@ -78,8 +78,8 @@ class Head {
   }
 
  private:
-  // After the inputs, with d in w's place.
-  enum { kSlope = kInputs, kY, kGrads, kVectors = kGrads + kInputs };
+  // After the inputs. d has its rest in w's place.
+  enum { kWhole = kInputs, kSlope, kY, kGrads, kVectors = kGrads + kInputs };
 
   Acc* Vector(int index) const { return vectors_ + index * pitch_; }
   Coord CoordOf(int64_t step) const { return {span_.batch, step, head_}; }
@@ -104,7 +104,9 @@ class Head {
     }
     for (int64_t i = 0; i < p_.key_dim; ++i) {
       const DecayAt<Acc> decay(p_.decay, Vector(kW)[i]);
-      Vector(kW)[i] = decay.value;
+      const Decay<Acc> parts = decay.Parts();
+      Vector(kWhole)[i] = parts.whole;
+      Vector(kW)[i] = parts.rest;
       Vector(kSlope)[i] = decay.slope;
     }
     return true;
@@ -118,18 +120,18 @@ class Head {
   }
 
   SEQFUSE_VECTORISED void StepForward(const Acc* from, Acc* to) const {
-    const Acc *d = Vector(kW), *k = Vector(kK), *b = Vector(kB);
+    const Acc *whole = Vector(kWhole), *rest = Vector(kW), *k = Vector(kK), *b = Vector(kB);
     const int64_t width = p_.key_dim;
     for (int64_t row = 0; row < p_.value_dim; ++row, from += width, to += width) {
       const Acc u = Dot(from, Vector(kA)), v = Vector(kV)[row];
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) to[i] = from[i] * d[i] + u * b[i] + v * k[i];
+      for (int64_t i = 0; i < width; ++i) to[i] = Decay<Acc>{whole[i], rest[i]}.MultiplyAdd(from[i], u * b[i] + v * k[i]);
       if (!p_.backward) Vector(kY)[row] = Acc(p_.scale) * Dot(to, Vector(kR));
     }
   }
 
   SEQFUSE_VECTORISED void StepBackward(const Acc* before, const Acc* after, Acc* grad) const {
-    const Acc *r = Vector(kR), *d = Vector(kW), *a = Vector(kA);
+    const Acc *r = Vector(kR), *whole = Vector(kWhole), *rest = Vector(kW), *a = Vector(kA);
     Acc *dr = Vector(kGrads + kR), *dw = Vector(kGrads + kW), *dk = Vector(kGrads + kK);
     Acc *da = Vector(kGrads + kA), *db = Vector(kGrads + kB);
     const int64_t width = p_.key_dim;
@@ -148,7 +150,7 @@ class Head {
         db[i] += grad[i] * u;
         da[i] += before[i] * du;
         dw[i] += grad[i] * before[i];
-        grad[i] = grad[i] * d[i] + du * a[i];
+        grad[i] = Decay<Acc>{whole[i], rest[i]}.MultiplyAdd(grad[i], du * a[i]);
       }
       before += width;
       after += width;

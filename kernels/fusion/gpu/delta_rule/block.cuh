@@ -99,7 +99,7 @@ class Block : public AffineWorkTile<Shape<kKeys>> {
       const auto load_w = [&](int tile) {
         if (kept && copies[tile].Exists(part)) return load(tile);
         constexpr uint32_t kMinusInfinities = std::is_same_v<T, BFloat16> ? 0xff80ff80 : 0xfc00fc00;
-        const uint32_t word = p.decay == Decay::kLog ? 0
+        const uint32_t word = p.decay == DecayForm::kLog ? 0
                               : HasWideW()           ? 0xff800000
                                                      : kMinusInfinities;
         *Own(tiles, tile, part) = {word, word, word, word};

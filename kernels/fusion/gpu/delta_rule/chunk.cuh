@@ -82,9 +82,9 @@ __device__ __forceinline__ bool FindFactors(const Block<T, kKeys>& block, Tiles<
               return tiles.WideW(Accumulator::Column(i), 16 * tile_index + Accumulator::Row(i));
             });
   bool out_of_range = false;
-  if (block.p.decay == Decay::kDoubleExp) {
+  if (block.p.decay == DecayForm::kDoubleExp) {
     logs = factors.slopes = Accumulator::From([&](int i) { return -Exp2(kBits * logs[i]); });
-  } else if (block.p.decay == Decay::kLogit) {
+  } else if (block.p.decay == DecayForm::kLogit) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float sigmoid = Reciprocal(1 + Exp2(-kBits * logs[i]));

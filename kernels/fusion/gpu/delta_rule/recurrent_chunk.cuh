@@ -20,7 +20,7 @@ struct RecurrentChunk {
 
   Tiles<kKeys> tiles;
   Floats* scratch;  // d, and u; they take the scaled tiles' place
-  Decay decay;
+  DecayForm decay;
   bool wide_w;
   float scale;
 

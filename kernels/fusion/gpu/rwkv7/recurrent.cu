@@ -13,6 +13,9 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// A token's vectors in shared memory: the inputs, with d's rest in w's place, and then its whole.
+constexpr int kWhole = kKeyInputs, kVectors = kKeyInputs + 1;
+
 struct Params {
   Problem problem;
   Spans spans;
@@ -27,9 +30,11 @@ struct Params {
 
 // A masked token is one that changes nothing.
 __device__ float KeyInput(const Problem& p, int input, const Coord& coord, int channel, bool live) {
-  if (!live) return input == kW;
-  const float value = p.inputs[input].Load<float>(coord, channel);
-  return input == kW ? DecayAt<float>(p.decay, value).value : value;
+  return live ? p.inputs[input].Load<float>(coord, channel) : 0;
+}
+
+__device__ DecayAt<float> DecayOf(const Problem& p, float w, bool live) {
+  return {live ? p.decay : DecayForm::kLog, w};
 }
 
 // The grid is [sequences * heads * blocks of rows].
@@ -57,9 +62,9 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
     value = nan_if_invalid + (sequence >= 0 ? source.Load<float>(sequence, head, row, column) : 0);
   });
 
-  // [stage][kKeyInputs][pitch], then [stage][block_rows] of v, or in reverse of dy.
+  // [stage][kVectors][pitch], then [stage][block_rows] of v, or in reverse of dy.
   float* vectors = reinterpret_cast<float*>(DynamicShared());
-  float* scalars = vectors + params.stage * kKeyInputs * pitch;
+  float* scalars = vectors + params.stage * kVectors * pitch;
   const auto is_live = [&](int64_t step) {
     return step < span.end && sequence != PoolIndices::kSkipped && p.mask.Keeps(span.batch, step);
   };
@@ -79,15 +84,16 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
     for (int at = threadIdx.x; at < params.stage * pitch; at += kThreads) {
       const int t = at / pitch, column = at % pitch;
       const bool live = column < p.key_dim && is_live(first + t);
-      float read[kKeyInputs];
+      float read[kVectors];
 #pragma unroll
       for (int input = 0; input < kKeyInputs; ++input) {
         read[input] = KeyInput(p, input, {span.batch, first + t, head}, column, live);
       }
+      const Decay<float> decay = DecayOf(p, read[kW], live).Parts();
+      read[kWhole] = decay.whole;
+      read[kW] = decay.rest;
 #pragma unroll
-      for (int input = 0; input < kKeyInputs; ++input) {
-        vectors[(t * kKeyInputs + input) * pitch + column] = read[input];
-      }
+      for (int i = 0; i < kVectors; ++i) vectors[(t * kVectors + i) * pitch + column] = read[i];
     }
     for (int at = threadIdx.x; at < params.stage * block_rows; at += kThreads) {
       const Coord coord{span.batch, first + at / block_rows, head};
@@ -101,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
         p.backward || span.end - first > params.stage ? params.stage : span.end - first;
     for (int i = 0; i < count; ++i) {
       const int t = kReverse ? count - 1 - i : i;
-      const auto vector = [&](int input) { return vectors + (t * kKeyInputs + input) * pitch; };
+      const auto vector = [&](int input) { return vectors + (t * kVectors + input) * pitch; };
       const float scalar = scalars[t * block_rows + local_row];
       RowTerms* terms = params.terms + (chunk * kChunk + (offset + t) % kChunk) * p.value_dim + row;
       float result;
@@ -110,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
         state.Add(dy, vector(kR));
         const float du = state.Dot(vector(kB));
         result = state.Dot(vector(kK));
-        state.Multiply(vector(kW));
+        state.Multiply(vector(kWhole), vector(kW));
         state.Add(du, vector(kA));
         if (writes) {
           terms->du = du;
@@ -118,7 +124,7 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
         }
       } else {
         const float u = state.Dot(vector(kA));
-        state.Multiply(vector(kW));
+        state.Multiply(vector(kWhole), vector(kW));
         state.Add(u, vector(kB));
         state.Add(scalar, vector(kK));
         if (p.backward) {
@@ -157,8 +163,9 @@ __global__ void __launch_bounds__(kThreads) FindKeyGrads(const __grid_constant__
   const int own = threadIdx.x / 2;
   for (int i = threadIdx.x % 2; i < kKeyInputs * kChunk; i += 2) {
     const int t = i % kChunk;
-    passing[i][own] =
+    const float value =
         KeyInput(p, i / kChunk, {span.batch, span.begin + t, head}, column, is_live(t));
+    passing[i][own] = i / kChunk == kW ? DecayOf(p, value, is_live(t)).value : value;
   }
   __syncwarp();
   KeyGrads key;
@@ -201,7 +208,7 @@ void LaunchAll(Context& context, const Problem& p, const Spans& spans) {
   }
   const LaunchShape shape{GridOf(spans.count * p.heads * CeilDiv(p.value_dim, block_rows)),
                           dim3(kThreads),
-                          params.stage * (kKeyInputs * pitch + block_rows) * sizeof(float)};
+                          params.stage * (kVectors * pitch + block_rows) * sizeof(float)};
   Launch(context, RunRows<kColumns, false>, shape, params);
   if (!p.backward) return;
   Launch(context, RunRows<kColumns, true>, shape, params);

@@ -50,8 +50,9 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
   w.Widen(inputs[kW]);
 #pragma unroll
   for (int input : {kR, kK, kA, kB}) read[input].Widen(inputs[input]);
+  Decay<float> decays[kWidth];
 #pragma unroll
-  for (float& decay : inputs[kW]) decay = DecayAt<float>(p.decay, decay).value;
+  for (int c = 0; c < kWidth; ++c) decays[c] = DecayAt<float>(p.decay, inputs[kW][c]).Parts();
   const auto dot = [&](const float* state, int input) {
     float sum = 0;
 #pragma unroll
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ P
     const float u = dot(state, kA);
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) {
-      state[c] = state[c] * inputs[kW][c] + u * inputs[kB][c] + values[i] * inputs[kK][c];
+      state[c] = decays[c].MultiplyAdd(state[c], u * inputs[kB][c] + values[i] * inputs[kK][c]);
     }
     const bool wanted = active && sequence >= 0 && first_row + i * kGroups < rows;
     if (wanted) StoreGlobal(to + i * jump, BitCast<uint4>(state));

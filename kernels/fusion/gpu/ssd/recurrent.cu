@@ -98,14 +98,15 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
 
 struct ScanningBackend : Backend {
   void Scan(const LinearScan<float>& scan) {
-    // A stage stays within the 48 KB that any kernel may have.
-    const int lanes = NextPowerOfTwo(
-        std::min<int64_t>(CeilDiv(scan.columns, kColumns), scan.ranks > 8 ? 16 : kWarpSize));
+    // One token's ranks stay within the 48 KB that any kernel may have, and a stage within 24.
+    const int most_lanes = scan.ranks > 8 ? 16 : kWarpSize;
+    const int lanes = NextPowerOfTwo(std::min<int64_t>(CeilDiv(scan.columns, kColumns), most_lanes));
     const int pitch = kColumns * lanes, block_rows = kThreads / lanes;
-    const int stage = std::clamp(2048 / pitch / int(NextPowerOfTwo(scan.ranks)), 1, kMostTokens);
+    const size_t token_bytes = scan.ranks * (2 * pitch + block_rows) * sizeof(float);
+    int stage = kMostTokens;
+    while (stage > 1 && stage * token_bytes > 24 << 10) stage /= 2;
     const int64_t blocks = scan.spans.count * scan.heads * CeilDiv(scan.rows, block_rows);
-    const LaunchShape shape{GridOf(blocks), dim3(kThreads),
-                            stage * scan.ranks * (2 * pitch + block_rows) * sizeof(float)};
+    const LaunchShape shape{GridOf(blocks), dim3(kThreads), stage * token_bytes};
     for (int64_t column = 0; blocks > 0 && column < scan.columns; column += pitch) {
       Launch(context, ScanRows, shape, scan, lanes, stage, column);
     }

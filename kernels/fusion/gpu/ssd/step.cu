@@ -1,12 +1,13 @@
-// One token of Mamba-3's scan, whose time is that of reading and writing the state.
+// One token of Mamba's scans, whose time is that of reading and writing the state.
 //
 // A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
-// holds a row, four columns each. The threads start the loads of their rows into shared memory
-// first, and work out the token's vectors while those are in flight.
+// holds a row, in vectors of four columns. The threads start the loads of their rows into shared
+// memory first, and work out the token's vectors while those are in flight.
 #include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
-#include "kernels/fusion/common/ssd/ends.h"
+#include "kernels/fusion/common/ssd/pairs.h"
 #include "kernels/fusion/gpu/ssd/launch.h"
 
 namespace seqfuse::gpu::ssd {
@@ -14,153 +15,283 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWidth = 4;
-constexpr int kRowsAtOnce = 64;
-constexpr int kMostColumns = kWarpSize * kWidth, kMostRows = 256;
 
-struct alignas(16) StepMemory {
-  float q[kMostColumns], k[kMostColumns], k_prev[kMostColumns];
-  float4 rows[kMostRows];  // the weights of k_prev and k, d v, and the gate
+// The keys are padded to kColumns channels, and the ranks to kRanks.
+template <Form kForm, int kColumns>
+struct StepMemory {
+  static constexpr int kRanks = kForm == Form::kMimo ? 4 : 1;
+  static constexpr int kMostRows = kForm == Form::kMimo ? 128 : 256;
+  static constexpr int kRowsAtOnce = kColumns > 128 ? 32 : 64;
+  static constexpr int kStateBytes = kRowsAtOnce * kColumns * sizeof(float);
+
+  struct alignas(16) Row {
+    float earlier, own;  // the weights of k_prev and k
+    float out;           // d v, and in the multi-input form later all of o
+    float gate;          // all that multiplies o, but for the norm's scale
+  };
+
+  alignas(16) float q[kRanks][kColumns], k[kRanks][kColumns], k_prev[kRanks][kColumns];
+  Row rows[kRanks][kMostRows];
+  float scales[kRanks];  // of the norm
 };
 
-// The first two warps take a pair each, and the others the rows.
-template <typename T>
-__device__ __forceinline__ void PrepareToken(const Problem& p, const Coord& coord, int64_t own,
-                                             float decay, StepMemory& memory) {
-  constexpr int kPairs = kMostColumns / 2;
-  const Inputs& in = p.in;
-  const auto token = [&](const TokenView& view, const Coord& at, int i) {
+// Reads a token, and replaces the parts of the state other than S.
+template <typename T, Form kForm, int kColumns>
+struct Token {
+  using Memory = StepMemory<kForm, kColumns>;
+  static constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
+
+  const Problem& p;
+  const Coord coord;
+  const int64_t own;
+  Memory& memory;
+
+  // The first warps take a pair each, and the others the rows.
+  __device__ __forceinline__ void Prepare(float dt, float decay) const {
+    constexpr int kPairs = kColumns > 128 ? kColumns / 2 : 64;
+    if (threadIdx.x < kPairs) {
+      if (2 * threadIdx.x < p.key_dim) PreparePair(threadIdx.x, dt);
+      return;
+    }
+    for (int row = threadIdx.x - kPairs; row < p.value_dim; row += kThreads - kPairs)
+      PrepareRow(row, dt, decay);
+  }
+
+ private:
+  __device__ T Read(const TokenView& view, const Coord& at, int i) const {
     return view.At<T>(at)[i * view.channel_stride];
-  };
-  const auto old = [&](const StateView& view, int i) {
-    return view.At<float>(own, coord.head, 0, i);
-  };
-  const auto set = [&](const StateView& view, int i, float value) {
-    view.At<float>(own, coord.head, 0, i) = value;
-  };
-  const float dt = *in.dt.At<float>(coord);
-  if (const int pair = threadIdx.x; pair < kPairs) {
-    if (2 * pair >= p.key_dim) return;
+  }
+
+  __device__ float& At(const StateView& view, int i, int rank = 0) const {
+    return view.At<float>(own, coord.head, rank, i);
+  }
+
+  __device__ __forceinline__ void PreparePair(int pair, float dt) const {
+    const Inputs& in = p.in;
     const Coord group = p.InGroup(coord);
-    const bool rotates = pair < p.angles;
+    const int columns[2] = {kIsMimo ? pair : 2 * pair,
+                            kIsMimo ? pair + int(p.key_dim) / 2 : 2 * pair + 1};
+    const bool rotates = !kIsMamba2 && pair < p.angles;
     const float angle = rotates ? in.angles.At<float>(coord)[pair * in.angles.channel_stride] : 0;
-    const float before = rotates ? old(p.initial.theta, pair) : 0;
-    float q[2], k[2], k_prev[2];
+    const float before = rotates ? At(p.initial.theta, pair) : 0;
+    float q[Memory::kRanks][2] = {}, k[Memory::kRanks][2] = {}, k_prev[Memory::kRanks][2] = {};
+    const auto for_channels = [&](const auto& action) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      q[i] = token(in.q, group, 2 * pair + i);
-      k[i] = token(in.k, group, 2 * pair + i);
-      k_prev[i] = old(p.initial.k, 2 * pair + i);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      q[i] += in.q_bias.Load<float>(coord, 2 * pair + i);
-      k[i] += in.k_bias.Load<float>(coord, 2 * pair + i);
-    }
+      for (int i = 0; i < 2 * Memory::kRanks; ++i) {
+        if (!kIsMimo || i / 2 < p.ranks) action(i / 2, i % 2, columns[i % 2]);
+      }
+    };
+    for_channels([&](int rank, int i, int column) {
+      q[rank][i] = Read(in.q.Rank(rank), group, column);
+      k[rank][i] = Read(in.k.Rank(rank), group, column);
+      if (!kIsMamba2) k_prev[rank][i] = At(p.initial.k, column, rank);
+    });
+    for_channels([&](int rank, int i, int column) {
+      if (kIsMamba2) return;
+      q[rank][i] += in.q_bias.Rank(rank).Load<float>(coord, column);
+      k[rank][i] += in.k_bias.Rank(rank).Load<float>(coord, column);
+    });
     if (rotates) {
       const double theta = Wrapped(before + M_PI * tanhf(angle) * dt);
       const Rotation<float> rotation = RotationBy<float>(theta, false);
-      rotation.Apply(q[0], q[1]);
-      rotation.Apply(k[0], k[1]);
-      set(p.last.theta, pair, theta);
-    }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int column = 2 * pair + i;
-      memory.q[column] = q[i];
-      memory.k[column] = k[i];
-      memory.k_prev[column] = k_prev[i];
-      set(p.last.k, column, k[i]);
+      for (int rank = 0; rank < Memory::kRanks; ++rank) {
+        rotation.Apply(q[rank][0], q[rank][1]);
+        rotation.Apply(k[rank][0], k[rank][1]);
+      }
+      At(p.last.theta, pair) = theta;
     }
-    return;
+    for_channels([&](int rank, int i, int column) {
+      memory.q[rank][column] = q[rank][i];
+      memory.k[rank][column] = k[rank][i];
+      if (kIsMamba2) return;
+      memory.k_prev[rank][column] = k_prev[rank][i];
+      At(p.last.k, column, rank) = k[rank][i];
+    });
   }
-  for (int row = threadIdx.x - kPairs; row < p.value_dim; row += kThreads - kPairs) {
-    const T v = token(in.v, coord, row), z = in.z ? token(in.z, coord, row) : v;
-    const float v_prev = old(p.initial.v, row);
-    const Trapezoid<float> trapezoid(in.trap.Load<float>(coord, 0), dt);
-    memory.rows[row] = {decay * trapezoid.ForEarlier() * v_prev, trapezoid.Gamma() * v,
-                        in.d.Load<float>(coord, 0) * v, in.z ? Gate<float>(z).value : 1};
-    set(p.last.v, row, v);
+
+  __device__ __forceinline__ void PrepareRow(int row, float dt, float decay) const {
+    const Inputs& in = p.in;
+    const float v = Read(in.v, coord, row), z = in.z ? float(Read(in.z, coord, row)) : 0;
+    const float v_prev = kIsMamba2 ? 0 : At(p.initial.v, row);
+    const Trapezoid<float> trapezoid =
+        kIsMamba2 ? Trapezoid<float>(dt) : Trapezoid<float>(in.trap.Load<float>(coord, 0), dt);
+    const float d = in.d.Load<float>(coord, row);
+    for (int rank = 0; rank < (kIsMimo ? p.ranks : 1); ++rank) {
+      const auto weight = [&](const TokenView& view) {
+        return kIsMimo && view ? view.Load<float>(coord, row) : 1;
+      };
+      const float by = weight(in.mimo_v.Rank(rank));
+      const float gate = in.z ? Gate<float>(z * weight(in.mimo_z.Rank(rank))).value : 1;
+      memory.rows[rank][row] = {decay * trapezoid.ForEarlier() * v_prev * by,
+                                trapezoid.Gamma() * v * by, d * v * by,
+                                gate * weight(in.mimo_out.Rank(rank)) * weight(in.norm_weight)};
+    }
+    if (!kIsMamba2) At(p.last.v, row) = v;
   }
+};
+
+// Normalises each rank's o, and sums over the ranks. The whole block calls it.
+template <typename T, typename Memory>
+__device__ __forceinline__ void JoinRanks(const Problem& p, Memory& memory, T* y) {
+  static_assert(Memory::kRanks <= kThreads / kWarpSize && Memory::kMostRows <= kThreads);
+  const int rows = p.value_dim;
+  __syncthreads();
+  if (const int rank = threadIdx.x / kWarpSize; rank < p.ranks) {
+    float squares = 0;
+    for (int row = threadIdx.x % kWarpSize; row < rows; row += kWarpSize)
+      squares += memory.rows[rank][row].out * memory.rows[rank][row].out;
+    squares = GroupSum(squares);
+    if (threadIdx.x % kWarpSize == 0)
+      memory.scales[rank] = p.in.norm_weight ? rsqrtf(squares / rows + float(p.norm_eps)) : 1;
+  }
+  __syncthreads();
+  if (threadIdx.x >= rows) return;
+  float sum = 0;
+  for (int rank = 0; rank < p.ranks; ++rank) {
+    const auto& row = memory.rows[rank][threadIdx.x];
+    sum += row.out * memory.scales[rank] * row.gate;
+  }
+  y[threadIdx.x] = T(sum);
 }
 
 // The grid is [heads, batch_size].
-template <typename T, int kLanes>
-__global__ void __launch_bounds__(kThreads, 5) StepKernel(const __grid_constant__ Problem p) {
+template <typename T, Form kForm, int kColumns>
+__global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 2 : 5)
+    StepKernel(const __grid_constant__ Problem p) {
   using Vector = AlignedVector<float, kWidth>;
-  constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
-  __shared__ StepMemory memory;
+  using Memory = StepMemory<kForm, kColumns>;
+  constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
+  constexpr int kLanes = kColumns > 64 ? kWarpSize : 16, kVectors = kColumns / kLanes / kWidth;
+  constexpr int kGroups = kThreads / kLanes, kRows = Memory::kRowsAtOnce / kGroups;
+  constexpr int kRanks = Memory::kRanks;
+  static_assert(sizeof(Memory) + Memory::kStateBytes <= 48 << 10, "any kernel may have that much");
+  __shared__ Memory memory;
   const Coord coord{blockIdx.y, 0, blockIdx.x};
   int64_t own = p.pool[coord.batch];
   const int rows = p.value_dim, columns = p.key_dim, lane = threadIdx.x % kLanes;
+  const int ranks = kIsMimo ? p.ranks : 1;
   T* y = p.y.At<T>(coord);
-  const bool active = lane * kWidth < columns;
-  const int column = active ? lane * kWidth : 0;
-  const float* from = &p.initial.s.At<float>(own, coord.head, 0, column);
-  float* to = &p.last.s.At<float>(own, coord.head, 0, column);
+  const auto column_of = [&](int vector) { return (vector * kLanes + lane) * kWidth; };
+
+  // Phase 1: start to load the first rows, and prepare the token.
+  const float* from = &p.initial.s.At<float>(own, coord.head, 0, 0);
+  float* to = &p.last.s.At<float>(own, coord.head, 0, 0);
   Vector* arrived = reinterpret_cast<Vector*>(DynamicShared()) + threadIdx.x;
   const auto load = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int row = first + i * kGroups;
-      CpAsync(arrived + i * kThreads, from + row * columns, active && row < rows);
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const int row = first + i / kVectors * kGroups, column = column_of(i % kVectors);
+      CpAsync(arrived + i * kThreads, from + row * columns + column, column < columns && row < rows);
     }
   };
   int first = threadIdx.x / kLanes;
   if (own >= 0) load(first);
-  const float decay = __expf(*p.in.adt.At<float>(coord));
+  const float dt = kIsMamba2 ? p.StepSizeAt<float>(coord).value : *p.in.dt.At<float>(coord);
+  const auto decay =
+      Decay<float>::Of(kIsMamba2 ? dt * p.in.a.Load<float>(coord, 0) : *p.in.adt.At<float>(coord));
   own = p.pool.IfUnique(own, coord.batch, gridDim.y);
   if (own < 0) {
     for (int row = threadIdx.x; row < rows; row += kThreads)
       y[row] = T(own == PoolIndices::kBad ? NAN : 0);
     return CpAsyncWaitAll();
   }
-  PrepareToken<T>(p, coord, own, decay, memory);
+  Token<T, kForm, kColumns>{p, coord, own, memory}.Prepare(dt, decay.Value());
   __syncthreads();
 
-  float q[kWidth], k[kWidth], k_prev[kWidth];
-  Vector::Load(memory.q + column).Widen(q);
-  Vector::Load(memory.k + column).Widen(k);
-  Vector::Load(memory.k_prev + column).Widen(k_prev);
-  for (int left = rows; left > 0; left -= kRowsAtOnce, first += kRowsAtOnce) {
+  // Phase 2: update the rows, and multiply them by q. Past the ends the vectors are zeros.
+  float q[kRanks][kVectors][kWidth] = {}, k[kRanks][kVectors][kWidth] = {};
+  float k_prev[kRanks][kVectors][kWidth] = {};
+#pragma unroll
+  for (int i = 0; i < kRanks * kVectors; ++i) {
+    const int rank = i / kVectors, vector = i % kVectors, column = column_of(vector);
+    if (rank >= ranks || column >= columns) continue;
+    Vector::Load(memory.q[rank] + column).Widen(q[rank][vector]);
+    Vector::Load(memory.k[rank] + column).Widen(k[rank][vector]);
+    if (!kIsMamba2) Vector::Load(memory.k_prev[rank] + column).Widen(k_prev[rank][vector]);
+  }
+  for (int left = rows; left > 0; left -= Memory::kRowsAtOnce, first += Memory::kRowsAtOnce) {
     if (left < rows) load(first);
     CpAsyncWaitAll();
-    float result = 0;  // of the lane's row, among the group's
+    float results[kRanks] = {};  // of the lane's row, among the group's
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = first + i * kGroups;
-      const float4 by = memory.rows[min(row, rows - 1)];
-      float state[kWidth], sum = 0;
-      arrived[i * kThreads].Widen(state);
+      float2 by[kRanks] = {};
+      float sums[kRanks] = {};
 #pragma unroll
-      for (int c = 0; c < kWidth; ++c) {
-        state[c] = decay * state[c] + by.x * k_prev[c] + by.y * k[c];
-        sum += state[c] * q[c];
+      for (int rank = 0; rank < kRanks; ++rank) {
+        if (rank < ranks && row < rows)
+          by[rank] = {memory.rows[rank][row].earlier, memory.rows[rank][row].own};
       }
-      if (active && row < rows) StoreGlobal(to + row * columns, BitCast<uint4>(state));
-      sum = GroupSum(active ? sum : 0, kLanes);
-      if (lane == i) result = (sum + by.z) * by.w;
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        float state[kWidth];
+        arrived[(i * kVectors + vector) * kThreads].Widen(state);
+#pragma unroll
+        for (int c = 0; c < kWidth; ++c) {
+          float added = 0;
+#pragma unroll
+          for (int rank = 0; rank < kRanks; ++rank) {
+            added = rank ? fmaf(by[rank].y, k[rank][vector][c], added) : by[0].y * k[0][vector][c];
+            if (!kIsMamba2) added = fmaf(by[rank].x, k_prev[rank][vector][c], added);
+          }
+          state[c] = decay.MultiplyAdd(state[c], added);
+#pragma unroll
+          for (int rank = 0; rank < kRanks; ++rank) sums[rank] += state[c] * q[rank][vector][c];
+        }
+        if (const int column = column_of(vector); column < columns && row < rows)
+          StoreGlobal(to + row * columns + column, BitCast<uint4>(state));
+      }
+#pragma unroll
+      for (int rank = 0; rank < kRanks; ++rank) {
+        const float sum = GroupSum(sums[rank], kLanes);
+        if (lane == i) results[rank] = sum;
+      }
     }
-    if (const int row = first + lane * kGroups; lane < kRows && row < rows) y[row] = T(result);
+    const int row = first + lane * kGroups;
+    if (lane >= kRows || row >= rows) continue;
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank) {
+      auto& held = memory.rows[rank][row];
+      if (!kIsMimo) y[row] = T((results[rank] + held.out) * held.gate);
+      if (kIsMimo && rank < ranks) held.out += results[rank];
+    }
   }
+
+  // Phase 3.
+  if constexpr (kIsMimo) JoinRanks(p, memory, y);
+}
+
+template <Form kForm, int kColumns>
+bool LaunchStep(const Context& context, const Problem& p) {
+  using Memory = StepMemory<kForm, kColumns>;
+  if (p.key_dim > kColumns || p.value_dim > Memory::kMostRows || p.ranks > Memory::kRanks)
+    return false;
+  DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
+    Launch(context, StepKernel<decltype(type), kForm, kColumns>,
+           {GridOf(p.heads, p.batch_size), dim3(kThreads), Memory::kStateBytes}, p);
+  });
+  return true;
+}
+
+// It takes the first of the sizes that fits.
+template <Form kForm, int... kColumns>
+bool LaunchAnyStep(const Context& context, const Problem& p) {
+  return p.form == kForm && (LaunchStep<kForm, kColumns>(context, p) || ...);
 }
 
 }  // namespace
 
 bool RunStep(const Context& context, const Problem& p) {
-  if (p.form != Form::kMamba3 || p.seq_len != 1 || p.backward || p.packed || p.saved) return false;
+  if (p.seq_len != 1 || p.backward || p.packed || p.mask.data || p.saved) return false;
   for (const StateView& state : {p.initial.s, p.last.s}) {
     if (!state || !state.HasVectors() || state.row_stride != p.key_dim) return false;
   }
-  if (p.key_dim % kWidth || p.key_dim > kMostColumns || p.value_dim > kMostRows) return false;
-  if (p.batch_size == 0 || p.batch_size > 65535) return false;
-  DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
-    using T = decltype(type);
-    const int lanes = p.key_dim <= 16 * kWidth ? 16 : 32;
-    const size_t bytes = kRowsAtOnce * lanes * kWidth * sizeof(float);
-    Launch(context, lanes == 16 ? StepKernel<T, 16> : StepKernel<T, 32>,
-           {GridOf(p.heads, p.batch_size), dim3(kThreads), bytes}, p);
-  });
-  return true;
+  if (p.key_dim % kWidth || p.batch_size == 0 || p.batch_size > 65535) return false;
+  return LaunchAnyStep<Form::kMamba2, 64, 128, 256>(context, p) ||
+         LaunchAnyStep<Form::kMamba3, 64, 128, 256>(context, p) ||
+         LaunchAnyStep<Form::kMimo, 64, 128>(context, p);
 }
 
 }  // namespace seqfuse::gpu::ssd
