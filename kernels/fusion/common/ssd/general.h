@@ -2,6 +2,7 @@
 // and k to memory, and leave the recurrences to the backend's `Scan`. problem.h has the maths.
 #pragma once
 
+#include "kernels/fusion/common/ssd/decay_grads.h"
 #include "kernels/fusion/common/ssd/prologue_epilogue.h"
 #include "kernels/fusion/common/ssd/token_grads.h"
 
@@ -103,6 +104,7 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
     backend.Scan(ahead.Transposed(w.out, w.q_parts));
     backend.Scan(back.Transposed(w.v, w.k_parts));
     ForSpans<FinishTokens>(backend, w, kChunk);
+    if (p.form == Form::kMamba2) ForSpans<SumDecayGrads>(backend, w, kChunk);
   }
   ends.Finish();
 }
