@@ -42,6 +42,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "runners(hosts, modes, devices): limits `runner`")
     config.addinivalue_line("markers", "slow: builds the package or runs a whole model")
     config.addinivalue_line("markers", "thorough(mode): left out by --quick, in that mode or all")
+    config.addinivalue_line("markers", "brief: an op's tests, of which --quick keeps fewer")
 
 
 def pytest_generate_tests(metafunc):
@@ -57,12 +58,23 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(fixture, chosen, ids="-".join, indirect=True)
 
 
+def is_beyond_brief(name, chosen, dtype):
+    """PyTorch's eager calls keep every test, and the other modes float32."""
+    if name == "test_random_cases":
+        return chosen[0] != "torch" or dtype != "float32"
+    if name == "test_frozen_inputs":
+        return chosen in runners.SLOWEST
+    return chosen[:2] != ("torch", "eager") and dtype not in (None, "float32")
+
+
 def is_thorough(item):
     """The slowest modes keep bfloat16, and in `test_frozen_inputs` also float32."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
     chosen = params.get("runner") or params.get("eager")
     if marker := item.get_closest_marker("thorough"):
         return "mode" not in marker.kwargs or marker.kwargs["mode"] == chosen[1]
+    if item.get_closest_marker("brief") and chosen and chosen[2] == "cpu":
+        return is_beyond_brief(item.originalname, chosen, params.get("dtype"))
     slowest = {
         "test_case": runners.SLOWEST,
         "test_random_cases": [*runners.SLOWEST, ("jax", "eager", "cpu")],  # it compiles each shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .sequences import Packing, rows_of, scan
+from .sequences import Packing, as_bools, rows_of, scan
 
 # Each of the three ways to line tokens up takes x and the history, which is
 # `[num_sequences, width, channels]`: a slot of zeros, so that it is never empty, and the state. It
@@ -65,7 +65,7 @@ def causal_conv1d(
     if initial_state is not None:
         history = xp.concat([history[:, :1], xp.swap(initial_state, 1, 2)], 1)
     if mask is not None:
-        mask = mask if xp.dtype(mask) == "bool" else mask != 0
+        mask = as_bools(call, mask)
         taps, history = _masked(call, x, history, width, cu_seqlens, mask)
     elif cu_seqlens is not None:
         taps, history = _packed(call, x, history, width, cu_seqlens)

@@ -5,20 +5,17 @@ With E[i, j] the decay from token j to token i, and E[i] that from the chunk's s
     L[i, j] = beta_i sum(k_i k_j E[i, j]) for j < i,    M[i, j] = sum(q_i k_j E[i, j]) for j <= i
     U = (I + L)^-1 diag(beta) (V - (K E) S),    Y = (Q E) S + M U
     S' = diag(E[last]) S + (K E[last, :])^T U
-
-Each E is the exponential of a sum of its own terms, so none overflows and nothing cancels.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .sequences import rows_of, scan_chunks
+from .decay import decay_and_add, decays_between, finite_log, for_each_head, set_aside, softplus
+from .sequences import as_bools, rows_of, scan_chunks
 
-_LEAST_LOG = -1000  # the decay is 0 by then, also in float64
 # Tokens in a chunk. A decay for each channel makes E key_dim times as large.
 _CHUNK_PER_HEAD, _CHUNK_PER_CHANNEL = 64, 16
 
@@ -32,20 +29,10 @@ def _log_decay(
         g = g + call.reshape(dt_bias, *xp.shape(g)[2:])
     rate = 1 if A_log is None else ops.exp(A_log)[:, None]
     if gate == "softplus":
-        g = -rate * (call.where(g > 0, g) + ops.log1p(ops.exp(ops.where(g > 0, -g, g))))
+        g = -rate * softplus(call, g)
     elif gate == "bounded":
         g = call.constant([lower_bound]) * xp.sigmoid(rate * g)
-    return ops.where(g < _LEAST_LOG, ops.zeros_like(g) + _LEAST_LOG, g)
-
-
-def _for_each_head(call: Call, x: Tensor, heads: Any, normalises: bool) -> Tensor:
-    *leading, key_heads, key_dim = call.xp.shape(x)
-    if normalises:
-        x = x / call.xp.ops.sqrt(call.dot(x, x) + call.constant([1e-6]))
-    x = call.xp.ops.broadcast_to(
-        x[:, :, :, None], [*leading, key_heads, heads // key_heads, key_dim]
-    )
-    return call.reshape(x, *leading, heads, key_dim)
+    return finite_log(call, g)
 
 
 def _inverse(call: Call, gram: Tensor) -> Tensor:
@@ -64,17 +51,9 @@ def _inverse(call: Call, gram: Tensor) -> Tensor:
 def _chunk(call: Call, state: Tensor, tokens: Tensors) -> tuple[Tensor, Tensor]:
     """Tokens are `[batch_size, num_heads, chunk, channels]`. One of zeros changes nothing."""
     xp, ops = call.xp, call.xp.ops
-    q, *others = tokens
-    # A product would carry a value that is not finite to earlier tokens, so it is set aside.
-    probe = ops.sum(xp.concat(others, 3), 3)
-    finite = (probe > -math.inf) & (probe < math.inf)
-    k, v, g, beta = [call.where(finite, x) for x in others]
-    sound = ops.cumsum(1 - xp.cast(finite, call.dtype), 2) == 0
-
-    steps = call.arange(q.shape[2])
-    below = xp.cast(steps[:, None] > steps[None], call.dtype)[:, :, None]
-    seen = xp.cast(steps[:, None] >= steps[None], call.dtype)[:, :, None]
-    between = ops.exp(ops.cumsum(g[:, :, :, None] * below, 2)) * seen
+    q = tokens[0]
+    (k, v, g, beta), sound = set_aside(call, tokens[1:])
+    between = decays_between(call, g)
     logs = ops.cumsum(g, 2)
     since_start = ops.exp(logs)
 
@@ -87,11 +66,8 @@ def _chunk(call: Call, state: Tensor, tokens: Tensors) -> tuple[Tensor, Tensor]:
     updates = ops.matmul(_inverse(call, beta * gram(k)), errors)
     y = ops.matmul(q * since_start, state) + ops.matmul(gram(q), updates)
 
-    # The rounding of a decay near 1 would compound, so its distance from 1 is used.
-    total = logs[:, :, -1][..., None]
-    rest = ops.where(total > -0.5, ops.expm1(total), ops.exp(total))
-    change = rest * state + ops.matmul(xp.swap(k * between[:, :, -1], 2, 3), updates)
-    state = xp.cast(total > -0.5, call.dtype) * state + change
+    written = ops.matmul(xp.swap(k * between[:, :, -1], 2, 3), updates)
+    state = decay_and_add(call, state, logs[:, :, -1][..., None], written)
     return call.nan_unless(sound[:, :, -1], state), call.nan_unless(sound, y)
 
 
@@ -121,11 +97,12 @@ def gated_delta_rule(
         return x if mask is None else call.where(mask, x)
 
     xp = call.xp
-    if mask is not None and xp.dtype(mask) != "bool":
-        mask = mask != 0
+    mask = as_bools(call, mask)
     q, k, v, g, beta = [kept(named[name]) for name in ("q", "k", "v", "g", "beta")]
     (heads, value_dim), key_dim = xp.shape(v)[2:], q.shape[3]
-    q, k = [_for_each_head(call, x, heads, use_qk_l2norm_in_kernel) for x in (q, k)]
+    if use_qk_l2norm_in_kernel:
+        q, k = [x / xp.ops.sqrt(call.dot(x, x) + call.constant([1e-6])) for x in (q, k)]
+    q, k = [for_each_head(call, x, heads) for x in (q, k)]
     q = q * call.constant([key_dim**-0.5 if default_scale else scale])
     size = _CHUNK_PER_CHANNEL if len(g.shape) == 4 else _CHUNK_PER_HEAD
     g = g if len(g.shape) == 4 else g[..., None]

@@ -43,6 +43,10 @@ def rows_of(call: Call, x: Tensor, cu_seqlens: Tensor) -> Any:
     return call.xp.shape(x)[0] if cu_seqlens is None else call.xp.shape(cu_seqlens)[0] - 1
 
 
+def as_bools(call: Call, mask: Tensor) -> Tensor:
+    return mask if mask is None or call.xp.dtype(mask) == "bool" else mask != 0
+
+
 def scan(
     call: Call,
     step: Step,

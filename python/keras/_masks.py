@@ -36,7 +36,8 @@ class Padding:
     def time_axis(self, name: str) -> int:
         if self.attributes.get("time_major"):
             return 0
-        return 2 if name in _TIME_LAST or self.attributes.get("head_first") else 1
+        time_last = name in _TIME_LAST and "mamba2" not in self.op  # whose dt has its heads last
+        return 2 if time_last or self.attributes.get("head_first") else 1
 
     @functools.cached_property
     def valid(self) -> Tensor:
@@ -51,6 +52,8 @@ class Padding:
         else:
             axis = self.time_axis(name)
             shape = (shape[0], shape[max(axis, 1)])
+        if len(mask.shape) == 4:  # it has a value for each rank and group
+            mask = ops.any(mask, 3)
         if len(mask.shape) == 3:  # it has a value for each head
             mask = ops.any(mask, 1 if axis == 2 else 2)
         if len(mask.shape) != 2 or any(
@@ -74,7 +77,7 @@ class Padding:
             mask = ops.transpose(self.valid) if axis == 0 else self.valid
             if self.op.endswith("_step") and len(y.shape) == _STEP_RANKS.get(self.op, 3):
                 mask = mask[:, 0]
-            elif len(given.shape) == 3 and len(y.shape) == 4:
+            elif len(given.shape) >= 3 and len(y.shape) == 4:
                 heads = ops.expand_dims(mask, 1 if axis == 2 else 2)
                 mask = ops.logical_and(heads, ops.ones_like(y[..., 0], "bool"))
             set_keras_mask(y, mask)
@@ -172,7 +175,7 @@ def _rnn(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
     return _right_padded(padding, valid, {**inputs, "sequence_length": lengths}, run)
 
 
-def _delta_rule(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
+def _own_mask(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
     valid, given = padding.valid, inputs.get("mask")
     if given is not None:
         valid = ops.logical_and(_like(valid, given), given != 0)
@@ -219,15 +222,20 @@ def _step(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
 
 _DELTA_RULE = "r w k v a b y"
 _GATED_DELTA = "q k v g beta y"
+_MAMBA2 = "x dt B C z y"
 _MAMBA3 = "q k v adt dt trap angles z y"
 # For each op, the inputs and outputs that hold tokens, and how it skips the padded ones.
 _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "bwd_dtrap_ddt": ("trap dt dfactor dgamma_diag ddt dtrap", _packed),
-    "causal_conv1d": ("x y", _delta_rule),
+    "causal_conv1d": ("x y", _own_mask),
     "causal_conv1d_step": ("x y", _step),
     "fused_gated_rms_norm": ("x gate out", _pointwise),
     "fused_gru": ("x y", _rnn),
     "fused_lstm": ("x y cells", _rnn),
+    "fused_mamba2_scan": (_MAMBA2, _own_mask),
+    "fused_mamba2_step": (_MAMBA2, _step),
+    "fused_mamba3_mimo_scan": (_MAMBA3, _own_mask),
+    "fused_mamba3_mimo_step": (_MAMBA3, _step),
     "fused_mamba3_scan": (_MAMBA3, _packed),
     "fused_mamba3_step": (_MAMBA3, _step),
     "fused_qkv_rope": ("qkv out_q out_k out_v", _rope),
@@ -237,8 +245,8 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_rwkv7_output": ("y r k v g out", _pointwise),
     "fused_token_shift": ("x out0 out1 out2 out3 out4 out5", _packed),
     "fused_trapezoid_weights": ("trap dt factor gamma", _packed),
-    "generalized_delta_rule": (_DELTA_RULE, _delta_rule),
+    "generalized_delta_rule": (_DELTA_RULE, _own_mask),
     "generalized_delta_rule_step": (_DELTA_RULE, _step),
-    "gated_delta_rule": (_GATED_DELTA, _delta_rule),
+    "gated_delta_rule": (_GATED_DELTA, _own_mask),
     "gated_delta_rule_step": (_GATED_DELTA, _step),
 }

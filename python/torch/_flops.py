@@ -30,15 +30,28 @@ def _gated_delta(shapes: _Shapes) -> int:
     return 3 * math.prod(shapes["v"]) * shapes["k"][-1]
 
 
+def _mamba2(shapes: _Shapes) -> int:
+    """The state meets B and C."""
+    return 2 * math.prod(shapes["x"]) * shapes["B"][-1]
+
+
 def _mamba3(shapes: _Shapes) -> int:
     """The state meets k and q."""
     return 2 * math.prod(shapes["v"]) * shapes["k"][-1]
+
+
+def _mamba3_mimo(shapes: _Shapes) -> int:
+    return shapes["k"][-3] * _mamba3(shapes)
 
 
 # The multiply-adds of the per-token definition.
 _FORWARD: dict[str, Callable[[_Shapes], int]] = {
     "fused_gru": _rnn,
     "fused_lstm": _rnn,
+    "fused_mamba2_scan": _mamba2,
+    "fused_mamba2_step": _mamba2,
+    "fused_mamba3_mimo_scan": _mamba3_mimo,
+    "fused_mamba3_mimo_step": _mamba3_mimo,
     "fused_mamba3_scan": _mamba3,
     "fused_mamba3_step": _mamba3,
     "generalized_delta_rule": _delta_rule,

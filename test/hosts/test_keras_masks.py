@@ -44,6 +44,27 @@ def mamba3(t, function=F.fused_mamba3_scan, **options):
     return [y], state
 
 
+def mimo(t, function=F.fused_mamba3_mimo_scan, **options):
+    if function is F.fused_mamba3_mimo_scan:
+        options |= {"initial_state": mimo_state(t), "output_final_state": True}
+    tokens = t["qs"], t["ks"], t["v"], -ops.abs(t["adt"]), ops.abs(t["dt"]), t["trap"]
+    y, state = function(*tokens, *normal(5, 2, 3, 4), t["angles"], normal(2), t["z"], **options)
+    return [y], state
+
+
+def mimo_state(t):
+    """theta is from 0 to 2 pi, as in any state that an op returns."""
+    return ops.abs(t["theta"]), t["s"], t["ks_prev"], t["v_prev"]
+
+
+def mamba2(t, function=F.fused_mamba2_scan, **options):
+    if function is F.fused_mamba2_scan:
+        options |= {"initial_states": t["s"], "return_final_states": True}
+    A = -np.abs(normal(2))
+    y, state = function(t["v"], t["beta"], A, t["k"], t["q"], z=t["z"], dt_softplus=True, **options)
+    return [y], [state]
+
+
 def mamba3_state(t):
     return t["theta"], t["s"], t["k_prev"], t["v_prev"]
 
@@ -96,6 +117,8 @@ CASES = {
     "delta_rule": delta_rule,
     "gated_delta": gated_delta,
     "mamba3": lambda t: mamba3(t, initial_state=mamba3_state(t), output_final_state=True),
+    "mamba2": mamba2,
+    "mimo": mimo,
     "mamba3_stateless": lambda t: (mamba3(t)[0], []),
     "rope": lambda t: (F.fused_rope(t["q"], t["k"], style="half", offset=3), []),
     "qkv_rope": lambda t: (F.fused_qkv_rope(t["x"], 2, 1, style="half"), []),
@@ -113,9 +136,10 @@ CASES = {
     "trapezoid_backward": lambda t: (F.bwd_dtrap_ddt(t["trap"], t["dt"], t["adt"], t["adt"]), []),
 }
 TOKENS = {"x": (8,), "angles": (2, 2), **dict.fromkeys("qrwkvabz", (2, 4)), "beta": (2,)}
+TOKENS |= dict.fromkeys(["qs", "ks"], (3, 1, 4))  # with ranks
 TIME_LAST = ("adt", "dt", "trap")
 STATES = {"h": (3,), "c": (3,), "previous": (8,), "s": (2, 4, 4), "theta": (2, 2)}
-STATES |= {"k_prev": (2, 4), "v_prev": (2, 4), "window": (8, 2)}
+STATES |= {"k_prev": (2, 4), "v_prev": (2, 4), "window": (8, 2), "ks_prev": (3, 2, 4)}
 
 
 def batch(mask=MASK):
@@ -283,6 +307,15 @@ def test_time_major_and_head_first():
     np.testing.assert_array_equal(array(get_keras_mask(y)), by_head)
 
 
+def test_a_mask_may_have_the_axes_of_ranks_and_groups():
+    arrays = batch()
+    tensors = {name: tensor(x) for name, x in arrays.items()}
+    tensors["qs"] = tensor(arrays["qs"], MASK[:, :, None, None].repeat(3, 2))
+    outputs, states = mimo(tensors)
+    check("mimo", outputs, states, arrays)
+    np.testing.assert_array_equal(array(get_keras_mask(outputs[0])), MASK[:, :, None].repeat(2, 2))
+
+
 def test_the_callers_own_lengths_and_mask_hold_too():
     arrays, lengths = batch(), np.array([1, 3, 4, 2, 4], "int32")
     short = np.arange(4) < lengths[:, None]
@@ -301,13 +334,21 @@ def test_the_callers_own_positions_stay():
 
 
 @pytest.mark.parametrize("pool", [False, True], ids=["states", "pool"])
-@pytest.mark.parametrize("family", ["conv", "delta_rule", "gated_delta", "mamba3"])
+@pytest.mark.parametrize(
+    "family", ["conv", "delta_rule", "gated_delta", "mamba2", "mamba3", "mimo"]
+)
 def test_a_padded_step_keeps_its_state(family, pool):
     mask, options = MASK[:, :1], {"state_indices": np.arange(5)} if pool else {}
     tensors = masked(batch(mask), mask)
     if family == "mamba3":
         expected = CASES[family](tensors)
         actual = mamba3(tensors, F.fused_mamba3_step, state=mamba3_state(tensors), **options)
+    elif family == "mimo":
+        expected = mimo(tensors)
+        actual = mimo(tensors, F.fused_mamba3_mimo_step, state=mimo_state(tensors), **options)
+    elif family == "mamba2":
+        expected = mamba2(tensors)
+        actual = mamba2(tensors, F.fused_mamba2_step, state=tensors["s"], **options)
     elif family == "conv":
         expected = conv(tensors)
         actual = conv(tensors, F.causal_conv1d_step, state=tensors["window"], **options)

@@ -77,6 +77,28 @@ def mamba3(x, weights):
     return [y, step, *state, *F.bwd_dtrap_ddt(trap, dt, *F.fused_trapezoid_weights(trap, dt))]
 
 
+def mamba2(x, weights):
+    """The first call's dt_limit is the default, which is not finite."""
+    dt, A, options = x[:, :, :, 0] * 9, -weights[0, :2].abs(), {"D": weights[:2, :8], "z": x}
+    y, state = F.fused_mamba2_scan(x, dt, A, x, x, return_final_states=True, **options)
+    first, limit = x[:, 0], (float("-inf"), 0.5)
+    return [y, *F.fused_mamba2_step(first, dt[:, 0], A, first, first, state=state, dt_limit=limit)]
+
+
+def mamba3_mimo(x, weights):
+    trap, q = x[:, :, :, 0].transpose([0, 2, 1]), x.unsqueeze(3)
+    dt, shared = trap * trap, [weights[:2].reshape([2, 2, 8])] * 5
+    norm = {"norm_weight": weights[:2, :8], "norm_eps": 0.1}
+    y, state = F.fused_mamba3_mimo_scan(
+        q, q, x, -dt, dt, trap, *shared, x[:, :, :, :2], z=x, output_final_state=True, **norm
+    )
+    q, v, first = q[:, 0], x[:, 0], dt[:, :, 0]
+    step, state = F.fused_mamba3_mimo_step(
+        q, q, v, -first, first, first, *shared, v[:, :, :2], state=state
+    )
+    return [y, step, *state]
+
+
 class Recurrences(paddle.nn.Layer):
     """The program `recurrences` in test/data/."""
 
@@ -92,7 +114,13 @@ class Recurrences(paddle.nn.Layer):
         return paddle.concat([result.flatten() for result in results])
 
 
-PROGRAMS = {"model": Rotary, "recurrences": Recurrences}
+class Mambas(Recurrences):
+    def forward(self, x):
+        results = mamba2(x, self.weights) + mamba3_mimo(x, self.weights)
+        return paddle.concat([result.flatten() for result in results])
+
+
+PROGRAMS = {"model": Rotary, "recurrences": Recurrences, "mambas": Mambas}
 
 
 def save(folder):
@@ -102,23 +130,25 @@ def save(folder):
         paddle.jit.save(paddle.jit.to_static(layer(), [spec], full_graph=True), str(folder / name))
 
 
-def check_in_a_fresh_process(folder):
-    output, _ = run("-c", LOAD, *(folder / name for name in PROGRAMS))
-    rotary, recurrences = map(np.array, json.loads(output))
+def check_in_a_fresh_process(folder, others):
+    """`others` names the programs beside `model`."""
+    output, _ = run("-c", LOAD, *(folder / name for name in ("model", *others)))
+    rotary, *results = map(np.array, json.loads(output))
     expected = all_rotary_ops(rope, Q.astype(np.float64), np.full(8, 2.0), lambda pair: pair[0])
     assert_close(rotary, expected, 1e-5)
     paddle.set_device("cpu")
-    eager = Recurrences()(paddle.to_tensor(Q)).numpy()
-    np.testing.assert_allclose(recurrences, eager, rtol=1e-5, atol=1e-6, equal_nan=False)
+    for name, result in zip(others, results, strict=True):
+        eager = PROGRAMS[name]()(paddle.to_tensor(Q)).numpy()
+        np.testing.assert_allclose(result, eager, rtol=1e-5, atol=1e-6, equal_nan=False)
 
 
 def test_a_saved_program_loads_in_a_fresh_process(tmp_path):
     save(tmp_path)
-    check_in_a_fresh_process(tmp_path)
+    check_in_a_fresh_process(tmp_path, ["recurrences", "mambas"])
 
 
 def test_a_program_saved_by_version_0_1_loads():
-    check_in_a_fresh_process(DATA / f"saved_0.1_paddle{paddle.__version__[0]}")
+    check_in_a_fresh_process(DATA / f"saved_0.1_paddle{paddle.__version__[0]}", ["recurrences"])
 
 
 def check_against_the_record(current, name):

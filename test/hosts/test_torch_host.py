@@ -215,6 +215,21 @@ def test_the_gated_delta_rules_flops_count_each_value_head():
     assert counter.get_total_flops() == 3 * (2 * 5 * 3) * 3 * (2 * 8 * 4)
 
 
+def test_mamba2s_flops_count_each_head():
+    keys, x = torch.zeros(2, 5, 1, 8), torch.zeros(2, 5, 3, 4, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        F.fused_mamba2_scan(x, x[..., 0], -torch.ones(3), keys, keys).sum().backward()
+    assert counter.get_total_flops() == 3 * (2 * 5 * 3) * 2 * (2 * 8 * 4)
+
+
+def test_the_multi_input_scans_flops_count_each_rank():
+    keys, v = torch.zeros(2, 5, 7, 1, 8), torch.zeros(2, 5, 3, 4, requires_grad=True)
+    scalars, weights = torch.zeros(3, 2, 3, 5), [*torch.ones(2, 3, 7, 8), *torch.ones(3, 3, 7, 4)]
+    with FlopCounterMode(display=False) as counter:
+        F.fused_mamba3_mimo_scan(keys, keys, v, *scalars, *weights, v)[0].sum().backward()
+    assert counter.get_total_flops() == 3 * (2 * 5 * 3) * 7 * 2 * (2 * 8 * 4)
+
+
 def test_a_returned_state_can_be_changed_in_place():
     layer, x = nn.Mamba3(32, 16, headdim=16), torch.randn(2, 5, 32, requires_grad=True)
     grads = []

@@ -8,7 +8,7 @@ SMALL = ("dt", "A", "D", "dt_bias")  # the inputs that may have a dtype of their
 
 
 def make_case(shape, states=False, groups=1, random=None, without=(), wide_D=False, **attrs):
-    """`shape` is (batch_size, seq_len, heads, value_dim, key_dim). The softplus is on by default."""
+    """`shape` is (batch_size, seq_len, heads, value_dim, key_dim)."""
     batch_size, seq_len, heads, value_dim, key_dim = shape
     random = random or np.random.default_rng(shape)
     normal, attrs = random.standard_normal, {"dt_softplus": True, **attrs}
@@ -37,6 +37,14 @@ def make_case(shape, states=False, groups=1, random=None, without=(), wide_D=Fal
     return Case({name: x for name, x in inputs.items() if name not in without}, attrs)
 
 
+def give_real_gates(case):
+    """Rates from -1 to -16, and steps from 0.001 to 10."""
+    inputs = case.inputs
+    steps = 10 ** np.random.default_rng(0).uniform(-3, 1, inputs["dt"].shape)
+    inputs["dt"] = np.log(np.expm1(steps)) - inputs["dt_bias"]
+    inputs["A"] = -np.geomspace(1, 16, len(inputs["A"]))
+
+
 def cut(inputs, steps):
     """The inputs with only these steps. An int drops the axis."""
     return {name: x[:, steps] if name in (*TOKENS, "mask") else x for name, x in inputs.items()}
@@ -51,6 +59,7 @@ def step_case(shape, *arguments, **options):
 
 def _random(make, random, batch_size, seq_len, states, **attrs):
     groups, share = int(random.integers(1, 3)), int(random.integers(1, 4))
+    groups += groups * share == 1  # a lone head's sum over the tokens may be near 0 by chance
     value_dim = int(random.choice([5, 16, 64, 64, 80, 128]))
     key_dim = int(random.choice([7, 16, 64, 72, 128, 128, 136, 256]))
     case = make(

@@ -71,6 +71,7 @@ def _random(random, batch_size, seq_len, states, mimo, **attrs):
     if mimo:
         attrs |= {"rank": int(random.integers(1, 6)), "norm_eps": random.choice([1e-5, 0.5])}
     groups, share = int(random.integers(1, 3)), int(random.integers(1, 4))
+    groups += mimo and groups * share == 1  # a lone d's gradient may be near 0 by chance
     value_dim = int(random.choice([5, 16, 64, 64, 80, 128]))
     key_dim = int(random.choice([7, 16, 64, 72, 128, 128, 136]))
     case = make_case(

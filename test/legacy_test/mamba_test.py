@@ -40,6 +40,8 @@ class MambaTest(OpTest):
 
 
 class ScanTest(MambaTest):
+    chunked_fallback = False  # whose chunks, and so whose roundings, depend on seq_len
+
     def with_states(self, shape, **options):
         return self.make_case(shape, True, **{self.final: True}, **options)
 
@@ -50,7 +52,7 @@ class ScanTest(MambaTest):
     @in_torch
     @pytest.mark.thorough(mode="fallback")
     def test_the_rounding_of_a_decay_near_one_does_not_compound(self, eager):
-        case = self.with_states((1, 8192, 1, 8, 16))
+        case = self.with_states((1, 8192, 4, 8, 16))
         self.without_forgetting(case)
         self.check(eager, "float32", case)
 
@@ -71,6 +73,7 @@ class ScanTest(MambaTest):
         rounded = self.rounded(case, dtype)
         seeds = [rounded[name] for name in (self.tokens[0], *self.state)]
         (y, *state), grads = self.run(eager, case, dtype, seeds)
+        tolerance = TOLERANCES[dtype] if eager.mode == "fallback" and self.chunked_fallback else 0
         for row in (0, 2, 3):
             steps, rows = np.s_[bounds[row] : bounds[row + 1]], np.s_[row : row + 1]
 
@@ -82,9 +85,9 @@ class ScanTest(MambaTest):
             own_seeds = [seeds[0][:, steps], *(seed[rows] for seed in seeds[1:])]
             outputs, own_grads = self.run(eager, alone, dtype, own_seeds)
             for whole, own in zip([y[:, steps], *(x[rows] for x in state)], outputs, strict=True):
-                np.testing.assert_array_equal(whole, own)
+                assert_close(whole, own, tolerance)
             for name in (*self.tokens, *self.state):
-                np.testing.assert_array_equal(part(grads)[name], own_grads[name], name)
+                assert_close(part(grads)[name], own_grads[name], tolerance, name)
 
     @each_dtype
     @pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, -(2**40), 3]], ids=str)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import conv_cases
 import delta_rule_cases
 import gated_delta_cases
+import mamba2_cases
 import mamba3_cases
 import numpy as np
 import rnn_cases
@@ -54,6 +55,32 @@ def _mamba3(op, seq_len, groups, angle_heads, **attrs):
     )
 
 
+def _mamba2(op, case):
+    inputs = case.inputs
+    state = "state" if "state" in inputs else "initial_states"
+    axis = inputs["x"].ndim - 2
+    tokens = "x dt z" + " B C" * (inputs["B"].shape[axis] > 1)
+    return Sharded(
+        _op(op, **case.attrs),
+        inputs,
+        _at(0, f"x dt B C z {state}" + " mask" * ("mask" in inputs)),
+        _at(axis, tokens) | _at(1, state) | _at(0, "A D dt_bias"),
+    )
+
+
+def _mimo(op, seq_len, groups, **options):
+    case = mamba3_cases.make_case((2, seq_len, 4, 3, 8), True, groups, rank=2, **options)
+    return Sharded(
+        functools.partial(mamba3_cases.call, op=op, **case.attrs),
+        case.inputs,
+        _at(0, "q k v adt dt trap angles z theta s k_prev v_prev" + " mask" * ("mask" in options)),
+        _at(3, "q k" * (groups > 1))
+        | _at(2, "v z angles k_prev")
+        | _at(1, "adt dt trap theta s v_prev")
+        | _at(0, "q_bias k_bias d mimo_v mimo_z mimo_out norm_weight"),
+    )
+
+
 def _gated_delta(op, case, axis):
     """`axis` is that of the tokens' heads."""
     state = "state" if "state" in case.inputs else "initial_state"
@@ -72,6 +99,8 @@ def _gated_delta(op, case, axis):
 
 _RULE = "r w k v a b"
 _IDS = _random.integers(0, 9, (4, 5))
+_MAMBA2_STEP = mamba2_cases.step_case((2, 1, 4, 3, 8), True, wide_D=True)
+_MAMBA2_STEP.inputs = mamba2_cases.cut(_MAMBA2_STEP.inputs, 0)
 
 CASES = {
     "rope": Sharded(
@@ -184,6 +213,17 @@ CASES = {
     "mamba3": _mamba3("fused_mamba3_scan", 6, 1, 1, output_final_state=True),
     "mamba3_groups": _mamba3("fused_mamba3_scan", 6, 2, 4),
     "mamba3_step": _mamba3("fused_mamba3_step", 1, 1, 4),
+    "mamba3_mimo": _mimo(
+        "fused_mamba3_mimo_scan", 5, 2, mask=_IDS[:2] > 2, output_final_state=True
+    ),
+    "mamba3_mimo_step": _mimo("fused_mamba3_mimo_step", 1, 1),
+    "mamba2": _mamba2(
+        "fused_mamba2_scan",
+        mamba2_cases.make_case(
+            (2, 5, 4, 3, 8), True, 2, mask=_IDS[:2] > 2, return_final_states=True
+        ),
+    ),
+    "mamba2_step": _mamba2("fused_mamba2_step", _MAMBA2_STEP),
     "gated_delta": _gated_delta(
         "gated_delta_rule", gated_delta_cases.make_case((2, 5, 2, 4, 6, 3), mask=_IDS[:2] > 2), 2
     ),

@@ -10,6 +10,7 @@ from mamba_test import MaskedScanTest, each_dtype, each_half, in_torch, on_the_g
 from op_test import DTYPES, Case
 from reference import mamba2
 
+pytestmark = pytest.mark.brief
 OP = "fused_mamba2_scan"
 WIDE = dict.fromkeys(SMALL, "state")
 
@@ -37,6 +38,7 @@ class TestFusedMamba2Scan(MaskedScanTest):
     }
     make_case, cut = staticmethod(make_case), staticmethod(cut)
     tokens, state, final = mamba2_cases.TOKENS, ("initial_states",), "return_final_states"
+    chunked_fallback = True
 
     def without_forgetting(self, case):
         case.attrs["dt_softplus"] = False
@@ -99,11 +101,9 @@ def test_a_D_for_each_channel(eager, key_dim, dtype):
 @each_dtype
 @pytest.mark.parametrize("key_dim", [128, 256])
 def test_the_gates_of_a_real_model(eager, key_dim, dtype):
-    """Its rates run from -1 to -16, and its steps from 0.001 to 10."""
+    """A's gradient multiplies each token's rounding errors by its step, which may be large."""
     case = TEST.with_states((1, 140, 4, 64, key_dim))
-    steps = 10 ** np.random.default_rng(0).uniform(-3, 1, (1, 140, 4))
-    case.inputs["dt"] = np.log(np.expm1(steps)) - case.inputs["dt_bias"]
-    case.inputs["A"] = np.array([-1.0, -3, -8, -16])
+    mamba2_cases.give_real_gates(case)
     TEST.check(eager, dtype, replace(case, dtypes=dict.fromkeys(["A", "D", "dt_bias"], "state")))
 
 
@@ -140,7 +140,7 @@ def test_a_step_beyond_the_limit_is_clipped_and_has_no_gradient(eager, limit, st
     [
         ({"C": zeros(2, 3, 1, 5)}, ValueError, r"C must be .* key_dim = 8 \(from B\)"),
         (dict.fromkeys("BC", zeros(2, 3, 3, 8)), ValueError, "B must .* divides num_heads = 4"),
-        ({"dt": zeros(2, 4, 3)}, ValueError, r"dt must be \[batch_size, seq_len, num_heads\]"),
+        ({"dt": zeros(2, 3, 4, 6)}, ValueError, r"dt must be \[batch_size, seq_len, num_heads\]"),
         ({"A": zeros(4, 8)}, ValueError, r"A must be \[num_heads\]"),
         ({"A": zeros(4, dtype="int32")}, TypeError, "A must be float16, bfloat16"),
         ({"A": None}, TypeError, "A must be a .* (tensor|array), but is None"),

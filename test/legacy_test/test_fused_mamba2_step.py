@@ -8,6 +8,7 @@ from mamba2_cases import cut, step_case
 from mamba_test import StepTest, each_dtype, torch_kernels, zeros
 from reference import mamba2
 
+pytestmark = pytest.mark.brief
 OP = "fused_mamba2_step"
 FLAT = step_case((3, 1, 2, 64, 128), True, dt_limit=(0.05, 0.3))
 
@@ -54,7 +55,7 @@ def test_whole_and_partial_tiles(eager, dims, wide_D, dtype):
             ValueError,
             r"x must be .*\[batch_size, 1, num_heads, value_dim",
         ),
-        ({"dt": zeros(2, 4, 6)}, ValueError, r"dt must be .*\[batch_size, 1, num_heads\]"),
+        ({"dt": zeros(2, 1, 4, 6)}, ValueError, r"dt must be .*\[batch_size, 1, num_heads\]"),
         ({"A": zeros(4, 6, 8)}, ValueError, r"A must be \[num_heads\]"),
         ({"state": zeros(2, 4, 8, 6)}, ValueError, r"state must be .* value_dim, key_dim\]"),
         ({"state": None}, TypeError, "state must be a .* (tensor|array), but is None"),

@@ -11,6 +11,7 @@ from op_test import TOLERANCES, Case, assert_close
 from reference import mamba3
 from reference.mamba3 import WEIGHTS
 
+pytestmark = pytest.mark.brief
 OP = "fused_mamba3_mimo_scan"
 
 
@@ -59,10 +60,13 @@ def test_every_decay_is_right(eager, adts, dtype):
     TEST.check(eager, dtype, case)
 
 
-@in_torch
 @each_dtype
+@torch_kernels
 def test_the_gates_of_a_real_model(eager, dtype):
-    """Its rates run from -1 to -16, and its steps from 0.001 to 10."""
+    """Its rates run from -1 to -16, and its steps from 0.001 to 10.
+
+    Such a step is up to five turns, which the fallback rounds to float32 and the kernels do not.
+    """
     case = TEST.with_states((1, 140, 4, 64, 64), rank=4)
     case.inputs["dt"] = 10 ** np.random.default_rng(0).uniform(-3, 1, (1, 4, 140))
     case.inputs["adt"] = case.inputs["dt"] * np.array([[-1], [-3], [-8], [-16]])

@@ -9,6 +9,7 @@ from mamba_test import StepTest, each_dtype, torch_kernels, zeros
 from op_test import Case
 from reference import mamba3
 
+pytestmark = pytest.mark.brief
 OP = "fused_mamba3_mimo_step"
 
 

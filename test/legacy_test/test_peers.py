@@ -9,12 +9,15 @@ from unittest import mock
 import conv_cases
 import delta_rule_cases
 import gated_delta_cases
+import mamba2_cases
 import mamba3_cases
 import numpy as np
 import pytest
 import runners
 from op_test import DTYPES, TOLERANCES, assert_close, normal, widened
-from reference import conv, gated_delta, mamba3, norm, rwkv7
+from reference import conv, gated_delta, mamba2, mamba3, norm, rwkv7
+from test_fused_mamba2_scan import TEST as MAMBA2
+from test_fused_mamba3_mimo_scan import TEST as MIMO
 from test_fused_mamba3_scan import TEST as SCAN
 from test_gated_delta_rule import TEST as GATED
 from test_generalized_delta_rule import TEST as RULE
@@ -132,6 +135,64 @@ def test_mamba_ssms_scan(eager, mamba_ssm):
     compare(
         eager, lambda **x: SCAN.call(eager.F, **x), theirs, mamba3.fused_mamba3_scan, inputs, 5e-2
     )
+
+
+@on_the_gpu
+@pytest.mark.parametrize("kind", ["gated", "limited", "real_gates"])
+def test_mamba_ssms_mamba2_scan(eager, kind, mamba_ssm):
+    scan = mamba_ssm.load("ops.triton.ssd_combined").mamba_chunk_scan_combined
+    options = {"without": "z", "dt_limit": (0.05, 0.3)} if kind == "limited" else {}
+    case = MAMBA2.with_states((2, 512, 16, 64, 128), groups=2, chunk_size=128, **options)
+    if kind == "real_gates":
+        mamba2_cases.give_real_gates(case)
+    case.dtypes = dict.fromkeys(["A", "D", "dt_bias"], "float32")
+    scans = eager.F.fused_mamba2_scan, scan, mamba2.fused_mamba2_scan
+    inputs = MAMBA2.rounded(case, "bfloat16")
+    compare(eager, *(partial(each, **case.attrs) for each in scans), inputs, 5e-2)
+
+
+@on_the_gpu
+@pytest.mark.parametrize("normed", [False, True], ids=["gated", "normed"])
+def test_mamba_ssms_multi_input_scan(eager, normed, mamba_ssm):
+    pytest.importorskip("tilelang")
+    scan = mamba_ssm.load("ops.tilelang.mamba3.mamba3_mimo").mamba3_mimo
+    without = [] if normed else ["norm_weight"]
+    case = mamba3_cases.make_case((2, 256, 8, 64, 128), rank=4, without=without)
+    case.dtypes = dict.fromkeys(["q_bias", "k_bias", "d", *mamba3.WEIGHTS], "float32")
+    inputs = MIMO.rounded(case, "bfloat16")
+
+    def theirs(norm_weight=None, **x):
+        names = [*mamba3.INPUTS[:8], *mamba3.WEIGHTS[:3], *mamba3.INPUTS[8:]]
+        norm = {"fuse_pregate_headwise_rms_norm": normed, "outproj_norm_weight": norm_weight}
+        return (scan(*map(x.get, names), 16, 4, torch.bfloat16, **norm),)
+
+    compare(
+        eager,
+        lambda **x: MIMO.call(eager.F, **x),
+        theirs,
+        mamba3.fused_mamba3_mimo_scan,
+        inputs,
+        0.1,
+    )
+
+
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["cpu"])
+def test_the_mamba2_scan_of_transformers(eager):
+    module = pytest.importorskip("transformers.models.mamba2.modeling_mamba2")
+    theirs = inspect.unwrap(module.mamba2_chunk_scan)  # which would hand the call to a kernel
+    options = {"groups": 2, "without": "z", "chunk_size": 32, "dt_limit": (0.05, 0.3)}
+    case = MAMBA2.with_states((2, 80, 4, 16, 24), **options)
+    inputs = MAMBA2.rounded(case, "float32")
+    seeds = [inputs["x"], inputs["initial_states"]]
+    expected, backward = mamba2.fused_mamba2_scan(**widened(inputs), **case.attrs)
+    expected_grads = backward(*(seed.astype(float) for seed in seeds))
+    for scan in (eager.F.fused_mamba2_scan, theirs):
+        outputs, grads = eager.run(
+            lambda x, scan=scan, **others: scan(x, **others, **case.attrs), inputs, inputs, seeds
+        )
+        for name, wanted in (dict(enumerate(expected)) | expected_grads).items():
+            actual = (dict(enumerate(outputs)) | grads)[name]
+            assert_close(actual, wanted, TOLERANCES["float32"], str(name))
 
 
 @on_the_gpu

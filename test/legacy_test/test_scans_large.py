@@ -65,6 +65,44 @@ def test_mamba3s_scan(eager):
     check_last_row(scan, mamba3_inputs(BATCH_SIZE, 128))
 
 
+def test_mamba2s_scan_and_step(eager):
+    A = -random(16, dtype=torch.float32).abs()
+    options = {"D": A, "dt_bias": A, "dt_softplus": True}
+
+    def arguments(x):
+        return x, x[..., 0], A, x[:, :, :2], x[:, :, 2:4]
+
+    x = random(BATCH_SIZE, 128, 16, 64)
+    check_last_row(lambda x: [eager.F.fused_mamba2_scan(*arguments(x), z=x, **options)], [x])
+    x = x.view(-1, 1, 16, 64)[: 2**31 // (16 * 64 * 64) + 1]
+    state = random(len(x), 16, 64, 64, dtype=torch.float32)
+    step = partial(eager.F.fused_mamba2_step, **options)
+    check_last_row(lambda x, s: step(*arguments(x), state=s), [x, state], False)
+
+
+def test_the_multi_input_scan_and_step(eager):
+    """The scan has one rank and short keys, so that any workspaces fit, and only a forward pass."""
+
+    def scan(q, v, dt, angles):
+        q = q[:, :, None, :, :16]
+        return eager.F.fused_mamba3_mimo_scan(
+            q, q, v, -dt, dt, dt, *[w[:, :1, :16]] * 2, *[w[:, :1]] * 3, angles[..., :4], z=v
+        )[:1]
+
+    def step(q, v, dt, angles, s):
+        q = q[:, :, None].expand(-1, -1, 2, -1, -1)
+        state = s[:, :, 0, :16], s, s[:, :, 1:3].transpose(1, 2), s[:, :, 3]
+        y, after = eager.F.fused_mamba3_mimo_step(
+            q, q, v, -dt, dt, dt, *[w] * 5, angles, state=state
+        )
+        return y, *after
+
+    w, batch_size = random(16, 2, 64), 2**31 // (16 * 64 * 64) + 1
+    check_last_row(scan, mamba3_inputs(BATCH_SIZE, 128), gradients=False)
+    s = random(batch_size, 16, 64, 64, dtype=torch.float32)
+    check_last_row(step, [*mamba3_inputs(batch_size, 1), s], gradients=False)
+
+
 def test_the_steps(eager):
     batch_size, bias = 2**31 // (16 * 64 * 64) + 1, random(16, 64)
     q, v, dt, angles = mamba3_inputs(batch_size, 1)
