@@ -36,6 +36,7 @@ class Rule(NamedTuple):
     why_not_revert: Callable[[Any], str | None] = _nothing
     after_revert: Callable[[Any], None] = _nothing
     converts_children: bool = False  # whether ours calls the sublayers, so their rules apply too
+    caveat: Callable[[Any], str | None] = _nothing  # a fault of the original, which ours keeps
 
     @property
     def theirs(self) -> type:
@@ -70,6 +71,7 @@ def convert(model: _Model) -> _Model:
     """
     framework, count = _framework_of("convert", model), 0
     framework.forget_traces(model)
+    caveats: dict[str, str] = {}  # each with the first layer that has it
     for name, layer, rule in _matches(framework, model, inside_matches=False):
         if isinstance(layer, rule.ours):
             continue
@@ -80,6 +82,10 @@ def convert(model: _Model) -> _Model:
         framework.set_class(layer, _stand_in_for(cls, rule.ours))
         _log.info("seqfuse.convert converted %s", name)
         count += 1
+        if caveat := rule.caveat(layer):
+            caveats.setdefault(caveat, name)
+    for caveat, name in caveats.items():
+        _log.warning("seqfuse.convert converted %s and the layers like it, but %s", name, caveat)
     if not count:
         names = [rule.theirs.__name__ for rule in framework.rules]
         known = ", ".join([*names, *framework.libraries])

@@ -40,5 +40,5 @@ FRAMEWORK = Framework(
     parametrize.type_before_parametrizations,
     _set_class,
     find_rule=_transformers.find_rule,
-    libraries=("the layers of transformers' Gated DeltaNet and KDA models",),
+    libraries=("the layers of transformers' Gated DeltaNet, KDA and Mamba-2 models",),
 )

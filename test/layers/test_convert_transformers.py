@@ -9,8 +9,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from op_test import assert_close
 from processes import run
+from transformers_checks import (
+    Calls,
+    assert_same,
+    assert_same_generation,
+    batch,
+    continued,
+    converted,
+    pair,
+    trained,
+)
 from transformers_models import (
     IMAGE_TOKEN,
     SETTINGS,
@@ -21,12 +30,12 @@ from transformers_models import (
 )
 
 import seqfuse
-from seqfuse.torch._transformers import MODEL_TYPES
+from seqfuse.torch._transformers import DELTA_TYPES, MAMBA2_TYPES
 
 pytestmark = pytest.mark.runners(hosts=["torch"], modes=["eager"])
-each_type = pytest.mark.parametrize("kind", MODEL_TYPES)
+each_type = pytest.mark.parametrize("kind", [*DELTA_TYPES, *MAMBA2_TYPES])
 both_rules = pytest.mark.parametrize("kind", ["qwen3_5", "kimi_linear"])
-GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+each_family = pytest.mark.parametrize("kind", ["qwen3_5", "kimi_linear", "granitemoehybrid"])
 
 
 @pytest.fixture(autouse=True)
@@ -34,69 +43,16 @@ def exact(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def pair(runner, kind, **changes):
-    """A converted model, and the original."""
-    theirs = small_model(kind, **changes).to(runner.place)
-    return seqfuse.convert(copy.deepcopy(theirs)), theirs
-
-
-def batch(runner, length=11, padding=None, seed=1):
-    tokens = torch.randint(2, 40, (2, length), generator=torch.Generator().manual_seed(seed))
-    mask = torch.ones_like(tokens)
-    if padding:
-        mask[1, {"left": slice(5), "right": slice(-5, None)}[padding]] = 0
-    return {"input_ids": tokens.to(runner.place), "attention_mask": mask.to(runner.place)}
-
-
-def trained(model, inputs):
-    """The logits of the tokens that are no padding, and each parameter's gradient."""
-    model.zero_grad()
-    logits = model(**inputs).logits[inputs["attention_mask"].bool()]
-    logits.float().logsumexp(-1).sum().backward()
-    grads = {key: x.grad for key, x in model.named_parameters() if x.grad is not None}
-    return {"logits": logits, **grads}
-
-
-def assert_same(ours, theirs, tolerance=1e-4):
-    if not isinstance(theirs, dict):
-        ours, theirs = {"result": ours}, {"result": theirs}
-    assert ours.keys() == theirs.keys()
-    for key in theirs:
-        arrays = (each[key].detach().double().cpu().numpy() for each in (ours, theirs))
-        assert_close(*arrays, tolerance, key)
-
-
-def assert_same_generation(ours, theirs, inputs, **options):
-    ours, theirs = (
-        model.generate(**inputs, max_new_tokens=6, **GREEDY, **options) for model in (ours, theirs)
-    )
-    assert ours.sequences.equal(theirs.sequences)
-    assert_same(torch.stack(ours.logits), torch.stack(theirs.logits))
-
-
-def converted(model):
-    return [name for name, x in model.named_modules() if "seqfuse" in type(x).__module__]
-
-
-class Calls(torch.utils._python_dispatch.TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        self.names.append(op.name())
-        return op(*arguments, **options or {})
-
-    def ours(self):
-        return {name.removeprefix("seqfuse::") for name in self.names if "seqfuse" in name}
-
-
-def test_every_model_type_with_the_rule_is_covered():
+def test_every_model_type_with_one_of_the_recurrences_is_covered():
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    marks = (b"gated_delta_rule(", b"kimi_delta_attention(")
-    found = {path.parent.name for path in files if any(map(path.read_bytes().__contains__, marks))}
-    assert found == MODEL_TYPES.keys() & transformers.CONFIG_MAPPING.keys()
-    assert SETTINGS.keys() == MODEL_TYPES.keys()
+    sources = {path.parent.name: path.read_bytes() for path in files}
+    for kinds, marks in [
+        (DELTA_TYPES, (b"gated_delta_rule(", b"kimi_delta_attention(")),
+        (MAMBA2_TYPES, (b"mamba_chunk_scan_combined", b"segment_sum(")),
+    ]:
+        found = {kind for kind, text in sources.items() if any(map(text.__contains__, marks))}
+        assert found == kinds.keys() & transformers.CONFIG_MAPPING.keys()
+    assert SETTINGS.keys() == DELTA_TYPES.keys() | MAMBA2_TYPES.keys()
 
 
 def test_converting_another_model_does_not_import_transformers():
@@ -116,9 +72,14 @@ def test_logits_gradients_and_generation(eager, kind, caplog):
 
     with Calls() as calls:
         ours.generate(**batch(eager), max_new_tokens=2)
-    wanted = {"causal_conv1d", "gated_delta_rule"}
-    wanted |= {"fused_gated_rms_norm", *(f"{name}_pool_step" for name in wanted)}
-    if kind not in ("glm5_next", "kimi_linear"):
+    wanted = {"causal_conv1d", "causal_conv1d_pool_step", "fused_gated_rms_norm"}
+    if kind in DELTA_TYPES:
+        wanted |= {"gated_delta_rule", "gated_delta_rule_pool_step"}
+    else:
+        wanted |= {"fused_mamba2_scan", "fused_mamba2_pool_step"}
+    if kind == "falcon_h1":  # whose scan applies the gate
+        wanted.remove("fused_gated_rms_norm")
+    if kind not in ("glm5_next", "kimi_linear", "mamba2", "nemotron_h"):
         wanted.add("fused_rotary_position_embedding")
     assert calls.ours() == wanted
     with Calls() as calls:
@@ -163,8 +124,9 @@ def test_bfloat16_is_as_close_to_float32_as_the_original(eager, kind, way, tmp_p
             inputs = batch(eager, padding="left", seed=seed)
             logits, *grads = trained(model, inputs).values()
             with torch.no_grad():
-                cache = model(**inputs).past_key_values
-                step = model(inputs["input_ids"][:, -1:], past_key_values=cache).logits
+                tokens, mask = inputs.values()
+                _, cache = continued(model, tokens, attention_mask=mask)
+                step, _ = continued(model, tokens[:, -1:], cache)
             yield logits, step, torch.cat([grad.flatten() for grad in grads])
 
     theirs = small_model(kind).to(eager.place)
@@ -183,7 +145,7 @@ def test_bfloat16_is_as_close_to_float32_as_the_original(eager, kind, way, tmp_p
     assert torch.tensor(ratios).median(0).values.max() <= 1.5
 
 
-@both_rules
+@each_family
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(eager, kind, reentrant):
     ours, theirs = pair(eager, kind)
@@ -192,7 +154,7 @@ def test_gradient_checkpointing(eager, kind, reentrant):
     assert_same(trained(ours, inputs), trained(theirs, inputs))
 
 
-@both_rules
+@each_family
 @pytest.mark.parametrize(
     "options",
     [
@@ -206,7 +168,7 @@ def test_kinds_of_generation(eager, kind, options):
     assert_same_generation(*pair(eager, kind), batch(eager, padding="left"), **options)
 
 
-@both_rules
+@each_family
 def test_speculative_decoding_rolls_the_cache_back(eager, kind):
     if not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
         pytest.skip("this transformers cannot roll a recurrent state back")
@@ -214,7 +176,7 @@ def test_speculative_decoding_rolls_the_cache_back(eager, kind):
     assert_same_generation(*pair(eager, kind), {"input_ids": tokens}, prompt_lookup_num_tokens=3)
 
 
-@both_rules
+@each_family
 @pytest.mark.parametrize("grad", [False, True])
 def test_the_two_models_can_take_turns_on_one_cache(eager, kind, grad):
     ours, theirs = pair(eager, kind)
@@ -247,7 +209,7 @@ def test_a_packed_batch_equals_its_sequences(eager, kind):
         linear_attention_of(ours)(x, seq_idx=torch.zeros(1, 12, dtype=torch.int32))
 
 
-@both_rules
+@each_family
 def test_it_keeps_what_the_model_holds_and_reverts(eager, kind, tmp_path):
     model, inputs = small_model(kind).to(eager.place), batch(eager)
     expected, seen = trained(model, inputs), []
@@ -273,7 +235,7 @@ def test_it_keeps_what_the_model_holds_and_reverts(eager, kind, tmp_path):
     assert model(**inputs).logits.flatten(0, 1).equal(expected["logits"])
 
 
-@both_rules
+@each_family
 def test_copies_stay_converted(eager, kind):
     ours, _ = pair(eager, kind)
     torch.save(ours, file := io.BytesIO())
@@ -291,7 +253,7 @@ def test_a_pickle_loads_in_a_new_process(tmp_path):
     assert "seqfuse" in run("-c", program, tmp_path / "layer.pt")[0]
 
 
-@both_rules
+@each_family
 def test_offloading_after_converting(eager, kind):
     accelerate = pytest.importorskip("accelerate")
     ours, theirs = pair(eager, kind)
@@ -300,7 +262,7 @@ def test_offloading_after_converting(eager, kind):
     assert all(parameter.is_meta for parameter in linear_attention_of(ours).parameters())
 
 
-@both_rules
+@each_family
 def test_torch_compile(eager, kind):
     from torch._dynamo.backends.debugging import aot_eager
 
@@ -315,8 +277,9 @@ def test_torch_compile(eager, kind):
     ours.forward = torch.compile(ours.forward, backend=backend, fullgraph=True)
     inputs = batch(eager, padding="left") | {"use_cache": False}
     assert_same(trained(ours, inputs), trained(theirs, inputs))
-    assert "seqfuse.gated_delta_rule" in graphs[0]
-    assert ("seqfuse.fused_rotary" in graphs[0]) == (kind == "qwen3_5")
+    scan = "gated_delta_rule" if kind in DELTA_TYPES else "fused_mamba2_scan"
+    assert f"seqfuse.{scan}" in graphs[0]
+    assert ("seqfuse.fused_rotary" in graphs[0]) == (kind != "kimi_linear")
 
     tokens, cache = inputs["input_ids"], transformers.StaticCache(ours.config, max_cache_len=16)
     with torch.no_grad():
@@ -361,6 +324,9 @@ def doubled(function):
         ("qwen3_5", "Qwen3_5RMSNormGated.forward", "linear_attn.norm", "RMSNormGated.forward"),
         ("qwen3_5", "rotate_half", "self_attn", "rotate_half"),
         ("kimi_linear", "KimiLinearForgetGate.forward", "0.self_attn", "KimiLinearForgetGate"),
+        ("bamba", "BambaMixer.forward", "mamba", "Mamba2Mixer.forward"),
+        ("bamba", "segment_sum", "mamba", "segment_sum"),
+        ("bamba", "BambaRMSNormGated.forward", "mamba.norm", "Mamba2RMSNormGated.forward"),
     ],
 )
 def test_other_code_is_left_alone(eager, kind, target, left, reason, caplog, monkeypatch):

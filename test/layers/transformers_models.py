@@ -1,4 +1,4 @@
-"""Small random models of the `transformers` types that use the gated delta rule."""
+"""Small random models of the `transformers` types that use the gated delta rule or Mamba-2."""
 
 import pytest
 import runners
@@ -57,7 +57,62 @@ _NGRAMS = {
     "split_ngram_parts": 1,
     "eos_token_id": 1,
 }
+_HYBRID = {
+    **_MLP,
+    "layer_types": None,
+    "num_key_value_heads": 2,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 16,
+}
+_MULTIPLIERS = {
+    "ssm_in_multiplier": 1.3,
+    "ssm_multipliers": [0.7, 1.2, 0.6, 1.5, 0.8],
+    "ssm_out_multiplier": 0.9,
+    "key_multiplier": 0.5,
+}
 SETTINGS = {
+    "bamba": {**_HYBRID, "attn_layer_indices": [1]},
+    "falcon_h1": {**_HYBRID, **_MULTIPLIERS, "mamba_d_ssm": 48, "mamba_n_groups": 2},
+    "granitemoehybrid": {
+        **_HYBRID,
+        "layer_types": _SHARED["layer_types"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 16,
+        "position_embedding_type": "rope",
+    },
+    "mamba2": {
+        "layer_types": None,
+        "num_heads": 4,
+        "head_dim": 16,
+        "state_size": 8,
+        "n_groups": 1,
+        "chunk_size": 16,
+    },
+    "nemotron_h": {
+        **_MLP,
+        "layer_types": None,
+        "num_hidden_layers": None,
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 12,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
+    "zamba2": {
+        **_MLP,
+        "layer_types": None,
+        "layers_block_type": ["linear_attention", "hybrid"],
+        "n_mamba_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_ngroups": 2,
+        "chunk_size": 16,
+        "adapter_rank": 4,
+        "use_mem_rope": True,
+    },
     "bailing_hybrid": {**_LATENT, "head_dim": 16, "num_local_experts": 2, "num_mtp_layers": 0},
     "glm5_next": {
         **_LATENT,
@@ -106,6 +161,9 @@ def small_config(kind, vision=False, **changes):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     settings = _SHARED | SETTINGS[kind] | changes
+    for key in ("layer_types", "num_hidden_layers"):  # which some types work out themselves
+        if settings[key] is None:
+            del settings[key]
     if vision or kind == "glm5_next":
         parts = {"text_config": settings, "vision_config": _VISION}
         return transformers.AutoConfig.for_model(kind, **parts, image_token_id=IMAGE_TOKEN)

@@ -13,10 +13,10 @@ from typing import Any
 
 from ..._layers.conversion import Rule
 from ..._layers.stand_in import StandIn
-from . import delta_layers, functions, gated_norm, rotary
+from . import delta_layers, functions, gated_norm, mamba2_layers, rotary
 
 # The model types, each with the counterpart of its linear attention layer.
-MODEL_TYPES: dict[str, type[delta_layers.DeltaLayer]] = {
+DELTA_TYPES: dict[str, type[delta_layers.DeltaLayer]] = {
     "bailing_hybrid": delta_layers.BailingHybrid,
     "glm5_next": delta_layers.Glm5Next,
     "kimi_linear": delta_layers.KimiLinear,
@@ -29,8 +29,19 @@ MODEL_TYPES: dict[str, type[delta_layers.DeltaLayer]] = {
     "qwen4_exp": delta_layers.Qwen3_5,
     "qwen4_moe": delta_layers.Qwen3_5,
 }
+MAMBA2_TYPES: dict[str, type[mamba2_layers.Mamba2]] = {
+    "bamba": mamba2_layers.Mamba2,
+    "falcon_h1": mamba2_layers.FalconH1,
+    "granitemoehybrid": mamba2_layers.Mamba2,
+    "mamba2": mamba2_layers.Mamba2,
+    "nemotron_h": mamba2_layers.Mamba2,
+    "zamba2": mamba2_layers.Mamba2,
+}
+# The last holds a Nemotron-H, and has only attention layers of its own.
+MODEL_TYPES = (*DELTA_TYPES, *MAMBA2_TYPES, "nemotron3_5_transcribe")
 _MODULES = {f"transformers.models.{kind}.modeling_{kind}": kind for kind in MODEL_TYPES}
-_LINEAR_ATTENTION = ("GatedDeltaNet", "DeltaAttention", "TextLinearAttention")
+_DELTA_LAYERS = ("GatedDeltaNet", "DeltaAttention", "TextLinearAttention")
+_MAMBA2_LAYERS = ("Mixer", "MambaLayer")
 _SEPARATOR = "__"  # between the model type and the class, in the name that pickles record
 
 _by_stand_in: dict[int, Rule] = {}  # by id, since a stand-in equals its original
@@ -63,9 +74,15 @@ def _make_rule(theirs: type, forward: Any) -> Rule | None:
     mixins: tuple[type, ...] = ()
     body: Callable[..., Any]
     why_not: Callable[[Any], str | None]
-    if name.endswith(_LINEAR_ATTENTION):
-        mixins, body = (MODEL_TYPES[kind],), delta_layers.forward
-        why_not = MODEL_TYPES[kind]._why_not_convert
+    more: dict[str, Any] = {}
+    if kind in DELTA_TYPES and name.endswith(_DELTA_LAYERS):
+        mixins, body = (DELTA_TYPES[kind],), delta_layers.forward
+        why_not = DELTA_TYPES[kind]._why_not_convert
+    elif kind in MAMBA2_TYPES and name.endswith(_MAMBA2_LAYERS):
+        mixins, body = (MAMBA2_TYPES[kind],), mamba2_layers.forward
+        why_not, more["caveat"] = MAMBA2_TYPES[kind]._why_not_convert, MAMBA2_TYPES[kind]._caveat
+    elif kind in MAMBA2_TYPES and name.endswith("RMSNormGated"):
+        body, why_not = gated_norm.mamba2_forward, gated_norm.why_not_convert_mamba2
     elif name.endswith("RMSNormGated"):
         body, why_not = gated_norm.forward, gated_norm.why_not_convert
     elif name.endswith("Attention") and rotary.rotations_of(forward):
@@ -80,5 +97,5 @@ def _make_rule(theirs: type, forward: Any) -> Rule | None:
         "forward": functions.with_body(forward, body),
     }
     ours = StandIn(name, (theirs, *mixins), members)
-    _by_stand_in[id(ours)] = Rule(ours, why_not_convert=why_not, converts_children=True)
+    _by_stand_in[id(ours)] = Rule(ours, why_not_convert=why_not, converts_children=True, **more)
     return _by_stand_in[id(ours)]

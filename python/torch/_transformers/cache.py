@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,14 +48,20 @@ class LayerCache:
         state = self._layer.recurrent_states[0]
         return self._layer.conv_states[0][..., 1:], state, _rows_of(state)
 
-    def swap_conv_state(self, parts: Sequence[Tensor], width: int) -> Tensor | None:
+    def swap_conv_state(
+        self, parts: Sequence[Tensor], width: int, lengths: Tensor | None = None
+    ) -> Tensor | None:
         """Stores the convolution's last inputs, and returns the `width - 1` before the first.
 
-        The parts are `[batch_size, seq_len, channels]`, and are joined along the channels.
+        The parts are `[batch_size, seq_len, channels]`, and are joined along the channels. In
+        packed rows, `lengths` are those of the last sequences, before which the inputs count as 0.
         """
         length = parts[0].shape[1]
         kept = length if self._records else min(length, width)
         last = joined([part[:, length - kept :] for part in parts], -1).mT
+        if lengths is not None:
+            ages = torch.arange(kept, 0, -1, device=last.device)
+            last = last.masked_fill(ages > lengths[:, None, None], 0)
         inputs = self._cache.update_conv_state(last, self._index, conv_kernel_size=width)
         self._count(length - kept)
         if not self.has_state:
@@ -63,18 +69,39 @@ class LayerCache:
         before = inputs.shape[-1] - kept
         return torch.nn.functional.pad(inputs[..., :before], (width - 1 - before, 0))
 
-    def recurrent_state(self) -> Tensor | None:
+    def advance(
+        self, scan: Callable[[Sequence[Tensor], Tensor | None, bool], Any], tokens: Sequence[Tensor]
+    ) -> Tensor:
+        """Runs a recurrence from the cached state, and stores the states that the cache wants.
+
+        `scan(tokens, state, is_step)` returns the output and the next state. `is_step` tells
+        whether the original layer decodes that token on its own.
+        """
+        pieces, length, recorded = [tokens], tokens[0].shape[1], self._tokens_to_record()
+        if singles := min(recorded, length - 1):
+            sizes = [length - singles, *[1] * singles]
+            pieces = list(zip(*(x.split(sizes, 1) for x in tokens), strict=True))
+        starts_with_step = recorded >= length or (length == 1 and self.has_state)
+        state, outputs, history = self._recurrent_state(), [], []
+        for index, piece in enumerate(pieces):
+            y, state = scan(piece, state, index > 0 or starts_with_step)
+            outputs.append(y)
+            history.append(state)
+        self.store(history)
+        return joined(outputs, 1)
+
+    def _recurrent_state(self) -> Tensor | None:
         if not self.has_state:
             return None
         state: Tensor = self._layer.recurrent_states[0]
         return state.clone() if torch.is_grad_enabled() else state  # `store` overwrites it
 
-    def tokens_to_record(self) -> int:
+    def _tokens_to_record(self) -> int:
         """For how many of the last tokens the cache wants the state before each."""
         return getattr(self._layer, "recurrent_states_to_keep", 0) if self._records else 0
 
     def store(self, states: list[Any]) -> None:
-        recorded = states if self.tokens_to_record() else states[-1]
+        recorded = states if self._tokens_to_record() else states[-1]
         self._cache.update_recurrent_state(recorded, self._index)
 
     def _count(self, tokens: int) -> None:

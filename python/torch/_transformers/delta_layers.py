@@ -5,17 +5,17 @@ They differ only in their projections and gates, which each class here describes
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import functional as F
 from . import cache as caches
+from . import convolution
 from .cache import LayerCache, joined
 from .functions import unknown_code
-
-_WIDEST_CONVOLUTION = 8
+from .tokens import packing, without_padding
 
 
 class Projections(NamedTuple):
@@ -34,9 +34,8 @@ def forward(
     cache_params: Any = None,  # the cache's name in older versions
     **kwargs: Any,
 ) -> Any:
-    x, cache = hidden_states, cache_params if cache is None else cache
-    if attention_mask is not None:  # padding is read as zeros, which is not the ops' `mask`
-        x = (x * attention_mask[:, :, None]).to(x.dtype)
+    x = without_padding(hidden_states, attention_mask)
+    cache = cache_params if cache is None else cache
     states = None if cache is None else LayerCache(cache, self.layer_idx)
     inputs = self._project(x)
     options = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
@@ -49,21 +48,15 @@ def forward(
 
 
 def _packing(kwargs: dict[str, Any], states: LayerCache | None) -> Tensor | None:
-    cu_seqlens: Tensor | None = kwargs.get("cu_seq_lens_q", kwargs.get("cu_seqlens"))
-    if cu_seqlens is None and kwargs.get("seq_idx") is not None:
+    given = kwargs.get("cu_seq_lens_q", kwargs.get("cu_seqlens"))
+    if given is None and kwargs.get("seq_idx") is not None:
         raise ValueError("seqfuse.convert: packed sequences need cu_seq_lens_q besides seq_idx")
-    if cu_seqlens is not None and states is not None and states.has_state:
-        raise ValueError("seqfuse.convert: packed sequences need an empty cache, or none")
-    return cu_seqlens
+    return packing(kwargs, states)
 
 
 def _step(layer: Any, inputs: Projections, options: dict[str, Any], states: LayerCache) -> Tensor:
     window, pool, rows = states.start_step()
-    x, weight, bias = joined(inputs.qkv, -1), layer.conv1d.weight.squeeze(1), layer.conv1d.bias
-    x, _ = F.causal_conv1d_step(
-        x, weight, bias, state=window, activation="silu", state_indices=rows
-    )
-    q, k, v = _heads(layer, [x])
+    q, k, v = _heads(layer, [convolution.step(layer.conv1d, joined(inputs.qkv, -1), window, rows)])
     y, _ = F.gated_delta_rule_step(
         q, k, v, inputs.g, inputs.beta, pool, state_indices=rows, **options
     )
@@ -77,43 +70,23 @@ def _scan(
     states: LayerCache | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
-    q, k, v = _heads(layer, _convolve(layer.conv1d, inputs.qkv, states, cu_seqlens))
+    conv = layer.conv1d
+    window = None if states is None else states.swap_conv_state(inputs.qkv, conv.weight.shape[-1])
+    q, k, v = _heads(layer, convolution.convolve(conv, inputs.qkv, window, cu_seqlens))
     tokens = q, k, v, inputs.g, inputs.beta
     if states is None:
         return F.gated_delta_rule(*tokens, cu_seqlens=cu_seqlens, **options)[0]
 
-    pieces, length = [tokens], q.shape[1]
-    if cu_seqlens is None and (singles := min(states.tokens_to_record(), length - 1)):
-        sizes = [length - singles, *[1] * singles]
-        pieces = list(zip(*(x.split(sizes, 1) for x in tokens), strict=True))
-    state, outputs, history = states.recurrent_state(), [], []
-    for piece in pieces:
-        y, state = F.gated_delta_rule(
-            *piece, initial_state=state, output_final_state=True, cu_seqlens=cu_seqlens, **options
-        )
-        outputs.append(y)
-        history.append(state)
-    states.store(history)
-    return joined(outputs, 1)
+    def scan(piece: Sequence[Any], state: Tensor | None, is_step: bool = False) -> Any:
+        more = {"initial_state": state, "output_final_state": True, "cu_seqlens": cu_seqlens}
+        return F.gated_delta_rule(*piece, **more, **options)
 
-
-def _convolve(
-    conv: Any, parts: list[Tensor], states: LayerCache | None, cu_seqlens: Tensor | None
-) -> list[Tensor]:
-    """The channels do not mix, so the parts need not be joined."""
-    weight, widths = conv.weight.squeeze(1), [part.shape[-1] for part in parts]
-    window = None if states is None else states.swap_conv_state(parts, weight.shape[1])
-
-    def split(tensor: Tensor | None, axis: int) -> Any:
-        if tensor is None or len(parts) == 1:
-            return [tensor] * len(parts)
-        return tensor.split(widths, axis)
-
-    operands = zip(parts, split(weight, 0), split(conv.bias, 0), split(window, 1), strict=True)
-    return [
-        F.causal_conv1d(x, w, b, activation="silu", initial_state=state, cu_seqlens=cu_seqlens)[0]
-        for x, w, b, state in operands
-    ]
+    if cu_seqlens is None:
+        return states.advance(scan, tokens)
+    y: Tensor
+    y, state = scan(tokens, None)
+    states.store([state])
+    return y
 
 
 def _heads(layer: Any, parts: Any) -> list[Tensor]:
@@ -134,16 +107,8 @@ class DeltaLayer:
 
     @classmethod
     def _why_not_convert(cls, layer: Any) -> str | None:
-        if reason := unknown_code(cls._reproduces, type(layer).forward) or caches.why_not_convert():
-            return reason
-        if layer.activation not in ("silu", "swish"):
-            return f"its activation is {layer.activation!r}, and the kernel has only silu"
-        weight = layer.conv1d.weight
-        if (width := weight.shape[-1]) > _WIDEST_CONVOLUTION:
-            return f"its convolution spans {width} tokens, and the kernel's {_WIDEST_CONVOLUTION}"
-        if weight.is_cuda and weight.dtype == torch.float64:
-            return "the GPU kernels do not take float64"
-        return None
+        reason = unknown_code(cls._reproduces, type(layer).forward) or caches.why_not_convert()
+        return reason or convolution.why_not_convert(layer)
 
 
 class Qwen3_5(DeltaLayer):
