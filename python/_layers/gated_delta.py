@@ -7,15 +7,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._runtime import attributes
+from .parts import (
+    GatedRMSNorm,
+    ShortConvolution,
+    State,
+    check_width,
+    dt_bias,
+    linear,
+    log_rates,
+    states_of,
+)
 from .toolkit import (
     Constant,
     Factory,
     Tensor,
     Toolkit,
-    Uniform,
     as_eps,
     check_divides,
     check_sizes,
@@ -23,77 +31,7 @@ from .toolkit import (
 )
 from .weight_decay import MarksNoWeightDecay
 
-State = tuple[Tensor, Tensor]  # the convolution's, and the scan's
-_WIDEST_CONVOLUTION = 8
 _ACTIVATIONS = {"swish": "silu", "silu": "silu", "sigmoid": "sigmoid"}
-
-
-def _linear(factory: Factory, inputs: int, outputs: int) -> Any:
-    return factory.linear(Uniform((outputs, inputs), inputs**-0.5))
-
-
-def _log_rates(heads: int) -> NDArray[np.float64]:
-    """The heads' first rates of decay lie evenly from 1 to 16."""
-    return np.log(np.linspace(1, 16, 2 * heads + 1)[1::2])
-
-
-def _dt_bias(count: int) -> NDArray[np.float64]:
-    """Its softplus lies evenly on a log scale from 0.001 to 0.1."""
-    dt: NDArray[np.float64] = np.geomspace(0.001, 0.1, 2 * count + 1)[1::2]
-    return dt + np.log(-np.expm1(-dt))
-
-
-class ShortConvolution:
-    """A causal depthwise convolution and SiLU. Its weight has the shape of a `Conv1d`'s."""
-
-    _kit: Toolkit
-
-    def __init__(self, channels: int, width: int, bias: bool, factory: Factory) -> None:
-        super().__init__()
-        self.channels, self.width, self.has_bias = channels, width, bias
-        factory.add(self, weight=Uniform((channels, 1, width), width**-0.5))
-        if bias:
-            factory.add(self, bias=Constant((channels,), 0.0))
-
-    def forward(
-        self: Any,
-        x: Tensor,
-        state: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> Any:
-        return self._kit.functional.causal_conv1d(
-            x,
-            self.weight.flatten(1),
-            self.bias if self.has_bias else None,
-            activation="silu",
-            initial_state=state,
-            output_final_state=True,
-            mask=mask,
-            cu_seqlens=cu_seqlens,
-        )
-
-    def extra_repr(self) -> str:
-        return f"{self.channels}, width={self.width}, bias={self.has_bias}"
-
-
-class GatedRMSNorm:
-    """Normalises each head, and multiplies it by the gate's activation."""
-
-    _kit: Toolkit
-
-    def __init__(self, size: int, eps: float, activation: str, factory: Factory) -> None:
-        super().__init__()
-        self.size, self.eps, self.activation = size, eps, activation
-        factory.add(self, weight=Constant((size,), 1.0))
-
-    def forward(self: Any, x: Tensor, gate: Tensor) -> Tensor:
-        return self._kit.functional.fused_gated_rms_norm(
-            x, gate, self.weight, eps=self.eps, activation=self.activation
-        )
-
-    def extra_repr(self) -> str:
-        return f"{self.size}, eps={self.eps}, activation={self.activation!r}"
 
 
 def _run_rule(
@@ -139,11 +77,11 @@ class ForgetGate(MarksNoWeightDecay):
         heads, channels = owner.num_v_heads, owner.head_k_dim
         self.heads, self.lower_bound = [heads, channels], lower_bound
         self.allow_neg_eigval = owner.allow_neg_eigval
-        A_log = np.zeros(heads) if safe_gate else _log_rates(heads)
-        factory.add(self, dt_bias=np.tile(_dt_bias(channels), heads))
+        A_log = np.zeros(heads) if safe_gate else log_rates(heads)
+        factory.add(self, dt_bias=np.tile(dt_bias(channels), heads))
         factory.add(self, A_log=A_log.reshape(1, 1, heads, 1))
-        self.f_a_proj = _linear(factory, owner.hidden_size, owner.head_v_dim)
-        self.f_b_proj = _linear(factory, owner.head_v_dim, heads * channels)
+        self.f_a_proj = linear(factory, owner.hidden_size, owner.head_v_dim)
+        self.f_b_proj = linear(factory, owner.head_v_dim, heads * channels)
         self._mark_no_weight_decay()
 
     def forward(
@@ -199,19 +137,11 @@ class _Mixer:
         self.key_dim, self.value_dim = num_heads * head_dim, self.num_v_heads * self.head_v_dim
 
     def _add_convolution(self, used: bool, width: int, bias: bool, factory: Factory) -> None:
-        if not 1 <= attributes.as_int(self._name, "conv_size", width) <= _WIDEST_CONVOLUTION:
-            problem = f"must be 1 to {_WIDEST_CONVOLUTION}, but is {width}"
-            raise ValueError(f"{self._name}: conv_size {problem}")
-        self.use_short_conv = used
+        check_width(self._name, "conv_size", width)
+        self.use_short_conv, channels = used, 2 * self.key_dim + self.value_dim
         if used:
-            self.conv1d = self._conv_type(2 * self.key_dim + self.value_dim, width, bias, factory)
-
-    def _states(self, state: Sequence[Tensor] | None) -> State:
-        if isinstance(state, (tuple, list)) and len(state) == 2:
-            return state[0], state[1]
-        if state is not None:
-            raise attributes.wrong_type(self._name, "state", "a pair of tensors", state)
-        return None, None
+            zeros = Constant((channels,), 0.0) if bias else None
+            self.conv1d = self._conv_type(channels, width, zeros, factory)
 
     def _mix(
         self: Any, qkv: Tensor, window: Tensor, cu_seqlens: Tensor | None, mask: Tensor | None
@@ -288,18 +218,18 @@ class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
         eps, factory = as_eps(self._name, norm_eps), self._kit.factory(self._name, device, dtype)
         self.use_gate, self.allow_neg_eigval, heads = use_gate, allow_neg_eigval, self.num_v_heads
 
-        factory.add(self, dt_bias=_dt_bias(heads), A_log=_log_rates(heads))
-        self.in_proj_qkv = _linear(factory, hidden_size, 2 * self.key_dim + self.value_dim)
-        self.in_proj_b = _linear(factory, hidden_size, heads)
-        self.in_proj_a = _linear(factory, hidden_size, heads)
+        factory.add(self, dt_bias=dt_bias(heads), A_log=log_rates(heads))
+        self.in_proj_qkv = linear(factory, hidden_size, 2 * self.key_dim + self.value_dim)
+        self.in_proj_b = linear(factory, hidden_size, heads)
+        self.in_proj_a = linear(factory, hidden_size, heads)
         self._add_convolution(use_short_conv, conv_size, conv_bias, factory)
         if use_gate:
             activation = _ACTIVATIONS[output_gate_activation]
-            self.in_proj_z = _linear(factory, hidden_size, self.value_dim)
+            self.in_proj_z = linear(factory, hidden_size, self.value_dim)
             self.norm = self._gated_norm_type(self.head_v_dim, eps, activation, factory)
         else:
             self.norm = self._norm_type([self.head_v_dim], eps, factory)
-        self.out_proj = _linear(factory, self.value_dim, hidden_size)
+        self.out_proj = linear(factory, self.value_dim, hidden_size)
         self._mark_no_weight_decay()
 
     def forward(
@@ -314,7 +244,7 @@ class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
         x is `[batch_size, seq_len, hidden_size]`. Where `mask` is 0 a token is skipped.
         """
         check_tokens(self._kit, self._name, "x", x, self.hidden_size)
-        window, memory = self._states(state)
+        window, memory = states_of(self._name, state)
         q, k, v, window = self._mix(self.in_proj_qkv(x), window, cu_seqlens, mask)
         tokens = q, k, v, self.in_proj_a(x), self.in_proj_b(x)
         y, memory = _run_rule(self, tokens, None, memory, cu_seqlens, mask)
@@ -377,16 +307,16 @@ class KimiDeltaAttention(_Mixer):
         eps, factory = as_eps(self._name, norm_eps), self._kit.factory(self._name, device, dtype)
         self.allow_neg_eigval = allow_neg_eigval
 
-        self.q_proj = _linear(factory, hidden_size, self.key_dim)
-        self.k_proj = _linear(factory, hidden_size, self.key_dim)
-        self.v_proj = _linear(factory, hidden_size, self.value_dim)
+        self.q_proj = linear(factory, hidden_size, self.key_dim)
+        self.k_proj = linear(factory, hidden_size, self.key_dim)
+        self.v_proj = linear(factory, hidden_size, self.value_dim)
         self._add_convolution(use_short_conv, conv_size, conv_bias, factory)
         self.forget_gate = self._gate_type(self, lower_bound, safe_gate, factory)
-        self.b_proj = _linear(factory, hidden_size, self.num_v_heads)
-        self.g_a_proj = _linear(factory, hidden_size, self.head_v_dim)
-        self.g_b_proj = _linear(factory, self.head_v_dim, self.value_dim)
+        self.b_proj = linear(factory, hidden_size, self.num_v_heads)
+        self.g_a_proj = linear(factory, hidden_size, self.head_v_dim)
+        self.g_b_proj = linear(factory, self.head_v_dim, self.value_dim)
         self.o_norm = self._gated_norm_type(self.head_v_dim, eps, "sigmoid", factory)
-        self.o_proj = _linear(factory, self.value_dim, hidden_size)
+        self.o_proj = linear(factory, self.value_dim, hidden_size)
 
     def forward(
         self: Any,
@@ -400,7 +330,7 @@ class KimiDeltaAttention(_Mixer):
         x is `[batch_size, seq_len, hidden_size]`. Where `mask` is 0 a token is skipped.
         """
         check_tokens(self._kit, self._name, "x", x, self.hidden_size)
-        window, memory = self._states(state)
+        window, memory = states_of(self._name, state)
         qkv = self._kit.concat([self.q_proj(x), self.k_proj(x), self.v_proj(x)])
         q, k, v, window = self._mix(qkv, window, cu_seqlens, mask)
         y, memory = self.forget_gate(x, q, k, v, self.b_proj(x), memory, cu_seqlens, mask)

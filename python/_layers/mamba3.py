@@ -1,4 +1,4 @@
-"""The Mamba-3 block, with the names and shapes of `mamba_ssm`'s single-input module."""
+"""The Mamba-3 block, with the names and shapes of `mamba_ssm`'s module."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from .._runtime import attributes
 from . import mamba3_activation as activation
+from .parts import check_dt_range, dt_bias, linear
 from .toolkit import (
     Constant,
     Factory,
     Tensor,
     Toolkit,
-    Uniform,
     as_eps,
     check_divides,
     check_sizes,
     check_tokens,
 )
 from .weight_decay import MarksNoWeightDecay
+
+_HIGHEST_RANK = 16
 
 
 class RMSNorm:
@@ -47,8 +48,16 @@ class RMSNorm:
         return f"{self.weight_shape}, eps={self.eps}"
 
 
+class ScanNorm(RMSNorm):
+    """The multi-input scan normalises each rank itself, and a call of this gives it the weight."""
+
+    def forward(self: Any) -> Tensor:  # type: ignore[override]
+        # A copy, since offloading and sharding take the parameter away when this call ends.
+        return self.weight.reshape(self.weight_shape).clone()
+
+
 class Block(MarksNoWeightDecay):
-    """Mamba-3's mixer: a projection, `fused_mamba3_scan`, and a projection back.
+    """Mamba-3's mixer: a projection, the single-input or multi-input scan, and a projection back.
 
     Args:
         d_model: The channels of the input and the output.
@@ -62,6 +71,9 @@ class Block(MarksNoWeightDecay):
         dt_init_floor: The least first dt.
         A_floor: The least rate of decay.
         is_outproj_norm: Whether to normalise each head before its gate.
+        is_mimo: Whether to run `fused_mamba3_mimo_scan` instead of `fused_mamba3_scan`.
+        mimo_rank: With is_mimo, the number of inputs and outputs that share a state, 1 to 16.
+        fuse_pregate_headwise_norm: As in `mamba_ssm`. No result depends on it.
         A_activation: What makes the rate of decay positive: "softplus" or "heavy_tail". By default
             fresh weights use softplus, and a checkpoint must record its own.
         norm_eps: The eps of `B_norm`, `C_norm` and `norm`.
@@ -73,6 +85,8 @@ class Block(MarksNoWeightDecay):
 
     _kit: Toolkit
     _norm_type: type[RMSNorm]
+    _scan_norm_type: type[ScanNorm]
+    is_mimo, mimo_rank = False, 1  # for layers that were pickled without them
     _no_weight_decay_names = ("dt_bias", "D")
     # Each framework keeps the weights' activation where its checkpoints can carry it.
     _start_activation: Any
@@ -92,7 +106,10 @@ class Block(MarksNoWeightDecay):
         dt_init_floor: float = 1e-4,
         A_floor: float = 1e-4,
         is_outproj_norm: bool = False,
+        is_mimo: bool = False,
+        mimo_rank: int = 4,
         *,
+        fuse_pregate_headwise_norm: bool = True,
         A_activation: str | None = None,
         norm_eps: float = 1e-5,
         chunk_size: int = 64,
@@ -113,26 +130,32 @@ class Block(MarksNoWeightDecay):
         if not 1 <= angles <= d_state // 2:
             problem = f"must rotate from one pair to all of d_state, but is {rope_fraction}"
             raise ValueError(f"{name}: rope_fraction {problem}")
-        if not 0 < dt_min <= dt_max:
-            raise ValueError(f"{name}: dt_min must be above 0 and at most dt_max, but is {dt_min}")
+        check_dt_range(name, dt_min, dt_max)
+        rank = attributes.as_int(name, "mimo_rank", mimo_rank) if is_mimo else 1
+        if not 1 <= rank <= _HIGHEST_RANK:
+            raise ValueError(f"{name}: mimo_rank must be 1 to {_HIGHEST_RANK}, but is {rank}")
         eps, factory = as_eps(name, norm_eps), self._kit.factory(name, device, dtype)
         self.d_model, self.d_state, self.headdim, self.ngroups = d_model, d_state, headdim, ngroups
         self.nheads, self.A_floor, self.is_outproj_norm = heads, A_floor, is_outproj_norm
         self.chunk_size, self.layer_idx = chunk_size, layer_idx
+        self.is_mimo, self.mimo_rank = bool(is_mimo), rank
         self._stated_activation = None if A_activation is None else activation.checked(A_activation)
-        self._widths = [*[inner] * 2, *[ngroups * d_state] * 2, *[heads] * 3, angles]
+        self._widths = [*[inner] * 2, *[rank * ngroups * d_state] * 2, *[heads] * 3, angles]
 
-        dt = np.maximum(np.geomspace(dt_min, dt_max, 2 * heads + 1)[1::2], dt_init_floor)
-        self.in_proj = factory.linear(Uniform((sum(self._widths), d_model), d_model**-0.5))
-        factory.add(self, dt_bias=dt + np.log(-np.expm1(-dt)))  # the inverse of softplus
-        bias = Constant((heads, 1, d_state), 1.0)
+        self.in_proj = linear(factory, d_model, sum(self._widths))
+        factory.add(self, dt_bias=dt_bias(heads, dt_min, dt_max, dt_init_floor))
+        bias = Constant((heads, rank, d_state), 1.0)
         factory.add(self, B_bias=bias, C_bias=bias)
         self.B_norm = self._norm_type([d_state], eps, factory)
         self.C_norm = self._norm_type([d_state], eps, factory)
+        if is_mimo:
+            ones, mean = (Constant((heads, rank, headdim), value) for value in (1.0, 1 / rank))
+            factory.add(self, mimo_x=mean, mimo_z=ones, mimo_o=mean)
         factory.add(self, D=Constant((heads,), 1.0))
         if is_outproj_norm:
-            self.norm = self._norm_type([heads, headdim], eps, factory)
-        self.out_proj = factory.linear(Uniform((d_model, inner), inner**-0.5))
+            norm_type = self._scan_norm_type if is_mimo else self._norm_type
+            self.norm = norm_type([heads, headdim], eps, factory)
+        self.out_proj = linear(factory, inner, d_model)
         self._mark_no_weight_decay()
         self._start_activation()
 
@@ -162,28 +185,49 @@ class Block(MarksNoWeightDecay):
         dt = kit.ops.softplus(kit.upcast(dt) + kit.upcast(self.dt_bias))
         adt = -dt * self._activated(kit.upcast(decay)).clip(min=self.A_floor)
         groups, heads = [self.ngroups, self.d_state], [self.nheads, self.headdim]
+        if self.is_mimo:
+            groups = [self.mimo_rank, *groups]
         q, k = self.C_norm(kit.split_heads(q, groups)), self.B_norm(kit.split_heads(k, groups))
         v, z = kit.split_heads(v, heads), kit.split_heads(z, heads)
-        y, after = kit.functional.fused_mamba3_scan(
-            q,
-            k,
-            v,
-            kit.swap_last(adt),
-            kit.swap_last(dt),
-            kit.swap_last(trap),
-            self.C_bias.flatten(1),
-            self.B_bias.flatten(1),
-            angles.unsqueeze(2),
-            self.D,
-            None if self.is_outproj_norm else z,
-            state,
-            True,
-            cu_seqlens,
-        )
-        if self.is_outproj_norm:
-            y = self.norm(y, z)
+        tokens = q, k, v, kit.swap_last(adt), kit.swap_last(dt), kit.swap_last(trap)
+        scan = self._multi_input_scan if self.is_mimo else self._single_input_scan
+        y, after = scan(tokens, angles.unsqueeze(2), z, state, cu_seqlens)
         return self.out_proj(y.flatten(2)), after
+
+    def _single_input_scan(
+        self: Any,
+        tokens: Sequence[Tensor],
+        angles: Tensor,
+        z: Tensor,
+        state: Sequence[Tensor] | None,
+        cu_seqlens: Tensor | None,
+    ) -> Any:
+        q, k, v, adt, dt, trap = tokens
+        q_bias, k_bias = self.C_bias.flatten(1), self.B_bias.flatten(1)
+        gate = None if self.is_outproj_norm else z
+        y, after = self._kit.functional.fused_mamba3_scan(
+            q, k, v, adt, dt, trap, q_bias, k_bias, angles, self.D, gate, state, True, cu_seqlens
+        )
+        return self.norm(y, z) if self.is_outproj_norm else y, after
+
+    def _multi_input_scan(
+        self: Any,
+        tokens: Sequence[Tensor],
+        angles: Tensor,
+        z: Tensor,
+        state: Sequence[Tensor] | None,
+        cu_seqlens: Tensor | None,
+    ) -> Any:
+        weights = self.C_bias, self.B_bias, self.mimo_x, self.mimo_z, self.mimo_o
+        norm = {}
+        if self.is_outproj_norm:
+            norm = {"norm_weight": self.norm(), "norm_eps": self.norm.eps}
+        return self._kit.functional.fused_mamba3_mimo_scan(
+            *tokens, *weights, angles, self.D, z, state, True, cu_seqlens, **norm
+        )
 
     def extra_repr(self) -> str:
         sizes = f"d_state={self.d_state}, headdim={self.headdim}, ngroups={self.ngroups}"
+        if self.is_mimo:
+            sizes += f", mimo_rank={self.mimo_rank}"
         return f"{self.d_model}, {sizes}, A_activation={self.A_activation!r}"

@@ -43,8 +43,8 @@ class Factory(Protocol):
     def add(self, layer: Any, **inits: Init) -> None:
         """Gives the layer a parameter for each name."""
 
-    def linear(self, init: Init) -> Any:
-        """A layer with a `weight` of [out, in], and no bias."""
+    def linear(self, init: Init, bias: Init | None = None) -> Any:
+        """A layer with a `weight` of [out, in], and a `bias` if its first values are given."""
 
 
 class Toolkit(NamedTuple):
@@ -55,9 +55,10 @@ class Toolkit(NamedTuple):
     upcast: Callable[[Tensor], Tensor]
     cast_like: Callable[[Tensor, Tensor], Tensor]
     split: Callable[[Tensor, list[int]], Any]  # along the last axis
-    split_heads: Callable[[Tensor, list[int]], Tensor]  # makes two axes of the last of three
+    split_heads: Callable[[Tensor, list[int]], Tensor]  # makes axes of the last of three
     swap_last: Callable[[Tensor], Tensor]  # swaps the last two of three axes
     concat: Callable[[list[Tensor]], Tensor]  # along the last axis
+    nonzero: Callable[[Tensor], Tensor]  # as bools
 
 
 def check_sizes(layer: str, least: int = 1, **sizes: int | None) -> None:

@@ -22,10 +22,40 @@ LAYERS = {
             "A_activation": "heavy_tail",
         },
     ),
+    "mimo": (
+        "Mamba3",
+        {
+            "d_state": 8,
+            "headdim": 16,
+            "ngroups": 2,
+            "is_outproj_norm": True,
+            "is_mimo": True,
+            "A_activation": "heavy_tail",
+        },
+    ),
+    "mamba2": ("Mamba2", {"d_state": 8, "headdim": 8, "ngroups": 2}),
     "gated_delta_net": ("GatedDeltaNet", _HEADS),
     "kda": ("KimiDeltaAttention", {**_HEADS, "conv_size": 3, "conv_bias": True, "lower_bound": -5}),
 }
+# These take the other branches of a layer above, and run only in the tests that name them.
+VARIANTS = {
+    "mamba2_with_mlp": (
+        "Mamba2",
+        {
+            "d_state": 8,
+            "headdim": 8,
+            "d_ssm": 40,
+            "D_has_hdim": True,
+            "rmsnorm": False,
+            "dt_limit": (0.4, 0.9),
+            "bias": True,
+            "conv_bias": False,
+        },
+    ),
+    "plain_mimo": ("Mamba3", {"d_state": 8, "headdim": 16, "is_mimo": True, "mimo_rank": 3}),
+}
 each_layer = pytest.mark.parametrize("name", LAYERS)
+each_variant = pytest.mark.parametrize("name", LAYERS | VARIANTS)
 X = np.random.default_rng(0).standard_normal((2, 21, 32), "float32")
 
 
@@ -38,7 +68,7 @@ def layers_of(runner):
 
 
 def fresh(runner, name, **more):
-    kind, options = LAYERS[name]
+    kind, options = (LAYERS | VARIANTS)[name]
     return getattr(layers_of(runner), kind)(32, **{"device": runner.place, **options, **more})
 
 

@@ -27,6 +27,8 @@ def assert_like(actual, expected, tolerance=1e-5):
             bound = wanted.shape[-1] ** -0.5
             assert np.abs(actual[key]).max() <= bound * (1 + tolerance), key
             assert actual[key].std() == pytest.approx(bound / 3**0.5, rel=0.1), key
+        elif key == "conv1d.bias" and wanted.any():
+            assert 0.4 < np.abs(actual[key]).max() <= 0.5 * (1 + tolerance), key
         elif wanted.ndim == 2 and key != "r_k":
             assert_close(singular_values(actual[key]), singular_values(wanted), tolerance, key)
         else:
@@ -138,7 +140,7 @@ def test_sharded_before_it_has_memory(eager):
     )
     try:
         mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        for name in ("time_mix", "channel_mix", "normed_mamba3"):
+        for name in ("time_mix", "channel_mix", "normed_mamba3", "mimo", "mamba2"):
             layer = fresh(eager, name, device="meta")
             for module in (*layer.children(), layer):
                 fully_shard(module, mesh=mesh)

@@ -5,13 +5,21 @@ from unittest import mock
 import numpy as np
 import pytest
 import runners
-from mixer_cases import X, assert_same_results, each_layer, layers_of, make, results_of
+from mixer_cases import (
+    X,
+    assert_same_results,
+    each_layer,
+    each_variant,
+    layers_of,
+    make,
+    results_of,
+)
 from op_test import TOLERANCES, assert_close
 
 pytestmark = runners.kernels_in_paddle_and_torch
 
 
-@each_layer
+@each_variant
 def test_prefill_and_steps_equal_one_call(eager, name):
     _, call = make(eager, name)
     x = eager.tensor(X)
@@ -23,7 +31,7 @@ def test_prefill_and_steps_equal_one_call(eager, name):
     assert_close(np.concatenate(eager.arrays(parts), 1), eager.array(call(x)[0]), 1e-5)
 
 
-@each_layer
+@each_variant
 def test_a_packed_batch_equals_its_sequences(eager, name):
     _, call = make(eager, name)
     packed, _ = call(
@@ -32,7 +40,7 @@ def test_a_packed_batch_equals_its_sequences(eager, name):
     assert_close(eager.array(packed).reshape(X.shape), eager.array(call(eager.tensor(X))[0]), 1e-5)
 
 
-@each_layer
+@each_variant
 @pytest.mark.runners(hosts=["torch"])
 def test_the_hosts_and_devices_agree(eager, name):
     other = runners.make("paddle" if eager.device == "cpu" else "torch", "eager", "cpu")
@@ -40,7 +48,7 @@ def test_the_hosts_and_devices_agree(eager, name):
         assert_close(ours, theirs, 1e-4)
 
 
-@each_layer
+@each_variant
 def test_a_compiled_layer_equals_the_eager_one(eager, name):
     layer, call = make(eager, name)
     expected = results_of(eager, layer, call)
@@ -51,7 +59,7 @@ def test_a_compiled_layer_equals_the_eager_one(eager, name):
     assert_same_results(results_of(eager, layer, call), expected)
 
 
-@each_layer
+@each_variant
 @pytest.mark.runners(hosts=["paddle"])
 def test_paddles_default_tracer_makes_one_graph(eager, name, monkeypatch):
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
@@ -84,7 +92,9 @@ def test_no_tokens(eager, name, shape):
     assert tuple(y.shape) == shape
 
 
-@pytest.mark.parametrize("name", ["time_mix", "mamba3", "normed_mamba3", "gated_delta_net", "kda"])
+@pytest.mark.parametrize(
+    "name", ["time_mix", "mamba3", "normed_mamba3", "mamba2", "gated_delta_net", "kda"]
+)
 def test_a_change_of_eps_equals_a_change_of_scale(eager, name):
     """A norm gives the same for x and eps as for 10 x and 100 eps."""
     layer, call = make(eager, name, norm_eps=0.5)
@@ -99,7 +109,7 @@ def test_a_change_of_eps_equals_a_change_of_scale(eager, name):
     assert_close(eager.array(call(x)[0]), expected, 1e-5)
 
 
-@each_layer
+@each_variant
 @pytest.mark.runners(hosts=["torch"])
 @pytest.mark.parametrize("way", ["autocast", "cast"])
 def test_half_precision(eager, name, way):

@@ -2,7 +2,14 @@
 
 from . import functional
 from .layer.cells import GRUCell, LSTMCell
-from .layer.mixers import GatedDeltaNet, KimiDeltaAttention, Mamba3, RWKV7ChannelMix, RWKV7TimeMix
+from .layer.mixers import (
+    GatedDeltaNet,
+    KimiDeltaAttention,
+    Mamba2,
+    Mamba3,
+    RWKV7ChannelMix,
+    RWKV7TimeMix,
+)
 from .layer.rnn import GRU, LSTM, LSTM_fullc
 
 __all__ = [
@@ -13,6 +20,7 @@ __all__ = [
     "KimiDeltaAttention",
     "LSTMCell",
     "LSTM_fullc",
+    "Mamba2",
     "Mamba3",
     "RWKV7ChannelMix",
     "RWKV7TimeMix",

@@ -1,7 +1,7 @@
 """SeqFuse's layers for PyTorch."""
 
 from .cells import GRUCell, LSTMCell
-from .mixers import GatedDeltaNet, KimiDeltaAttention, Mamba3, RWKV7ChannelMix, RWKV7TimeMix
+from .mixers import GatedDeltaNet, KimiDeltaAttention, Mamba2, Mamba3, RWKV7ChannelMix, RWKV7TimeMix
 from .rnn import GRU, LSTM, LSTM_fullc
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "KimiDeltaAttention",
     "LSTMCell",
     "LSTM_fullc",
+    "Mamba2",
     "Mamba3",
     "RWKV7ChannelMix",
     "RWKV7TimeMix",

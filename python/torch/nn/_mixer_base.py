@@ -101,8 +101,10 @@ class Factory:
             layer.register_parameter(name, torch.nn.Parameter(empty))
             _fill(getattr(layer, name), init)  # accelerate may have moved it to the meta device
 
-    def linear(self, init: Init) -> torch.nn.Linear:
+    def linear(self, init: Init, bias: Init | None = None) -> torch.nn.Linear:
         linear = torch.nn.Linear(init.shape[1], init.shape[0], bias=False, device="meta")
         self.add(linear, weight=init)
+        if bias is not None:
+            self.add(linear, bias=bias)
         vars(linear)["reset_parameters"] = ResetLinear(linear)
         return linear

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._layers import gated_delta, mamba3, rwkv7
+from ..._layers import gated_delta, mamba2, mamba3, parts, rwkv7
 from ..._layers import mamba3_activation as activation
 from ..._layers.toolkit import Toolkit
 from .. import _host, functional
@@ -23,7 +23,8 @@ _KIT = Toolkit(
     lambda x, widths: x.split(widths, -1),
     lambda x, heads: x.unflatten(2, heads),
     lambda x: x.mT,
-    lambda parts: torch.cat(parts, -1),
+    lambda tensors: torch.cat(tensors, -1),
+    lambda x: x.bool(),
 )
 
 
@@ -32,6 +33,10 @@ class OutputNorm(rwkv7.OutputNorm, Module):
 
 
 class RMSNorm(mamba3.RMSNorm, Module):
+    _kit = _KIT
+
+
+class ScanNorm(mamba3.ScanNorm, Module):
     _kit = _KIT
 
 
@@ -86,7 +91,7 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Module):
 
 class Mamba3(mamba3.Block, KeepsMarks, RecordsActivation, Module):
     __doc__ = mamba3.Block.__doc__
-    _kit, _norm_type = _KIT, RMSNorm
+    _kit, _norm_type, _scan_norm_type = _KIT, RMSNorm, ScanNorm
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -111,11 +116,11 @@ class Mamba3(mamba3.Block, KeepsMarks, RecordsActivation, Module):
         return activation.apply(self._kit, name or activation.FRESH, x)
 
 
-class ShortConvolution(gated_delta.ShortConvolution, Module):
+class ShortConvolution(parts.ShortConvolution, Module):
     _kit = _KIT
 
 
-class GatedRMSNorm(gated_delta.GatedRMSNorm, Module):
+class GatedRMSNorm(parts.GatedRMSNorm, Module):
     _kit = _KIT
 
 
@@ -133,3 +138,8 @@ class KimiDeltaAttention(gated_delta.KimiDeltaAttention, Module):
     __doc__ = gated_delta.KimiDeltaAttention.__doc__
     _kit, _conv_type = _KIT, ShortConvolution
     _gated_norm_type, _gate_type = GatedRMSNorm, ForgetGate
+
+
+class Mamba2(mamba2.Block, KeepsMarks, Module):
+    __doc__ = mamba2.Block.__doc__
+    _kit, _conv_type, _gated_norm_type = _KIT, ShortConvolution, GatedRMSNorm

@@ -86,6 +86,12 @@ class Linear(Layer):
         return f"in_features={self.weight.shape[1]}, out_features={self.weight.shape[0]}"
 
 
+class BiasedLinear(Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        y = paddle.matmul(x, self.weight, transpose_y=True)
+        return y + self.bias.cast(y.dtype)  # under autocast a float32 bias would promote y
+
+
 def _dtype_name(layer: str, dtype: Any) -> str:
     for name in _DTYPES:
         if str(dtype) in (name, str(getattr(paddle, name))) or dtype is getattr(np, name, name):
@@ -118,7 +124,9 @@ class Factory:
             )
             layer.add_parameter(name, parameter)
 
-    def linear(self, init: Init) -> Linear:
-        linear = Linear()
+    def linear(self, init: Init, bias: Init | None = None) -> Linear:
+        linear = Linear() if bias is None else BiasedLinear()
         self.add(linear, weight=init)
+        if bias is not None:
+            self.add(linear, bias=bias)
         return linear

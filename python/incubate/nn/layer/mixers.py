@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from ...._layers import gated_delta, mamba3, rwkv7
+from ...._layers import gated_delta, mamba2, mamba3, parts, rwkv7
 from ...._layers import mamba3_activation as activation
 from ...._layers.toolkit import Toolkit
 from ...._paddle import host
@@ -40,8 +40,12 @@ def _swap_last(x: Tensor) -> Tensor:
     return x.transpose([0, 2, 1])
 
 
-def _concat(parts: list[Tensor]) -> Tensor:
-    return paddle.concat(parts, -1)
+def _concat(tensors: list[Tensor]) -> Tensor:
+    return paddle.concat(tensors, -1)
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    return x.cast("bool")
 
 
 _KIT = Toolkit(
@@ -55,6 +59,7 @@ _KIT = Toolkit(
     _split_heads,
     _swap_last,
     _concat,
+    _nonzero,
 )
 
 
@@ -63,6 +68,10 @@ class OutputNorm(rwkv7.OutputNorm, Layer):
 
 
 class RMSNorm(mamba3.RMSNorm, Layer):
+    _kit = _KIT
+
+
+class ScanNorm(mamba3.ScanNorm, Layer):
     _kit = _KIT
 
 
@@ -78,7 +87,7 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Layer):
 
 class Mamba3(mamba3.Block, Layer):
     __doc__ = mamba3.Block.__doc__
-    _kit, _norm_type = _KIT, RMSNorm
+    _kit, _norm_type, _scan_norm_type = _KIT, RMSNorm, ScanNorm
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -147,11 +156,11 @@ class Mamba3(mamba3.Block, Layer):
         return found
 
 
-class ShortConvolution(gated_delta.ShortConvolution, Layer):
+class ShortConvolution(parts.ShortConvolution, Layer):
     _kit = _KIT
 
 
-class GatedRMSNorm(gated_delta.GatedRMSNorm, Layer):
+class GatedRMSNorm(parts.GatedRMSNorm, Layer):
     _kit = _KIT
 
 
@@ -169,3 +178,8 @@ class KimiDeltaAttention(gated_delta.KimiDeltaAttention, Layer):
     __doc__ = gated_delta.KimiDeltaAttention.__doc__
     _kit, _conv_type = _KIT, ShortConvolution
     _gated_norm_type, _gate_type = GatedRMSNorm, ForgetGate
+
+
+class Mamba2(mamba2.Block, Layer):
+    __doc__ = mamba2.Block.__doc__
+    _kit, _conv_type, _gated_norm_type = _KIT, ShortConvolution, GatedRMSNorm
