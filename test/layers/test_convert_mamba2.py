@@ -118,17 +118,25 @@ def test_packed_rows_equal_their_sequences(eager, kind, key):
         layer(x, cache, **packing)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_a_model_trains_on_a_flattening_collators_batch(eager, compiled):
+@pytest.mark.parametrize(
+    ("key", "compiled"),
+    [
+        ("seq_idx", False),
+        pytest.param("seq_idx", True, marks=pytest.mark.thorough),
+        pytest.param("cu_seq_lens_q", True, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_model_trains_on_a_flattening_collators_batch(eager, key, compiled):
     """The backbone, since in older versions the language model does not pass `seq_idx` on."""
     ours, theirs = (model.backbone for model in pair(eager, "mamba2"))
     samples = [{"input_ids": [3, 9, 4, 7, 20]}, {"input_ids": [8, 5, 31]}]
-    inputs = transformers.DataCollatorWithFlattening(return_seq_idx=True)(samples)
-    tokens, seq_idx = (inputs[key].to(eager.place) for key in ("input_ids", "seq_idx"))
+    options = {"return_seq_idx": True, "return_flash_attn_kwargs": True}
+    inputs = transformers.DataCollatorWithFlattening(**options)(samples)
+    tokens, packing = (inputs[name].to(eager.place) for name in ("input_ids", key))
     if compiled:
         torch.compiler.reset()
-        ours.compile(backend="aot_eager", fullgraph=True)
-    y = ours.train()(tokens, seq_idx=seq_idx)[0]
+        ours.compile(backend="aot_eager", fullgraph=key != "seq_idx")
+    y = ours.train()(tokens, **{key: packing})[0]
     expected = torch.cat([theirs(each)[0] for each in tokens.split([5, 3], 1)], 1)
     assert_same(y, expected)
     for each in (y, expected):

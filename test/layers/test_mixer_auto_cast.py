@@ -10,7 +10,7 @@ from op_test import TOLERANCES, assert_close
 
 paddle = runners.require_host("paddle")
 
-from runners.paddle_runner import autocast_on_any_device  # noqa: E402
+from runners.paddle_runner import IS_PADDLE_2, autocast_on_any_device  # noqa: E402
 
 pytestmark = pytest.mark.runners(hosts=["paddle"], modes=["eager"])
 CASES = [
@@ -44,6 +44,8 @@ def through_float32(function):
 @contextlib.contextmanager
 def auto_cast(runner, level):
     """On the CPU Paddle lowers no matrix product and lacks half kernels, so these are added."""
+    if IS_PADDLE_2 and runner.device == "cpu":
+        pytest.skip("this Paddle's CPU cast to bfloat16 truncates instead of rounding")
     with contextlib.ExitStack() as stack:
         stack.enter_context(paddle.amp.auto_cast(level=level, dtype="bfloat16"))
         if runner.device == "cpu":

@@ -56,7 +56,7 @@ def test_recomputation(eager, name):
     else:
         from torch.utils.checkpoint import checkpoint as recompute
     x = eager.tensor(X, requires_grad=True)
-    y, _ = recompute(layer, x, use_reentrant=False)
+    y, _ = recompute(layer, x, use_reentrant=False, preserve_rng_state=False)
     y.backward(eager.tensor(X))
     grads = [each.grad for _, each in sorted(layer.named_parameters())]
     assert_same_results(eager.arrays([y, x.grad, *grads]), expected)

@@ -69,7 +69,7 @@ def _scan(
     options: dict[str, Any],
     states: LayerCache | None,
     cu_seqlens: Tensor | None,
-) -> Tensor:
+) -> Any:
     conv = layer.conv1d
     window = None if states is None else states.swap_conv_state(inputs.qkv, conv.weight.shape[-1])
     q, k, v = _heads(layer, convolution.convolve(conv, inputs.qkv, window, cu_seqlens))
@@ -77,13 +77,13 @@ def _scan(
     if states is None:
         return F.gated_delta_rule(*tokens, cu_seqlens=cu_seqlens, **options)[0]
 
-    def scan(piece: Sequence[Any], state: Tensor | None, is_step: bool = False) -> Any:
-        more = {"initial_state": state, "output_final_state": True, "cu_seqlens": cu_seqlens}
-        return F.gated_delta_rule(*piece, **more, **options)
+    def scan(piece: Sequence[Tensor], state: Tensor | None, is_step: bool = False) -> Any:
+        q, k, v, g, beta = piece
+        more = {"initial_state": state, "output_final_state": True, **options}
+        return F.gated_delta_rule(q, k, v, g, beta, cu_seqlens=cu_seqlens, **more)
 
     if cu_seqlens is None:
         return states.advance(scan, tokens)
-    y: Tensor
     y, state = scan(tokens, None)
     states.store([state])
     return y

@@ -26,7 +26,7 @@ def why_not_convert(layer: Any) -> str | None:
     return None
 
 
-def mamba2_forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+def mamba2_forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
     """Mamba-2's norm comes after the gate, except where Falcon-H1's config says otherwise."""
     x, eps = hidden_states, self.variance_epsilon
     size = getattr(self, "group_size", x.shape[-1] // getattr(self, "n_groups", 1))
