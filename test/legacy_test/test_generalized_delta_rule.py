@@ -1,6 +1,7 @@
-"""generalized_delta_rule. On the GPU, half inputs take the chunked kernels."""
+"""generalized_delta_rule. On the GPU, heads whose sizes are multiples of 8 run in chunks."""
 
 from dataclasses import replace
+from itertools import product
 
 import delta_rule_cases
 import numpy as np
@@ -14,6 +15,7 @@ OP = "generalized_delta_rule"
 HALVES = ["bfloat16", "float16"]
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
 each_dim = pytest.mark.parametrize("dim", [64, 128, 256])
+on_a_gpu = pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["gpu"])
 MIX = [0, 1e-6, 0.3, 0.9999, 1]
 
 
@@ -62,8 +64,9 @@ def test_every_decay_is_right(eager, d, form, dim, dtype):
     TEST.check(eager, dtype, replace(case, dtypes={"w": "state"}) if d == 1e-6 else case)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@each_dim
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [*product(HALVES, [64, 128, 256]), ("float32", 64), ("float32", 128)]
+)
 @pytest.mark.parametrize("chunks", ["", "1", "3"])
 @kernels_only
 def test_segments_with_a_few_chunks_out_of_range(eager, chunks, dim, dtype, monkeypatch):
@@ -74,6 +77,50 @@ def test_segments_with_a_few_chunks_out_of_range(eager, chunks, dim, dtype, monk
     case.inputs["w"] -= 2  # so that a state lasts for several segments
     case.inputs["w"][0, [5, 70, 71, 150], 0, 3] = [4, np.inf, 3, 200]
     TEST.check(eager, dtype, case)
+
+
+@each_dtype
+@on_a_gpu
+@pytest.mark.parametrize("log", [-2, -4.9, -10, -30, 0.05, [0, -5, -30, 0.5]], ids=str)
+def test_every_decay_stays_on_the_tensor_cores(eager, log, dtype, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    case = make_case((2, 70, 2, 128, 128), 2, d=np.exp(log), decay="log", scale=0.7)
+    TEST.check(eager, dtype, replace(case, dtypes={"w": "state"}))
+
+
+@on_a_gpu
+@pytest.mark.parametrize("save", [False, True])
+@pytest.mark.parametrize("d", [None, MIX], ids=["usual", "mixed"])
+@pytest.mark.parametrize(
+    ("dtype", "key_dim", "value_dim"),
+    [("bfloat16", 64, 64), ("bfloat16", 128, 128), ("float16", 120, 56), ("float32", 64, 64)],
+)
+def test_training_with_99_kib_of_shared_memory(
+    eager, dtype, key_dim, value_dim, d, save, monkeypatch
+):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    monkeypatch.setenv("SEQFUSE_SHARED_KIB", "99")
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", "2")
+    TEST.check(eager, dtype, make_case((2, 70, 2, key_dim, value_dim), 2, d=d, save=save))
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("dtype", "key_dim"), [("bfloat16", 256), ("float32", 128)])
+def test_inference_runs_in_chunks_where_training_does_not_fit(eager, dtype, key_dim, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_SHARED_KIB", "163")
+    case = make_case((1, 40, 2, key_dim, 64), 1)
+    TEST.check(eager, dtype, case)
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    TEST.check(eager, dtype, replace(case, wrt=slice(0)))
+
+
+@pytest.mark.parametrize("size", [1e4, 1e5, 1e7])
+def test_a_large_state_beside_float16_tokens(eager, size):
+    """S a is beyond float16's range, and y is not."""
+    case = make_case((1, 70, 2, 64, 64), 1)
+    case.inputs["initial_state"] *= size
+    case.inputs["r"] *= 1e3 / size
+    TEST.check(eager, "float16", replace(case, wrt=slice(0)))
 
 
 @each_dtype

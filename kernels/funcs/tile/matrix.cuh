@@ -35,15 +35,7 @@ struct alignas(16) Fragment<float> {
   __device__ static Fragment Of(const Accumulator& values) { return {values}; }
   __device__ Accumulator Widen() const { return values; }
 
-  __device__ Fragment Transposed() const {
-    return {Accumulator::From([&](int i) {
-      const int lane = Accumulator::Column(i % 2) * 4 + LaneIndex() / 8,
-                at = i / 4 * 2 + i / 2 % 2 * 4;
-      const float even = __shfl_sync(~0u, values[at], lane),
-                  odd = __shfl_sync(~0u, values[at + 1], lane);
-      return LaneIndex() / 4 % 2 ? odd : even;
-    })};
-  }
+  __device__ Fragment Transposed() const { return {values.Transposed()}; }
 
   template <typename Keeps>
   __device__ Fragment Where(const Keeps& keeps) const {
@@ -55,29 +47,7 @@ struct alignas(16) Fragment<float> {
 template <typename T>
 __device__ __forceinline__ void Mma(Accumulator& c, const Fragment<T>& a, const Fragment<T>& b) {
   if constexpr (std::is_same_v<T, float>) {
-    // The tensor cores truncate as they add, so c stays outside them.
-    const auto high = [](const Accumulator& x) {
-      return Accumulator::From(
-          [&](int i) { return __uint_as_float((__float_as_uint(x[i]) + 0x1000) & 0xffffe000); });
-    };
-    const auto low = [&](const Accumulator& x) {
-      return Accumulator::From([&](int i) { return x[i] - high(x)[i]; });
-    };
-    Accumulator sum;
-    const auto add = [&](const Accumulator& left, const Accumulator& right) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) {  // a lane's two neighbouring columns stand for q and q + 4
-        const auto x = [&](int at) { return __float_as_uint(left[i + at]); };
-        const auto y = [&](int at) { return __float_as_uint(right[i + at]); };
-        Mma<Tf32>(sum.halves[0], {x(0), x(2), x(1), x(3)}, {y(0), y(1)});
-        Mma<Tf32>(sum.halves[1], {x(0), x(2), x(1), x(3)}, {y(2), y(3)});
-      }
-    };
-    add(low(a.values), high(b.values));
-    add(high(a.values), low(b.values));
-    add(high(a.values), high(b.values));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) c[i] += sum[i];
+    c.Mma<T>(a.values, b.values);
   } else {
     c.Mma<T>({a.words}, FragmentB::Of({b.words}));
   }

@@ -52,15 +52,63 @@ struct Accumulator {
     return result;
   }
 
+  // An operand in float32 is an Accumulator itself.
   template <typename T>
-  __device__ FragmentA Round() const {
-    return {BitCast<uint4>(AlignedVector<T, 8>::Round(halves[0]))};
+  __device__ static Accumulator Widen(const Accumulator& a) {
+    return a;
+  }
+
+  template <typename T>
+  __device__ auto Round() const {
+    if constexpr (sizeof(T) == 4) {
+      return *this;
+    } else {
+      return FragmentA{BitCast<uint4>(AlignedVector<T, 8>::Round(halves[0]))};
+    }
   }
 
   template <typename T>
   __device__ void Mma(const FragmentA& a, const FragmentB& b) {
     gpu::Mma<T>(halves[0], a.words, {b.words.x, b.words.y});
     gpu::Mma<T>(halves[1], a.words, {b.words.z, b.words.w});
+  }
+
+  // Three TF32 products of high and low parts give float32's accuracy.
+  template <typename T>
+  __device__ __forceinline__ void Mma(const Accumulator& a, const Accumulator& b) {
+    static_assert(std::is_same_v<T, float>);
+    // The tensor cores truncate as they add, so the sum so far stays outside them.
+    const auto high = [](const Accumulator& x) {
+      return From(
+          [&](int i) { return __uint_as_float((__float_as_uint(x[i]) + 0x1000) & 0xffffe000); });
+    };
+    const auto low = [&](const Accumulator& x) {
+      return From([&](int i) { return x[i] - high(x)[i]; });
+    };
+    Accumulator sum;
+    const auto add = [&](const Accumulator& left, const Accumulator& right) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {  // a lane's two neighbouring columns stand for q and q + 4
+        const auto x = [&](int at) { return __float_as_uint(left[i + at]); };
+        const auto y = [&](int at) { return __float_as_uint(right[i + at]); };
+        gpu::Mma<Tf32>(sum.halves[0], {x(0), x(2), x(1), x(3)}, {y(0), y(1)});
+        gpu::Mma<Tf32>(sum.halves[1], {x(0), x(2), x(1), x(3)}, {y(2), y(3)});
+      }
+    };
+    add(low(a), high(b));
+    add(high(a), low(b));
+    add(high(a), high(b));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) (*this)[i] += sum[i];
+  }
+
+  __device__ Accumulator Transposed() const {
+    return From([&](int i) {
+      const int lane = Column(i % 2) * 4 + LaneIndex() / 8, at = i / 4 * 2 + i / 2 % 2 * 4;
+      const float even = __shfl_sync(~0u, (*this)[at], lane),
+                  odd = __shfl_sync(~0u, (*this)[at + 1], lane);
+      return LaneIndex() / 4 % 2 ? odd : even;
+    });
   }
 
   // Multiplies each column by one of 16 factors in shared memory.
@@ -243,12 +291,27 @@ struct RowScan {
   }
 };
 
-// Whether any of eight 16-bit values is NaN or infinite.
+// Whether any value of a vector is NaN or infinite.
 template <typename T>
 __device__ __forceinline__ bool HasNonFinite(const uint4& words) {
-  constexpr uint32_t kExponents = std::is_same_v<T, BFloat16> ? 0x7f807f80 : 0x7c007c00;
-  const auto carry = [](uint32_t word) { return (word & kExponents) + (0x80008000 - kExponents); };
-  return (carry(words.x) | carry(words.y) | carry(words.z) | carry(words.w)) & 0x80008000;
+  constexpr uint32_t kSigns = sizeof(T) == 4 ? 0x80000000 : 0x80008000;
+  constexpr uint32_t kExponents = sizeof(T) == 4                ? 0x7f800000
+                                  : std::is_same_v<T, BFloat16> ? 0x7f807f80
+                                                                : 0x7c007c00;
+  const auto carry = [](uint32_t word) { return (word & kExponents) + (kSigns - kExponents); };
+  return (carry(words.x) | carry(words.y) | carry(words.z) | carry(words.w)) & kSigns;
+}
+
+// Likewise of the lane's part of an operand.
+template <typename T>
+__device__ __forceinline__ bool HasNonFinite(const FragmentA& a) {
+  return HasNonFinite<T>(a.words);
+}
+
+template <typename T>
+__device__ __forceinline__ bool HasNonFinite(const Accumulator& a) {
+  return HasNonFinite<T>(BitCast<uint4>(a.halves[0])) |
+         HasNonFinite<T>(BitCast<uint4>(a.halves[1]));
 }
 
 }  // namespace seqfuse::gpu

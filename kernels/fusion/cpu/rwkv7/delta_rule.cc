@@ -125,7 +125,8 @@ class Head {
     for (int64_t row = 0; row < p_.value_dim; ++row, from += width, to += width) {
       const Acc u = Dot(from, Vector(kA)), v = Vector(kV)[row];
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) to[i] = Decay<Acc>{whole[i], rest[i]}.MultiplyAdd(from[i], u * b[i] + v * k[i]);
+      for (int64_t i = 0; i < width; ++i)
+        to[i] = Decay<Acc>{whole[i], rest[i]}.MultiplyAdd(from[i], u * b[i] + v * k[i]);
       if (!p_.backward) Vector(kY)[row] = Acc(p_.scale) * Dot(to, Vector(kR));
     }
   }

@@ -12,30 +12,35 @@
 // The gradient of log d at a token is the sum over all paths that cross it. That is the sum over
 // the paths from the chunk's start, less that of A dA + R dR - B dB - K dK over the earlier tokens.
 // The operands there are the rounded ones, so paths that do not cross cancel to float32's
-// precision.
+// precision. level_grads.cuh has the last lines for a chunk that goes by levels, where G is not yet
+// times exp(c).
 #pragma once
 
+#include "kernels/fusion/gpu/delta_rule/level_grads.cuh"
 #include "kernels/fusion/gpu/delta_rule/recurrent_chunk.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <int kKeys>
+template <typename S>
 struct BackwardMemory {
-  static constexpr int kTile = ValueTile<kKeys>::kBytes, kState = kKeys / 16 * kTile;
+  static constexpr int kStages = S::kCompact ? 1 : 2;
+  static constexpr int kTile = S::ValueTile::kBytes, kState = S::kKeyTiles * kTile;
+  static_assert(kGramPartsBytes<S> <= kState);
 
   // The key inputs are replaced by their gradients.
-  char inputs[2][Tiles<kKeys>::BytesBefore(kMostTiles)];
-  char states[kState], grads[kState];  // S and G
-  char u[kTile], dx[kTile];            // or a recurrent chunk's du
+  char inputs[kStages][Tiles<S>::BytesBefore(kMostTiles)];
+  char states[kState];       // levels.cuh's scratch, and then S
+  char grads[kState];        // G
+  char u[kTile], dx[kTile];  // or a recurrent chunk's du
   char dv[kTile];
-  char gram_grads[kGrams * Tile<16>::kBytes];
-  ChunkMemory<kKeys> chunk;
+  char gram_grads[kGrams * S::GramTile::kBytes];
+  ChunkMemory<S> chunk;
 };
 
-template <typename T, int kKeys>
+template <typename S>
 class BackwardMainloop {
  public:
-  __device__ BackwardMainloop(const Pass& pass, const Params& params, BackwardMemory<kKeys>& shared)
+  __device__ BackwardMainloop(const Pass& pass, const Params& params, BackwardMemory<S>& shared)
       : block_(pass, params, shared.chunk.iterators),
         shared_(shared),
         memory_(shared.chunk),
@@ -43,95 +48,130 @@ class BackwardMainloop {
 
   __device__ __forceinline__ void Run() {
     if (!block_.Start()) return;
-    const int last = block_.Chunks() - 1;
-    if (last >= 0) {
-      block_.template Load<true>(last, TilesOf(last));
-      LoadCheckpoint(last);
-    }
+    int chunk = block_.Chunks() - 1;
+    if (chunk >= 0 && !S::kCompact) block_.template Load<true>(chunk, TilesOf(chunk));
+    LoadCheckpoint(chunk);
     grad_ = block_.LoadState(kScale);
-    for (int chunk = last;; --chunk) {
-      // Phase 1: scale the chunk's inputs, while the next chunk loads.
-      CpAsyncWaitAll();
+    Enter(chunk, /*stores=*/false);
+    if constexpr (!S::kFloat) {
+      while (chunk >= 0 && RunChunk</*kByLevels=*/false>(chunk)) Enter(--chunk, !summarising_);
+    }
+    for (; chunk >= 0; Enter(--chunk, !summarising_)) {
+      if (RunChunk</*kByLevels=*/true>(chunk)) continue;
+      RunRecurrently(TilesOf(chunk));
       __syncthreads();
-      // A thread reads the very vectors that it then loads over, so this needs no barrier.
-      if (!summarising_ && chunk < last) StoreGrads(chunk + 1);
-      if (chunk < 0) break;
-      if (chunk > 0) {
-        block_.template Load<true>(chunk - 1, TilesOf(chunk - 1));
-        PrefetchCheckpoint(chunk - 1);
-      }
-      if (block_.StartsSequence(chunk)) LoadInitialState();
-      const Tiles<kKeys> tiles = TilesOf(chunk);
-      Factors factors;
-      bool out_of_range = ScaleChunk(block_, tiles, memory_, factors);
-
-      // Phase 2: the Gram matrices, and the product with the checkpoint.
-      __syncthreads();
-      out_of_range |= FindGrams<T>(chunk, memory_);
-      const Accumulator x = ShareState();
-
-      // Phase 3: dV, and the state's gradient.
-      if (__syncthreads_or(out_of_range)) {
-        RunRecurrently(tiles);
-        __syncthreads();
-        LoadCheckpoint(chunk - 1);
-        continue;
-      }
-      UpdateStateGrad(tiles, x);
-      if (summarising_) continue;
-
-      // Phase 4: the gradients of the Gram matrices, and then of the key inputs.
-      __syncthreads();
-      FindGramGrads(chunk, tiles);
-      if constexpr (kKeys == Shape<kKeys>::kSliceRows) {
-        ScaledGrads grads = GradsFromStates(tiles, WarpIndex());
-
-        __syncthreads();
-        LoadCheckpoint(chunk - 1);
-        FinishKeyGrads(tiles, WarpIndex(), factors, grads);
-      } else {  // the registers hold only one part's factors and gradients
-        __syncthreads();
-#pragma unroll 1
-        for (int tile_index = WarpIndex(); tile_index < kKeyTiles; tile_index += kWarps) {
-          ScaledGrads grads = GradsFromStates(tiles, tile_index);
-          FindFactors(block_, tiles, tile_index, memory_, factors);
-          __syncwarp();
-          FinishKeyGrads(tiles, tile_index, factors, grads);
-        }
-        __syncthreads();
-        LoadCheckpoint(chunk - 1);
-      }
+      LoadCheckpoint(chunk - 1);
     }
     block_.StoreState(grad_, 1 / kScale);
   }
 
  private:
-  static constexpr int kWarps = Shape<kKeys>::kWarps, kKeyTiles = Shape<kKeys>::kKeyTiles;
+  using T = typename S::T;
+  using Operand = OperandOf<T>;
+  using KeyTile = typename S::KeyTile;
+  using ValueTile = typename S::ValueTile;
+  static constexpr int kWarps = S::kWarps, kKeyTiles = S::kKeyTiles;
   static constexpr float kScale = Range<T>::kScale;
 
-  // Transposed, for a tile's key channels.
-  struct ScaledGrads {
-    Accumulator of[kScaledTiles];
-    Accumulator crossing;  // G^T S, whose diagonal holds the paths through the whole chunk
-  };
+  __device__ Tiles<S> TilesOf(int chunk) const {
+    return {shared_.inputs[chunk & (BackwardMemory<S>::kStages - 1)]};
+  }
 
-  __device__ Tiles<kKeys> TilesOf(int chunk) const { return {shared_.inputs[chunk & 1]}; }
-  __device__ Tile<kKeys> States(int rows) const { return Tile<kKeys>{shared_.states} + rows; }
-  __device__ Tile<kKeys> Grads(int rows) const { return Tile<kKeys>{shared_.grads} + rows; }
-  __device__ Tile<16> GramGrad(int index) const { return Tile<16>{shared_.gram_grads} + index; }
+  __device__ KeyTile States(int rows) const { return KeyTile{shared_.states} + rows; }
+  __device__ KeyTile Grads(int rows) const { return KeyTile{shared_.grads} + rows; }
+  __device__ typename S::GramTile GramGrad(int index) const {
+    return typename S::GramTile{shared_.gram_grads} + index;
+  }
 
-  __device__ __forceinline__ void StoreGrads(int chunk) const {
-    block_.template Store<kR, kWideW>(chunk, TilesOf(chunk), {shared_.dv});
+  // Waits for a chunk, stores the gradients of the one after it, and starts to load the one before.
+  __device__ __forceinline__ void Enter(int chunk, bool stores) const {
+    if (!S::kCompact) CpAsyncWaitAll();
+    __syncthreads();
+    // A thread reads the very vectors that it then loads over, so this needs no barrier.
+    constexpr int kLastGrad = S::kFloat ? int{kV} : kWideW;
+    if (stores) block_.template Store<kR, kLastGrad>(chunk + 1, TilesOf(chunk + 1), {shared_.dv});
+    if (chunk < 0) return;
+    if (S::kCompact) {
+      block_.template Load<true>(chunk, TilesOf(chunk));
+      CpAsyncWaitAll();
+      __syncthreads();
+    }
+    if (chunk > 0) {
+      if (!S::kCompact) block_.template Load<true>(chunk - 1, TilesOf(chunk - 1));
+      PrefetchCheckpoint(chunk - 1);
+    }
+    if (block_.StartsSequence(chunk)) LoadInitialState();
+  }
+
+  // Returns false, with the state's gradient as it was, if an operand is out of range.
+  template <bool kByLevels>
+  __device__ __forceinline__ bool RunChunk(int chunk) {
+    // Phase 1: scale the chunk's inputs.
+    const Tiles<S> tiles = TilesOf(chunk);
+    float4* const scratch = reinterpret_cast<float4*>(shared_.states);
+    Factors factors;
+    bool out_of_range;
+    if constexpr (kByLevels) {
+      out_of_range = ScaleByLevels(block_, tiles, memory_, scratch);
+    } else {
+      out_of_range = ScaleChunk(block_, tiles, memory_, factors);
+    }
+    out_of_range |= block_.HasNonFiniteValue(tiles);
+
+    // Phase 2: the Gram matrices, and the product with the checkpoint.
+    __syncthreads();
+    const int role = GramRole<S>(chunk);
+    if constexpr (kByLevels) {
+      const Accumulator gram = role < kGrams ? GramOfParts<S>(role, scratch) : Accumulator{};
+      __syncthreads();
+      if (role < kGrams) out_of_range |= StoreGram(role, gram, memory_);
+    } else if (role < kGrams) {
+      out_of_range |= StoreGram(role, GramOfScaled(role, memory_), memory_);
+    }
+    const Accumulator x = ShareState();
+
+    // Phase 3: dV, and the state's gradient.
+    if (__syncthreads_or(out_of_range | MayOverflow<T>(x))) return false;
+    UpdateStateGrad<kByLevels>(tiles, x);
+    if (summarising_) return true;
+
+    // Phase 4: the gradients of the Gram matrices, and then of the key inputs.
+    __syncthreads();
+    if (role < kGrams) FindGramGrad(role, tiles);
+    if constexpr (S::kTilesPerWarp == 1 && !kByLevels) {
+      ScaledGrads grads = GradsFromStates(tiles, WarpIndex());
+
+      __syncthreads();
+      LoadCheckpoint(chunk - 1);
+      FinishKeyGrads(tiles, WarpIndex(), factors, grads);
+    } else {  // the registers hold only one tile's factors and gradients
+      __syncthreads();
+#pragma unroll 1
+      for (int tile_index = WarpIndex(); tile_index < kKeyTiles; tile_index += kWarps) {
+        const auto from_states = [&] { return GradsFromStates(tiles, tile_index); };
+        if constexpr (kByLevels) {
+          FinishByLevels(block_, tiles, tile_index, GramGrad(0), from_states);
+        } else {
+          ScaledGrads grads = from_states();
+          FindFactors(block_, tiles, tile_index, memory_, factors);
+          __syncwarp();
+          FinishKeyGrads(tiles, tile_index, factors, grads);
+        }
+      }
+      __syncthreads();
+      LoadCheckpoint(chunk - 1);
+    }
+    return true;
   }
 
   // A checkpoint arrives in G's place, between one chunk's use of that and the next one's.
-  __device__ uint4* CheckpointBuffer(int index) const {
-    return reinterpret_cast<uint4*>(shared_.grads) + index * block_.kThreads + threadIdx.x;
+  __device__ StateShare<S> CheckpointBuffer() const {
+    return {reinterpret_cast<uint4*>(shared_.grads) + threadIdx.x};
   }
 
   // That leaves only time for a load from L2, so it is sent for earlier.
   __device__ __forceinline__ void PrefetchCheckpoint(int chunk) const {
-    constexpr int kLines = BackwardMemory<kKeys>::kState / 128;
+    constexpr int kLines = BackwardMemory<S>::kState / 128;
     if (summarising_ || block_.StartsSequence(chunk)) return;
 #pragma unroll
     for (int first = 0; first < kLines; first += 32 * kWarps) {
@@ -143,8 +183,8 @@ class BackwardMainloop {
     if (summarising_ || chunk < 0 || block_.StartsSequence(chunk)) return;
     const uint4* checkpoint = block_.Checkpoint(chunk) + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < kKeyTiles; ++i)
-      CpAsync(CheckpointBuffer(i), checkpoint + i * block_.kThreads, true);
+    for (int i = 0; i < S::kCheckpointVectors; i += S::kThreads)
+      CpAsync(CheckpointBuffer().own + i, checkpoint + i, true);
   }
 
   // It stands in for a checkpoint at a sequence's first chunk.
@@ -152,7 +192,7 @@ class BackwardMainloop {
     const auto initial = block_.LoadInitialState(1 / kScale);
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i)
-      *CheckpointBuffer(i) = initial.tiles[i].template Round<T>().words;
+      CheckpointBuffer().Store(i, initial.tiles[i].template Round<T>());
   }
 
   // Puts the warp's rows of S in their tile, and returns S A^T.
@@ -161,7 +201,7 @@ class BackwardMainloop {
     if (summarising_) return x;
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      const FragmentA state{*CheckpointBuffer(i)};
+      const Operand state = CheckpointBuffer().Load(i);
       States(WarpIndex()).Store(state, i);
       x.Mma<T>(state, memory_.Scaled(kScaledA).LoadB(i));
     }
@@ -169,63 +209,63 @@ class BackwardMainloop {
   }
 
   // Takes the state's gradient through the chunk, and leaves G, U, dX and dV in shared memory.
-  __device__ __forceinline__ void UpdateStateGrad(Tiles<kKeys> tiles, const Accumulator& x) {
+  template <bool kByLevels>
+  __device__ __forceinline__ void UpdateStateGrad(Tiles<S> tiles, const Accumulator& x) {
     const int warp = WarpIndex();
-    const FragmentA dy = tiles.Value(kY).LoadTransposedA(warp);
+    const Operand dy = tiles.Value(kY).LoadTransposedA(warp);
     Accumulator du, dv, dx;
     du.Mma<T>(dy, memory_.Gram(kRb).LoadTransposedB());
     dv.Mma<T>(dy, memory_.Gram(kRk).LoadTransposedB());
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      grad_.tiles[i].ScaleColumns(memory_.decays + 16 * i);
-      const FragmentA rounded = grad_.tiles[i].template Round<T>();
+      if (!kByLevels) memory_.ApplyDecays(grad_.tiles[i], i);
+      const Operand rounded = grad_.tiles[i].template Round<T>();
       du.Mma<T>(rounded, memory_.Scaled(kScaledB).LoadB(i));
       dv.Mma<T>(rounded, memory_.Scaled(kScaledK).LoadB(i));
       Grads(warp).Store(rounded, i);
     }
+    if (kByLevels) memory_.ApplyDecays(grad_);
     dx.Mma<T>(du.Round<T>(), memory_.Gram(kAb).LoadB());
-    const FragmentA u = Solve<T>(x, tiles.Value(kV).LoadTransposedA(warp), memory_),
-                    rounded_dx = dx.Round<T>();
+    const Operand u = Solve(x, tiles.Value(kV).LoadTransposedA(warp), memory_),
+                  rounded_dx = dx.Round<T>();
     dv.Mma<T>(rounded_dx, memory_.Gram(kAk).LoadTransposedB());
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
       grad_.tiles[i].template Mma<T>(dy, memory_.Scaled(kScaledR).LoadTransposedB(i));
       grad_.tiles[i].template Mma<T>(rounded_dx, memory_.Scaled(kScaledA).LoadTransposedB(i));
     }
-    ValueTile<kKeys>{shared_.u}.StoreTransposed(u, warp);
-    ValueTile<kKeys>{shared_.dx}.StoreTransposed(rounded_dx, warp);
-    ValueTile<kKeys>{shared_.dv}.StoreTransposed(dv.Round<T>(), warp);
+    ValueTile{shared_.u}.StoreTransposed(u, warp);
+    ValueTile{shared_.dx}.StoreTransposed(rounded_dx, warp);
+    ValueTile{shared_.dv}.StoreTransposed(dv.Round<T>(), warp);
   }
 
-  __device__ __forceinline__ void FindGramGrads(int chunk, Tiles<kKeys> tiles) const {
-    const int role = unsigned(WarpIndex() + chunk) % kWarps;
-    if (role >= kGrams) return;
-    const ValueTile<kKeys> left = role < kRb ? ValueTile<kKeys>{shared_.dx} : tiles.Value(kY);
-    const ValueTile<kKeys> right = role % 2 ? tiles.Value(kV) : ValueTile<kKeys>{shared_.u};
+  __device__ __forceinline__ void FindGramGrad(int role, Tiles<S> tiles) const {
+    const ValueTile left = role < kRb ? ValueTile{shared_.dx} : tiles.Value(kY);
+    const ValueTile right = role % 2 ? tiles.Value(kV) : ValueTile{shared_.u};
     Accumulator grads;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) grads.Mma<T>(left.LoadA(i), right.LoadB(i));
     GramGrad(role).Store(grads.Lower(role < kRb).Round<T>());
   }
 
-  __device__ __forceinline__ ScaledGrads GradsFromStates(Tiles<kKeys> tiles, int tile_index) const {
-    ScaledGrads grads;
-#pragma unroll
+  __device__ __forceinline__ ScaledGrads GradsFromStates(Tiles<S> tiles, int tile_index) const {
+    ScaledGrads sums;
+#pragma unroll(S::kFloat ? 1 : kWarps)  // as that would overflow the instruction cache
     for (int i = 0; i < kWarps; ++i) {
-      const FragmentA state = States(i).LoadTransposedA(tile_index),
-                      grad = Grads(i).LoadTransposedA(tile_index);
-      grads.of[kScaledA].template Mma<T>(state, ValueTile<kKeys>{shared_.dx}.LoadB(i));
-      grads.of[kScaledR].template Mma<T>(state, tiles.Value(kY).LoadB(i));
-      grads.of[kScaledB].template Mma<T>(grad, ValueTile<kKeys>{shared_.u}.LoadB(i));
-      grads.of[kScaledK].template Mma<T>(grad, tiles.Value(kV).LoadB(i));
-      grads.crossing.template Mma<T>(grad, FragmentB::Of(state));
+      const Operand state = States(i).LoadTransposedA(tile_index),
+                    grad = Grads(i).LoadTransposedA(tile_index);
+      sums.of[kScaledA].template Mma<T>(state, ValueTile{shared_.dx}.LoadB(i));
+      sums.of[kScaledR].template Mma<T>(state, tiles.Value(kY).LoadB(i));
+      sums.of[kScaledB].template Mma<T>(grad, ValueTile{shared_.u}.LoadB(i));
+      sums.of[kScaledK].template Mma<T>(grad, tiles.Value(kV).LoadB(i));
+      sums.crossing.template Mma<T>(grad, AsB(state));
     }
-    return grads;
+    return sums;
   }
 
-  __device__ __forceinline__ void FinishKeyGrads(Tiles<kKeys> tiles, int tile_index,
+  __device__ __forceinline__ void FinishKeyGrads(Tiles<S> tiles, int tile_index,
                                                  const Factors& factors, ScaledGrads& grads) const {
-    FragmentA operands[kScaledTiles];
+    Operand operands[kScaledTiles];
     Accumulator scaled[kScaledTiles];
 #pragma unroll
     for (int i = 0; i < kScaledTiles; ++i) {
@@ -254,13 +294,7 @@ class BackwardMainloop {
     const Accumulator dw = Accumulator::From([&](int i) {
       return factors.slopes[i] * (from_start[i / 2 % 2] - scan.before[i] - along(kScaledA, i));
     });
-    if (block_.HasWideW()) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        tiles.WideW(Accumulator::Column(i), 16 * tile_index + Accumulator::Row(i)) = dw[i];
-    } else {
-      tiles.Key(kW).StoreTransposed(dw.Round<T>(), tile_index);
-    }
+    StoreDecayGrads(dw, block_, tiles, tile_index);
     const auto write = [&](int input, int tile, const Accumulator& by) {
       const Accumulator grad = Accumulator::From([&](int i) { return grads.of[tile][i] * by[i]; });
       tiles.Key(input).StoreTransposed(grad.Round<T>(), tile_index);
@@ -271,16 +305,16 @@ class BackwardMainloop {
     write(kK, kScaledK, factors.of_keys);
   }
 
-  __device__ __forceinline__ void RunRecurrently(Tiles<kKeys> tiles) {
-    const RecurrentChunk<T, kKeys> chunk(block_, tiles, memory_);
-    auto* du = reinterpret_cast<RowFloats<kKeys>*>(shared_.u);
-    WarpAccumulator<kKeyTiles> state;
+  __device__ __forceinline__ void RunRecurrently(Tiles<S> tiles) {
+    const RecurrentChunk<S> chunk(block_, tiles, memory_);
+    auto* du = reinterpret_cast<RowFloats<S>*>(shared_.u);
+    typename S::State state;
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
       Grads(WarpIndex()).Store(grad_.tiles[i].template Round<T>(), i);
       if (!summarising_) state.tiles[i] = Accumulator::Widen<T>(States(WarpIndex()).LoadA(i));
     }
-    RecurrentRows<T, kKeys>::WithCopy(grad_, kScale, [&](auto& grads) {
+    RecurrentRows<S>::WithCopy(grad_, kScale, [&](auto& grads) {
       grads.WithCopy(state, 1 / kScale,
                      [&](auto& rows) { RecurrentForward(chunk, rows, {nullptr}); });
       RecurrentBackward(chunk, grads, du, {shared_.dv});
@@ -288,18 +322,18 @@ class BackwardMainloop {
     });
   }
 
-  const Block<T, kKeys> block_;
-  BackwardMemory<kKeys>& shared_;
-  ChunkMemory<kKeys>& memory_;
+  const Block<S> block_;
+  BackwardMemory<S>& shared_;
+  ChunkMemory<S>& memory_;
   const bool summarising_;
-  WarpAccumulator<kKeyTiles> grad_;
+  typename S::State grad_;
 };
 
-template <typename T, int kKeys>
-__global__ void __launch_bounds__(Shape<kKeys>::kThreads, kKeys == 64 ? 2 : 1)
+template <typename S>
+__global__ void __launch_bounds__(S::kThreads, S::kKeys == 64 ? 2 : 1)
     BackwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
-  auto& shared = *reinterpret_cast<BackwardMemory<kKeys>*>(DynamicShared());
-  BackwardMainloop<T, kKeys>(pass, params, shared).Run();
+  auto& shared = *reinterpret_cast<BackwardMemory<S>*>(DynamicShared());
+  BackwardMainloop<S>(pass, params, shared).Run();
 }
 
 }  // namespace seqfuse::gpu::rwkv7

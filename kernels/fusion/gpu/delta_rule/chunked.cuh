@@ -7,14 +7,12 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <typename T, int kKeys>
-struct Scan : Shape<kKeys> {
-  static auto Kernel(bool backward) {
-    return backward ? BackwardKernel<T, kKeys> : ForwardKernel<T, kKeys>;
-  }
+template <typename S>
+struct Scan : S {
+  static auto Kernel(bool backward) { return backward ? BackwardKernel<S> : ForwardKernel<S>; }
 
   static size_t SharedBytes(bool backward, bool) {
-    return backward ? sizeof(BackwardMemory<kKeys>) : sizeof(ForwardMemory<kKeys>);
+    return backward ? sizeof(BackwardMemory<S>) : sizeof(ForwardMemory<S>);
   }
 
   static double LeastSegments(bool backward) { return backward ? 3 : 6; }
@@ -29,7 +27,7 @@ struct Scan : Shape<kKeys> {
     if (other_slices) params.partials = NewPartialGrads(context, p, other_slices);
   }
 
-  void Chain(const Pass& pass) const { LaunchChain<Shape<kKeys>>(context, pass); }
+  void Chain(const Pass& pass) const { LaunchChain<S>(context, pass); }
 
   void Finish() const {
     if (other_slices) AddPartialGrads(context, params.problem, params.partials, other_slices);
@@ -40,9 +38,15 @@ struct Scan : Shape<kKeys> {
   const int other_slices;
 };
 
-template <typename T, int kKeys>
-bool RunChunked(Context& context, const Problem& problem, const Spans& spans) {
-  return RunChunkedScan<Scan<T, kKeys>>(context, problem, spans);
+template <typename T, int kKeys, bool kCompact>
+bool RunChunked(Context& context, const Problem& p, const Spans& spans) {
+  using S = Shape<T, kKeys, kCompact>;
+  // A compact shape has checkpoints of its own, so it serves both passes or neither.
+  const bool has_compact = !kCompact && kKeys == 128;
+  if (has_compact && p.saved && !FitsShared<Scan<S>>(context, /*backward=*/true)) return false;
+  const int64_t rows = CeilDiv(p.value_dim, S::kSliceRows) * S::kSliceRows;
+  if (rows * kKeys / kChunk < SavedWidth(p.key_dim, p.value_dim)) p.ClearSaved(context);
+  return RunChunkedScan<Scan<S>>(context, p, spans);
 }
 
 }  // namespace seqfuse::gpu::rwkv7

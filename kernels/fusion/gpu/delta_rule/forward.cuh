@@ -4,15 +4,18 @@
 // Several blocks share a multiprocessor, and fill each other's waits.
 #pragma once
 
+#include "kernels/fusion/gpu/delta_rule/levels.cuh"
 #include "kernels/fusion/gpu/delta_rule/recurrent_chunk.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <int kKeys>
+template <typename S>
 struct ForwardMemory {
-  char inputs[2][Tiles<kKeys>::BytesBefore(kY)];
-  char y[ValueTile<kKeys>::kBytes];
-  ChunkMemory<kKeys> chunk;
+  char inputs[2][Tiles<S>::BytesBefore(kY)];  // levels.cuh's scratch takes the keys' place
+  char y[S::ValueTile::kBytes];
+  ChunkMemory<S> chunk;
+
+  static_assert(kGramPartsBytes<S> <= Tiles<S>::BytesBefore(kV));
 };
 
 // Starts to add V^T K + U^T B to the state. A warpgroup's product reads K and B once for its four
@@ -32,75 +35,128 @@ __device__ __forceinline__ void StartUpdate(WarpAccumulator<kKeyTiles>& state,
   WarpgroupCommitBatch();
 }
 
-template <typename T, int kKeys>
-__global__ void __launch_bounds__(Shape<kKeys>::kThreads, 256 / kKeys)
-    ForwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
-  constexpr int kKeyTiles = kKeys / 16;
-  constexpr float kScale = Range<T>::kScale;
-  auto& shared = *reinterpret_cast<ForwardMemory<kKeys>*>(DynamicShared());
-  static_assert(offsetof(ForwardMemory<kKeys>, chunk) % 1024 == 0);  // as a panel must be
-  ChunkMemory<kKeys>& memory = shared.chunk;
-  const Block<T, kKeys> block(pass, params, memory.iterators);
-  if (!block.Start()) return;
-  const int chunks = block.Chunks(), warp = WarpIndex();
-  const bool writes_y = !pass.summarising && block.p.y;
-  const bool saves = !pass.summarising && block.p.saved;
-  const ValueTile<kKeys> y_tile{shared.y};
-  const auto tiles_of = [&](int chunk) { return Tiles<kKeys>{shared.inputs[chunk & 1]}; };
+template <typename S>
+class ForwardMainloop {
+ public:
+  __device__ ForwardMainloop(const Pass& pass, const Params& params, ForwardMemory<S>& shared)
+      : block_(pass, params, shared.chunk.iterators),
+        shared_(shared),
+        memory_(shared.chunk),
+        writes_y_(!pass.summarising && params.problem.y),
+        saves_(!pass.summarising && params.problem.saved) {}
 
-  if (chunks > 0) block.template Load<false>(0, tiles_of(0));
-  const SmemDescriptor panels = SmemDescriptor::Of(memory.scaled);
-  auto state = block.LoadState(1 / kScale);
-  for (int chunk = 0;; ++chunk) {
-    // Phase 1: scale the chunk's inputs, while the next chunk loads.
+  __device__ __forceinline__ void Run() {
+    if (!block_.Start()) return;
+    const int chunks = block_.Chunks();
+    if (chunks > 0) block_.template Load<false>(0, TilesOf(0));
+    panels_ = SmemDescriptor::Of(memory_.scaled);
+    state_ = block_.LoadState(1 / kScale);
+    int chunk = 0;
+    Enter(chunk);
+    if constexpr (!S::kFloat) {
+      while (chunk < chunks && RunChunk</*kByLevels=*/false>(chunk)) Enter(++chunk);
+    }
+    for (; chunk < chunks; Enter(++chunk)) {
+      if (!RunChunk</*kByLevels=*/true>(chunk)) RunRecurrently(chunk);
+    }
+    block_.StoreState(state_, kScale);
+    if (saves_) block_.ClearLastCheckpoint();
+  }
+
+ private:
+  using T = typename S::T;
+  static constexpr float kScale = Range<T>::kScale;
+  static constexpr bool kUsesWgmma = kHasWgmma && !S::kFloat;
+
+  __device__ Tiles<S> TilesOf(int chunk) const { return {shared_.inputs[chunk & 1]}; }
+  __device__ typename S::ValueTile YTile() const { return {shared_.y}; }
+
+  // Waits for a chunk, starts to load the next one, and stores the last one's y.
+  __device__ __forceinline__ void Enter(int chunk) const {
     CpAsyncWaitAll();
     __syncthreads();
-    if (chunk + 1 < chunks) block.template Load<false>(chunk + 1, tiles_of(chunk + 1));
-    if (writes_y && chunk > 0) block.template Store<kY, kY>(chunk - 1, {}, y_tile);
-    if (chunk == chunks) break;
-    const Tiles<kKeys> tiles = tiles_of(chunk);
-    Factors factors;
-    bool out_of_range = ScaleChunk(block, tiles, memory, factors);
+    if (chunk + 1 < block_.Chunks()) block_.template Load<false>(chunk + 1, TilesOf(chunk + 1));
+    if (writes_y_ && chunk > 0) block_.template Store<kY, kY>(chunk - 1, {}, YTile());
+  }
+
+  // Returns false, with the state as it was, if an operand is out of range.
+  template <bool kByLevels>
+  __device__ __forceinline__ bool RunChunk(int chunk) {
+    // Phase 1: scale the chunk's inputs.
+    const Tiles<S> tiles = TilesOf(chunk);
+    float4* const scratch = reinterpret_cast<float4*>(tiles.memory);
+    bool out_of_range;
+    if constexpr (kByLevels) {
+      out_of_range = ScaleByLevels(block_, tiles, memory_, scratch);
+    } else {
+      Factors factors;
+      out_of_range = ScaleChunk(block_, tiles, memory_, factors);
+    }
+    out_of_range |= block_.HasNonFiniteValue(tiles);
 
     // Phase 2: the Gram matrices, and the products with the state.
-    FenceProxyAsync();
+    if (kUsesWgmma) FenceProxyAsync();
     __syncthreads();
-    out_of_range |= FindGrams<T>(chunk, memory);
+    if (const int role = GramRole<S>(chunk); role < kGrams) {
+      out_of_range |= StoreGram(
+          role, kByLevels ? GramOfParts<S>(role, scratch) : GramOfScaled(role, memory_), memory_);
+    }
     Accumulator x, y;
-    uint4* checkpoint =
-        saves && !block.StartsSequence(chunk) ? block.Checkpoint(chunk) + threadIdx.x : nullptr;
+    const StateShare<S> checkpoint{
+        saves_ && !block_.StartsSequence(chunk) ? block_.Checkpoint(chunk) + threadIdx.x : nullptr};
 #pragma unroll
-    for (int i = 0; i < kKeyTiles; ++i) {
-      const FragmentA rounded = state.tiles[i].template Round<T>();
-      if (checkpoint) checkpoint[i * block.kThreads] = rounded.words;
-      x.Mma<T>(rounded, memory.Scaled(kScaledA).LoadB(i));
-      y.Mma<T>(rounded, memory.Scaled(kScaledR).LoadB(i));
+    for (int i = 0; i < S::kKeyTiles; ++i) {
+      const OperandOf<T> rounded = state_.tiles[i].template Round<T>();
+      if (checkpoint.own) checkpoint.Store(i, rounded);
+      x.Mma<T>(rounded, memory_.Scaled(kScaledA).LoadB(i));
+      y.Mma<T>(rounded, memory_.Scaled(kScaledR).LoadB(i));
     }
 
     // Phase 3: solve for U, and update y and the state.
-    if (__syncthreads_or(out_of_range)) {
-      RecurrentRows<T, kKeys>::WithCopy(state, 1 / kScale, [&](auto& rows) {
-        RecurrentForward(RecurrentChunk<T, kKeys>(block, tiles, memory), rows, y_tile);
-      });
-      continue;
-    }
-    const FragmentA values = tiles.Value(kV).LoadTransposedA(warp), u = Solve<T>(x, values, memory);
-    if constexpr (kHasWgmma) StartUpdate<T>(state, values, u, panels);
-    y.Mma<T>(values, memory.Gram(kRk).LoadB());
-    y.Mma<T>(u, memory.Gram(kRb).LoadB());
-    y_tile.StoreTransposed(y.Round<T>(), warp);
-    WarpgroupWait(state);
+    if (__syncthreads_or(out_of_range | MayOverflow<T>(x))) return false;
+    if (kByLevels) memory_.ApplyDecays(state_);
+    const OperandOf<T> values = tiles.Value(kV).LoadTransposedA(WarpIndex());
+    const OperandOf<T> u = Solve(x, values, memory_);
+    if constexpr (kUsesWgmma) StartUpdate<T>(state_, values, u, panels_);
+    y.Mma<T>(values, memory_.Gram(kRk).LoadB());
+    y.Mma<T>(u, memory_.Gram(kRb).LoadB());
+    YTile().StoreTransposed(y.Round<T>(), WarpIndex());
+    if constexpr (kUsesWgmma) WarpgroupWait(state_);
 #pragma unroll
-    for (int i = 0; i < kKeyTiles; ++i) {
-      if constexpr (!kHasWgmma) {
-        state.tiles[i].template Mma<T>(values, memory.Scaled(kScaledK).LoadTransposedB(i));
-        state.tiles[i].template Mma<T>(u, memory.Scaled(kScaledB).LoadTransposedB(i));
+    for (int i = 0; i < S::kKeyTiles; ++i) {
+      if constexpr (!kUsesWgmma) {
+        state_.tiles[i].template Mma<T>(values, memory_.Scaled(kScaledK).LoadTransposedB(i));
+        state_.tiles[i].template Mma<T>(u, memory_.Scaled(kScaledB).LoadTransposedB(i));
       }
-      state.tiles[i].ScaleColumns(memory.decays + 16 * i);
+      if (!kByLevels) memory_.ApplyDecays(state_.tiles[i], i);
     }
+    return true;
   }
-  block.StoreState(state, kScale);
-  if (saves) block.ClearLastCheckpoint();
+
+  // The levels' scratch has overwritten the inputs.
+  __device__ __forceinline__ void RunRecurrently(int chunk) {
+    block_.template Load<false>(chunk, TilesOf(chunk));
+    CpAsyncWaitAll();
+    __syncthreads();
+    RecurrentRows<S>::WithCopy(state_, 1 / kScale, [&](auto& rows) {
+      RecurrentForward(RecurrentChunk<S>(block_, TilesOf(chunk), memory_), rows, YTile());
+    });
+  }
+
+  const Block<S> block_;
+  ForwardMemory<S>& shared_;
+  ChunkMemory<S>& memory_;
+  const bool writes_y_, saves_;
+  SmemDescriptor panels_;
+  typename S::State state_;
+};
+
+template <typename S>
+__global__ void __launch_bounds__(S::kThreads, S::kCompact ? 2 : 256 / S::kKeys)
+    ForwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
+  static_assert(offsetof(ForwardMemory<S>, chunk) % 1024 == 0);  // as a panel must be
+  auto& shared = *reinterpret_cast<ForwardMemory<S>*>(DynamicShared());
+  ForwardMainloop<S>(pass, params, shared).Run();
 }
 
 }  // namespace seqfuse::gpu::rwkv7

@@ -1,5 +1,5 @@
-// Runs a chunk that is out of range token by token in float32, from the raw tiles. The whole block
-// calls these.
+// Runs a chunk whose operands overflow or are not finite token by token in float32, from the raw
+// tiles. The whole block calls these.
 //
 // They stay out of line and get the state through local memory, so that they take no registers from
 // the usual branch.
@@ -11,21 +11,21 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-template <int kKeys>
-using RowFloats = float[SliceRows(kKeys)];
+template <typename S>
+using RowFloats = float[S::kSliceRows];
 
-template <typename T, int kKeys>
+template <typename S>
 struct RecurrentChunk {
-  using Floats = float[kChunk][kKeys];
+  using T = typename S::T;
+  using Floats = float[kChunk][S::kKeys];
 
-  Tiles<kKeys> tiles;
+  Tiles<S> tiles;
   Floats* scratch;  // d, and u; they take the scaled tiles' place
   DecayForm decay;
   bool wide_w;
   float scale;
 
-  __device__ RecurrentChunk(const Block<T, kKeys>& block, Tiles<kKeys> tiles,
-                            ChunkMemory<kKeys>& memory)
+  __device__ RecurrentChunk(const Block<S>& block, Tiles<S> tiles, ChunkMemory<S>& memory)
       : tiles(tiles),
         scratch(reinterpret_cast<Floats*>(memory.scaled)),
         decay(block.p.decay),
@@ -42,17 +42,17 @@ struct RecurrentChunk {
   }
 
   __device__ void FindDecays() const {
-    for (int at = threadIdx.x; at < kChunk * kKeys; at += blockDim.x) {
-      scratch[0][at / kKeys][at % kKeys] = DecayOf(at / kKeys, at % kKeys).value;
+    for (int at = threadIdx.x; at < kChunk * S::kKeys; at += blockDim.x) {
+      scratch[0][at / S::kKeys][at % S::kKeys] = DecayOf(at / S::kKeys, at % S::kKeys).value;
     }
     __syncthreads();
   }
 };
 
 // A warp's rows of the state, without kScale. A float2 has a value for each of a lane's two rows.
-template <typename T, int kKeys>
+template <typename S>
 struct RecurrentRows {
-  WarpAccumulator<kKeys / 16> state;
+  typename S::State state;
 
   __device__ static int Row() { return 16 * WarpIndex() + Accumulator::Row(0); }
 
@@ -73,14 +73,14 @@ struct RecurrentRows {
   template <typename Action>
   __device__ void ForColumns(const Action& action) {
 #pragma unroll
-    for (int at = 0; at < kKeys / 4; ++at) {
+    for (int at = 0; at < S::kKeys / 4; ++at) {
       const int i = at % 2 + at / 2 % 2 * 4;
       action(state.tiles[at / 4][i], state.tiles[at / 4][i + 2],
              at / 4 * 16 + Accumulator::Column(i));
     }
   }
 
-  __device__ float2 Dot(const RecurrentChunk<T, kKeys>& chunk, int input, int t) {
+  __device__ float2 Dot(const RecurrentChunk<S>& chunk, int input, int t) {
     float2 sums{};
     ForColumns([&](float upper, float lower, int column) {
       const float x = chunk.At(input, t, column);
@@ -90,7 +90,7 @@ struct RecurrentRows {
     return {GroupSum(sums.x, 4), GroupSum(sums.y, 4)};
   }
 
-  __device__ void Add(float2 factors, const RecurrentChunk<T, kKeys>& chunk, int input, int t) {
+  __device__ void Add(float2 factors, const RecurrentChunk<S>& chunk, int input, int t) {
     ForColumns([&](float& upper, float& lower, int column) {
       const float x = chunk.At(input, t, column);
       upper += factors.x * x;
@@ -98,7 +98,7 @@ struct RecurrentRows {
     });
   }
 
-  __device__ void Decay(const RecurrentChunk<T, kKeys>& chunk, int t) {
+  __device__ void Decay(const RecurrentChunk<S>& chunk, int t) {
     ForColumns([&](float& upper, float& lower, int column) {
       upper *= chunk.scratch[0][t][column];
       lower *= chunk.scratch[0][t][column];
@@ -107,23 +107,24 @@ struct RecurrentRows {
 
   // Calls `run(rows)` on a copy of `held`, which is the state times `scale`.
   template <typename Run>
-  __device__ __forceinline__ static void WithCopy(WarpAccumulator<kKeys / 16>& held, float scale,
+  __device__ __forceinline__ static void WithCopy(typename S::State& held, float scale,
                                                   const Run& run) {
     RecurrentRows rows;
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) rows.state[i] = held[i] * (1 / scale);
+    for (int i = 0; i < S::kKeys / 2; ++i) rows.state[i] = held[i] * (1 / scale);
     run(rows);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) held[i] = rows.state[i] * scale;
+    for (int i = 0; i < S::kKeys / 2; ++i) held[i] = rows.state[i] * scale;
   }
 };
 
 // Leaves u in the scratch, and y in its tile if that has memory.
-template <typename T, int kKeys>
-__device__ __noinline__ void RecurrentForward(RecurrentChunk<T, kKeys> chunk,
-                                              RecurrentRows<T, kKeys>& copy, ValueTile<kKeys> y) {
+template <typename S>
+__device__ __noinline__ void RecurrentForward(RecurrentChunk<S> chunk, RecurrentRows<S>& copy,
+                                              typename S::ValueTile y) {
+  using T = typename S::T;
   chunk.FindDecays();
-  RecurrentRows<T, kKeys> rows = copy;
+  RecurrentRows<S> rows = copy;
 #pragma unroll 1
   for (int t = 0; t < kChunk; ++t) {
     const float2 u = rows.Dot(chunk, kA, t);
@@ -139,11 +140,11 @@ __device__ __noinline__ void RecurrentForward(RecurrentChunk<T, kKeys> chunk,
 }
 
 // After RecurrentForward, takes the state's gradient back through the chunk, and leaves du and dv.
-template <typename T, int kKeys>
-__device__ __noinline__ void RecurrentBackward(RecurrentChunk<T, kKeys> chunk,
-                                               RecurrentRows<T, kKeys>& copy, RowFloats<kKeys>* du,
-                                               ValueTile<kKeys> dv) {
-  RecurrentRows<T, kKeys> rows = copy;
+template <typename S>
+__device__ __noinline__ void RecurrentBackward(RecurrentChunk<S> chunk, RecurrentRows<S>& copy,
+                                               RowFloats<S>* du, typename S::ValueTile dv) {
+  using T = typename S::T;
+  RecurrentRows<S> rows = copy;
 #pragma unroll 1
   for (int t = kChunk - 1; t >= 0; --t) {
     rows.Add(rows.Get([&](int row) { return chunk.scale * chunk.At(kY, t, row); }), chunk, kR, t);
@@ -158,10 +159,11 @@ __device__ __noinline__ void RecurrentBackward(RecurrentChunk<T, kKeys> chunk,
 }
 
 // Two threads share a column.
-template <typename T, int kKeys>
-__device__ __forceinline__ void FindColumnGrads(const RecurrentChunk<T, kKeys>& chunk,
-                                                const RowFloats<kKeys>* du, Tile<kKeys> states,
-                                                Tile<kKeys> grads, int column) {
+template <typename S>
+__device__ __forceinline__ void FindColumnGrads(const RecurrentChunk<S>& chunk,
+                                                const RowFloats<S>* du, typename S::KeyTile states,
+                                                typename S::KeyTile grads, int column) {
+  using T = typename S::T;
   KeyGrads key;
 #pragma unroll
   for (int i = 0; i < kKeyInputs * kChunk; ++i) {
@@ -170,7 +172,7 @@ __device__ __forceinline__ void FindColumnGrads(const RecurrentChunk<T, kKeys>& 
         input == kW ? chunk.scratch[0][t][column] : float(chunk.At(input, t, column));
   }
 #pragma unroll 1
-  for (int row = threadIdx.x % 2; row < SliceRows(kKeys); row += 2) {
+  for (int row = threadIdx.x % 2; row < S::kSliceRows; row += 2) {
     const float state = (states + row / 16).template At<T>(row % 16, column);
     const float grad = (grads + row / 16).template At<T>(row % 16, column);
     key.AddRow(state * Range<T>::kScale, grad * (1 / Range<T>::kScale), [&](int t) {
@@ -203,13 +205,13 @@ __device__ __forceinline__ void FindColumnGrads(const RecurrentChunk<T, kKeys>& 
 
 // After those, replaces r, w, k, a and b by their gradients. `states` has the state before the
 // chunk and `grads` its gradient after it, both scaled.
-template <typename T, int kKeys>
-__device__ __noinline__ void RecurrentKeyGrads(RecurrentChunk<T, kKeys> chunk,
-                                               const RowFloats<kKeys>* du, Tile<kKeys> states,
-                                               Tile<kKeys> grads) {
+template <typename S>
+__device__ __noinline__ void RecurrentKeyGrads(RecurrentChunk<S> chunk, const RowFloats<S>* du,
+                                               typename S::KeyTile states,
+                                               typename S::KeyTile grads) {
   __syncthreads();
 #pragma unroll 1
-  for (int first = 0; first < kKeys; first += SliceRows(kKeys))
+  for (int first = 0; first < S::kKeys; first += S::kSliceRows)
     FindColumnGrads(chunk, du, states, grads, first + threadIdx.x / 2);
 }
 

@@ -9,19 +9,23 @@ namespace {
 template <typename T>
 bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) {
   const int keys = ChunkedKeys(problem.key_dim, problem.value_dim);
-  const auto run = keys == 64    ? RunChunked<T, 64>
-                   : keys == 128 ? RunChunked<T, 128>
-                                 : RunChunked<T, 256>;
-  return keys && run(context, problem, spans);
+  const auto run = [&](int size, auto launch) {
+    return keys == size && launch(context, problem, spans);
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    return run(64, RunChunked<T, 64, true>) || run(128, RunChunked<T, 128, true>);
+  } else {
+    return run(64, RunChunked<T, 64, false>) || run(128, RunChunked<T, 128, false>) ||
+           run(128, RunChunked<T, 128, true>) || run(256, RunChunked<T, 256, false>);
+  }
 }
 
 void RunScan(Context& context, Problem problem, const Spans& spans) {
   problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
-  if (!problem.pool.indices) {
-    if (problem.dtype == DType::kBFloat16 && RunChunkedIn<BFloat16>(context, problem, spans))
-      return;
-    if (problem.dtype == DType::kFloat16 && RunChunkedIn<Float16>(context, problem, spans)) return;
-  }
+  const auto run = problem.dtype == DType::kBFloat16  ? RunChunkedIn<BFloat16>
+                   : problem.dtype == DType::kFloat16 ? RunChunkedIn<Float16>
+                                                      : RunChunkedIn<float>;
+  if (!problem.pool.indices && run(context, problem, spans)) return;
   RefuseIfTestForces("chunked");
   problem.ClearSaved(context);
   RunRecurrent(context, problem, spans);

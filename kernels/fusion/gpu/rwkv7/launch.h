@@ -13,8 +13,9 @@ inline constexpr int kLargestKeyDim = 2048;
 // One token with aligned heads. It returns false if it declines.
 bool RunStep(const Context& context, const Problem& problem);
 
-// Half inputs on the tensor cores. It returns false if the call does not fit them.
-template <typename T, int kKeys>
+// On the tensor cores. It returns false if the call does not fit them. kCompact takes less shared
+// memory.
+template <typename T, int kKeys, bool kCompact>
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 
 // Each slice of a head's state gives partial gradients of the key inputs. The first slice

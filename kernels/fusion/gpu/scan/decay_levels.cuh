@@ -21,12 +21,12 @@ __device__ __forceinline__ bool IsAtLevel(int level, int i) {
 
 // For 16 tokens and 16 channels. At a level the tokens are in groups of 2^level. A token splits its
 // group's decay in two: from the group's start through the token, and from there to the group's
-// end.
-template <bool kTokensAreRows>
+// end. Without kWithOwnDecay the first part stops before the token.
+template <bool kTokensAreRows, bool kWithOwnDecay = true>
 class DecayLevels {
  public:
   __device__ explicit DecayLevels(const Accumulator& decays)
-      : near_(decays), far_(Accumulator::From([](int) { return 1; })) {}
+      : near_(kWithOwnDecay ? decays : Ones()), far_(Ones()), totals_(decays) {}
 
   __device__ static bool IsLater(int level, int i) {
     return level < 0 || level == kLevels ||
@@ -36,7 +36,7 @@ class DecayLevels {
   // Returns a level's factors. It is called for each level in turn.
   __device__ __forceinline__ Accumulator Next(int level) {
     Face(level);
-    const Accumulator factors = near_, totals = Product(near_, far_);
+    const Accumulator factors = near_, totals = kWithOwnDecay ? Product(near_, far_) : totals_;
     float across = 0;  // the total of the group beyond the cut
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -48,6 +48,7 @@ class DecayLevels {
         across = level == 3 ? totals[i ^ 4] : __shfl_xor_sync(~0u, totals[i], level);
       }
       near_[i] *= across;
+      totals_[i] *= across;
     }
     if (level == kLevels - 1) Face(kLevels);
     return factors;
@@ -56,8 +57,13 @@ class DecayLevels {
   // After the last level, the two parts of all 16 tokens' decay.
   __device__ const Accumulator& FromStart() const { return near_; }
   __device__ const Accumulator& ToEnd() const { return far_; }
+  __device__ float Total(int i) const { return totals_[i]; }
 
  private:
+  __device__ static Accumulator Ones() {
+    return Accumulator::From([](int) { return 1; });
+  }
+
   __device__ __forceinline__ void Face(int level) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -69,6 +75,7 @@ class DecayLevels {
   }
 
   Accumulator near_, far_;  // the part on the side of the level's cut, and the other one
+  Accumulator totals_;      // of the group
 };
 
 }  // namespace seqfuse::gpu

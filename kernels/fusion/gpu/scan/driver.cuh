@@ -57,10 +57,16 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
   scan.Finish();
 }
 
-// Returns false if the call does not fit the kernels.
+template <typename Scan>
+bool FitsShared(const Context& context, bool backward) {
+  return Scan::SharedBytes(backward, false) <= size_t(SharedLimit(context.device.index));
+}
+
+// Returns false if the call does not fit the kernels. A forward pass may fit where its backward
+// pass does not, which then has no use for the checkpoints.
 template <typename Scan, typename Problem>
 bool RunChunkedScan(Context& context, Problem p, const Spans& spans) {
-  if (Scan::SharedBytes(true, false) > size_t(SharedLimit(context.device.index))) return false;
+  if (!FitsShared<Scan>(context, p.backward)) return false;
   const int64_t slices = CeilDiv(p.value_dim, Scan::kSliceRows);
   if (!FitsOffsets(p.seq_len, p.heads, slices)) return false;
 

@@ -47,9 +47,9 @@ class TokenCopy {
   __device__ static int Row() { return threadIdx.x % kThreads / kAcross; }
 
   // The thread's first vector in a tile. Any others follow kThreads apart.
-  template <int kColumns>
-  __device__ static uint4* Own(Tile<kColumns> tile, int part = 0) {
-    static_assert(kCount == 1 || kColumns == 8 * kAcross);
+  template <typename AnyTile>
+  __device__ static uint4* Own(AnyTile tile, int part = 0) {
+    static_assert(kCount == 1 || AnyTile::kVectors == kAcross);
     return reinterpret_cast<uint4*>(tile.Vector(Row(), Column() + part * kAcross));
   }
 

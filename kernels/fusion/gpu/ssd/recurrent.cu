@@ -100,7 +100,8 @@ struct ScanningBackend : Backend {
   void Scan(const LinearScan<float>& scan) {
     // One token's ranks stay within the 48 KB that any kernel may have, and a stage within 24.
     const int most_lanes = scan.ranks > 8 ? 16 : kWarpSize;
-    const int lanes = NextPowerOfTwo(std::min<int64_t>(CeilDiv(scan.columns, kColumns), most_lanes));
+    const int lanes =
+        NextPowerOfTwo(std::min<int64_t>(CeilDiv(scan.columns, kColumns), most_lanes));
     const int pitch = kColumns * lanes, block_rows = kThreads / lanes;
     const size_t token_bytes = scan.ranks * (2 * pitch + block_rows) * sizeof(float);
     int stage = kMostTokens;

@@ -182,7 +182,8 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 2 : 5)
 #pragma unroll
     for (int i = 0; i < kRows * kVectors; ++i) {
       const int row = first + i / kVectors * kGroups, column = column_of(i % kVectors);
-      CpAsync(arrived + i * kThreads, from + row * columns + column, column < columns && row < rows);
+      CpAsync(arrived + i * kThreads, from + row * columns + column,
+              column < columns && row < rows);
     }
   };
   int first = threadIdx.x / kLanes;

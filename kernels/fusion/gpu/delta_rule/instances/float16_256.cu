@@ -1,5 +1,5 @@
 #include "kernels/fusion/gpu/delta_rule/chunked.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
-template bool RunChunked<Float16, 256>(Context&, const Problem&, const Spans&);
+template bool RunChunked<Float16, 256, false>(Context&, const Problem&, const Spans&);
 }  // namespace seqfuse::gpu::rwkv7

@@ -1,0 +1,5 @@
+#include "kernels/fusion/gpu/delta_rule/chunked.cuh"
+
+namespace seqfuse::gpu::rwkv7 {
+template bool RunChunked<BFloat16, 128, true>(Context&, const Problem&, const Spans&);
+}  // namespace seqfuse::gpu::rwkv7
