@@ -40,6 +40,14 @@ def run_of(function: Function, inputs: Sequence[Tensor], direction: str) -> Run:
     return train
 
 
+def exact_results(function: Function, inputs: Sequence[Tensor], like_y: Tensor) -> list[Tensor]:
+    """The results of a training row with one output, from the CPU kernel in float64."""
+    leaves = [x.cpu().double().requires_grad_() for x in inputs]
+    (y,) = function(*leaves)
+    grads = torch.autograd.grad(y, leaves, grad_outputs_for([like_y])[0].cpu().double())
+    return [x.detach().to(like_y.device) for x in (y, *grads)]
+
+
 def compiled(function: Function) -> Function:
     torch.compiler.reset()
     torch._functorch.config.donated_buffer = False  # so that the backward pass can run again

@@ -14,7 +14,7 @@ from torch import Tensor
 from seqfuse.torch import functional as F
 
 from .. import mamba_peer
-from ..passes import grad_outputs_for, randn, run_of
+from ..passes import exact_results, randn, run_of
 from ..row import OURS, Row, Run
 
 TITLE = "Mamba-3"
@@ -51,12 +51,9 @@ def scan_of(name: str, shape: _Shape, direction: str, bounds: Tensor | None = No
 
 def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
     """The results of a training row, from the CPU kernel in float64."""
-    tokens = inputs_for(shape)
-    inputs = [x.cpu().double().requires_grad_() for x in tokens]
+    inputs, on_cpu = inputs_for(shape), None if bounds is None else bounds.cpu()
     scan: Any = F.fused_mamba3_scan
-    y, _ = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())
-    grads = torch.autograd.grad(y, inputs, grad_outputs_for(tokens[2:3])[0].cpu().double())
-    return [x.detach().cuda() for x in (y, *grads)]
+    return exact_results(lambda *x: scan(*x, cu_seqlens=on_cpu)[:1], inputs, inputs[2])
 
 
 def exact_first_output(shape: _Shape) -> Sequence[Tensor]:

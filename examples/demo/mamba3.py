@@ -13,7 +13,7 @@ from seqfuse.incubate.nn import functional as F
 
 from .show import Show
 
-BATCH_SIZE, SEQ_LEN, HEADS, DIM = 4, 64, 4, 64
+BATCH_SIZE, SEQ_LEN, HEADS, DIM, RANK = 4, 64, 4, 64, 2
 
 
 def turned(x: Tensor, theta: Tensor) -> Tensor:
@@ -41,6 +41,33 @@ def loop(*inputs: Tensor) -> list[Tensor]:
     return [(paddle.stack(outputs, 1) + d.unsqueeze(1) * v) * silu(z)]
 
 
+def turned_halves(x: Tensor, theta: Tensor) -> Tensor:
+    a, b = x.chunk(2, 4)
+    cos, sin = theta.cos(), theta.sin()
+    return paddle.concat([a * cos - b * sin, b * cos + a * sin], 4)
+
+
+def multi_input_loop(*inputs: Tensor) -> list[Tensor]:
+    """Here a token's head has a row for each rank."""
+    q, k, v, adt, dt, trap, q_bias, k_bias, mimo_v, mimo_z, mimo_out, angles, d, z = inputs
+    adt, dt, trap = (x.transpose([0, 2, 1]).unsqueeze([3, 4]) for x in (adt, dt, trap))
+    theta = (math.pi * angles.unsqueeze(3).tanh() * dt).cumsum(1)
+    q, k = (
+        turned_halves(x.transpose([0, 1, 3, 2, 4]) + bias, theta)
+        for x, bias in ((q, q_bias), (k, k_bias))
+    )
+    v = v.unsqueeze(3) * mimo_v
+    tokens = [x.unbind(1) for x in (q, k, v, adt.exp(), sigmoid(trap) * dt, sigmoid(-trap) * dt)]
+    state = before = paddle.zeros([BATCH_SIZE, HEADS, DIM, DIM], v.dtype)
+    outputs = []
+    for query, key, value, decay, own, earlier in zip(*tokens, strict=True):
+        product = paddle.matmul(key, value, transpose_x=True)
+        state, before = decay * (state + earlier * before) + own * product, product
+        outputs.append(paddle.matmul(query, state))
+    y = paddle.stack(outputs, 1) + d.unsqueeze([1, 2]) * v
+    return [(y * silu(z.unsqueeze(3) * mimo_z) * mimo_out).sum(3)]
+
+
 def weights(trap: Tensor, dt: Tensor) -> list[Tensor]:
     gamma, earlier = sigmoid(trap) * dt, sigmoid(-trap) * dt
     return [gamma + paddle.concat([earlier[:, :, 1:], paddle.zeros_like(dt[:, :, :1])], 2), gamma]
@@ -52,3 +79,11 @@ def shows() -> Iterator[Show]:
     scalars, bias, angles = [BATCH_SIZE, HEADS, SEQ_LEN], [HEADS, DIM], [*values[:3], DIM // 2]
     shapes = [keys, keys, values, *[scalars] * 3, bias, bias, angles, [HEADS], values]
     yield Show("fused_mamba3_scan", shapes, lambda *x: F.fused_mamba3_scan(*x)[:1], loop, 0.1)
+    keys, by_rank = [BATCH_SIZE, SEQ_LEN, RANK, 1, DIM], [HEADS, RANK, DIM]
+    yield Show(
+        "fused_mamba3_mimo_scan",
+        [keys, keys, values, *[scalars] * 3, *[by_rank] * 5, angles, [HEADS], values],
+        lambda *x: F.fused_mamba3_mimo_scan(*x)[:1],
+        multi_input_loop,
+        0.1,
+    )
