@@ -157,6 +157,7 @@ class ChunkGrads {
   // Adds the term with d, and sums over the ranks.
   SEQFUSE_HOST_DEVICE void FinishValues(const Coord& coord) {
     Acc *d_part = Part(kD), *mimo_part = Part(kMimoV);
+    Acc token_d_grad = 0;  // one running sum over the whole chunk would lose digits
     for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
       const Acc d = w.in.d.template Load<Acc>(coord, i);
       Acc sum = 0, d_grad = 0;
@@ -170,8 +171,9 @@ class ChunkGrads {
       }
       w.grads.v.Store(coord, i, sum);
       if (w.d_width > 1) d_part[i] += d_grad;
-      d_grad_ += d_grad;
+      token_d_grad += d_grad;
     }
+    d_grad_ += token_d_grad;
   }
 
   const General<Acc>& w;
