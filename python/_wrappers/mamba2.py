@@ -62,6 +62,8 @@ def fused_mamba2_step(
     dt_limit: Sequence[float] = (0.0, math.inf),
 ) -> tuple[Tensor, Tensor]:
     tensors = _cast(x, dt, A, B, C, D, z, dt_bias)
+    options: list[Any] = [dt_limit, dt_softplus]
     if state_indices is None:
-        return _ops.fused_mamba2_step(*[*tensors, host.upcast(state), dt_limit, dt_softplus])
-    return _ops.fused_mamba2_pool_step(*[*tensors, state, state_indices, dt_limit, dt_softplus])
+        return _ops.fused_mamba2_step(*[*tensors, host.upcast(state), *options])
+    tensors += [state, state_indices]
+    return _ops.fused_mamba2_pool_step(*tensors, *options)

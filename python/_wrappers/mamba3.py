@@ -116,7 +116,8 @@ def fused_mamba3_mimo_scan(
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, mimo_v, mimo_z, mimo_out, angles, d, z)
     tensors += [norm_weight, *_initial("fused_mamba3_mimo_scan", initial_state), mask, cu_seqlens]
-    outputs: Any = _ops.fused_mamba3_mimo_scan(*[*tensors, output_final_state, norm_eps])
+    arguments: list[Any] = [*tensors, output_final_state, norm_eps]
+    outputs: Any = _ops.fused_mamba3_mimo_scan(*arguments)
     return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
 
 
@@ -146,8 +147,9 @@ def fused_mamba3_mimo_step(
     tensors.append(norm_weight)
     parts = _parts("fused_mamba3_mimo_step", "state", state)
     if state_indices is None:
-        tensors += [host.upcast(part) for part in parts]
-        outputs = _ops.fused_mamba3_mimo_step(*[*tensors, norm_eps])
+        arguments: list[Any] = [*tensors, *[host.upcast(part) for part in parts], norm_eps]
+        outputs = _ops.fused_mamba3_mimo_step(*arguments)
     else:
-        outputs = _ops.fused_mamba3_mimo_pool_step(*[*tensors, *parts, state_indices, norm_eps])
+        arguments = [*tensors, *parts, state_indices, norm_eps]
+        outputs = _ops.fused_mamba3_mimo_pool_step(*arguments)
     return outputs[0], tuple(outputs[1:])
