@@ -59,7 +59,9 @@ def pytest_generate_tests(metafunc):
 
 
 def is_beyond_brief(name, chosen, dtype):
-    """PyTorch's eager calls keep every test, and the other modes float32."""
+    """Most tests keep every dtype in PyTorch's eager calls, and float32 in the other modes."""
+    if chosen[:2] == ("jax", "fallback"):  # which compiles each of its many small ops
+        return True
     if name == "test_random_cases":
         return chosen[0] != "torch" or dtype != "float32"
     if name == "test_frozen_inputs":

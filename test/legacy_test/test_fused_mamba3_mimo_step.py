@@ -34,7 +34,13 @@ TEST = TestFusedMamba3MimoStep()
 @pytest.mark.parametrize("without", [[], ["norm_weight"], ["d", "z"]], ids=str)
 @pytest.mark.parametrize(
     ("rank", "dims", "angles"),
-    [(1, (64, 64), 32), (2, (72, 36), 5), (3, (128, 128), 64), (4, (64, 128), 32), (5, (136, 64), 0)],
+    [
+        (1, (64, 64), 32),
+        (2, (72, 36), 5),
+        (3, (128, 128), 64),
+        (4, (64, 128), 32),
+        (5, (136, 64), 0),
+    ],
     ids=str,
 )
 def test_whole_and_partial_tiles(eager, rank, dims, angles, without, dtype):
