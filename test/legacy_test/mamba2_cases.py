@@ -15,7 +15,7 @@ def make_case(shape, states=False, groups=1, random=None, without=(), wide_D=Fal
     inputs = {
         "x": normal(shape[:4]),
         "dt": normal(shape[:3]),
-        "A": -random.uniform(0.02, 0.5, heads),
+        "A": -random.uniform(0.08, 0.25, heads),
         "B": normal((batch_size, seq_len, groups, key_dim)),
         "C": normal((batch_size, seq_len, groups, key_dim)),
         "D": normal((heads, value_dim) if wide_D else heads),
@@ -58,8 +58,9 @@ def step_case(shape, *arguments, **options):
 
 
 def _random(make, random, batch_size, seq_len, states, **attrs):
-    groups, share = int(random.integers(1, 3)), int(random.integers(1, 4))
-    groups += groups * share == 1  # a lone head's sum over the tokens may be near 0 by chance
+    # A head's gradient of A is one sum over all tokens, which may be near 0 by chance. No relative
+    # error is small then, so a case has several heads, whose decays are of one order.
+    groups, share = [(1, 4), (2, 2), (4, 1), (2, 3)][random.integers(4)]
     value_dim = int(random.choice([5, 16, 64, 64, 80, 128]))
     key_dim = int(random.choice([7, 16, 64, 72, 128, 128, 136, 256]))
     case = make(

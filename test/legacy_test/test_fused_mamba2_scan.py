@@ -58,9 +58,9 @@ def test_segments(eager, chunks, dims, masked, dtype, monkeypatch):
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
     mask = np.arange(410)[None] % 11 if masked else None
     case = TEST.with_states(
-        (1, 410, 4, *dims), groups=2, mask=mask, cu_seqlens=[0, 20, 20, 276, 410]
+        (1, 410, 6, *dims), groups=2, mask=mask, cu_seqlens=[0, 20, 20, 276, 410]
     )
-    case.inputs["A"] /= 4  # so that a state lasts for several segments
+    case.inputs["A"] /= 8  # so that a state lasts for several segments
     TEST.check(eager, dtype, case)
 
 

@@ -6,6 +6,8 @@
 //
 // common/ssd/problem.h has the gradients of adt and theta. Both ends of a path within the chunk
 // use the same rounded operands, so paths that do not cross a token cancel to float32's precision.
+// So do those from the chunk's start, since adt's gradient there is made of the very terms that
+// later leave it. Mamba-2's A would add up any remainder over all the chunk's tokens.
 #pragma once
 
 #include "kernels/fusion/gpu/ssd/chunk.cuh"
@@ -133,8 +135,7 @@ class BackwardMainloop {
       // Phase 3: the inputs' gradients.
       FenceProxyAsync();
       __syncthreads();
-      FinishValues(stage, scalars, out, v_grad);
-      FinishKeys(stage, scalars);
+      FinishKeys(stage, scalars, FinishValues(stage, scalars, out, v_grad));
     }
     block_.StoreCarry(carry_);
     if (whole) WriteParameterGrads();
@@ -201,35 +202,41 @@ class BackwardMainloop {
         sums[0];
   }
 
-  // `out` and `v_grad` come with their parts through the state, not yet weighted.
-  __device__ __forceinline__ void FinishValues(Stage& stage, const ChunkScalars& scalars,
-                                               PanelAccumulator& out,
-                                               PanelAccumulator& v_grad) const {
+  // `out` and `v_grad` come with their parts through the state, not yet weighted. Returns the
+  // lane's part of the paths from the chunk's start to its tokens.
+  __device__ __forceinline__ float FinishValues(Stage& stage, const ChunkScalars& scalars,
+                                                PanelAccumulator& out,
+                                                PanelAccumulator& v_grad) const {
     const PanelAccumulator v = PanelAccumulator::Load<T>(stage.v);
     out.ScaleRows(scalars.from_start);
     v_grad.ScaleRows(scalars.to_end);
     PanelAccumulator::StoreRows(v_grad.RowDots(v), shared_.terms.factor[PanelAccumulator::Half()]);
     v_grad.ScaleRows(scalars.factor);
+    const PanelAccumulator out_grad = PanelAccumulator::Load<T>(stage.out);
+    float from_start = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) from_start += out[i] * out_grad[i];
     WarpgroupArrive(out, v_grad);
     out.Mma<T, false>(shared_.masked, stage.v);
     v_grad.Mma<T, true>(shared_.masked, stage.out);
     WarpgroupCommitBatch();
-    const PanelAccumulator out_grad = PanelAccumulator::Load<T>(stage.out),
-                           slopes = PanelAccumulator::Load<T>(stage.z);
+    const PanelAccumulator slopes = PanelAccumulator::Load<T>(stage.z);
     WarpgroupWait(out, v_grad);
     v_grad.Store<T>(shared_.v_grad);
     const float2 ending = out.RowDots(out_grad), starting = v_grad.RowDots(v);
     PanelAccumulator::StoreRows({ending.x - starting.x, ending.y - starting.y},
                                 shared_.terms.drops[PanelAccumulator::Half()]);
-    if (!w_.in.z) return;
+    if (!w_.in.z) return from_start;
 
 #pragma unroll
     for (int i = 0; i < 16; ++i) out[i] *= slopes[i];
     out.Store<T>(stage.z);
+    return from_start;
   }
 
   // A warp reads only its own strips of q, k and W here, so it may overwrite them.
-  __device__ __forceinline__ void FinishKeys(Stage& stage, const ChunkScalars& scalars) {
+  __device__ __forceinline__ void FinishKeys(Stage& stage, const ChunkScalars& scalars,
+                                             float from_start) {
     Panel* const panels[] = {stage.q, stage.k};
     StripAccumulator<kDim> grads[2];
     grads[0].template Mma<T, false, false>(stage.out, stage.state);
@@ -239,12 +246,13 @@ class BackwardMainloop {
     grads[0].template Mma<T, false, true>(shared_.masked_grad, panels[1]);
     grads[1].template Mma<T, true, true>(shared_.masked_grad, panels[0]);
 
-    float along = 0, angle_dt[8] = {};
+    float through = 0, angle_dt[8] = {};
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
       const StripFragment state = StripFragment::Load<false>(stage.state[strip]);
+      const StripFragment grad = StripFragment::Load<false>(shared_.grad[strip]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) along += state.At<T>(i).Dot(carry_.state.At(strip, i));
+      for (int i = 0; i < 8; ++i) through += state.At<T>(i).Dot(grad.At<T>(i));
       if (!rotator_.Rotates(strip)) continue;
       float across = 0, drops[8] = {};
 #pragma unroll
@@ -254,10 +262,10 @@ class BackwardMainloop {
         const StripFragment rotated = StripFragment::Load<false>(panels[which][strip]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          Pair<float> grad = grads[which].At(strip, i);
-          drops[i] += rotated.At<T>(i).Cross(grad);
-          rotator_.Apply(strip, i, grad, true);
-          grads[which].Set(strip, i, grad);
+          Pair<float> pair = grads[which].At(strip, i);
+          drops[i] += rotated.At<T>(i).Cross(pair);
+          rotator_.Apply(strip, i, pair, true);
+          grads[which].Set(strip, i, pair);
         }
       }
       AngleGrads(strip, scalars, final_theta_grads_[strip] - ColumnSum(across), drops, angle_dt)
@@ -277,7 +285,7 @@ class BackwardMainloop {
     for (int i = 0; i < 8; ++i)
       shared_.terms.angle_dt[4 * WarpIndex() + LaneIndex() % 4][StripAccumulator<kDim>::Row(i)] =
           angle_dt[i];
-    along = GroupSum(along);
+    const float along = GroupSum(from_start + scalars.Decay() * through);
     if (LaneIndex() == 0) shared_.terms.adt[WarpIndex()] = along;
   }
 
