@@ -18,6 +18,7 @@ __all__ = [
     "convert",
     "force_fallback",
     "install",
+    "last_scan_path",
     "paddle_gpu_problem",
     "revert",
     "rnn_path",
@@ -35,6 +36,14 @@ def install() -> None:
     from ._paddle.install import install_functions
 
     install_functions()
+
+
+def last_scan_path() -> str | None:
+    """The kernel that the latest scan or step took on a GPU: "chunked", "step" or "recurrent".
+
+    A backward pass counts as a call of its own. It is None before the first one.
+    """
+    return _core.last_scan_path()
 
 
 def paddle_gpu_problem() -> str | None:

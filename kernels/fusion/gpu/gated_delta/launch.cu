@@ -1,5 +1,5 @@
 // Picks the gated delta rule's path on the GPU.
-#include "kernels/funcs/core/options.h"
+#include "kernels/funcs/sequence/scan_path.h"
 #include "kernels/fusion/gpu/gated_delta/launch.h"
 
 namespace seqfuse::gpu::gated_delta {
@@ -14,9 +14,10 @@ void Run(Context& context, Problem problem) {
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
   // Without tokens there are still states to hand on, and parameters' gradients to clear.
   if (problem.batch_size > 0 && problem.seq_len > 0) {
-    if (RunStep(context, problem)) return;
-    if (!problem.pool.indices && RunChunked(context, problem, spans)) return;
-    RefuseIfTestForces("chunked");
+    if (RunStep(context, problem)) return NoteStepPath();
+    if (!problem.pool.indices && RunChunked(context, problem, spans)) return NoteChunkedPath();
+    const double tokens = problem.batch_size * problem.seq_len * problem.heads;
+    NoteRecurrentPath("the gated delta rule", tokens * problem.key_dim * problem.value_dim);
     problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
   }
   RunRecurrent(context, problem, spans);

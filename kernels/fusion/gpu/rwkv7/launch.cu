@@ -1,6 +1,6 @@
 // Picks the generalized delta rule's path on the GPU.
-#include "kernels/funcs/core/options.h"
 #include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/sequence/scan_path.h"
 #include "kernels/fusion/gpu/rwkv7/launch.h"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -21,12 +21,14 @@ bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) 
 }
 
 void RunScan(Context& context, Problem problem, const Spans& spans) {
+  if (RunStep(context, problem)) return NoteStepPath();
   problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
   const auto run = problem.dtype == DType::kBFloat16  ? RunChunkedIn<BFloat16>
                    : problem.dtype == DType::kFloat16 ? RunChunkedIn<Float16>
                                                       : RunChunkedIn<float>;
-  if (!problem.pool.indices && run(context, problem, spans)) return;
-  RefuseIfTestForces("chunked");
+  if (!problem.pool.indices && run(context, problem, spans)) return NoteChunkedPath();
+  const double tokens = problem.batch_size * problem.seq_len * problem.heads;
+  NoteRecurrentPath("the generalized delta rule", tokens * problem.StateSize());
   problem.ClearSaved(context);
   RunRecurrent(context, problem, spans);
 }
@@ -45,7 +47,7 @@ void Run(Context& context, Problem problem) {
     problem.initial_grad = StateView::Dense(context.Workspace<float>(spans.count * state_size),
                                             problem.heads, problem.value_dim, problem.key_dim);
   }
-  if (spans.count > 0 && !RunStep(context, problem)) RunScan(context, problem, spans);
+  if (spans.count > 0) RunScan(context, problem, spans);
   if (problem.broadcasts) {
     SumPartials(context, static_cast<const float*>(problem.initial_grad.data), spans.count,
                 state_size, SumTargets<1>{{shared_grad}});

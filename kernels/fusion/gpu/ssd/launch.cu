@@ -1,5 +1,5 @@
 // Picks the path of Mamba's scans on the GPU.
-#include "kernels/funcs/core/options.h"
+#include "kernels/funcs/sequence/scan_path.h"
 #include "kernels/fusion/gpu/ssd/launch.h"
 
 namespace seqfuse::gpu::ssd {
@@ -8,7 +8,7 @@ namespace {
 bool SuitsChunks(const Problem& p) {
   // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
   if (p.backward && p.seq_len < 16) return false;
-  if (p.form == Form::kMimo || p.d_width > 1) return false;
+  if (p.dtype == DType::kFloat32 || p.form == Form::kMimo || p.d_width > 1) return false;
   return ChunkedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&
          p.in.trap.values.dtype != DType::kFloat64;
 }
@@ -16,13 +16,14 @@ bool SuitsChunks(const Problem& p) {
 void Run(Context& context, Problem problem) {
   RejectFloat64(problem.dtype, problem.form == Form::kMamba2 ? "x" : "v");
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
-  if (RunStep(context, problem)) return;
+  if (RunStep(context, problem)) return NoteStepPath();
   problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
   if (spans.count > 0 && SuitsChunks(problem)) {
-    if (problem.dtype == DType::kBFloat16 && RunChunked<BFloat16>(context, problem, spans)) return;
-    if (problem.dtype == DType::kFloat16 && RunChunked<Float16>(context, problem, spans)) return;
+    const auto run = problem.dtype == DType::kBFloat16 ? RunChunked<BFloat16> : RunChunked<Float16>;
+    if (run(context, problem, spans)) return NoteChunkedPath();
   }
-  RefuseIfTestForces("chunked");
+  const double tokens = problem.batch_size * problem.seq_len * problem.heads * problem.ranks;
+  NoteRecurrentPath("Mamba's scan", tokens * problem.StateSize());
   RunRecurrent(context, problem, spans);
 }
 
