@@ -61,7 +61,8 @@ def test_segments(eager, chunks, dims, masked, dtype, monkeypatch):
         (1, 410, 6, *dims), groups=2, mask=mask, cu_seqlens=[0, 20, 20, 276, 410]
     )
     case.inputs["A"] /= 8  # so that a state lasts for several segments
-    TEST.check(eager, dtype, case)
+    # A's gradient is then beyond float16's range.
+    TEST.check(eager, dtype, replace(case, dtypes={"A": "state"}))
 
 
 @each_half
