@@ -28,6 +28,24 @@ const SharedLibrary& OpenBlas() {
   return library;
 }
 
+// OpenBLAS's kernels prefetch far past a narrow block's end in their buffers. Where that memory has
+// never been touched, each prefetch walks the page tables, which makes a product three times slower
+// in a virtual machine. So one wide product runs in each thread's buffer first.
+template <typename T>
+void TouchBuffers(const Context& context, GemmFunction<T>* gemm) {
+  constexpr int kRows = 256, kColumns = 1024, kDepth = 384;
+  static std::atomic<int> touched = 0;
+  const int threads = ThreadCount(context);
+  if (touched.load(std::memory_order_relaxed) >= threads) return;
+  touched = threads;
+  const std::vector<T> zeros(kColumns * kDepth);
+  ParallelFor(context, threads, [&](int64_t) {
+    std::vector<T> out(kRows * kColumns);
+    gemm(kRowMajor, kPlain, kPlain, kRows, kColumns, kDepth, 1, zeros.data(), kDepth, zeros.data(),
+         kColumns, 0, out.data(), kColumns);
+  });
+}
+
 // OpenBLAS would first copy the panel, which for so few rows takes longer than the product.
 constexpr int kMostPlainRows = 3;
 
@@ -48,6 +66,7 @@ template <typename T>
 void Multiply(const Context& context, const Matrix& out, const Matrix& a, const Panels& b) {
   static const auto gemm =
       OpenBlas().Find<GemmFunction<T>>(sizeof(T) == 4 ? "scipy_cblas_sgemm" : "scipy_cblas_dgemm");
+  TouchBuffers(context, gemm);
   const int depth = BlasSize(a.columns), a_pitch = BlasSize(a.pitch);
   const int out_pitch = BlasSize(out.pitch), whole_pitch = BlasSize(b.whole.pitch);
   const int64_t width = b.data ? kPanelColumns : kBlockColumns,
