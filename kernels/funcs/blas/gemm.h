@@ -39,21 +39,8 @@ inline int BlasSize(int64_t size) {
 
 namespace cpu {
 
-// The right operand of a product. For many products with few rows it is packed once into narrow,
-// dense panels, which OpenBLAS would otherwise do in each call.
-struct Panels {
-  Matrix whole;
-  void* data;  // null if it is not packed
-
-  Panels(const Matrix& whole, void* data = nullptr) : whole(whole), data(data) {}
-  static Panels For(Context& context, const Matrix& b, int64_t rows, int64_t products);
-
-  // `count` columns, from the first one of a panel on.
-  Matrix Columns(int64_t first, int64_t count) const;
-};
-
 // out = a b. The operands are both float32 or both float64, and `out` is not transposed.
-void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Panels& b);
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
 
 }  // namespace cpu
 

@@ -6,8 +6,10 @@
 //
 // A backend has `context`, `Gemm(out, a, b)`, `Hold(b, rows, products)`, which prepares a b that
 // is used again and again, `Share(b, rows)`, which does so for the next few large products,
-// `ForRows(rows, widest_loop, task)`, `CutCost(sizes)` in tokens of a packed batch's padding, and
-// `RunPersistent(recurrence, problem)`, which returns false if it declines.
+// `ForRows(rows, widest_loop, task)`, `ForSteps(sizes, body)`, which calls `body(team)` with
+// something that has `ForRows` and a `Gemm` of held operands, `CutCost(sizes)` in tokens of a
+// packed batch's padding, and `RunPersistent(recurrence, problem)`, which returns false if it
+// declines.
 #pragma once
 
 #include <numeric>

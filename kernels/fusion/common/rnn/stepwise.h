@@ -206,46 +206,50 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
                  const Matrix* projection, bool has_initial_h) {
   using Acc = AccumulatorOf<T>;
   const int64_t rows = r.batch_size;
-  Step<T, O> s = FirstStep(backend.context, r, projection, /*backward=*/false);
+  const Step<T, O> first = FirstStep(backend.context, r, projection, /*backward=*/false);
   const View h{{r.h, DTypeOf<Acc>()}, r.output, 0, 1};
-  backend.ForRows(rows, r.output, StageMatrix<O>{h, s.operand, r.output});
+  backend.ForRows(rows, r.output, StageMatrix<O>{h, first.operand, r.output});
   const auto weight = backend.Hold(weight_hh.Transposed(), rows, r.seq_len);
-  for (; s.step < r.seq_len; ++s.step) {
-    if (s.step > 0 || has_initial_h) {
-      backend.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output), weight);
-    } else {
-      backend.context.Fill(s.product, 0, rows * r.GateWidth() * sizeof(Acc));
+  const auto narrow = projection ? backend.Hold(projection->Transposed(), rows, r.seq_len) : weight;
+  if (!has_initial_h) backend.context.Fill(first.product, 0, rows * r.GateWidth() * sizeof(Acc));
+  backend.ForSteps(r, [&](auto& team) {
+    for (Step<T, O> s = first; s.step < r.seq_len; ++s.step) {
+      if (s.step > 0 || has_initial_h)
+        team.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output), weight);
+      r.cell == Cell::kLstm ? team.ForRows(rows, r.hidden, StepCells<T, O, Cell::kLstm>{s})
+                            : team.ForRows(rows, r.hidden, StepCells<T, O, Cell::kGru>{s});
+      if (!projection) continue;
+      team.Gemm(Dense(s.narrow_product, rows, r.output), Dense(s.narrow_operand, rows, r.hidden),
+                narrow);
+      team.ForRows(rows, r.output, EmitProjection<T, O>{s});
     }
-    r.cell == Cell::kLstm ? backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kLstm>{s})
-                          : backend.ForRows(rows, r.hidden, StepCells<T, O, Cell::kGru>{s});
-    if (!projection) continue;
-    backend.Gemm(Dense(s.narrow_product, rows, r.output), Dense(s.narrow_operand, rows, r.hidden),
-                 projection->Transposed());
-    backend.ForRows(rows, r.output, EmitProjection<T, O>{s});
-  }
+  });
 }
 
 template <typename Backend, typename T, typename O>
 void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weight_hh,
                   const Matrix* projection, bool has_initial_h) {
   const int64_t rows = r.batch_size;
-  Step<T, O> s = FirstStep(backend.context, r, projection, /*backward=*/true);
+  const Step<T, O> first = FirstStep(backend.context, r, projection, /*backward=*/true);
   const auto weight = backend.Hold(weight_hh, rows, r.seq_len);
-  for (; s.step >= 0; --s.step) {
-    if (projection) {
-      backend.ForRows(rows, r.output, CollectProjectionGrad<T, O>{s});
-      backend.Gemm(Dense(s.narrow_product, rows, r.hidden), Dense(s.narrow_operand, rows, r.output),
-                   *projection);
-      backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kLstm, true>{s});
-    } else if (r.cell == Cell::kLstm) {
-      backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kLstm, false>{s});
-    } else {
-      backend.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kGru, false>{s});
+  const auto narrow = projection ? backend.Hold(*projection, rows, r.seq_len) : weight;
+  backend.ForSteps(r, [&](auto& team) {
+    for (Step<T, O> s = first; s.step >= 0; --s.step) {
+      if (projection) {
+        team.ForRows(rows, r.output, CollectProjectionGrad<T, O>{s});
+        team.Gemm(Dense(s.narrow_product, rows, r.hidden), Dense(s.narrow_operand, rows, r.output),
+                  narrow);
+        team.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kLstm, true>{s});
+      } else if (r.cell == Cell::kLstm) {
+        team.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kLstm, false>{s});
+      } else {
+        team.ForRows(rows, r.hidden, StepCellsBackward<T, O, Cell::kGru, false>{s});
+      }
+      if (s.step == 0 && !has_initial_h) return;
+      team.Gemm(Dense(s.product, rows, r.output), Dense(s.operand, rows, r.GateWidth()), weight);
     }
-    if (s.step == 0 && !has_initial_h) return;
-    backend.Gemm(Dense(s.product, rows, r.output), Dense(s.operand, rows, r.GateWidth()), weight);
-  }
-  backend.ForRows(rows, r.output, KeepInitialGrad<T, O>{s});
+    team.ForRows(rows, r.output, KeepInitialGrad<T, O>{first});
+  });
 }
 
 }  // namespace seqfuse::rnn

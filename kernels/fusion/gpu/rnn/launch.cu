@@ -87,6 +87,11 @@ struct Backend : RowRunner {
 
   Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
 
+  template <typename Body>
+  void ForSteps(const Sizes&, const Body& body) {
+    body(*this);
+  }
+
   Matrix Share(const Matrix& b, int64_t rows) { return Gemm.Share(b, rows); }
 
   // A span's launches take as long as about 2^30 multiply-adds, and pass over the weights.
