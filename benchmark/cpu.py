@@ -1,4 +1,4 @@
-"""python -m benchmark.cpu: the rows that need Paddle and no GPU. It writes results/cpu.json."""
+"""python -m benchmark.cpu: the rows that need no GPU. It writes results/cpu.json."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+import torch
 from paddle.utils.cpp_extension import extension_utils
 
 from examples.demo import mamba3, rope, rwkv7
@@ -22,6 +23,7 @@ from seqfuse._adapters.frameworks import paddle_flags, paddle_library
 from seqfuse._paddle.eager import run_custom_op
 from seqfuse.incubate import nn
 from seqfuse.incubate.nn.functional import fused_rope
+from seqfuse.torch import nn as torch_nn
 
 from . import report
 from .row import OURS, Figures, speedup_cell
@@ -37,10 +39,29 @@ PD_BUILD_GRAD_OP(bare).Inputs({paddle::Grad("a"), paddle::Grad("b")})
     .Outputs({paddle::Grad("q"), paddle::Grad("k")}).SetKernelFn(PD_KERNEL(Run));
 """
 RECURRENT_SHAPES = [(128, 1, 512), (128, 16, 256), (64, 64, 512)]  # length, batch size, hidden size
+# The layers of real models, with batches that suit a CPU: the number of layers, whether they run in
+# both directions, and then the length, batch size, input size and hidden size.
+STACKS = {
+    "Text recognition": (2, True, 80, 32, 512, 256),
+    "Text recognition, one line": (2, True, 80, 1, 512, 256),
+    "Mobile text recognition": (2, True, 80, 32, 288, 48),
+    "Mobile text recognition, one line": (2, True, 80, 1, 288, 48),
+    "Speech recognition": (1, True, 64, 8, 1024, 1024),
+    "Source separation": (1, True, 250, 64, 64, 128),
+    "Diarisation": (4, True, 589, 4, 60, 128),
+    "Forecasting": (2, False, 168, 128, 16, 64),
+    "Language model": (1, False, 70, 20, 400, 1150),
+    "Odd": (3, True, 333, 7, 40, 201),
+    "Streaming": (2, False, 4, 1, 640, 640),
+}
 
 
 def _race(
-    ours: Callable[[], object], peer: Callable[[], object], calls: int = 1, rounds: int = 7
+    ours: Callable[[], object],
+    peer: Callable[[], object],
+    calls: int = 1,
+    rounds: int = 7,
+    name: str = "Paddle",
 ) -> dict[str, str]:
     """Each contender makes this many calls."""
     times: tuple[list[float], list[float]] = [], []
@@ -52,7 +73,7 @@ def _race(
     mine, theirs = (statistics.median(each[1:]) for each in times)
     return {
         OURS: f"{mine:.1f}",
-        "Paddle": f"{theirs:.1f}",
+        name: f"{theirs:.1f}",
         "Speed-up": speedup_cell(theirs / mine),
     }
 
@@ -67,6 +88,23 @@ def _work(function: Callable[..., Any], inputs: list[paddle.Tensor], training: b
 def _race_on(ours: Any, peer: Any, shapes: list[list[int]], training: bool) -> dict[str, str]:
     inputs = [paddle.to_tensor(0.1 * paddle.randn(shape), stop_gradient=False) for shape in shapes]
     return _race(partial(_work, ours, inputs, training), partial(_work, peer, inputs, training))
+
+
+def _race_torch(stack: tuple[int, bool, int, int, int, int], training: bool) -> dict[str, str]:
+    layers, bidirectional, seq_len, batch_size, inputs, hidden = stack
+    x = torch.randn(seq_len, batch_size, inputs, requires_grad=True)
+
+    def work(layer: torch.nn.LSTM) -> None:
+        with torch.set_grad_enabled(training):
+            y = layer(x)[0]
+        if training:
+            y.backward(y.detach())
+
+    ours, peer = (
+        partial(work, kind(inputs, hidden, layers, bidirectional=bidirectional))
+        for kind in (torch_nn.LSTM, torch.nn.LSTM)
+    )
+    return _race(ours, peer, name="PyTorch")
 
 
 @functools.cache
@@ -119,6 +157,11 @@ def rows() -> Iterator[Figures]:
                 ours, peer = (getattr(each, cell)(hidden, hidden) for each in (nn, paddle.nn))
                 cells = partial(_race_on, ours, peer, [[batch_size, seq_len, hidden]], training)
                 yield Figures(table, f"{cell}, {seq_len}, {batch_size}, {hidden}", cells)
+        table = f"Against `torch.nn.LSTM`, {'training' if training else 'forward'}"
+        for model, stack in STACKS.items():
+            sizes = ", ".join(map(str, stack[2:]))
+            name = f"{model}: {stack[0]}{' ↔' if stack[1] else ''}; {sizes}"
+            yield Figures(table, name, partial(_race_torch, stack, training))
 
 
 def main() -> None:
@@ -128,7 +171,7 @@ def main() -> None:
     result = {
         "title": "On the CPU",
         "machine": f"{processor}, {len(os.sched_getaffinity(0))} threads",
-        "versions": {"Paddle": paddle.__version__},
+        "versions": {"Paddle": paddle.__version__, "PyTorch": torch.__version__.partition("+")[0]},
         "rows": [row.record() for row in rows()],
     }
     print(report.markdown(result))

@@ -48,6 +48,20 @@ class RnnTest(OpTest):
             eager, dtype, make_case(self.op.removeprefix("fused_"), (3, seq_len, 8, 24))
         )
 
+    @pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["cpu"])
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    @pytest.mark.parametrize("batch_size", [1, 7, 101])
+    def test_any_number_of_threads_gives_the_same_bits(self, eager, batch_size, dtype, monkeypatch):
+        """With few sequences the threads share out the weights, and with many the sequences."""
+        cell, lengths = self.op.removeprefix("fused_"), 6 - np.arange(batch_size) % 7
+        proj_size = 150 if cell == "lstm" and batch_size == 7 else 0
+        case = make_case(cell, (batch_size, 6, 8, 211), None, lengths, proj_size)
+        results = []
+        for threads in "135":
+            monkeypatch.setenv("SEQFUSE_NUM_THREADS", threads)
+            results.append([x.tobytes() for x in self.check(eager, dtype, case)])
+        assert results[0] == results[1] == results[2]
+
     def check_twice(self, eager, dtype, case):
         """Each eager run also checks that the inputs are unchanged."""
         first, second = (self.check(eager, dtype, case) for _ in range(2))

@@ -1,5 +1,6 @@
 // Mamba's scans and steps on the CPU: the backend of common/ssd/general.h.
 #include "kernels/funcs/core/parallel.h"
+#include "kernels/funcs/core/simd.h"
 #include "kernels/fusion/common/ssd/general.h"
 
 namespace seqfuse::cpu {
@@ -14,6 +15,8 @@ struct OneThread {
   Acc Sum(Acc value) const {
     return value;
   }
+
+  void Sync() const {}
 };
 
 template <typename Task>
@@ -22,39 +25,37 @@ SEQFUSE_VECTORISED void RunTasks(const Task& task, int64_t begin, int64_t end) {
 }
 
 template <typename Acc>
-void ScanToken(const LinearScan<Acc>& scan, int64_t token, int64_t head, Acc* state) {
+void ScanToken(const LinearScan<Acc>& scan, int ranks, int64_t token, int64_t head, Acc* state) {
   const int64_t rows = scan.rows, columns = scan.columns;
   const Decay<Acc> decay = scan.decay[token * scan.heads + head];
   const Acc gain = scan.gain[token * scan.heads + head];
   for (int64_t row = 0; row < rows; ++row, state += columns) {
-    // Rank 0 is the last to probe the row, and the first to update it.
-    for (int rank = scan.ranks - 1; rank > 0; --rank) {
+    for (int rank = 0; rank < ranks; ++rank) {
       const int64_t index = scan.Index(token, rank, head);
-      scan.out[index * rows + row] = Dot(state, scan.probe + index * columns, columns, OneThread{});
+      scan.out[index * rows + row] = DotProduct(state, scan.probe + index * columns, columns);
     }
-    for (int rank = 0; rank < scan.ranks; ++rank) {
+    for (int rank = 0; rank < ranks; ++rank) {
       const int64_t index = scan.Index(token, rank, head);
-      const Acc *right = scan.right + index * columns, *probe = scan.probe + index * columns;
-      const Acc weight = gain * scan.left[index * rows + row];
-      if (rank > 0) {
+      const Acc *right = scan.right + index * columns,
+                weight = gain * scan.left[index * rows + row];
+      const auto update = [&](const auto& value) {
 #pragma omp simd
-        for (int64_t i = 0; i < columns; ++i) state[i] += weight * right[i];
-        continue;
+        for (int64_t i = 0; i < columns; ++i) state[i] = value(state[i], right[i]);
+      };
+      // A branch for each row spares the product with the decay's whole.
+      if (rank > 0) {
+        update([=](Acc old, Acc x) { return old + weight * x; });
+      } else if (decay.whole == 0) {
+        update([=](Acc old, Acc x) { return decay.rest * old + weight * x; });
+      } else {
+        update([=](Acc old, Acc x) { return decay.rest * old + (old + weight * x); });
       }
-      Acc sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (int64_t i = 0; i < columns; ++i) {
-        sum += state[i] * probe[i];
-        state[i] = decay.MultiplyAdd(state[i], weight * right[i]);
-      }
-      scan.out[index * rows + row] = sum;
     }
   }
 }
 
 template <typename Acc>
-SEQFUSE_VECTORISED void ScanHead(const LinearScan<Acc>& scan, const Span& span, int64_t head,
-                                 Acc* state) {
+void ScanHead(const LinearScan<Acc>& scan, const Span& span, int64_t head, Acc* state) {
   const int64_t rows = scan.rows, columns = scan.columns;
   const auto for_elements = [&](const auto& action) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -68,7 +69,10 @@ SEQFUSE_VECTORISED void ScanHead(const LinearScan<Acc>& scan, const Span& span, 
     const int64_t step = scan.reverse ? span.last - 1 - done : span.first + done;
     Acc* checkpoint = scan.CheckpointAt(span, step, head);
     if (checkpoint && !scan.reverse) std::copy_n(state, rows * columns, checkpoint);
-    ScanToken(scan, scan.Token(span, step), head, state);
+    const int64_t token = scan.Token(span, step);
+    // The compiler drops the loops over one rank.
+    scan.ranks == 1 ? ScanToken(scan, 1, token, head, state)
+                    : ScanToken(scan, scan.ranks, token, head, state);
     if (checkpoint && scan.reverse) std::copy_n(state, rows * columns, checkpoint);
   }
   if (const int64_t own = scan.pool[span.sequence]; scan.to && own >= 0) {
@@ -99,8 +103,10 @@ struct Backend {
   void Scan(const LinearScan<Acc>& scan) {
     ParallelForWithScratch<Acc>(context, scan.spans.count * scan.heads, scan.rows * scan.columns,
                                 [&](int64_t task, Acc* state) {
-                                  ScanHead(scan, scan.spans.Whole(task / scan.heads),
-                                           task % scan.heads, state);
+                                  WithWidestVectors([&](auto) {
+                                    ScanHead(scan, scan.spans.Whole(task / scan.heads),
+                                             task % scan.heads, state);
+                                  });
                                 });
   }
 };

@@ -1,5 +1,5 @@
 // The stages of general.h that come before and after its recurrences. A lane keeps to the same
-// channels of a row throughout a stage: every kSize-th of the values, and of the keys' pairs.
+// channels of a row until the team syncs: every kSize-th of the values, and of the keys' pairs.
 #pragma once
 
 #include "kernels/funcs/core/decay.h"
@@ -101,21 +101,31 @@ struct PrepareTokens {
     for (int64_t step = at.begin; step < at.end; ++step) {
       const Coord coord = at.At(step);
       const bool kept = w.mask.Keeps(at.batch, step);
-      for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
-        const Rotation<Acc> rotation = kept ? w.RotationAt(at, step, pair, false) : Rotation<Acc>{};
-        for (int rank = 0; rank < w.ranks; ++rank) {
-          Pair<Acc> q{}, k{};
-          if (kept) q = Rotated(w, in.q, in.q_bias, coord, rank, pair, rotation);
-          if (kept) k = Rotated(w, in.k, in.k_bias, coord, rank, pair, rotation);
-          StorePair(w, w.Keys(w.q, coord, rank), pair, q);
-          StorePair(w, w.Keys(w.k, coord, rank), pair, k);
-        }
-      }
       for (int rank = 0; rank < w.ranks; ++rank) {
+        const auto copy = [&](const TokenView& from, const TokenView& bias, Acc* to) {
+          const Coord group = w.InGroup(coord);
+          for (int64_t i = team.lane; i < w.key_dim; i += Team::kSize)
+            to[i] = kept ? from.Load<Acc>(group, i) : 0;
+          for (int64_t i = team.lane; kept && bias && i < w.key_dim; i += Team::kSize)
+            to[i] += bias.Load<Acc>(coord, i);
+        };
+        copy(in.q.Rank(rank), in.q_bias.Rank(rank), w.Keys(w.q, coord, rank));
+        copy(in.k.Rank(rank), in.k_bias.Rank(rank), w.Keys(w.k, coord, rank));
+        const TokenView values = in.v, weights = in.mimo_v.Rank(rank);
         Acc* v = w.Values(w.v, coord, rank);
-        for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
-          v[i] =
-              kept ? in.v.Load<Acc>(coord, i) * w.template ValueWeight<Acc>(at.head, rank, i) : 0;
+        for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize)
+          v[i] = kept ? values.Load<Acc>(coord, i) : 0;
+        for (int64_t i = team.lane; kept && weights && i < w.value_dim; i += Team::kSize)
+          v[i] *= weights.Load<Acc>(coord, i);
+      }
+      team.Sync();
+      for (int64_t pair = team.lane; kept && pair < w.angles; pair += Team::kSize) {
+        const Rotation<Acc> rotation = w.RotationAt(at, step, pair, false);
+        const Channels channels = w.ChannelsOf(pair);
+        for (int rank = 0; rank < w.ranks; ++rank) {
+          Acc *q = w.Keys(w.q, coord, rank), *k = w.Keys(w.k, coord, rank);
+          rotation.Apply(q[channels.a], q[channels.b]);
+          rotation.Apply(k[channels.a], k[channels.b]);
         }
       }
       if (team.lane != 0) continue;
@@ -135,7 +145,7 @@ struct GateTokens {
   SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
     const int64_t own = w.pool[at.sequence];
     const Acc blank = own == PoolIndices::kBad ? Acc(NAN) : Acc(w.spans.NanIfInvalid());
-    const TokenView& result = w.backward ? w.grads.z : w.y;
+    const TokenView result = w.backward ? w.grads.z : w.y;
     for (int64_t step = at.begin; step < at.end; ++step) {
       const Coord coord = at.At(step);
       const bool kept = own >= 0 && w.mask.Keeps(at.batch, step);
@@ -148,13 +158,18 @@ struct GateTokens {
           continue;
         }
         AddOwnToken(w, coord, rank, out, team);
-        Gating(w, at, coord, rank, out, w.Values(shares, coord, rank), team);
+        Acc* share = w.Values(shares, coord, rank);
+        w.form == Form::kMimo ? GateRank(w, at, coord, rank, out, share, team)
+                              : GateAlone(w, coord, out, share, team);
       }
-      for (int64_t i = team.lane; result && i < w.value_dim; i += Team::kSize) {
-        Acc sum = blank;
-        for (int rank = 0; kept && rank < w.ranks; ++rank) sum += w.Values(shares, coord, rank)[i];
-        result.Store(coord, i, sum);
+      if (!result) continue;
+      Acc* sums = w.Values(shares, coord, 0);
+      for (int rank = 1; kept && rank < w.ranks; ++rank) {
+        const Acc* share = w.Values(shares, coord, rank);
+        for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) sums[i] += share[i];
       }
+      for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize)
+        result.Store(coord, i, kept ? blank + sums[i] : blank);
     }
   }
 
@@ -165,8 +180,10 @@ struct GateTokens {
                                               Acc* out, const Team& team) {
     const Acc gamma = w.template TrapezoidAt<Acc>(coord).Gamma();
     const Acc decay = w.decay_value[w.Index(coord)], *own = w.Values(w.v, coord, rank);
+    const TokenView d = w.in.d;
+    const Acc shared_d = d.Load<Acc>(coord, 0);
     for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize)
-      out[i] = decay * out[i] + w.in.d.template Load<Acc>(coord, i) * own[i];
+      out[i] = decay * out[i] + (w.d_width > 1 ? d.Load<Acc>(coord, i) : shared_d) * own[i];
     for (int other = 0; other < w.ranks; ++other) {
       const Acc score = Dot(w.Keys(w.q, coord, rank), w.Keys(w.k, coord, other), w.key_dim, team);
       const Acc* v = w.Values(w.v, coord, other);
@@ -174,13 +191,30 @@ struct GateTokens {
     }
   }
 
-  // Takes one rank through the norm and the gate. In the backward pass it turns o into do.
+  // Takes o through the gate. In the backward pass it turns o into do.
   template <typename Acc, typename Team>
-  SEQFUSE_HOST_DEVICE static void Gating(const General<Acc>& w, const SpanTask& at,
-                                         const Coord& coord, int rank, Acc* out, Acc* share,
-                                         const Team& team) {
+  SEQFUSE_HOST_DEVICE static void GateAlone(const General<Acc>& w, const Coord& coord, Acc* out,
+                                            Acc* share, const Team& team) {
+    const TokenView y = w.y, z = w.in.z;
+    if (!w.backward) {
+      for (int64_t i = team.lane; z && i < w.value_dim; i += Team::kSize)
+        share[i] = out[i] * Gate<Acc>(z.Load<Acc>(coord, i)).value;
+      return;
+    }
+    for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
+      const Gate<Acc> gate(z.Load<Acc>(coord, i));
+      const Acc dy = y.Load<Acc>(coord, i);
+      share[i] = dy * gate.slope * out[i];
+      out[i] = z ? dy * gate.value : dy;
+    }
+  }
+
+  // The same for one rank of the multi-input form, with its norm and its weights.
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void GateRank(const General<Acc>& w, const SpanTask& at,
+                                           const Coord& coord, int rank, Acc* out, Acc* share,
+                                           const Team& team) {
     const Inputs& in = w.in;
-    const bool is_mimo = w.form == Form::kMimo;
     const auto weight = [&](const TokenView& view, int64_t i) {
       return view ? view.Load<Acc>(coord, i) : 1;
     };
@@ -193,7 +227,7 @@ struct GateTokens {
     // What multiplies out[i] on its way to y.
     const auto opening = [&](int64_t i) {
       const Acc gate = in.z ? Gate<Acc>(in.z.Load<Acc>(coord, i) * weight(mimo_z, i)).value : 1;
-      return is_mimo ? weight(in.norm_weight, i) * gate * weight(mimo_out, i) : gate;
+      return weight(in.norm_weight, i) * gate * weight(mimo_out, i);
     };
     if (!w.backward) {
       for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) share[i] = out[i] * opening(i);
@@ -207,7 +241,6 @@ struct GateTokens {
       const Gate<Acc> gate(z * weight(mimo_z, i));
       const Acc gate_grad = in.z ? both * by_norm * by_out * gate.slope : 0;
       share[i] = gate_grad * weight(mimo_z, i);
-      if (!is_mimo) continue;
       const Acc gated = in.z ? both * gate.value : both;
       part(kMimoZ)[rank * w.value_dim + i] += gate_grad * z;
       part(kMimoOut)[rank * w.value_dim + i] += gated * by_norm;

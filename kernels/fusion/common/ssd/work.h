@@ -2,7 +2,7 @@
 // device.
 //
 // A team takes one head of one span. It is a warp on the GPU and a thread on the CPU, and has
-// `lane`, `kSize` and `Sum`. A backend has `context`, `ForTeams` and `ForEach`.
+// `lane`, `kSize`, `Sum` and `Sync`. A backend has `context`, `ForTeams` and `ForEach`.
 #pragma once
 
 #include "kernels/funcs/core/rotation.h"

@@ -1,6 +1,7 @@
 // The generalized delta rule on the CPU: a thread runs one head of one sequence token by token.
 // common/rwkv7/problem.h has the maths.
 #include "kernels/funcs/core/parallel.h"
+#include "kernels/funcs/core/simd.h"
 #include "kernels/funcs/sequence/spans.h"
 #include "kernels/fusion/common/rwkv7/problem.h"
 
@@ -112,14 +113,9 @@ class Head {
     return true;
   }
 
-  Acc Dot(const Acc* x, const Acc* y) const {
-    Acc sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < p_.key_dim; ++i) sum += x[i] * y[i];
-    return sum;
-  }
+  Acc Dot(const Acc* x, const Acc* y) const { return DotProduct(x, y, p_.key_dim); }
 
-  SEQFUSE_VECTORISED void StepForward(const Acc* from, Acc* to) const {
+  void StepForward(const Acc* from, Acc* to) const {
     const Acc *whole = Vector(kWhole), *rest = Vector(kW), *k = Vector(kK), *b = Vector(kB);
     const int64_t width = p_.key_dim;
     for (int64_t row = 0; row < p_.value_dim; ++row, from += width, to += width) {
@@ -131,7 +127,7 @@ class Head {
     }
   }
 
-  SEQFUSE_VECTORISED void StepBackward(const Acc* before, const Acc* after, Acc* grad) const {
+  void StepBackward(const Acc* before, const Acc* after, Acc* grad) const {
     const Acc *r = Vector(kR), *whole = Vector(kWhole), *rest = Vector(kW), *a = Vector(kA);
     Acc *dr = Vector(kGrads + kR), *dw = Vector(kGrads + kW), *dk = Vector(kGrads + kK);
     Acc *da = Vector(kGrads + kA), *db = Vector(kGrads + kB);
@@ -175,12 +171,12 @@ void RunIn(Context& context, Problem problem) {
     problem.initial_grad = StateView::Dense(context.Workspace<Acc>(spans.count * state_size),
                                             problem.heads, problem.value_dim, problem.key_dim);
   }
-  ParallelForWithScratch<Acc>(context, spans.count * problem.heads, Head<Acc>::ScratchSize(problem),
-                              [&](int64_t task, Acc* scratch) {
-                                Head<Acc> head(problem, spans.Whole(task / problem.heads),
-                                               task % problem.heads, scratch);
-                                problem.backward ? head.Backward() : head.Forward();
-                              });
+  ParallelForWithScratch<Acc>(
+      context, spans.count * problem.heads, Head<Acc>::ScratchSize(problem),
+      [&](int64_t task, Acc* scratch) {
+        Head<Acc> head(problem, spans.Whole(task / problem.heads), task % problem.heads, scratch);
+        WithWidestVectors([&](auto) { problem.backward ? head.Backward() : head.Forward(); });
+      });
   if (problem.broadcasts) {
     SumRows(static_cast<Acc*>(problem.initial_grad.data), spans.count, state_size, state_size,
             {shared_grad, DTypeOf<Acc>()});

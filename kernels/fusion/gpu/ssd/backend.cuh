@@ -13,6 +13,7 @@ struct Warp {
   int lane;
 
   __device__ float Sum(float value) const { return GroupSum(value); }
+  __device__ void Sync() const { __syncwarp(); }
 };
 
 template <typename Task>
