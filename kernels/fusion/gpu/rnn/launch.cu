@@ -88,7 +88,7 @@ struct Backend : RowRunner {
   Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
 
   template <typename Body>
-  void ForSteps(const Sizes&, const Body& body) {
+  void ForSteps(const rnn::Sizes&, const Body& body) {
     body(*this);
   }
 
