@@ -27,7 +27,11 @@ void* Allocate(paddle::Tensor& tensor, const int64_t* dims, int rank, paddle::Da
 }
 
 void SetAbsent(paddle::Tensor& output) {
-#ifdef SEQFUSE_PADDLE_2  // which crashes if it saves a null tensor under `saved_tensors_hooks`
+#ifdef SEQFUSE_PADDLE_2
+  // It crashes if it saves a null tensor under `saved_tensors_hooks`, and `create_graph` asks each
+  // saved tensor for its place. An empty tensor has a place and no memory.
+  output.set_impl(
+      paddle::experimental::empty({0}, paddle::DataType::FLOAT32, paddle::CPUPlace()).impl());
   static_cast<phi::DenseTensor&>(*output.impl()).Resize(phi::make_ddim(std::vector<int64_t>{}));
 #else
   output.set_impl(nullptr);
