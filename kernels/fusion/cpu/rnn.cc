@@ -74,7 +74,7 @@ struct Backend {
   void Gemm(const Matrix& out, const Matrix& a, const Matrix& b) { cpu::Gemm(context, out, a, b); }
   void Gemm(const Matrix& out, const Matrix& a, const Held& b) { Gemm(out, a, b.whole); }
 
-  Held Hold(const Matrix& b, int64_t, int64_t products) {
+  Held Hold(const Matrix& b, int64_t products) {
     if (products < kFewestPackedSteps) return {b, {}};
     return {b, PackedMatrix(context, b)};
   }

@@ -4,7 +4,7 @@
 //   backward   the recurrence, which gives the gates' gradients dg for all steps, and then
 //              dx = dg W_ih,  dW_ih = dg^T x,  dW_hh = dg^T (each step's previous h)
 //
-// A backend has `context`, `Gemm(out, a, b)`, `Hold(b, rows, products)`, which prepares a b that
+// A backend has `context`, `Gemm(out, a, b)`, `Hold(b, products)`, which prepares a b that
 // is used again and again, `Share(b, rows)`, which does so for the next few large products,
 // `ForRows(rows, widest_loop, task)`, `ForSteps(sizes, body)`, which calls `body(team)` with
 // something that has `ForRows` and a `Gemm` of held operands, `CutCost(sizes)` in tokens of a

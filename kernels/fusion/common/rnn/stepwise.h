@@ -209,8 +209,8 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
   const Step<T, O> first = FirstStep(backend.context, r, projection, /*backward=*/false);
   const View h{{r.h, DTypeOf<Acc>()}, r.output, 0, 1};
   backend.ForRows(rows, r.output, StageMatrix<O>{h, first.operand, r.output});
-  const auto weight = backend.Hold(weight_hh.Transposed(), rows, r.seq_len);
-  const auto narrow = projection ? backend.Hold(projection->Transposed(), rows, r.seq_len) : weight;
+  const auto weight = backend.Hold(weight_hh.Transposed(), r.seq_len);
+  const auto narrow = projection ? backend.Hold(projection->Transposed(), r.seq_len) : weight;
   if (!has_initial_h) backend.context.Fill(first.product, 0, rows * r.GateWidth() * sizeof(Acc));
   backend.ForSteps(r, [&](auto& team) {
     for (Step<T, O> s = first; s.step < r.seq_len; ++s.step) {
@@ -231,8 +231,8 @@ void StepBackward(Backend& backend, const Recurrence<T, O>& r, const Matrix& wei
                   const Matrix* projection, bool has_initial_h) {
   const int64_t rows = r.batch_size;
   const Step<T, O> first = FirstStep(backend.context, r, projection, /*backward=*/true);
-  const auto weight = backend.Hold(weight_hh, rows, r.seq_len);
-  const auto narrow = projection ? backend.Hold(*projection, rows, r.seq_len) : weight;
+  const auto weight = backend.Hold(weight_hh, r.seq_len);
+  const auto narrow = projection ? backend.Hold(*projection, r.seq_len) : weight;
   backend.ForSteps(r, [&](auto& team) {
     for (Step<T, O> s = first; s.step >= 0; --s.step) {
       if (projection) {

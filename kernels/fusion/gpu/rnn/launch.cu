@@ -85,7 +85,7 @@ template <Precision kPrecision>
 struct Backend : RowRunner {
   gpu::Gemm Gemm;
 
-  Matrix Hold(const Matrix& b, int64_t, int64_t) const { return b; }
+  Matrix Hold(const Matrix& b, int64_t) const { return b; }
 
   template <typename Body>
   void ForSteps(const rnn::Sizes&, const Body& body) {
