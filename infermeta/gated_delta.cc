@@ -26,7 +26,8 @@ class GatedDims {
  public:
   // A step's tensors may lack the axis of seq_len, all of them or none.
   template <typename Args>
-  GatedDims(const Args& args, bool is_step) : q_(args.q), v_first_(args.state_v_first) {
+  GatedDims(const Args& args, bool is_step)
+      : q_(args.q), v_first_(args.state_v_first), g_rank_(args.g.rank) {
     CheckOptions(args);
     ExpectFloating(args.q);
     for (const Tensor* tensor : {&args.k, &args.v}) ExpectDTypeOf(*tensor, args.q);
@@ -77,12 +78,31 @@ class GatedDims {
     SetMeta(state, {rows.size, heads.size, Outer().size, Inner().size}, StateDType(q_));
   }
 
+  void ExpectSaved(const Tensor& saved) {
+    Dim width = SavedWidth();
+    ExpectOneOf(saved, {DType::kFloat32}, "float32");
+    ExpectShape(saved, {batch_size, heads, seq_len, width});
+  }
+
+  void SetSaved(Tensor& saved) const {
+    SetMeta(saved, {batch_size.size, heads.size, seq_len.size, SavedWidth().size}, DType::kFloat32);
+  }
+
   Dim batch_size{"batch_size"}, seq_len{"seq_len"};
   Dim key_heads{"num_key_heads"}, heads{"num_heads"}, key_dim{"key_dim"}, value_dim{"value_dim"};
 
  private:
   Dim& Outer() { return v_first_ ? value_dim : key_dim; }
   Dim& Inner() { return v_first_ ? key_dim : value_dim; }
+
+  Dim SavedWidth() const {
+    if (!key_dim.known() || !value_dim.known() || q_.dtype == DType::kUnknown ||
+        g_rank_ == kUnknown)
+      return {"checkpoint"};
+    const auto saved =
+        gated_delta::Saved::For(q_.dtype, 1, 1, key_dim.size, value_dim.size, g_rank_ == 4);
+    return {"checkpoint", saved.TokenBytes() / SizeOf(DType::kFloat32)};
+  }
 
   void ExpectTokens(const Tensor& tensor, Dim& count, Dim& width) {
     if (rank_ == 3) ExpectShape(tensor, {batch_size, count, width});
@@ -98,6 +118,7 @@ class GatedDims {
 
   const Tensor& q_;
   const bool v_first_;
+  const int g_rank_;
   int rank_;  // of q, k and v
 };
 
@@ -118,12 +139,14 @@ void GatedDeltaRuleInferMeta(const GatedDeltaRuleArgs& args, GatedDeltaRuleOuts&
   const Dim sequences = CheckScan(args, dims);
   SetLike(outs.y, args.v);
   if (args.output_final_state) dims.SetState(outs.final_state, sequences);
+  if (args.save) dims.SetSaved(outs.saved);
 }
 
 void GatedDeltaRuleGradInferMeta(const GatedDeltaRuleGradArgs& args, GatedDeltaRuleGradOuts&) {
   GatedDims dims(args, /*is_step=*/false);
   Dim sequences = CheckScan(args, dims);
   dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
+  dims.ExpectSaved(args.saved);
 }
 
 // `per_channel` only tells sharding where g has its heads. The kernels go by g's rank.

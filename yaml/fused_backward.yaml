@@ -236,7 +236,7 @@
 - backward_op : gated_delta_rule_grad
   forward : gated_delta_rule
   args : (Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor A_log, Tensor dt_bias,
-          Tensor initial_state, Tensor mask, Tensor cu_seqlens, Tensor y_grad,
+          Tensor initial_state, Tensor mask, Tensor cu_seqlens, Tensor saved, Tensor y_grad,
           Tensor final_state_grad)
   output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(g_grad), Tensor(beta_grad),
            Tensor(A_log_grad), Tensor(dt_bias_grad), Tensor(initial_state_grad)

@@ -804,20 +804,22 @@
           Tensor initial_state, Tensor mask, Tensor cu_seqlens, bool output_final_state = false,
           bool default_scale = true, double scale = 1.0, bool use_qk_l2norm_in_kernel = false,
           str gate = "none", double lower_bound = 0.0, bool use_beta_sigmoid_in_kernel = false,
-          bool allow_neg_eigval = false, bool state_v_first = false)
-  output : Tensor(y), Tensor(final_state)
-  optional : A_log, dt_bias, initial_state, mask, cu_seqlens, final_state
+          bool allow_neg_eigval = false, bool state_v_first = false, bool save = true)
+  output : Tensor(y), Tensor(final_state), Tensor(saved)
+  optional : A_log, dt_bias, initial_state, mask, cu_seqlens, final_state, saved
+  intermediate : saved
   infer_meta :
     func : GatedDeltaRuleInferMeta
   kernel :
     func : gated_delta_rule
     data_type : q
+  save_attr : save
   sharding :
     batch_size :
-      0 : q, k, v, g, beta, initial_state, mask, y, final_state
+      0 : q, k, v, g, beta, initial_state, mask, y, final_state, saved
     num_heads :
       2 : q, k, v, g, beta, y
-      1 : initial_state, final_state
+      1 : initial_state, final_state, saved
       0 : A_log, dt_bias
     broadcasts : q, k
   backward : gated_delta_rule_grad

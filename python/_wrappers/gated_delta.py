@@ -57,7 +57,7 @@ def gated_delta_rule(
     tensors += [host.upcast(initial_state), mask, cu_seqlens]
     flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
-    arguments: list[Any] = [*tensors, output_final_state, *options]
+    arguments: list[Any] = [*tensors, output_final_state, *options, host.expects_backward(tensors)]
     return _ops.gated_delta_rule(*arguments)
 
 

@@ -219,6 +219,25 @@ def test_tensors_that_repeat_along_an_axis(eager, axis, per_channel):
     assert all(map(torch.equal, *results))
 
 
+@each_rule
+@pytest.mark.parametrize("seq_len", [1, 64, 300, 512])
+@pytest.mark.runners(hosts=["torch"], modes=["eager"])
+def test_what_is_saved_is_finite_and_may_come_back_in_another_layout(eager, seq_len, per_channel):
+    torch = pytest.importorskip("torch")
+    case = make_case((2, seq_len, 1, 2, 64, 72), per_channel)
+    seeds = [case.inputs["v"].astype(DTYPES["bfloat16"])]
+
+    def spread(x):
+        assert x.isfinite().all()
+        return torch.stack([x, x], -1)[..., 0]
+
+    _, expected = run(eager, case, "bfloat16", seeds)
+    with torch.autograd.graph.saved_tensors_hooks(spread, lambda x: x):
+        _, grads = run(eager, case, "bfloat16", seeds)
+    for name, wanted in expected.items():
+        np.testing.assert_array_equal(grads[name], wanted, name)
+
+
 @each_dtype
 @each_rule
 @pytest.mark.parametrize("scale", [0.0, -0.3, 3.0])

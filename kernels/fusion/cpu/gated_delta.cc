@@ -225,6 +225,7 @@ void RunIn(Context& context, const Problem& p) {
 }
 
 void RunGatedDelta(Context& context, const Problem& problem) {
+  problem.ClearSaved(context);
   problem.dtype == DType::kFloat64 ? RunIn<double>(context, problem)
                                    : RunIn<float>(context, problem);
 }

@@ -47,13 +47,16 @@ Problem DescribeInputs(const Args& args, const Tensor& y, const Tensor& initial,
   problem.in =
       Tensors{args.q, args.k, args.v, args.g, args.beta, args.A_log, args.dt_bias}.Views(problem);
   problem.y = TokenView::Of(y);
+  problem.saved = Saved::For(problem.dtype, problem.seq_len, problem.heads, problem.key_dim,
+                             problem.value_dim, problem.per_channel);
   problem.initial = ViewOf(initial, args.state_v_first);
   problem.last = ViewOf(last, args.state_v_first);
   return problem;
 }
 
 template <typename Args>
-void AddScan(const Context& context, const Args& args, Problem& problem) {
+void AddScan(const Context& context, const Args& args, const Tensor& saved, Problem& problem) {
+  if (saved.IsDense(/*alignment=*/16)) problem.saved.data = static_cast<char*>(saved.data);
   problem.mask = Mask::Of(args.mask);
   problem.packed = PackedSequences::From(context, args.cu_seqlens, problem.seq_len);
 }
@@ -79,14 +82,14 @@ Gate GateOf(const std::string& name) {
 Problem Describe(const Context& context, const GatedDeltaRuleArgs& args,
                  const GatedDeltaRuleOuts& outs) {
   Problem problem = DescribeInputs(args, outs.y, args.initial_state, outs.final_state);
-  AddScan(context, args, problem);
+  AddScan(context, args, outs.saved, problem);
   return problem;
 }
 
 Problem Describe(const Context& context, const GatedDeltaRuleGradArgs& args,
                  const GatedDeltaRuleGradOuts& outs) {
   Problem problem = DescribeInputs(args, args.y_grad, args.initial_state, args.final_state_grad);
-  AddScan(context, args, problem);
+  AddScan(context, args, args.saved, problem);
   AddGrads(args, outs, outs.initial_state_grad, problem);
   return problem;
 }

@@ -18,7 +18,7 @@
 #include "kernels/funcs/sequence/mask.h"
 #include "kernels/funcs/sequence/packed_sequences.h"
 #include "kernels/funcs/sequence/pool_indices.h"
-#include "kernels/funcs/sequence/token_view.h"
+#include "kernels/fusion/common/gated_delta/saved.h"
 
 namespace seqfuse::gated_delta {
 
@@ -80,6 +80,7 @@ struct Problem {
   StateView initial;
   StateView last;  // the final state, or in the backward pass its gradient
   StateView initial_grad;
+  Saved saved;
 
   Mask mask;
   PackedSequences packed;
@@ -91,6 +92,11 @@ struct Problem {
   // Where a value head finds q and k.
   SEQFUSE_HOST_DEVICE Coord OfKeys(const Coord& coord) const {
     return {coord.batch, coord.step, uint32_t(coord.head) / uint32_t(HeadsPerKey())};
+  }
+
+  // The forward pass leaves no memory unset, also where it has nothing to save.
+  void ClearSaved(const Context& context) const {
+    if (!backward && saved) context.Fill(saved.data, 0, saved.Bytes(batch_size));
   }
 };
 

@@ -1,5 +1,5 @@
-// Launches the chunked kernels. The backward pass keeps nothing from the forward one: it prepares
-// the chunks again, runs the state kernel in each direction, and then the gradient kernel.
+// Launches the chunked kernels. The forward pass prepares the chunks and runs the state kernel. The
+// backward pass runs that in reverse, and then the gradient kernel.
 #pragma once
 
 #include "kernels/fusion/gpu/gated_delta/grads.cuh"
@@ -33,12 +33,12 @@ class Launcher {
     if (p_.per_channel) align(p_.in.g, p_.heads, p_.key_dim);
     if (p_.backward && p_.y) align(p_.y, p_.heads, p_.value_dim);
     FindScalars(context_, p_, spans_, scalars_);
-    if (int exponent; p_.backward && p_.scale != 0) {
-      scalars_.grad_unit = 2 * std::frexp(p_.scale, &exponent);
-      p_.scale = std::ldexp(1, exponent - 1);
-    }
-    Prepare();
-    p_.backward ? RunBackward() : RunStates(/*backward=*/false, p_.y, nullptr);
+    const bool has_saved = p_.backward && p_.saved;
+    if (p_.backward && !has_saved)
+      p_.saved.data = context_.Workspace<char>(p_.saved.Bytes(p_.batch_size));
+    Prepare(has_saved);
+    if (!has_saved) RunStates({}, /*backward=*/false, p_.backward ? TokenView{} : p_.y);
+    if (p_.backward) RunBackward();
     return true;
   }
 
@@ -61,19 +61,25 @@ class Launcher {
     return (GradBytes(1) <= shared_limit_) + (GradBytes(2) <= shared_limit_);
   }
 
-  void Prepare() {
+  void Prepare(bool only_unsaved) {
+    if (only_unsaved && !spans_.bounds && p_.seq_len % kChunk == 0) return;
     const int64_t slots = spans_.Slots(kChunk);
-    prepared_.chunks = context_.Workspace<PreparedChunk<T, kKeys>>(slots * p_.heads);
-    if (p_.per_channel)
-      prepared_.operands = context_.Workspace<char>(slots * p_.heads * prepared_.kOperandBytes);
+    prepared_.others = context_.Workspace<char>((p_.saved ? spans_.count : slots) * p_.heads *
+                                                kChunk * p_.saved.prepared_bytes);
+    const int64_t chunks = only_unsaved ? spans_.count : slots;
     Launch(context_,
            p_.per_channel ? PrepareKernel<T, kKeys, true> : PrepareKernel<T, kKeys, false>,
-           {GridOf(slots * (p_.per_channel ? p_.heads : p_.key_heads)), dim3(kWarpgroupSize),
+           {GridOf(chunks * (p_.per_channel ? p_.heads : p_.key_heads)), dim3(kWarpgroupSize),
             size_t(PrepareBytes())},
-           PrepareParams<T, kKeys>{p_, spans_, scalars_.chunks, prepared_});
+           PrepareParams<T, kKeys>{p_, spans_, scalars_.chunks, prepared_, only_unsaved});
   }
 
-  void RunStates(bool backward, const TokenView& out, void* checkpoints) const {
+  // What the backward direction writes, as in StateParams.
+  struct Checkpoints {
+    char *state_grads, *initial_states;
+  };
+
+  void RunStates(const Checkpoints& checkpoints, bool backward, const TokenView& out) const {
     const auto kernel = StateKernel<T, kKeys>;
     // Two slices in a block share their loads, but one runs sooner.
     const bool fills_gpu = spans_.count * p_.heads * slices_ >
@@ -86,7 +92,9 @@ class Launcher {
                                  prepared_,
                                  {p_.in.q, p_.in.k, backward ? p_.y : p_.in.v},
                                  out,
-                                 checkpoints,
+                                 backward ? TokenView{} : p_.saved.Values(p_.dtype),
+                                 checkpoints.state_grads,
+                                 checkpoints.initial_states,
                                  StateStages(per_block),
                                  StageBytes(per_block)};
     const bool on_hopper = RunsHopperCode(kernel);
@@ -102,18 +110,17 @@ class Launcher {
                              ResidentBlocks(context_, kernel, shape), /*least=*/3),
               int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward};
     pass.slices_per_block = per_block;
-    if (backward && !pass.segments.MayCut()) {  // beside the forward direction
-      shape.grid = GridOf(pass.segments.Slots() * pass.heads * pass.BlocksPerHead());
-      return LaunchDependent(context_, kernel, shape, pass, params);
-    }
     LaunchPass<Sizes>(context_, kernel, shape, pass, params,
                       [&](const Pass& summarised) { LaunchChain<Sizes>(context_, summarised); });
   }
 
   void RunBackward() const {
-    const int64_t slots = spans_.Slots(kChunk),
-                  vectors = slots * p_.heads * slices_ * Sizes::kCheckpointVectors;
-    T* w = context_.Workspace<T>(p_.batch_size * p_.seq_len * p_.heads * p_.value_dim);
+    constexpr int kSliceBytes = Checkpoint<T, kKeys>::kSliceBytes;
+    const int64_t slots = spans_.Slots(kChunk), of_heads = p_.heads * slices_ * kSliceBytes;
+    const Checkpoints checkpoints{context_.Workspace<char>(slots * of_heads),
+                                  context_.Workspace<char>(spans_.count * of_heads)};
+    RunStates(checkpoints, /*backward=*/true, p_.grads.v);
+
     const int64_t a_log_rows = slots * (p_.per_channel ? kKeys / 16 : 1),
                   biases = p_.heads * p_.GateDim();
     const auto parts_of = [&](const TokenView& grad, int64_t count) -> float* {
@@ -124,24 +131,28 @@ class Launcher {
     };
     const auto kernel = p_.per_channel ? GradKernel<T, kKeys, true> : GradKernel<T, kKeys, false>;
     LaunchShape shape{dim3(1), dim3(Grads::kThreads), size_t(GradBytes(GradStages()))};
-    shape.grid =
-        GridOf(std::min<int64_t>(slots * p_.key_heads, ResidentBlocks(context_, kernel, shape)));
-    const GradViews views{{p_.in.q, p_.in.k, p_.grads.q, p_.grads.k,
-                           p_.per_channel ? p_.in.g : TokenView{}, p_.grads.g,
-                           TokenView::Dense({w, p_.dtype}, p_.seq_len, p_.heads, p_.value_dim),
-                           p_.y, p_.grads.v}};
+    // A block's scratch lies in shared memory if that costs no resident blocks.
+    const int64_t scratch_bytes = Grads::ScratchBytes(p_.HeadsPerKey(), slices_);
+    const bool is_on_chip =
+        shape.shared_bytes + scratch_bytes <= (shared_limit_ - 1024) * Grads::kThreads / 256;
+    if (is_on_chip) shape.shared_bytes += scratch_bytes;
+    const int blocks = std::min<int64_t>(spans_.Slots(kCheckpointTokens) * p_.key_heads,
+                                         ResidentBlocks(context_, kernel, shape));
+    shape.grid = GridOf(blocks);
+    const GradSources sources{
+        {p_.in.q, p_.in.k, p_.grads.q, p_.grads.k, p_.per_channel ? p_.in.g : TokenView{},
+         p_.grads.g, p_.saved.Values(p_.dtype), p_.y, p_.grads.v},
+        checkpoints.initial_states};
     const GradParams params{p_,
                             scalars_,
-                            ListGradTasks(context_, p_, spans_, scalars_, views, shape.grid.x),
-                            context_.Workspace<uint4>(vectors),
-                            context_.Workspace<uint4>(vectors),
+                            ListGradTasks(context_, p_, spans_, scalars_, sources, blocks),
+                            checkpoints.state_grads,
+                            is_on_chip ? nullptr : context_.Workspace<char>(blocks * scratch_bytes),
                             parts_of(p_.grads.dt_bias, slots * biases),
                             parts_of(p_.grads.a_log, a_log_rows * p_.heads),
                             slices_,
                             GradStages(),
                             gate_bytes_};
-    RunStates(/*backward=*/false, views.of[kW], params.states);
-    RunStates(/*backward=*/true, p_.grads.v, params.state_grads);
     Launch(context_, kernel, shape, params);
     if (params.bias_parts)
       SumPartials(context_, params.bias_parts, slots, biases,

@@ -1,11 +1,9 @@
 // What a block of the gradient kernel loads and stores.
 //
 // A block takes one chunk of one key head at a time, and its value heads in turn. Each load for the
-// next task starts as soon as there is room for it.
+// next task starts as soon as there is room for it. What a task leaves for a later one lies in a
+// scratch, of which each thread reads only what it wrote itself.
 #pragma once
-#ifndef VNOPRE
-#define VNOPRE 0
-#endif
 
 #include "kernels/fusion/gpu/gated_delta/grad_tasks.cuh"
 #include "kernels/fusion/gpu/gated_delta/workspace.cuh"
@@ -15,22 +13,21 @@ namespace seqfuse::gpu::gated_delta {
 struct GradParams {
   Problem problem;
   Scalars scalars;
-  const GradTask* tasks;
-  void *states, *state_grads;  // the checkpoints
-  float* bias_parts;           // [slots of chunks, heads, GateDim()], zeros or null
-  float* a_log_parts;          // [slots of chunks, key tiles or 1, heads], likewise
+  GradTasks list;
+  char* state_grads;   // their checkpoints
+  char* scratch;       // [blocks, ScratchBytes()], or null for shared memory
+  float* bias_parts;   // [slots of chunks, heads, GateDim()], zeros or null
+  float* a_log_parts;  // [slots of chunks, key tiles or 1, heads], likewise
   int slices, stages, gate_bytes;
-};
-
-struct LoadedTask : GradTask {
-  ChunkScalars scalars;
-  ChunkSlopes slopes;
 };
 
 template <int kKeys>
 struct alignas(1024) GradVectors {
-  LoadedTask tasks[3];
-  float biases[kKeys];
+  GradTask tasks[3];
+  ChunkScalars scalars[2];  // of this task and the next
+  GradScalars grad_scalars[2];
+  char *carried, *sums;  // the scratch's two parts
+  alignas(16) float biases[kKeys];
   float norms[2][kChunk];    // the reciprocals of q's and k's
   float own_scores[kChunk];  // the diagonal of dM
   float beta_grads[kChunk];
@@ -55,12 +52,25 @@ class GradBlock {
            Matrix<T>::Bytes(2 * kKeys + stages * kStageColumns + (stages - 1) * 2 * kChunk);
   }
 
+  // The carried states of a key head's value heads, and the sums of their gradients of q and k.
+  SEQFUSE_HOST_DEVICE static int64_t ScratchBytes(int64_t heads, int slices) {
+    return (heads * slices + 2 * (heads > 1)) * Checkpoint<T, kKeys>::kSliceBytes;
+  }
+
   __device__ explicit GradBlock(const GradParams& params)
       : params(params),
         p(params.problem),
-        vectors(*reinterpret_cast<GradVectors<kKeys>*>(DynamicShared())) {}
+        vectors(*reinterpret_cast<GradVectors<kKeys>*>(DynamicShared())) {
+    const int64_t bytes = ScratchBytes(p.HeadsPerKey(), params.slices);
+    if (threadIdx.x > 0) return;
+    vectors.carried = params.scratch
+                          ? params.scratch + blockIdx.x * bytes
+                          : GramGrads().From(params.stages == 2 ? kChunk : 2 * kChunk).memory;
+    vectors.sums = vectors.carried + bytes - 2 * Checkpoint<T, kKeys>::kSliceBytes;
+  }
 
-  // q and k are normalised. These three are replaced by their gradients.
+  // q and k are normalised. These three are replaced by their gradients, the first two after the
+  // last value head.
   __device__ Matrix<T> Queries() const { return {reinterpret_cast<char*>(&vectors + 1)}; }
   __device__ Matrix<T> Keys() const { return Queries().From(kKeys); }
   __device__ char* Gates() const { return Keys().From(kKeys).memory; }
@@ -76,47 +86,56 @@ class GradBlock {
   __device__ Matrix<T> GramGrads() const { return ScoreGrads().From(kChunk); }
 
   // The present task, or one of the next two.
-  __device__ LoadedTask& Task(int ahead = 0) const {
-    return vectors.tasks[present_ + ahead - (present_ + ahead < 3 ? 0 : 3)];
+  __device__ GradTask& Task(int ahead = 0) const { return vectors.tasks[(count_ + ahead) % 3]; }
+  __device__ ChunkScalars& Scalars(int ahead = 0) const {
+    return vectors.scalars[(count_ + ahead) % 2];
   }
-  __device__ void Advance() { present_ = present_ < 2 ? present_ + 1 : 0; }
+  __device__ GradScalars& Factors(int ahead = 0) const {
+    return vectors.grad_scalars[(count_ + ahead) % 2];
+  }
+  __device__ void Advance() { ++count_; }
 
   // Starts to load the task that is so far ahead.
   __device__ void LoadTask(int64_t index, int ahead) const {
-    LoadStruct<GradTask>(Task(ahead), params.tasks[index]);
+    LoadStruct(Task(ahead), params.list.tasks[index]);
   }
 
-  // Asks L2 for what is loaded into registers, which leaves less time to wait.
+  __device__ void LoadScalars(int ahead) const {
+    LoadStruct(Scalars(ahead), params.scalars.chunks[Task(ahead).index]);
+    LoadStruct(Factors(ahead), params.scalars.of_grads[Task(ahead).index]);
+  }
+
+  // A slice of S before a task's chunk, of S after it, and of G after it.
+  using Slice = Checkpoint<T, kKeys>;
+
+  __device__ Slice State(const GradTask& task, int slice) const {
+    return task.state ? Slice{task.state} + slice : Carried(task, slice);
+  }
+  __device__ Slice Carried(const GradTask& task, int slice) const {
+    return Slice{vectors.carried} + (task.member * params.slices + slice);
+  }
+  __device__ Slice StateGrad(const GradTask& task, int slice) const {
+    return Slice{params.state_grads} + (task.index * params.slices + slice);
+  }
+
+  // The gradient of q or k from the key head's earlier value heads, with the tokens as columns.
+  __device__ Slice Sums(int operand) const { return Slice{vectors.sums} + operand; }
+
+  // Asks L2 for what is loaded late, which leaves less time to wait.
   __device__ __forceinline__ void Prefetch(const GradTask& task) const {
-    const int bytes = params.slices * Matrix<T>::Bytes(kKeys);
+    const char* grads = StateGrad(task, 0).memory;
 #pragma unroll 1
-    for (int at = 128 * threadIdx.x; at < bytes; at += 128 * kThreads) {
-      PrefetchToL2(static_cast<char*>(params.states) + task.index * bytes + at);
-      PrefetchToL2(static_cast<char*>(params.state_grads) + task.index * bytes + at);
+    for (int at = 128 * threadIdx.x; at < params.slices * Slice::kSliceBytes;
+         at += 128 * kThreads) {
+      if (task.state) PrefetchToL2(task.state + at);
+      PrefetchToL2(grads + at);
     }
-    const TokenIterator tokens = task.iterators[threadIdx.x / kChunk % 2];
-    const uint32_t t = threadIdx.x % kChunk;
-#pragma unroll 1
-    for (int line = threadIdx.x / (2 * kChunk);
-         task.is_first && t < task.tokens && 8 * line < tokens.vectors;
-         line += kThreads / (2 * kChunk))
-      PrefetchToL2(tokens.base + uint64_t{t} * tokens.stride + 128 * line);
+    if (task.is_first) PrefetchRows(task);
+    if (params.gate_bytes) Prefetch(task, kGIn, threadIdx.x / kChunk, kThreads / kChunk);
   }
 
-  // A tile of keys in a slice of S and of G, with a value channel in each row.
-  struct Checkpoints {
-    Fragments<T, 4> states, grads;
-  };
-
-  __device__ __forceinline__ Checkpoints LoadCheckpoints(const GradTask& task, int slice,
-                                                         int tile) const {
-    const auto load = [&](void* checkpoints) {
-      const Fragment<T>* own =
-          CheckpointOf<T, kKeys>(checkpoints, task.index, params.slices, slice) +
-          tile * kWarpgroupSize + LaneIndex();
-      return Fragments<T, 4>::From([&](int i) { return own[i * kWarpSize]; });
-    };
-    return {load(params.states), load(params.state_grads)};
+  __device__ __forceinline__ void PrefetchRows(const GradTask& task) const {
+    Prefetch(task, threadIdx.x / kChunk % 2, threadIdx.x / kChunk / 2, kThreads / kChunk / 2);
   }
 
   // These two only start to load.
@@ -134,9 +153,7 @@ class GradBlock {
     }
   }
 
-  __device__ __forceinline__ void LoadGatesAndScalars(LoadedTask& task) const {
-    LoadStruct(task.scalars, params.scalars.chunks[task.index]);
-    LoadStruct(task.slopes, params.scalars.slopes[task.index]);
+  __device__ __forceinline__ void LoadGates(const GradTask& task) const {
     const Copy copy = CopyFrom(task, kGIn);
     const uint32_t kept = Copy::KeptOf(task.skipped);
 #pragma unroll 1
@@ -145,9 +162,9 @@ class GradBlock {
   }
 
   // The thread's channel of dt_bias.
-  __device__ float LoadBias() const {
+  __device__ float LoadBias(const GradTask& task) const {
     static_assert(kKeys <= kThreads);
-    return threadIdx.x < p.key_dim ? p.in.dt_bias.Load<float>(Task().start, threadIdx.x) : 0;
+    return threadIdx.x < p.key_dim ? p.in.dt_bias.Load<float>(task.start, threadIdx.x) : 0;
   }
 
   // The thread's vectors of q or k. Eight lanes share a token.
@@ -168,11 +185,8 @@ class GradBlock {
   __device__ __forceinline__ void Normalise(int operand, const Rows& rows) const {
 #pragma unroll
     for (int i = 0; i < Copy::kCount; ++i) {
-      float norm = p.normalises && !Task().is_first ? vectors.norms[operand][Token(i)] : 1;
-      if (p.normalises && Task().is_first) {
-        norm = rsqrtf(Dot(rows, rows, i) + float(kNormEpsilon));
-        if (threadIdx.x % 8 == 0) vectors.norms[operand][Token(i)] = norm;
-      }
+      const float norm = p.normalises ? rsqrtf(Dot(rows, rows, i) + float(kNormEpsilon)) : 1;
+      if (threadIdx.x % 8 == 0) vectors.norms[operand][Token(i)] = norm;
 #pragma unroll
       for (int panel = 0; panel < kKeyPanels; ++panel)
         Copy::Own(Queries().Panel(operand * kKeyPanels + panel))[i * kThreads] =
@@ -188,7 +202,7 @@ class GradBlock {
       auto own = Copy::Read(Copy::Own(ValuesOf(slice, kZ).Panel(panel)));
 #pragma unroll
       for (int i = 0; i < Copy::kCount; ++i)
-        own.of[i] = Scaled(own.of[i], params.scalars.grad_unit * Task().scalars.beta[Token(i)]);
+        own.of[i] = Scaled(own.of[i], Scalars().beta[Token(i)]);
       copy.Store(own, slice * kSlicePanels + panel);
     }
   }
@@ -205,40 +219,28 @@ class GradBlock {
     }
   }
 
-  // Adds the gradient of q or k, times `factor`, to the `sums` of the key head's earlier value
-  // heads. The last one takes the sums back through the norm of `raw`.
-  __device__ __forceinline__ void StoreKeyGrads(int operand, const Rows& raw, Rows sums,
-                                                float factor) const {
+  // Takes the gradient of q or k back through the norm of `raw`.
+  __device__ __forceinline__ void StoreKeyGrads(int operand, const Rows& raw) const {
+    Rows grads;
 #pragma unroll
-    for (int i = 0; i < Copy::kCount; ++i) {
-      Floats grads[kKeyPanels];
+    for (int panel = 0; panel < kKeyPanels; ++panel)
+      grads.panels[panel] = Copy::Read(Copy::Own(Queries().Panel(operand * kKeyPanels + panel)));
+#pragma unroll
+    for (int i = 0; p.normalises && i < Copy::kCount; ++i) {
+      const float norm = vectors.norms[operand][Token(i)];
+      const float along = norm * norm * norm * Dot(grads, raw, i);
 #pragma unroll
       for (int panel = 0; panel < kKeyPanels; ++panel) {
-        grads[panel] =
-            Widen(Copy::Own(Queries().Panel(operand * kKeyPanels + panel))[i * kThreads]);
-      }
-      const auto for_values = [&](const Rows& rows, const auto& visit) {
+        Floats floats = Widen(grads.panels[panel].of[i]);
 #pragma unroll
-        for (int c = 0; c < kKeyPanels * kWidth; ++c)
-          visit(grads[c / kWidth].of[c % kWidth],
-                Widen(rows.panels[c / kWidth].of[i]).of[c % kWidth]);
-      };
-      for_values(sums, [&](float& grad, float) { grad *= factor; });
-      if (!Task().is_first) for_values(sums, [&](float& grad, float sum) { grad += sum; });
-      if (Task().is_last && p.normalises) {
-        float along = 0;
-        for_values(raw, [&](float grad, float x) { along += grad * x; });
-        const float norm = vectors.norms[operand][Token(i)];
-        along = norm * norm * norm * GroupSum(along, 8);
-        for_values(raw, [&](float& grad, float x) { grad = norm * grad - along * x; });
+        for (int c = 0; c < kWidth; ++c)
+          floats.of[c] = norm * floats.of[c] - along * Widen(raw.panels[panel].of[i]).of[c];
+        grads.panels[panel].of[i] = BitCast<uint4>(Vector::Round(floats.of));
       }
-#pragma unroll
-      for (int panel = 0; panel < kKeyPanels; ++panel)
-        sums.panels[panel].of[i] = BitCast<uint4>(Vector::Round(grads[panel].of));
     }
     const Copy copy = CopyTo(kQGrad + operand);
 #pragma unroll
-    for (int panel = 0; panel < kKeyPanels; ++panel) copy.Store(sums.panels[panel], panel);
+    for (int panel = 0; panel < kKeyPanels; ++panel) copy.Store(grads.panels[panel], panel);
   }
 
   const GradParams& params;
@@ -274,6 +276,15 @@ class GradBlock {
     return GroupSum(sum, 8);
   }
 
+  // Every `jump`-th line of 128 bytes of the thread's token.
+  __device__ static void Prefetch(const GradTask& task, int operand, int first_line, int jump) {
+    const TokenIterator tokens = task.iterators[operand];
+    const uint32_t t = threadIdx.x % kChunk;
+#pragma unroll 1
+    for (int line = first_line; t < task.tokens && 8 * line < tokens.vectors; line += jump)
+      PrefetchToL2(tokens.base + uint64_t{t} * tokens.stride + 128 * line);
+  }
+
   __device__ static int Token(int i) { return Copy::Row() + i * Copy::kRows; }
   __device__ Copy CopyTo(int operand) const {
     return {Task().iterators[operand], 0, uint32_t(Task().tokens)};
@@ -284,7 +295,7 @@ class GradBlock {
   }
   __device__ Matrix<T> Stages() const { return {Gates() + params.gate_bytes}; }
 
-  int present_ = 0;
+  unsigned count_ = 0;  // of the tasks so far
 };
 
 }  // namespace seqfuse::gpu::gated_delta

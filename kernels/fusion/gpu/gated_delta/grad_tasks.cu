@@ -5,50 +5,71 @@ namespace {
 
 constexpr int kTasksPerBlock = 64;
 
+// The first task of a turn, or of the same block's next one that has tokens. The turns are [slots
+// of checkpoints, key heads].
+__device__ int64_t FirstTask(const Problem& p, const Spans& spans, int64_t turn, int blocks) {
+  for (; turn < spans.Slots(kCheckpointTokens) * p.key_heads; turn += blocks) {
+    const Span span = spans.AtSlot(turn / p.key_heads, kCheckpointTokens);
+    if (span.begin >= span.end) continue;
+    const int64_t slot =
+        spans.FirstSlot(span.sequence, kChunk) + (span.begin - span.first) / kChunk;
+    return slot * p.heads + turn % p.key_heads * p.HeadsPerKey();
+  }
+  return -1;
+}
+
 __global__ void FindGradTasks(const __grid_constant__ Problem p, const Spans spans,
-                              const Scalars scalars, const __grid_constant__ GradViews views,
-                              int blocks, int64_t count, GradTask* tasks) {
+                              const Scalars scalars, const __grid_constant__ GradSources sources,
+                              int blocks, int64_t count, GradTask* tasks, int64_t* firsts) {
   GradTask task;
   task.index = int64_t{blockIdx.x} * kTasksPerBlock + threadIdx.x;
   if (task.index >= count) return;
-  const auto tokens_of = [](const Span& span) {
-    return int(max(span.end - span.begin, int64_t{0}));
-  };
+  if (task.index < blocks) firsts[task.index] = FirstTask(p, spans, task.index, blocks);
   task.slot = task.index / p.heads;
   const Span span = spans.AtSlot(task.slot, kChunk);
+  if (span.begin >= span.end) return;
   const int head = task.index % p.heads, group = p.HeadsPerKey();
   task.sequence = span.sequence;
   task.start = {span.batch, span.begin, head};
-  task.tokens = tokens_of(span);
-  task.skipped = task.tokens ? scalars.chunks[task.index].skipped : 0;
-  task.is_first = head % group == 0;
-  task.is_last = head % group == group - 1;
+  task.tokens = span.end - span.begin;
+  task.skipped = scalars.chunks[task.index].skipped;
+  task.member = head % group;
+  task.is_first = task.member == 0;
+  task.is_last = task.member == group - 1;
   task.gate = GateOfHead(p, head);
-  task.next = task.index + 1;
-  if (task.is_last || task.tokens == 0) {
-    task.next = task.index - head % group;
-    do {
-      task.next += int64_t{blocks} * group;
-    } while (task.next < count && tokens_of(spans.AtSlot(task.next / p.heads, kChunk)) == 0);
-    if (task.next >= count) task.next = -1;
+
+  const int64_t before = span.begin - span.first;
+  task.state = before % kCheckpointTokens ? nullptr : p.saved.StateBefore(task.start);
+  if (before == 0) {
+    task.state = sources.initial_states +
+                 (span.sequence * p.heads + head) * kCheckpointTokens * p.saved.checkpoint_bytes;
+  }
+  task.carries = !span.Ends() && (before + kChunk) % kCheckpointTokens;
+  task.next = task.is_last ? task.index - task.member + p.heads : task.index + 1;
+  if (task.is_last && !task.carries) {
+    const int64_t slot =
+        spans.FirstSlot(span.sequence, kCheckpointTokens) + before / kCheckpointTokens;
+    task.next = FirstTask(p, spans, slot * p.key_heads + head / group + blocks, blocks);
   }
 #pragma unroll
   for (int i = 0; i < kGradOperands; ++i) {
-    task.iterators[i] = TokenIterator::Of(views.of[i], i < kGIn ? p.OfKeys(task.start) : task.start,
-                                          0, i < kW ? p.key_dim : p.value_dim);
+    task.iterators[i] =
+        TokenIterator::Of(sources.views[i], i < kGIn ? p.OfKeys(task.start) : task.start, 0,
+                          i < kW ? p.key_dim : p.value_dim);
   }
   tasks[task.index] = task;
 }
 
 }  // namespace
 
-const GradTask* ListGradTasks(Context& context, const Problem& p, const Spans& spans,
-                              const Scalars& scalars, const GradViews& views, int blocks) {
+GradTasks ListGradTasks(Context& context, const Problem& p, const Spans& spans,
+                        const Scalars& scalars, const GradSources& sources, int blocks) {
   const int64_t count = spans.Slots(kChunk) * p.heads;
   GradTask* tasks = context.Workspace<GradTask>(count);
+  int64_t* firsts = context.Workspace<int64_t>(blocks);
   Launch(context, FindGradTasks, {GridOf(CeilDiv(count, kTasksPerBlock)), dim3(kTasksPerBlock)}, p,
-         spans, scalars, views, blocks, count, tasks);
-  return tasks;
+         spans, scalars, sources, blocks, count, tasks, firsts);
+  return {tasks, firsts};
 }
 
 }  // namespace seqfuse::gpu::gated_delta

@@ -7,13 +7,12 @@
 
 namespace seqfuse::gpu::gated_delta {
 
-// The tensors that a block copies. The first four have key
-// heads.
+// The tensors that a block copies. The first four have key heads.
 enum GradOperand { kQIn, kKIn, kQGrad, kKGrad, kGIn, kGGrad, kW, kYGrad, kZ, kGradOperands };
 
-// Z lies in v's gradient, and a head's g is absent.
-struct GradViews {
-  TokenView of[kGradOperands];
+struct GradSources {
+  TokenView views[kGradOperands];  // Z lies in v's gradient, and a head's g is absent
+  char* initial_states;            // their checkpoints, [sequences, heads]
 };
 
 // One value head of one chunk. They are [slots of chunks, heads].
@@ -23,13 +22,21 @@ struct GradTask {
   int64_t slot, sequence;
   Coord start;
   uint64_t skipped;
-  int tokens;
-  bool is_first, is_last;  // of its key head
+  char* state;             // its checkpoint, or null if the block has carried it here
+  int tokens, member;      // the latter counts a key head's value heads
+  bool is_first, is_last;  // of those
+  bool carries;            // whether the block goes on with the next chunk
   GateOfHead gate;
 };
 
-// The blocks take turns at the chunks' key heads, and each goes through a key head's value heads.
-const GradTask* ListGradTasks(Context& context, const Problem& p, const Spans& spans,
-                              const Scalars& scalars, const GradViews& views, int blocks);
+struct GradTasks {
+  const GradTask* tasks;
+  const int64_t* firsts;  // each block's first one, or -1
+};
+
+// The blocks take turns at a key head's chunks from one checkpoint to the next. In each chunk a
+// block goes through the value heads.
+GradTasks ListGradTasks(Context& context, const Problem& p, const Spans& spans,
+                        const Scalars& scalars, const GradSources& sources, int blocks);
 
 }  // namespace seqfuse::gpu::gated_delta

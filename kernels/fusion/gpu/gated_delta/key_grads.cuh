@@ -20,6 +20,20 @@ struct StateProducts {
   Accumulator crossing;  // its diagonal holds the paths through the whole chunk
 };
 
+// Q', K' and K" as they would be if 16 tokens were the whole chunk, and their decays.
+template <typename T>
+struct alignas(16) Part {
+  Fragment<T> queries, reads, writes;
+  float2 decays;
+};
+
+// What takes the channels' state through the chunk: S^T becomes `decays` S^T + `keys` W.
+template <typename T>
+struct Update {
+  Fragments<T, 4> keys;  // the transpose of beta K"
+  float2 decays;
+};
+
 template <typename T, int kKeys>
 class KeyGrads {
  public:
@@ -28,28 +42,64 @@ class KeyGrads {
                       float factor)
       : block_(block),
         p_(block.p),
-        scalars_(block.Task().scalars),
+        scalars_(block.Scalars()),
+        factors_(block.Factors()),
         tile_(tile),
         grads_(grads),
         factor_(factor) {}
 
+  __device__ __forceinline__ Update<T> UpdatePerHead() const {
+    const float decay = scalars_.FromStart(kChunk - 1);
+    return {Fragments<T, 4>::From([&](int part) {
+              Accumulator keys = Load(block_.Keys(), part);
+              keys.ScaleColumns(factors_.of_writes + 16 * part);
+              return Fragment<T>::Of(keys);
+            }),
+            {decay, decay}};
+  }
+
+  // It also finds the parts, which wait in local memory.
+  __device__ __forceinline__ Update<T> UpdatePerChannel(Part<T> (&parts)[4]) const {
+#pragma unroll 1
+    for (int part = 0; part < 4; ++part) {
+      Accumulator decays;
+      ForGates(part, [&](int i, const LogDecay<float>& log) {
+        decays[i] = Exp2(float(M_LOG2E) * log.value);
+      });
+      DecayLevels<false> levels(decays);
+#pragma unroll
+      for (int level = 0; level < kLevels; ++level) levels.Next(level);
+      const Accumulator k = Load(block_.Keys(), part),
+                        total = Product(levels.FromStart(), levels.ToEnd());
+      parts[part] = {Fragment<T>::Of(Product(Load(block_.Queries(), part), levels.FromStart())),
+                     Fragment<T>::Of(Product(k, levels.FromStart())),
+                     Fragment<T>::Of(Product(k, levels.ToEnd())),
+                     {total[0], total[2]}};
+    }
+    Update<T> update{{}, {1, 1}};
+#pragma unroll
+    for (int part = 3; part >= 0; --part) {
+      Accumulator keys = parts[part].writes.Widen();
+      keys.ScaleColumns(scalars_.beta + 16 * part);
+      keys.ScaleRows(update.decays);
+      update.keys.of[part] = Fragment<T>::Of(keys);
+      update.decays = {update.decays.x * parts[part].decays.x,
+                       update.decays.y * parts[part].decays.y};
+    }
+    return update;
+  }
+
   // The decays between the tokens are in dM and dL already.
   __device__ __forceinline__ void RunPerHead() {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      const int t = grads_.queries.Position(i).y;
-      const float from_start = scalars_.FromStart(t), beta = scalars_.beta[t];
-      grads_.queries[i] *= float(p_.scale) * from_start;
-      grads_.reads[i] *= -beta * from_start;
-      grads_.writes[i] *= beta * scalars_.Between<T>(t, kChunk - 1);
-    }
+    ApplyFactors();
     Fragments<T, 4> q = block_.Queries().LoadColumns(tile_), k = block_.Keys().LoadColumns(tile_);
     const float2 crossing = Diagonal();
-    float start = scalars_.FromStart(kChunk - 1) * (crossing.x + crossing.y);
+    float starts[4] = {scalars_.FromStart(kChunk - 1) * (crossing.x + crossing.y)};
 #pragma unroll
-    for (int i = 0; i < kValues; ++i)
-      start += q.of[i / 8].Widen()[i % 8] * grads_.queries[i] +
-               k.of[i / 8].Widen()[i % 8] * grads_.reads[i];
+    for (int i = 0; i < kValues; ++i) {
+      starts[i % 2] = fmaf(q.of[i / 8].Widen()[i % 8], grads_.queries[i], starts[i % 2]);
+      starts[2 + i % 2] = fmaf(k.of[i / 8].Widen()[i % 8], grads_.reads[i], starts[2 + i % 2]);
+    }
 
     MmaBatch<T>::Arrive(grads_.queries, grads_.reads, grads_.writes, q, k);
     Mma<kLower>(grads_.queries, k, block_.ScoreGrads());
@@ -57,7 +107,7 @@ class KeyGrads {
     Mma<kLowerTransposed>(grads_.writes, q, block_.ScoreGrads());
     Mma<kLowerTransposed>(grads_.writes, k, block_.GramGrads());
     MmaBatch<T>::Commit();
-    start = GroupSum(start);
+    const float start = GroupSum(starts[0] + starts[1] + starts[2] + starts[3]);
     if (LaneIndex() == 0) block_.vectors.starts[tile_] = start;
     MmaBatch<T>::Wait(grads_.queries, grads_.reads, grads_.writes, q, k);
 
@@ -68,8 +118,9 @@ class KeyGrads {
       const Accumulator &reads = grads_.reads.tiles[part], &writes = grads_.writes.tiles[part];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        drops[4 * part + i / 4 * 2 + i % 2] +=
-            queries[i] * grads_.queries.tiles[part][i] + keys[i] * (reads[i] - writes[i]);
+        float& drop = drops[4 * part + i / 4 * 2 + i % 2];
+        drop = fmaf(queries[i], grads_.queries.tiles[part][i],
+                    fmaf(keys[i], reads[i] - writes[i], drop));
       }
       Store(part, queries, keys, grads_.queries.tiles[part],
             Accumulator::From([&](int i) { return reads[i] + writes[i]; }));
@@ -78,36 +129,10 @@ class KeyGrads {
     reinterpret_cast<float2*>(block_.vectors.drops[tile_])[LaneIndex()] = {drops[0], drops[1]};
   }
 
-  __device__ __forceinline__ void RunPerChannel() {
-    const GradTask& task = block_.Task();
-    const auto for_gates = [&](int part, const auto& visit) {
-      Accumulator x = LoadGates<T, true>(block_.Gates(), block_.HasWideGates(), part, tile_);
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        x[i] += block_.vectors.biases[Channel(i / 2 % 2)] +
-                scalars_.gate_offsets[16 * part + Accumulator::Column(i)];
-      task.gate.ForEach(x, visit);
-    };
-
+  __device__ __forceinline__ void RunPerChannel(const Part<T> (&parts)[4]) {
     // Phase 1: the paths between the four parts of 16 tokens, and to and from the states.
-    Part parts[4] = {};
-#pragma unroll 1
-    for (int part = 0; part < 4; ++part) {
-      Accumulator decays;
-      for_gates(part, [&](int i, const LogDecay<float>& log) {
-        decays[i] = Exp2(float(M_LOG2E) * log.value);
-      });
-      DecayLevels<false> levels(decays);
-#pragma unroll
-      for (int level = 0; level < kLevels; ++level) levels.Next(level);
-      const Accumulator k = Load(block_.Keys(), part),
-                        total = Product(levels.FromStart(), levels.ToEnd());
-      MoveToFront(parts);
-      parts[3] = {Fragment<T>::Of(Product(Load(block_.Queries(), part), levels.FromStart())),
-                  Fragment<T>::Of(Product(k, levels.FromStart())),
-                  Fragment<T>::Of(Product(k, levels.ToEnd())),
-                  {total[0], total[2]}};
-    }
+    const GradTask& task = block_.Task();
+    ApplyFactors();
     WarpAccumulator<4> drops;  // what the gradient of log d falls by after each token
     float2 running = AddPathsBetweenParts(parts, drops);
 
@@ -117,7 +142,7 @@ class KeyGrads {
 #pragma unroll 1
     for (int part = 0; part < 4; ++part) {
       Accumulator decays, slopes, rate_slopes;
-      for_gates(part, [&](int i, const LogDecay<float>& log) {
+      ForGates(part, [&](int i, const LogDecay<float>& log) {
         decays[i] = Exp2(float(M_LOG2E) * log.value);
         slopes[i] = log.slope;
         rate_slopes[i] = log.rate_slope;
@@ -155,11 +180,21 @@ class KeyGrads {
  private:
   static constexpr int kValues = WarpAccumulator<4>::kValues;
 
-  // Q', K' and K" as they would be if the part were the whole chunk, and its decays.
-  struct Part {
-    Fragment<T> queries, reads, writes;
-    float2 decays;
-  };
+  template <typename Visit>
+  __device__ __forceinline__ void ForGates(int part, const Visit& visit) const {
+    Accumulator x = LoadGates<T, true>(block_.Gates(), block_.HasWideGates(), part, tile_);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      x[i] += block_.vectors.biases[Channel(i / 2 % 2)] +
+              scalars_.gate_offsets[16 * part + Accumulator::Column(i)];
+    block_.Task().gate.ForEach(x, visit);
+  }
+
+  __device__ __forceinline__ void ApplyFactors() {
+    grads_.queries.ScaleColumns(factors_.of_queries);
+    grads_.reads.ScaleColumns(factors_.of_reads);
+    grads_.writes.ScaleColumns(factors_.of_writes);
+  }
 
   __device__ int Channel(int row) const { return 16 * tile_ + Accumulator::Row(2 * row); }
   __device__ Accumulator Load(Matrix<T> matrix, int part) const {
@@ -176,7 +211,7 @@ class KeyGrads {
 
   // Leaves the gradients of the parts' operands, and returns the sums of the paths from the chunk's
   // start. The decay of a part that a path passes multiplies the sums so far.
-  __device__ __forceinline__ float2 AddPathsBetweenParts(const Part (&parts)[4],
+  __device__ __forceinline__ float2 AddPathsBetweenParts(const Part<T> (&parts)[4],
                                                          WarpAccumulator<4>& drops) {
     const Matrix<T> scores = block_.ScoreGrads(), grams = block_.GramGrads();
     float2 start = Diagonal();
@@ -187,12 +222,9 @@ class KeyGrads {
       start = {start.x * parts[part].decays.x, start.y * parts[part].decays.y};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float beta = scalars_.beta[16 * part + Accumulator::Column(i)];
-        queries[i] *= float(p_.scale);
-        reads[i] *= -beta;
-        writes[i] *= beta;
-        (i / 2 % 2 ? start.y : start.x) +=
-            parts[part].queries.Widen()[i] * queries[i] + parts[part].reads.Widen()[i] * reads[i];
+        float& sum = i / 2 % 2 ? start.y : start.x;
+        sum = fmaf(parts[part].queries.Widen()[i], queries[i],
+                   fmaf(parts[part].reads.Widen()[i], reads[i], sum));
       }
 #pragma unroll
       for (int earlier = 0; earlier < part; ++earlier) {
@@ -261,7 +293,7 @@ class KeyGrads {
     return drops;
   }
 
-  // It adds each token's path to itself.
+  // It adds each token's path to itself, and the gradients from the earlier value heads.
   __device__ __forceinline__ void Store(int part, const Accumulator& q, const Accumulator& k,
                                         Accumulator q_grads, Accumulator k_grads) const {
 #pragma unroll
@@ -270,13 +302,30 @@ class KeyGrads {
       q_grads[i] += own * k[i];
       k_grads[i] += own * q[i];
     }
-    block_.Queries().template Store<true>(Fragment<T>::Of(q_grads), part, tile_);
-    block_.Keys().template Store<true>(Fragment<T>::Of(k_grads), part, tile_);
+    const GradTask& task = block_.Task();
+#pragma unroll
+    for (const int operand : {kQIn, kKIn}) {
+      Accumulator& grads = operand == kQIn ? q_grads : k_grads;
+      if (std::is_same_v<T, Float16>) grads.ScaleRows({factor_, factor_});
+      Fragment<T>& sums = block_.Sums(operand).At(tile_, part);
+      if (!task.is_first) {
+        const Accumulator earlier = Fragment<T>(sums).Widen();
+        grads = Accumulator::From([&](int i) { return grads[i] + earlier[i]; });
+      }
+      if (task.is_last) {
+        block_.Queries()
+            .From(operand * kKeys)
+            .template Store<true>(Fragment<T>::Of(grads), part, tile_);
+      } else {
+        sums = Fragment<T>::Of(grads);
+      }
+    }
   }
 
   const GradBlock<T, kKeys>& block_;
   const Problem& p_;
   const ChunkScalars& scalars_;
+  const GradScalars& factors_;
   const int tile_;
   StateProducts& grads_;
   const float factor_;

@@ -14,8 +14,12 @@ void Run(Context& context, Problem problem) {
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
   // Without tokens there are still states to hand on, and parameters' gradients to clear.
   if (problem.batch_size > 0 && problem.seq_len > 0) {
-    if (RunStep(context, problem)) return NoteStepPath();
+    if (RunStep(context, problem)) {
+      problem.ClearSaved(context);
+      return NoteStepPath();
+    }
     if (!problem.pool.indices && RunChunked(context, problem, spans)) return NoteChunkedPath();
+    problem.ClearSaved(context);
     const double tokens = problem.batch_size * problem.seq_len * problem.heads;
     NoteRecurrentPath("the gated delta rule", tokens * problem.key_dim * problem.value_dim);
     problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);

@@ -26,15 +26,18 @@ struct StateParams {
   Scalars scalars;
   Prepared<T, kKeys> prepared;
   TokenView operands[kOperands];  // the values are v or dy, which may be absent
-  TokenView out;                  // y, W or Z
-  void* checkpoints;              // null if `out` is y
+  TokenView out, w;               // y or Z, and the saved W; each may be absent
+  // The backward pass writes the checkpoints of G after each chunk, [slots of chunks, heads], and
+  // those of the initial states, [sequences, heads].
+  char *state_grads, *initial_states;
   int stages, stage_bytes;
 };
 
 // Without K", k serves twice. The values of each slice come last.
 template <typename T, int kKeys>
 struct Stage {
-  static constexpr int kVectorBytes = CeilDiv(sizeof(ChunkVectors<kKeys>), 1024) * 1024;
+  static constexpr int kVectorBytes = sizeof(ChunkVectors<kKeys>);
+  static_assert(kVectorBytes % 1024 == 0);
 
   char* memory;
   bool per_channel;
@@ -55,9 +58,27 @@ struct Stage {
   __device__ Matrix<T> Values(int slice) const { return UpdateKeys().From(kKeys + slice * kSlice); }
 };
 
-// The stages follow it.
+// Something that each of a segment's chunks has in global memory.
+struct alignas(16) PerChunk {
+  char* first;
+  int64_t stride;
+
+  template <typename Item>
+  __device__ static PerChunk Of(Item* first, Item* second) {
+    char* bytes = reinterpret_cast<char*>(first);
+    return {bytes, reinterpret_cast<char*>(second) - bytes};
+  }
+
+  __device__ char* At(int chunk) const { return first + chunk * stride; }
+};
+
+// The stages follow it. The addresses are kept here, since they would take too many registers.
 struct alignas(1024) PipelineMemory {
-  TokenIterator iterators[kOperands], out;
+  TokenIterator iterators[kOperands], out, w;
+  PerChunk scalars, prepared, checkpoints;  // the last are null if the pass writes none
+  char* last_prepared;
+  Coord starts[kOperands];
+  int earlier_chunks;  // of the sequence
   uint64_t full[kMostStages], empty[kMostStages];
 };
 
@@ -86,11 +107,7 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
         p(params.problem),
         shared(*reinterpret_cast<PipelineMemory*>(DynamicShared())),
         active_slices(this->ActiveSlices()),
-        chunks(this->Chunks()),
-        first_chunk_head_((pass.segments.spans.FirstSlot(span.sequence, kChunk) +
-                           (span.begin - span.first) / kChunk) *
-                              pass.heads +
-                          head) {}
+        chunks(this->Chunks()) {}
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
@@ -100,14 +117,17 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
       Empty(threadIdx.x).Init(active_slices * kWarpgroupSize);
     }
     if (const int operand = threadIdx.x; operand < kOperands) {
-      const Coord start = this->CoordOf(0);
+      const bool is_values = operand == kValues;
+      shared.starts[operand] = !is_values ? p.OfKeys(this->CoordOf(0)) : this->CoordOf(0);
       shared.iterators[operand] =
-          operand == kValues
-              ? TokenIterator::Of(params.operands[operand], start, slice * kSlice, p.value_dim)
-              : TokenIterator::Of(params.operands[operand], p.OfKeys(start), 0, p.key_dim);
+          TokenIterator::Of(params.operands[operand], shared.starts[operand],
+                            is_values ? slice * kSlice : 0, is_values ? p.value_dim : p.key_dim);
     }
-    if (threadIdx.x == 0)
-      shared.out = TokenIterator::Of(params.out, this->CoordOf(0), slice * kSlice, p.value_dim);
+    if (threadIdx.x < 2) {
+      (threadIdx.x ? shared.w : shared.out) = TokenIterator::Of(
+          threadIdx.x ? params.w : params.out, this->CoordOf(0), slice * kSlice, p.value_dim);
+    }
+    if (threadIdx.x == kWarpSize) FindAddresses();
     for (int index = 0; index < params.stages; ++index) {  // for the blocks above the diagonals
       uint4* squares = reinterpret_cast<uint4*>(StageAt(index).Solver().memory);
       for (int i = threadIdx.x; i < Matrix<T>::Bytes(2 * kChunk) / 16; i += blockDim.x)
@@ -126,24 +146,33 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
   }
 
   __device__ int ChunkAt(int step) const { return pass.backward ? chunks - 1 - step : step; }
-  __device__ int64_t ChunkHead(int chunk) const {
-    return first_chunk_head_ + int64_t{chunk} * pass.heads;
+
+  __device__ PreparedChunk<T, kKeys>& PreparedAt(int chunk) const {
+    return *reinterpret_cast<PreparedChunk<T, kKeys>*>(
+        chunk + 1 < chunks ? shared.prepared.At(chunk) : shared.last_prepared);
   }
-  __device__ bool WritesY() const { return !pass.summarising && !params.checkpoints; }
+
+  // That of G after a chunk, or of S before it, from the block's first slice on. It may be null.
+  __device__ Checkpoint<T, kKeys> CheckpointAt(int chunk) const {
+    const unsigned index = shared.earlier_chunks + chunk;
+    const bool has_one = pass.backward || (index > 0 && index % kChunksPerCheckpoint == 0);
+    return {has_one && shared.checkpoints.first ? shared.checkpoints.At(chunk) : nullptr};
+  }
 
   // The producer's mainloop. On Hopper, TMA loads the large matrices, unless tokens must become
   // zeros.
   __device__ __forceinline__ void Produce() const {
-    const int key_head = p.OfKeys(this->CoordOf(0)).head;
     for (PipelineState at; at.step < chunks; at.Advance(params.stages)) {
       const int chunk = ChunkAt(at.step);
-      const uint64_t skipped = p.mask.data ? params.scalars.chunks[ChunkHead(chunk)].skipped : 0;
+      const uint64_t skipped =
+          p.mask.data ? reinterpret_cast<ChunkScalars*>(shared.scalars.At(chunk))->skipped : 0;
       const bool uses_tma = kHasWgmma && !skipped && this->TokensIn(chunk) == kChunk;
+      if (sizeof(T) == 4 && uses_tma && params.stages == 1) Prefetch(chunk);
       if (at.phase > 0) Empty(at.stage).Wait(at.phase - 1);
-      LoadSmallParts(StageAt(at.stage), params.prepared.chunks[ChunkHead(chunk)]);
+      LoadSmallParts(StageAt(at.stage), PreparedAt(chunk));
       if (!uses_tma) LoadWithCpAsync(StageAt(at.stage), chunk, Copy::KeptOf(skipped));
       if constexpr (kHasWgmma) {
-        if (uses_tma && Thread() == 0) LoadWithTma(at.stage, chunk, key_head);
+        if (uses_tma && Thread() == 0) LoadWithTma(at.stage, chunk);
         CpAsyncWaitAll();
         FenceProxyAsync();
         Full(at.stage).Arrive();
@@ -151,6 +180,7 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
         Full(at.stage).ArriveAfterCpAsync();
       }
     }
+    if (params.w && !pass.summarising && slice == 0) ClearUnusedSaved();
   }
 
   const StateParams<T, kKeys>& params;
@@ -162,9 +192,30 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
   static constexpr int kKeyBytes = Matrix<T>::Bytes(kKeys), kColumns = Matrix<T>::kPanelColumns;
 
   __device__ static int Thread() { return threadIdx.x % kWarpgroupSize; }
-  __device__ int FirstOperand() const { return pass.backward || WritesY() ? kQ : kK; }
-  __device__ const char* PreparedOperands(int chunk) const {
-    return params.prepared.operands + ChunkHead(chunk) * params.prepared.kOperandBytes;
+  __device__ int FirstOperand() const { return pass.backward || !pass.summarising ? kQ : kK; }
+
+  __device__ __forceinline__ void FindAddresses() const {
+    shared.earlier_chunks = (span.begin - span.first) / kChunk;
+    const int64_t first_slot = pass.segments.spans.FirstSlot(span.sequence, kChunk);
+    const auto chunk_head = [&](int chunk) {
+      return (first_slot + shared.earlier_chunks + chunk) * pass.heads + head;
+    };
+    const auto prepared = [&](int chunk) {
+      return &params.prepared.At(p, span, this->CoordOf(chunk), chunk_head(chunk));
+    };
+    const auto checkpoint = [&](int chunk) {
+      using Slices = Checkpoint<T, kKeys>;
+      const Slices first = pass.backward
+                               ? Slices{params.state_grads} + chunk_head(chunk) * pass.slices
+                               : Slices{p.saved.StateBefore(this->CoordOf(chunk))};
+      return (first + slice).memory;
+    };
+    shared.scalars =
+        PerChunk::Of(params.scalars.chunks + chunk_head(0), params.scalars.chunks + chunk_head(1));
+    shared.prepared = PerChunk::Of(prepared(0), prepared(1));
+    shared.last_prepared = reinterpret_cast<char*>(prepared(chunks - 1));
+    const bool writes = !pass.summarising && (pass.backward || params.w);
+    shared.checkpoints = writes ? PerChunk::Of(checkpoint(0), checkpoint(1)) : PerChunk{};
   }
 
   __device__ static void CopyBytes(char* to, const void* from, int first, int end) {
@@ -175,22 +226,23 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
 
   __device__ __forceinline__ void LoadSmallParts(const Stage<T, kKeys>& stage,
                                                  const PreparedChunk<T, kKeys>& from) const {
-    constexpr int kUnused = sizeof(T) == 4 ? 0 : sizeof(from.vectors.decay_rests);
+    constexpr int kUnused =
+        sizeof(T) == 4 ? 0 : sizeof(from.vectors.decay_rests) - sizeof(from.vectors.has_rests);
     CopyBytes(stage.memory, &from.vectors, 0, sizeof(from.vectors) - kUnused);
 #pragma unroll 1
     for (int i = Thread(); i < LowerTriangle<T>::kVectors; i += kWarpgroupSize) {
       char* to = LowerTriangle<T>::PlaceIn(stage.Solver(), i);
-      CpAsync(to, reinterpret_cast<const uint4*>(&from.solver) + i, true);
+      CpAsync(to, reinterpret_cast<const uint4*>(from.triangles + kSolver) + i, true);
       if (FirstOperand() == kQ)
-        CpAsync(to + Matrix<T>::Bytes(kChunk), reinterpret_cast<const uint4*>(&from.scores) + i,
-                true);
+        CpAsync(to + Matrix<T>::Bytes(kChunk),
+                reinterpret_cast<const uint4*>(from.triangles + kScores) + i, true);
     }
   }
 
   __device__ __forceinline__ void LoadWithCpAsync(const Stage<T, kKeys>& stage, int chunk,
                                                   uint32_t kept) const {
     if (p.per_channel)
-      CopyBytes(stage.Queries().memory, PreparedOperands(chunk), FirstOperand() * kKeyBytes,
+      CopyBytes(stage.Queries().memory, PreparedAt(chunk).Operands(), FirstOperand() * kKeyBytes,
                 3 * kKeyBytes);
 #pragma unroll 1
     for (int operand = p.per_channel ? kValues : FirstOperand(); operand < kOperands; ++operand) {
@@ -201,26 +253,48 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
     }
   }
 
-  __device__ __forceinline__ void LoadWithTma(int index, int chunk, int key_head) const {
+  __device__ __forceinline__ void LoadWithTma(int index, int chunk) const {
     const Stage<T, kKeys> stage = StageAt(index);
     if (const int first = FirstOperand() * kKeyBytes; p.per_channel) {
       Full(index).ExpectTx(3 * kKeyBytes - first);
-      CpAsyncBulk(SharedAddress(stage.Queries().memory + first), PreparedOperands(chunk) + first,
-                  3 * kKeyBytes - first, Full(index));
+      CpAsyncBulk(SharedAddress(stage.Queries().memory + first),
+                  PreparedAt(chunk).Operands() + first, 3 * kKeyBytes - first, Full(index));
+    }
+    ForPanels(chunk, [&](int operand, int panel, const Coord& start, int channel) {
+      Full(index).ExpectTx(kPanelBytes);
+      params.maps[operand].Load(MatrixOf(stage, operand).Panel(panel).memory, start, channel,
+                                shared.full + index);
+    });
+  }
+
+  // A lone stage is loaded while the consumers wait, so L2 fetches the chunk beforehand.
+  __device__ __forceinline__ void Prefetch(int chunk) const {
+    if constexpr (kHasWgmma) {
+      if (Thread() == 0) {
+        ForPanels(chunk, [&](int operand, int, const Coord& start, int channel) {
+          params.maps[operand].Prefetch(start, channel);
+        });
+      }
     }
 #pragma unroll 1
+    for (int at = 128 * Thread(); at < kChunk * p.saved.prepared_bytes; at += 128 * kWarpgroupSize)
+      PrefetchToL2(reinterpret_cast<char*>(&PreparedAt(chunk)) + at);
+  }
+
+  // Those that come from the caller's tensors.
+  template <typename Visit>
+  __device__ __forceinline__ void ForPanels(int chunk, const Visit& visit) const {
+#pragma unroll 1
     for (int operand = p.per_channel ? kValues : FirstOperand(); operand < kOperands; ++operand) {
-      Coord start = this->CoordOf(chunk);
-      if (operand != kValues) start.head = key_head;
+      Coord start = shared.starts[operand];
+      start.step += chunk * kChunk;
       // Channels past the last one give the zeros that P's slices, and an absent dy, need.
       const int first = operand != kValues         ? 0
                         : params.operands[kValues] ? slice * kSlice
                                                    : INT32_MAX / 2;
-      Full(index).ExpectTx(PanelsOf(operand) * kPanelBytes);
 #pragma unroll 1
       for (int panel = 0; panel < PanelsOf(operand); ++panel)
-        params.maps[operand].Load(MatrixOf(stage, operand).Panel(panel).memory, start,
-                                  first + panel * kColumns, shared.full + index);
+        visit(operand, panel, start, first + panel * kColumns);
     }
   }
 
@@ -232,7 +306,20 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
     return operand == kValues ? stage.Values(0) : stage.Queries().From(operand * kKeys);
   }
 
-  const int64_t first_chunk_head_;
+  // The places of the tokens after the sequence's last whole chunk, and after its last checkpoint.
+  // The span is found again, which spares the mainloop its registers.
+  __device__ __forceinline__ void ClearUnusedSaved() const {
+    int slot = this->slot;
+    asm volatile("" : "+r"(slot));
+    const Span own = pass.segments.AtSlot(slot);
+    if (!own.Ends()) return;
+    const auto after = [&](int64_t tokens) { return Coord{own.batch, own.first + tokens, head}; };
+    const int64_t length = own.last - own.first;
+    ClearVectors(p.saved.PreparedAt(after(length / kChunk * kChunk)),
+                 p.saved.PreparedAt(after(length)));
+    ClearVectors(p.saved.CheckpointAt(after((length - 1) / kCheckpointTokens * kCheckpointTokens)),
+                 p.saved.CheckpointAt(after(length)));
+  }
 };
 
 }  // namespace seqfuse::gpu::gated_delta

@@ -28,6 +28,7 @@ struct PrepareParams {
   Spans spans;
   const ChunkScalars* scalars;
   Prepared<T, kKeys> prepared;
+  bool only_unsaved;  // the grid then has a sequence's last chunk in place of each slot
 };
 
 // q, k and any g follow it.
@@ -63,8 +64,7 @@ class Preparer {
     float2 of_queries, of_keys;
     FindNorms(of_queries, of_keys);
     const int row = LaneIndex() % 2;
-    const float of_key = row ? of_keys.y : of_keys.x, of_query = row ? of_queries.y : of_queries.x;
-    if (LaneIndex() % 4 < 2) shared_.key_norms[Token(2 * row)] = of_key;
+    if (LaneIndex() % 4 < 2) shared_.key_norms[Token(2 * row)] = row ? of_keys.y : of_keys.x;
     __syncthreads();
 #pragma unroll
     for (int column = 0; column < 4; ++column) {
@@ -78,7 +78,7 @@ class Preparer {
     for (int head = 0;; ++chunk_head_) {
       // Phase 2: a value head's decays.
       if (++head < heads) LoadScalars(chunk_head_ + 1);
-      if (LaneIndex() % 4 < 2) StoreFactors(Token(2 * row), of_key, of_query);
+      StoreFactors(of_queries, of_keys);
       for (int i = threadIdx.x; i < kKeys; i += kWarpgroupSize)
         StoreDecay(i, Scalars().high[kChunk - 1]);
 #pragma unroll
@@ -96,6 +96,7 @@ class Preparer {
       __syncthreads();
       SolveRow(on_diagonal);
       if (head == heads) break;
+      result_ += result_stride_;
       AwaitLoads();
     }
   }
@@ -108,7 +109,6 @@ class Preparer {
     for (int i = threadIdx.x; i < kKeys; i += kWarpgroupSize)
       shared_.biases[i] = i < p_.key_dim ? p_.in.dt_bias.Load<float>({0, 0, head}, i) : 0;
     AwaitLoads();
-    if (threadIdx.x < kChunk) StoreFactors(threadIdx.x, 1, 1);
 
     // Phase 1: the pairs of the warp's own tokens.
     const Grams on_diagonal = FindDiagonalGrams(gate);
@@ -148,7 +148,7 @@ class Preparer {
   __device__ static int Token(int i) { return 16 * Warp() + Accumulator::Row(i); }
   __device__ const ChunkScalars& Scalars() const { return shared_.scalars[chunk_head_ & 1]; }
   __device__ PreparedChunk<T, kKeys>& Result() const {
-    return params_.prepared.chunks[chunk_head_];
+    return *reinterpret_cast<PreparedChunk<T, kKeys>*>(result_);
   }
 
   __device__ Matrix<T> Queries() const { return {reinterpret_cast<char*>(&shared_ + 1)}; }
@@ -163,10 +163,17 @@ class Preparer {
   // A chunk has `blocks`, each with this many value heads. Returns false if it has no tokens.
   template <bool kPerChannel>
   __device__ __forceinline__ bool Load(unsigned blocks, int heads) {
-    const Span span = params_.spans.AtSlot(blockIdx.x / blocks, kChunk);
+    const Spans& spans = params_.spans;
+    int64_t slot = blockIdx.x / blocks;
+    if (params_.only_unsaved) {
+      const Span whole = spans.Whole(slot);
+      if ((whole.last - whole.first) % kChunk == 0) return false;
+      slot = spans.FirstSlot(slot, kChunk) + (whole.last - whole.first) / kChunk;
+    }
+    const Span span = spans.AtSlot(slot, kChunk);
     if (span.begin >= span.end) return false;
-    chunk_head_ = int64_t{blockIdx.x} * heads;
     const Coord start{span.batch, span.begin, blockIdx.x % blocks * heads};
+    chunk_head_ = slot * p_.heads + start.head;
     const int tokens = span.end - span.begin;
     const uint32_t kept = Copy::KeptOf(p_.mask.data      ? params_.scalars[chunk_head_].skipped
                                        : tokens < kChunk ? ~0ull << tokens
@@ -185,6 +192,16 @@ class Preparer {
     if (kPerChannel && sizeof(T) == 2 && p_.in.g.values.dtype == DType::kFloat32)
       load(p_.in.g, start, UpdateKeys(), kKeyPanels);
     LoadScalars(chunk_head_);
+    const auto result_of = [&](int i) {
+      const Coord at{start.batch, start.step, start.head + i};
+      return reinterpret_cast<char*>(&params_.prepared.At(p_, span, at, chunk_head_ + i));
+    };
+    result_ = result_of(0);
+    result_stride_ = result_of(1) - result_;
+    for (int i = 0; p_.saved && i < heads; ++i) {  // what may stay unset
+      auto* result = reinterpret_cast<PreparedChunk<T, kKeys>*>(result_ + i * result_stride_);
+      ClearVectors(result->triangles + kSolverRests, result + 1);
+    }
     return true;
   }
 
@@ -196,7 +213,7 @@ class Preparer {
 
   // The warp's rows of Q', K' or K".
   __device__ __forceinline__ void StoreOperand(int index) const {
-    char* to = params_.prepared.operands + chunk_head_ * params_.prepared.kOperandBytes;
+    char* to = Result().Operands();
     const int first =
         index * Matrix<T>::Bytes(kKeys) + Warp() * Tile<64>::kBytes + 16 * LaneIndex();
     __syncwarp();
@@ -207,7 +224,12 @@ class Preparer {
     }
   }
 
-  __device__ __forceinline__ void StoreFactors(int t, float of_key, float of_query) const {
+  // From the reciprocal norms of the lane's two tokens.
+  __device__ __forceinline__ void StoreFactors(const float2& of_queries,
+                                               const float2& of_keys) const {
+    if (LaneIndex() % 4 >= 2) return;
+    const int row = LaneIndex() % 2, t = Token(2 * row);
+    const float of_key = row ? of_keys.y : of_keys.x, of_query = row ? of_queries.y : of_queries.x;
     ChunkVectors<kKeys>& vectors = Result().vectors;
     const float from_start = Scalars().FromStart(t);
     vectors.key_factors[t] = -of_key * from_start;
@@ -237,10 +259,10 @@ class Preparer {
     }
     if (column == Warp()) {
       diagonal_ = grams.keys.Lower(1);
-      Result().scores.Store(grams.queries.Lower(0), Warp(), column);
+      Result().triangles[kScores].Store(grams.queries.Lower(0), Warp(), column);
     } else {
       Scratch().Store(Fragment<Precise>::Of(grams.keys), Warp(), column);
-      Result().scores.Store(grams.queries, Warp(), column);
+      Result().triangles[kScores].Store(grams.queries, Warp(), column);
     }
   }
 
@@ -269,6 +291,7 @@ class Preparer {
   __device__ __forceinline__ Grams FindDiagonalGrams(const GateOfHead& gate) const {
     float2 of_queries, of_keys;
     FindNorms(of_queries, of_keys);
+    StoreFactors({1, 1}, {1, 1});
     const float offsets[] = {Scalars().gate_offsets[Token(0)], Scalars().gate_offsets[Token(2)]};
     // Up to level 2 no pair leaves its eight tokens. Their keys above their queries make one
     // operand, and half of its product with itself is both blocks. The last sums are of a token
@@ -411,13 +434,15 @@ class Preparer {
     for (int distance = 0; distance < 4; ++distance) {
       const int column = Warp() - distance;
       const Accumulator exact = block;
-      Result().solver.Store(exact, Warp(), column);
+      Result().triangles[kSolver].Store(exact, Warp(), column);
       block.ScaleColumns(Scalars().beta + 16 * column);
-      if (sizeof(T) == 2 && IsLarge(block)) {
-        const Accumulator rounded = Fragment<T>::Of(exact).Widen();
-        Result().solver_rests.Store(Accumulator::From([&](int i) { return exact[i] - rounded[i]; }),
-                                    Warp(), column);
-        has_rests |= 1 << column;
+      if constexpr (sizeof(T) == 2) {
+        if (IsLarge(block)) {
+          const Accumulator rounded = Fragment<T>::Of(exact).Widen();
+          Result().triangles[kSolverRests].Store(
+              Accumulator::From([&](int i) { return exact[i] - rounded[i]; }), Warp(), column);
+          has_rests |= 1 << column;
+        }
       }
       if (distance == 3 || column == 0) break;
 #pragma unroll
@@ -433,13 +458,15 @@ class Preparer {
       Mma(block, Fragment<Precise>::Of(sum),
           Scratch().template LoadB<true>(column - 1, column - 1));
     }
-    if (LaneIndex() == 0) Result().vectors.has_rests[Warp()] = has_rests;
+    if (sizeof(T) == 2 && LaneIndex() == 0) Result().vectors.has_rests[Warp()] = has_rests;
   }
 
   const PrepareParams<T, kKeys>& params_;
   const Problem& p_;
   PrepareMemory<kKeys>& shared_;
   int64_t chunk_head_;
+  char* result_;
+  int64_t result_stride_;  // from one head to the next
   Accumulator diagonal_;
 };
 

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
   const GateOfHead gate(p, head);
   const float bias = p.in.dt_bias.Load<float>({0, 0, head}, 0);
   ChunkScalars& chunk = scalars.chunks[index];
-  float bits[2];
+  float bits[2], betas[2];
   uint32_t skipped[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -33,24 +33,32 @@ __global__ void __launch_bounds__(kThreads)
     if (bits[i] < kLeast) bits[i] = kLeast;
     const bool is_finite = fabsf(beta.value) < INFINITY;
     if (kept && !is_finite) bits[i] = NAN;  // which reaches only later tokens
-    chunk.beta[t] = kept && is_finite ? beta.value : 0;
+    chunk.beta[t] = betas[i] = kept && is_finite ? beta.value : 0;
     chunk.gate_offsets[t] = kept || p.gate == Gate::kNone ? 0 : -1e30f;
     skipped[i] = __ballot_sync(~0u, !kept);
-    if (!scalars.slopes) continue;
-    ChunkSlopes& slopes = scalars.slopes[index];
+    if (!scalars.of_grads) continue;
+    GradScalars& grads = scalars.of_grads[index];
     const bool decays = kept && bits[i] != kLeast;
-    slopes.beta[t] = kept ? beta.slope : 0;
-    slopes.g[t] = decays ? log.slope : 0;
-    slopes.a_log[t] = decays ? log.rate_slope : 0;
+    grads.beta_slopes[t] = kept ? beta.slope : 0;
+    grads.g_slopes[t] = decays ? log.slope : 0;
+    grads.a_log_slopes[t] = decays ? log.rate_slope : 0;
   }
   if (LaneIndex() == 0) chunk.skipped = uint64_t{skipped[1]} << 32 | skipped[0];
-  double before = 0;
+  double sums[2], total = 0;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const double sum = before + SumOfEarlierLanes<double>(bits[i]) + bits[i];
-    chunk.high[kWarpSize * i + LaneIndex()] = sum;
-    chunk.low[kWarpSize * i + LaneIndex()] = sum - float(sum);
-    before = __shfl_sync(~0u, sum, kWarpSize - 1);
+    sums[i] = total + SumOfEarlierLanes<double>(bits[i]) + bits[i];
+    chunk.high[kWarpSize * i + LaneIndex()] = sums[i];
+    chunk.low[kWarpSize * i + LaneIndex()] = sums[i] - float(sums[i]);
+    total = __shfl_sync(~0u, sums[i], kWarpSize - 1);
+  }
+#pragma unroll
+  for (int i = 0; scalars.of_grads && i < 2; ++i) {
+    GradScalars& grads = scalars.of_grads[index];
+    const int t = kWarpSize * i + LaneIndex();
+    grads.of_queries[t] = float(p.scale) * Exp2(sums[i]);
+    grads.of_reads[t] = -betas[i] * Exp2(sums[i]);
+    grads.of_writes[t] = betas[i] * Exp2(total - sums[i]);
   }
 }
 
@@ -82,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
 void FindScalars(Context& context, const Problem& p, const Spans& spans, Scalars& scalars) {
   const int64_t count = spans.Slots(kChunk) * p.heads;
   scalars = {context.Workspace<ChunkScalars>(count),
-             p.backward ? context.Workspace<ChunkSlopes>(count) : nullptr};
+             p.backward ? context.Workspace<GradScalars>(count) : nullptr};
   Launch(context, FindChunkScalars, {GridOf(CeilDiv(count, kWarps)), dim3(kThreads)}, p, spans,
          count, scalars);
   if (p.dtype != DType::kFloat16 || !p.initial) return;

@@ -7,8 +7,6 @@
 
 namespace seqfuse::gpu::gated_delta {
 
-inline constexpr int kChunk = 64;
-
 // A token that is masked, or past its sequence's end, has no decay and a beta of 0.
 struct alignas(16) ChunkScalars {
   // A head's running sum of log2 d is their sum. It is 0 with a decay for each channel. One float
@@ -28,23 +26,21 @@ struct alignas(16) ChunkScalars {
   __device__ float FromStart(int t) const { return Exp2(high[t]); }
 };
 
-// The derivatives of beta and of a head's log d, for the backward pass.
-struct alignas(16) ChunkSlopes {
-  float beta[kChunk], g[kChunk], a_log[kChunk];
+// What only the backward pass needs.
+struct alignas(16) GradScalars {
+  float beta_slopes[kChunk], g_slopes[kChunk], a_log_slopes[kChunk];  // of beta and a head's log d
+  // They turn dY S, Z S and W G into the gradients of q and k, but for a channel's own decay.
+  float of_queries[kChunk], of_reads[kChunk], of_writes[kChunk];
 };
 
 // The workspaces of all kernels.
 struct Scalars {
-  ChunkScalars* chunks;  // [slots of chunks, heads]
-  ChunkSlopes* slopes;   // the same, or null
+  ChunkScalars* chunks;   // [slots of chunks, heads]
+  GradScalars* of_grads;  // the same, or null
 
   // [sequences, heads], or null for ones. The values and the state are multiplied by this power of
   // two, which keeps a large initial state within float16's range.
   float* state_factors;
-
-  // The backward pass runs with scale rounded to a power of two, which spares dy a rounding. This
-  // is the rest of it, and so the unit of all gradients until they are stored.
-  float grad_unit = 1;
 
   __device__ float StateFactor(const Problem& p, int64_t sequence, int head) const {
     return state_factors ? state_factors[sequence * p.heads + head] : 1;

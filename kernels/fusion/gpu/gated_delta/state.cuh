@@ -18,16 +18,27 @@ class StateMainloop {
   __device__ __forceinline__ void Run() {
     const Problem& p = pipeline_.p;
     const bool backward = pipeline_.pass.backward;
-    if (backward) factor_ = 1 / pipeline_.params.scalars.grad_unit;
-    if (kScales && !backward)
-      factor_ = pipeline_.params.scalars.StateFactor(p, pipeline_.span.sequence, pipeline_.head);
+    const int64_t sequence = pipeline_.span.sequence;
+    const float of_states =
+        kScales ? pipeline_.params.scalars.StateFactor(p, sequence, pipeline_.head) : 1;
+    factor_ = backward ? 1 : of_states;
     const auto slice_of = [&](const StateView& view) {
       return pipeline_.SliceOf(view, p.value_dim, p.key_dim);
     };
+    if (backward && !pipeline_.pass.summarising && pipeline_.span.Starts()) {
+      state_ = slice_of(p.initial).template Load<State>(of_states, 0);
+      const Checkpoint<T, kKeys> initial =
+          Checkpoint<T, kKeys>{pipeline_.params.initial_states} +
+          ((sequence * p.heads + pipeline_.head) * pipeline_.pass.slices + pipeline_.slice +
+           Slice());
+#pragma unroll
+      for (int i = 0; i < kKeyTiles; ++i)
+        initial.At(i, Warp()) = Fragment<T>::Of(state_.tiles[i]).Transposed();
+    }
     state_ = pipeline_.template LoadState<State>(slice_of(backward ? p.last : p.initial), factor_);
     if (backward) {
       ForChunks([&](int chunk) { Backward(chunk); });
-    } else if (pipeline_.WritesY()) {
+    } else if (!pipeline_.pass.summarising) {
       ForChunks([&](int chunk) { Forward<true>(chunk); });
     } else {
       ForChunks([&](int chunk) { Forward<false>(chunk); });
@@ -79,7 +90,8 @@ class StateMainloop {
 
     // Phase 1: the products with the state.
     Tokens w, y;
-    ReadState<!kWritesY>(chunk, w, stage_.Keys(), kWritesY ? &y : nullptr);
+    ReadState(kWritesY ? pipeline_.CheckpointAt(chunk) : Checkpoint<T, kKeys>{}, w, stage_.Keys(),
+              kWritesY ? &y : nullptr);
 
     // Phase 2: solve for W.
     w.ScaleColumns(vectors.key_factors);
@@ -99,9 +111,9 @@ class StateMainloop {
     AddRests<false>(chunk, w, rounded);
 
     // Phase 3: update y and the state.
-    if (!kWritesY) rounded = Operand::Of(w.tiles);
+    if (kWritesY && pipeline_.params.w) Values().StoreColumns(Spoiled(w, finite_tokens), Warp());
     w.ScaleColumns(vectors.beta);
-    if (kWritesY) rounded = Operand::Of(w.tiles);
+    rounded = Operand::Of(w.tiles);
     Operand update = Scaled(w, vectors.update_factors);
     if constexpr (kWritesY) {
       Batch::Arrive(y, state_, rounded, update);
@@ -109,19 +121,18 @@ class StateMainloop {
       Batch::Commit();
       Mma<kTransposed>(state_, update, stage_.UpdateKeys());
       Batch::Commit();
+      if (pipeline_.params.w) {
+        CopyValues(pipeline_.shared.w, chunk);
+        SyncWarpgroup();
+      }
       Batch::template Wait<1>(y);
 #pragma unroll
       for (int i = 0; kScales && i < y.kValues; ++i) y[i] *= 1 / factor_;
-      if (finite_tokens < kChunk) {
-#pragma unroll
-        for (int i = 0; i < y.kValues; ++i) y[i] = y.Position(i).y < finite_tokens ? y[i] : NAN;
-      }
-      Store(chunk, Operand::Of(y.tiles));
+      Store(chunk, Spoiled(y, finite_tokens));
     } else {
       Batch::Arrive(state_, update);
       Mma<kTransposed>(state_, update, stage_.UpdateKeys());
       Batch::Commit();
-      Store(chunk, rounded);
     }
     Batch::Wait(state_);
     if (finite_tokens < kChunk) {
@@ -135,7 +146,7 @@ class StateMainloop {
 
     // Phase 1: the product with the state's gradient.
     Tokens z;
-    ReadState<true>(chunk, z, stage_.UpdateKeys(), nullptr);
+    ReadState(pipeline_.CheckpointAt(chunk), z, stage_.UpdateKeys(), nullptr);
 
     // Phase 2: what dy adds to that, and to the state's gradient.
     z.ScaleColumns(vectors.update_factors);
@@ -167,25 +178,23 @@ class StateMainloop {
     Batch::Arrive(correction);
     Mma<kTransposed>(state_, correction, stage_.Keys());
     Batch::Commit();
-    Store(chunk, rounded);
+    if (!pipeline_.pass.summarising) Store(chunk, rounded);
     Batch::Wait(state_);
   }
 
-  // Multiplies the state by `keys`, and for any `y` by the queries. It also saves the
-  // checkpoint, and applies the chunk's decay.
-  template <bool kSaves>
-  __device__ __forceinline__ void ReadState(int chunk, Tokens& product, Matrix<T> keys, Tokens* y) {
+  // Multiplies the state by `keys`, and for any `y` by the queries. It also saves any checkpoint,
+  // and applies the chunk's decay.
+  __device__ __forceinline__ void ReadState(Checkpoint<T, kKeys> checkpoint, Tokens& product,
+                                            Matrix<T> keys, Tokens* y) {
     const ChunkVectors<kKeys>& vectors = stage_.Vectors();
-    Fragment<T>* checkpoint =
-        CheckpointOf<T, kKeys>(pipeline_.params.checkpoints, pipeline_.ChunkHead(chunk),
-                               pipeline_.pass.slices, pipeline_.slice + Slice()) +
-        threadIdx.x % kWarpgroupSize;
 #pragma unroll
     for (int first = 0; first < kKeyTiles; first += kAtOnce) {
       auto rounded = Fragments<T, kAtOnce>::Of(state_.tiles + first);
-      if (kSaves && !pipeline_.pass.summarising) {
+      if (checkpoint.memory) {
+        __builtin_assume(__isGlobal(checkpoint.memory));
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) checkpoint[(first + i) * kWarpgroupSize] = rounded.of[i];
+        for (int i = 0; i < kAtOnce; ++i)
+          (checkpoint + Slice()).At(first + i, Warp()) = rounded.of[i].Transposed();
       }
 #pragma unroll
       for (int tile = first; tile < first + kAtOnce; ++tile) {
@@ -214,8 +223,7 @@ class StateMainloop {
     if constexpr (sizeof(T) == 2) {
       const uint32_t (&rows)[4] = stage_.Vectors().has_rests;
       if (!__any_sync(~0u, rows[LaneIndex() % 4])) return;
-      const LowerTriangle<T>& rests =
-          pipeline_.params.prepared.chunks[pipeline_.ChunkHead(chunk)].solver_rests;
+      const LowerTriangle<T>& rests = pipeline_.PreparedAt(chunk).triangles[kSolverRests];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int row = i / 4, column = i % 4;
@@ -246,14 +254,27 @@ class StateMainloop {
     return finite;
   }
 
-  // The output passes through the place of the values.
+  // Rounds the tokens' values, and puts NaN back where CutAtNonFinite took it away.
+  __device__ __forceinline__ static Operand Spoiled(const Tokens& values, int finite_tokens) {
+    if (finite_tokens == kChunk) return Operand::Of(values.tiles);
+    Tokens spoiled;
+#pragma unroll
+    for (int i = 0; i < values.kValues; ++i)
+      spoiled[i] = values.Position(i).y < finite_tokens ? values[i] : NAN;
+    return Operand::Of(spoiled.tiles);
+  }
+
+  // The outputs pass through the place of the values.
   __device__ __forceinline__ void Store(int chunk, const Operand& out) const {
-    constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
-    if (pipeline_.pass.summarising) return;
     Values().StoreColumns(out, Warp());
     FenceProxyAsync();  // for the load that overwrites them
+    CopyValues(pipeline_.shared.out, chunk);
+  }
+
+  __device__ __forceinline__ void CopyValues(const TokenIterator& to, int chunk) const {
+    constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
     SyncWarpgroup();
-    const Copy copy(pipeline_.shared.out, chunk, pipeline_.length);
+    const Copy copy(to, chunk, pipeline_.length);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
       copy.Store(Copy::Read(Copy::Own(Values().Panel(panel))), Slice() * kPanels + panel);
@@ -270,8 +291,6 @@ __global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgrou
     StateKernel(const __grid_constant__ Pass pass,
                 const __grid_constant__ StateParams<T, kKeys> params) {
   constexpr bool kSharesRegisters = Shape<T, kKeys>::kMostSlices == 2;
-  // In the backward pass the two directions need not wait for each other.
-  LaunchDependents();
   // Each branch has a pipeline of its own, since values that pass a change of registers are
   // spilled.
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
@@ -279,7 +298,6 @@ __global__ void __launch_bounds__((Shape<T, kKeys>::kMostSlices + 1) * kWarpgrou
     if constexpr (kSharesRegisters) SetMaxRegisters<72, false>();
     const Pipeline<T, kKeys> pipeline(pass, params);
     if (pipeline.Start()) pipeline.Produce();
-    GridDependencySync();
   } else {
     if constexpr (kSharesRegisters) SetMaxRegisters<216, true>();
     const Pipeline<T, kKeys> pipeline(pass, params);

@@ -6,15 +6,18 @@
 
 namespace seqfuse::gpu::gated_delta {
 
-inline constexpr int kSlice = 64;  // the rows of the state that a warpgroup holds
-
 template <int kKeys>
 struct alignas(16) ChunkVectors {
+  static constexpr int kChannels = kKeys > 128 ? kKeys : 128;  // which makes whole KiB
+
   // They turn a token's rows of the operands into -K', scale Q' and K".
   float key_factors[kChunk], query_factors[kChunk], update_factors[kChunk];
   float beta[kChunk];
-  uint32_t has_rests[4];                    // for each row of blocks of B, a bit for each column
-  float decays[kKeys], decay_rests[kKeys];  // of the whole chunk, and what rounding took from those
+  float decays[kChannels];  // of the whole chunk
+  union {
+    float decay_rests[kChannels];  // in float32, what rounding took from those
+    uint32_t has_rests[4];         // in 16 bits, for each row of blocks of B a bit for each column
+  };
 };
 
 // The blocks of 16 x 16 from the diagonal down, row by row, each as its four quarters.
@@ -49,30 +52,66 @@ struct alignas(16) LowerTriangle {
   }
 };
 
+// -B and M. Where beta nears 2 on nearly equal keys, B is large all over and its roundings to 16
+// bits add up. For such blocks a third triangle holds what rounding took from them.
+enum Triangle { kSolver, kScores, kSolverRests };
+
 template <typename T, int kKeys>
 struct PreparedChunk {
-  LowerTriangle<T> solver, scores;  // -B and M
+  LowerTriangle<T> triangles[sizeof(T) == 2 ? 3 : 2];
   ChunkVectors<kKeys> vectors;
-  // Where beta nears 2 on nearly equal keys, B is large all over and its roundings add up. For such
-  // blocks this holds what rounding took from them.
-  LowerTriangle<T> solver_rests;
+
+  // With a decay for each channel, images of the matrices Q', K' and K" follow it.
+  __device__ char* Operands() { return reinterpret_cast<char*>(this + 1); }
 };
 
-// Both are [slots of chunks, heads].
+// Whole chunks lie in the problem's `saved`, if there is one. The others lie in a workspace.
 template <typename T, int kKeys>
 struct Prepared {
-  PreparedChunk<T, kKeys>* chunks;
-  char* operands;  // with a decay for each channel, images of the matrices Q', K' and K"
+  using Chunk = PreparedChunk<T, kKeys>;
+  static_assert(sizeof(Chunk) == PreparedBytes(sizeof(T), kKeys));
 
-  static constexpr int kOperandBytes = Matrix<T>::Bytes(3 * kKeys);
+  char* others;  // [slots of chunks, heads], or beside `saved` [sequences, heads]
+
+  // `start` is a chunk's first token, and `chunk_head` counts the slots' heads.
+  __device__ Chunk& At(const Problem& p, const Span& sequence, const Coord& start,
+                       int64_t chunk_head) const {
+    if (!p.saved || start.step + kChunk > sequence.last) {
+      const int64_t index = p.saved ? sequence.sequence * p.heads + start.head : chunk_head;
+      return *reinterpret_cast<Chunk*>(others + index * kChunk * p.saved.prepared_bytes);
+    }
+    return *reinterpret_cast<Chunk*>(p.saved.PreparedAt(start));
+  }
 };
 
-// A checkpoint is a slice of the state before a chunk, or of its gradient after the chunk, as the
-// lanes hold it. They are [slots of chunks, heads, slices, key tiles, warps, lanes].
+// A checkpoint is a state or its gradient, with the key channels as rows, as the lanes of the
+// gradient kernel hold it: [slices, key tiles, value tiles, lanes].
 template <typename T, int kKeys>
-__device__ Fragment<T>* CheckpointOf(void* checkpoints, int64_t chunk_head, int slices, int slice) {
-  return static_cast<Fragment<T>*>(checkpoints) +
-         (chunk_head * slices + slice) * (kKeys / 16) * kWarpgroupSize;
+struct Checkpoint {
+  static constexpr int kSliceBytes = Matrix<T>::Bytes(kKeys);
+
+  char* memory;
+
+  // The one that lies this many slices further on.
+  __device__ Checkpoint operator+(int64_t slices) const { return {memory + slices * kSliceBytes}; }
+
+  // The lane's part of a block in the first slice.
+  __device__ Fragment<T>& At(int key_tile, int value_tile) const {
+    return (reinterpret_cast<Fragment<T>*>(memory) +
+            LaneIndex())[(4 * key_tile + value_tile) * kWarpSize];
+  }
+
+  __device__ Fragments<T, 4> Load(int key_tile) const {
+    return Fragments<T, 4>::From([&](int i) { return At(key_tile, i); });
+  }
+};
+
+// Zeroes whole vectors, with a warpgroup.
+__device__ __forceinline__ void ClearVectors(void* first, void* end) {
+#pragma unroll 1
+  for (uint4* at = static_cast<uint4*>(first) + threadIdx.x % kWarpgroupSize; at < end;
+       at += kWarpgroupSize)
+    *at = {};
 }
 
 // A block of g in shared memory, where it is float32 or else T.
