@@ -102,9 +102,14 @@ def test_rwkv_ops_native_op_takes_the_same_arguments(eager, masked, head_first):
 
 
 @on_the_gpu
-@pytest.mark.parametrize("dim", [64, 128])
-def test_flash_linear_attention(eager, dim, untuned):
+@pytest.mark.parametrize(("dim", "repeats"), [(64, False), (128, False), (64, True)])
+def test_flash_linear_attention(eager, dim, repeats, untuned):
     chunk_rwkv7 = pytest.importorskip("fla.ops.rwkv7").chunk_rwkv7
+    case = delta_rule_cases.make_case((2, 200, 4, dim, dim), 2, decay="log")
+    if repeats:  # the state then settles, and the gradients of a and b are small differences
+        case.inputs["b"] = -0.98 * case.inputs["a"]
+        for name in "rwkvab":
+            case.inputs[name][:, 50:146] = case.inputs[name][:, 50:51]
 
     def theirs(initial_state, **tokens):
         y, state = chunk_rwkv7(**tokens, initial_state=initial_state.mT, output_final_state=True)
@@ -115,8 +120,8 @@ def test_flash_linear_attention(eager, dim, untuned):
         lambda **x: eager.F.generalized_delta_rule(**x, decay="log"),
         theirs,
         lambda **x: rwkv7.generalized_delta_rule(**x, decay="log"),
-        RULE.rounded(delta_rule_cases.make_case((2, 200, 4, dim, dim), 2, decay="log"), "bfloat16"),
-        slack=2e-2,
+        RULE.rounded(case, "bfloat16"),
+        slack=0.2 if repeats else 2e-2,
     )
 
 

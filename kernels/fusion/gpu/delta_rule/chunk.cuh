@@ -17,13 +17,14 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-// kLargestExponent is the largest -c, in bits. RWKV-7's own decays stay within 14.001.
+// kLargestExponent is the largest -c, in bits. RWKV-7's own decays stay within 14.001, and log
+// decays of at least -5 within 115.5.
 template <typename T>
 struct Range {
   static constexpr bool kWide = std::is_same_v<T, BFloat16>;
-  static constexpr int kScaleBits = sizeof(T) == 4 ? 0 : kWide ? 56 : 6;
+  static constexpr int kScaleBits = sizeof(T) == 4 ? 0 : kWide ? 58 : 6;
   static constexpr float kScale = uint64_t{1} << kScaleBits;
-  static constexpr float kLargestExponent = kWide ? 110 : 14.1f;
+  static constexpr float kLargestExponent = kWide ? 116 : 14.1f;
 };
 
 enum { kScaledA, kScaledR, kScaledB, kScaledK, kScaledTiles };

@@ -11,6 +11,13 @@ template <typename S>
 struct Scan : S {
   static auto Kernel(bool backward) { return backward ? BackwardKernel<S> : ForwardKernel<S>; }
 
+  // Where two blocks share the registers, the levels spill some and take far longer.
+  static auto KernelForFewBlocks(bool backward) {
+    constexpr bool kSpills = S::kKeys == 128 && !S::kCompact && !S::kFloat;
+    if constexpr (kSpills) return backward ? BackwardKernel<S> : ForwardKernel<S, 1>;
+    return Kernel(backward);
+  }
+
   static size_t SharedBytes(bool backward, bool) {
     return backward ? sizeof(BackwardMemory<S>) : sizeof(ForwardMemory<S>);
   }

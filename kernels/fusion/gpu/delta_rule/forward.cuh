@@ -151,8 +151,8 @@ class ForwardMainloop {
   typename S::State state_;
 };
 
-template <typename S>
-__global__ void __launch_bounds__(S::kThreads, S::kCompact ? 2 : 256 / S::kKeys)
+template <typename S, int kBlocksAtOnce = S::kCompact ? 2 : 256 / S::kKeys>
+__global__ void __launch_bounds__(S::kThreads, kBlocksAtOnce)
     ForwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
   static_assert(offsetof(ForwardMemory<S>, chunk) % 1024 == 0);  // as a panel must be
   auto& shared = *reinterpret_cast<ForwardMemory<S>*>(DynamicShared());

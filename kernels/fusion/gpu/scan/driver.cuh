@@ -5,6 +5,7 @@
 //
 //   kExtraSummarySlices               slices that only the summaries have
 //   Kernel(backward)                  which takes the Pass and `params`
+//   KernelForFewBlocks(backward)      the same where each block has a multiprocessor to itself
 //   SharedBytes(backward, on_hopper)
 //   LeastSegments(backward)           from which on cutting a sequence pays
 //   ForEachInput(problem, visit)      calls visit(view, heads, channels)
@@ -52,8 +53,12 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
             int(p.heads), slices, slices + Scan::kExtraSummarySlices, p.backward};
   pass.checkpoints = static_cast<uint4*>(p.saved.data);
   Scan scan(context, p, pass);
-  LaunchPass<Scan>(context, kernel, shape, pass, scan.params,
-                   [&](const Pass& summarised) { scan.Chain(summarised); });
+  const bool has_few_blocks =
+      !pass.segments.MayCut() &&
+      spans.count * p.heads * slices <=
+          DeviceAttribute(cudaDevAttrMultiProcessorCount, context.device.index);
+  LaunchPass<Scan>(context, has_few_blocks ? Scan::KernelForFewBlocks(p.backward) : kernel, shape,
+                   pass, scan.params, [&](const Pass& summarised) { scan.Chain(summarised); });
   scan.Finish();
 }
 

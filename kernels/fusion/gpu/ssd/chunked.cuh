@@ -19,6 +19,8 @@ struct Scan : Shape<kDim> {
     return backward ? BackwardKernel<T, kDim> : ForwardKernel<T, kDim>;
   }
 
+  static auto KernelForFewBlocks(bool backward) { return Kernel(backward); }
+
   static size_t SharedBytes(bool backward, bool on_hopper) {
     return (backward ? BytesOf<BackwardMemory<kDim>> : BytesOf<ForwardMemory<kDim>>)(on_hopper);
   }
