@@ -82,7 +82,8 @@ struct FindFinalThetaGrads {
   }
 };
 
-// Adds the gradients of the final k_prev and v_prev to those of the last token.
+// Adds the gradients of the final k_prev and v_prev to those of the last token. Without `k_parts`
+// the scan has added the former itself.
 struct StorePreviousGrad {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const SpanTask& at, const Team& team) {
@@ -93,7 +94,8 @@ struct StorePreviousGrad {
       to.Store(where, i, to.Load<Acc>(where, i) + value);
     };
     Acc* bias = w.PartOf(kKBias, w.spans.FirstSlot(at.sequence, w.span_length), 0, at.head);
-    for (int64_t pair = team.lane; grad.k && 2 * pair < w.key_dim; pair += Team::kSize) {
+    for (int64_t pair = team.lane; grad.k && w.k_parts && 2 * pair < w.key_dim;
+         pair += Team::kSize) {
       const Acc theta = pair < w.angles ? last.theta.Load<Acc>(at.sequence, at.head, 0, pair) : 0;
       const Rotation<Acc> back = RotationBy<Acc>(theta, true);
       for (int rank = 0; rank < w.ranks; ++rank) {

@@ -55,6 +55,39 @@ struct FinishScalars {
   }
 };
 
+// Sets `folded_initial`, and what the backward pass needs of the sequences' ends.
+template <typename Acc, typename Backend>
+void BeginSequences(Backend& backend, Work<Acc>& work) {
+  const auto new_states = [&](int64_t rows, int64_t columns) {
+    const int64_t count = work.spans.count * work.heads * rows * columns;
+    return StateView::Dense(backend.context.template Workspace<Acc>(count), work.heads, rows,
+                            columns);
+  };
+  work.folded_initial = work.initial.s;
+  if (work.initial.k || work.pool.indices) {
+    work.folded_initial = new_states(work.value_dim, work.key_dim);
+    ForSequences<FoldInitialState>(backend, work, work.value_dim);
+  }
+  if (!work.backward) return;
+  if (work.initial.k) work.initial_weight_grads = static_cast<Acc*>(new_states(1, 1).data);
+  if (work.last_grad.HasAny() && work.angles > 0) {
+    work.final_theta_grads = new_states(1, work.angles);
+    ForSequences<FindFinalThetaGrads>(backend, work);
+  }
+}
+
+// Completes the final state, or the gradients of the initial one and of the tokens' scalars.
+template <typename Acc, typename Backend>
+void EndSequences(Backend& backend, const Work<Acc>& work) {
+  if (!work.backward) {
+    if (work.last.k) ForSequences<StorePrevious>(backend, work);
+    return;
+  }
+  if (work.last_grad.k || work.last_grad.v) ForSequences<StorePreviousGrad>(backend, work);
+  if (work.initial.k) ForSequences<FoldInitialStateGrad>(backend, work, 1 + work.value_dim);
+  ForSpans<FinishScalars>(backend, work, kChunk);
+}
+
 // Sums [rows, count, width] over its middle axis. A task is kWidth channels.
 template <typename T, int kWidth>
 struct SumParts {
@@ -113,12 +146,7 @@ class PrologueEpilogue {
     work.spans = spans;
     work.slices = slices;
     work.span_length = span_length;
-    if (work.initial.k || work.pool.indices) {
-      work.folded_initial = NewStates(work.value_dim, work.key_dim);
-      ForSequences<FoldInitialState>(backend, work, work.value_dim);
-    } else {
-      work.folded_initial = work.initial.s;
-    }
+    BeginSequences(backend, work);
     if (!work.backward) return;
 
     work.q_parts = PartsFor<Part>(work.grads.q, work.ranks, work.groups, work.key_dim);
@@ -131,21 +159,11 @@ class PrologueEpilogue {
     work.terms = reuses ? static_cast<Acc*>(work.grads.angles.values.data)
                         : New<Acc>(slices * kTerms * Tokens() * work.heads);
     NewParameterParts();
-    if (work.initial.k) work.initial_weight_grads = New<Acc>(spans.count * work.heads);
-    if (work.last_grad.HasAny() && work.angles > 0) {
-      work.final_theta_grads = NewStates(1, work.angles);
-      ForSequences<FindFinalThetaGrads>(backend, work);
-    }
   }
 
   void Finish() {
-    if (!work.backward) {
-      if (work.last.k) ForSequences<StorePrevious>(backend_, work);
-      return;
-    }
-    if (work.last_grad.k || work.last_grad.v) ForSequences<StorePreviousGrad>(backend_, work);
-    if (work.initial.k) ForSequences<FoldInitialStateGrad>(backend_, work, 1 + work.value_dim);
-    ForSpans<FinishScalars>(backend_, work, kChunk);
+    EndSequences(backend_, work);
+    if (!work.backward) return;
     Sum<Part>(work.q_parts, work.grads.q, work.ranks, work.groups, work.key_dim);
     Sum<Part>(work.k_parts, work.grads.k, work.ranks, work.groups, work.key_dim);
     Sum<Acc>(work.angle_parts, work.grads.angles, 1, work.angle_heads, work.angles);
@@ -162,11 +180,6 @@ class PrologueEpilogue {
   template <typename T>
   T* New(int64_t count) const {
     return backend_.context.template Workspace<T>(count);
-  }
-
-  StateView NewStates(int64_t rows, int64_t columns) const {
-    return StateView::Dense(New<Acc>(work.spans.count * work.heads * rows * columns), work.heads,
-                            rows, columns);
   }
 
   void NewParameterParts() {

@@ -6,13 +6,18 @@
 namespace seqfuse::gpu::ssd {
 
 using namespace seqfuse::ssd;
+using seqfuse::ssd::Form;  // and not the one of matrix.cuh
 
 // One token with an aligned state. It returns false if it declines.
 bool RunStep(const Context& context, const Problem& problem);
 
-// Half inputs on the tensor cores. It returns false if the call does not fit them.
+// Chunks on the tensor cores. It returns false if the call does not fit them.
+bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
+
+namespace old {
 template <typename T>
 bool RunChunked(Context& context, Problem problem, const Spans& spans);
+}
 
 // Everything else.
 void RunRecurrent(Context& context, const Problem& problem, const Spans& spans);

@@ -1,5 +1,7 @@
-#include "kernels/fusion/gpu/ssd/chunked.cuh"
+#include "kernels/fusion/gpu/ssd/grads.cuh"
+#include "kernels/fusion/gpu/ssd/state.cuh"
 
 namespace seqfuse::gpu::ssd {
-template bool RunChunked<Float16>(Context&, Problem, const Spans&);
+template void RunStates<Float16>(Context&, const Spans&, bool, const StateParams&);
+template void RunGrads<Float16>(const Context&, const GradParams&);
 }  // namespace seqfuse::gpu::ssd

@@ -6,7 +6,7 @@
 #include "kernels/fusion/gpu/ssd/backend.cuh"
 #include "kernels/fusion/gpu/ssd/launch.h"
 
-namespace seqfuse::gpu::ssd {
+namespace seqfuse::gpu::ssd::old {
 
 // In chunk.cuh's terms. Past the sequence's end they change nothing.
 struct alignas(16) ChunkScalars {
@@ -95,4 +95,4 @@ struct FindScalars {
   }
 };
 
-}  // namespace seqfuse::gpu::ssd
+}  // namespace seqfuse::gpu::ssd::old

@@ -3,10 +3,10 @@
 
 #include "kernels/fusion/common/ssd/prologue_epilogue.h"
 #include "kernels/fusion/gpu/scan/driver.cuh"
-#include "kernels/fusion/gpu/ssd/backward.cuh"
-#include "kernels/fusion/gpu/ssd/forward.cuh"
+#include "kernels/fusion/gpu/ssd/old/backward.cuh"
+#include "kernels/fusion/gpu/ssd/old/forward.cuh"
 
-namespace seqfuse::gpu::ssd {
+namespace seqfuse::gpu::ssd::old {
 
 template <typename Memory>
 constexpr size_t BytesOf(bool pipelined) {
@@ -66,4 +66,4 @@ bool RunChunked(Context& context, Problem p, const Spans& spans) {
                                                   : RunChunkedScan<Scan<T, 128>>(context, p, spans);
 }
 
-}  // namespace seqfuse::gpu::ssd
+}  // namespace seqfuse::gpu::ssd::old

@@ -1,9 +1,9 @@
 // The chunked forward kernel. chunk.cuh has the maths.
 #pragma once
 
-#include "kernels/fusion/gpu/ssd/chunk.cuh"
+#include "kernels/fusion/gpu/ssd/old/chunk.cuh"
 
-namespace seqfuse::gpu::ssd {
+namespace seqfuse::gpu::ssd::old {
 
 template <int kDim>
 struct ForwardMemory {
@@ -115,4 +115,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (saves) block.ClearLastCheckpoint();
 }
 
-}  // namespace seqfuse::gpu::ssd
+}  // namespace seqfuse::gpu::ssd::old

@@ -10,9 +10,9 @@
 // later leave it. Mamba-2's A would add up any remainder over all the chunk's tokens.
 #pragma once
 
-#include "kernels/fusion/gpu/ssd/chunk.cuh"
+#include "kernels/fusion/gpu/ssd/old/chunk.cuh"
 
-namespace seqfuse::gpu::ssd {
+namespace seqfuse::gpu::ssd::old {
 
 // The warps' parts of each token's terms.
 struct alignas(16) TermParts {
@@ -396,4 +396,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (block.Start()) BackwardMainloop<T, kDim>(block, shared).Run();
 }
 
-}  // namespace seqfuse::gpu::ssd
+}  // namespace seqfuse::gpu::ssd::old

@@ -1,0 +1,5 @@
+#include "kernels/fusion/gpu/ssd/old/chunked.cuh"
+
+namespace seqfuse::gpu::ssd::old {
+template bool RunChunked<BFloat16>(Context&, Problem, const Spans&);
+}  // namespace seqfuse::gpu::ssd::old

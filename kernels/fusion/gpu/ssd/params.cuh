@@ -1,0 +1,98 @@
+// What the state kernel and the gradient kernel take. Their tensors have a row where the user's
+// have a token, and their spans count rows.
+#pragma once
+
+#include "kernels/fusion/gpu/scan/token_copy.cuh"
+#include "kernels/fusion/gpu/ssd/workspace.cuh"
+
+namespace seqfuse::gpu::ssd {
+
+// The values are v or do, and `kOut` is y or dv. With `finds_gate_grads` it is do.
+enum Operand { kQ, kK, kValues, kOut, kZ, kYGrad, kZGrad, kOperands };
+
+struct StateParams {
+  Layout layout;
+  TokenView operands[kOperands];  // without `kOut` the kernel only carries the state
+  TokenView d;
+  bool finds_gate_grads;
+  StateView from, to;  // either may be null
+
+  // Any checkpoints go to `checkpoints`, [slots, heads, slices], or to the op's output `saved`.
+  // That lacks each sequence's first chunk, so the backward direction rounds `initial` to
+  // `first_checkpoints`, [sequences, heads, slices].
+  char *checkpoints, *saved, *first_checkpoints;
+  StateView initial;
+  int stages;
+};
+
+struct GradParams {
+  Layout layout;
+  Spans spans;
+  TokenView q, k, v, out_grad;
+  const char *states, *saved, *first_states;  // as in StateParams
+  const char* state_grads;
+  int checkpoint_bytes;
+
+  // A group's heads may be split among several blocks, which then write float32 parts.
+  int groups, splits, heads_per_split;
+  TokenView key_grads[2];  // of q and k, with the splits of each group as heads
+
+  // These have tokens. With shared angles, each split of each group is a head of `angle_grads`.
+  TokenView angles, angle_grads;
+  int angle_count;
+  bool shares_angles;
+  float* terms;  // Work's, with the key blocks of each slice as slices
+  int64_t batch_size;
+
+  StateView final_theta_grads, last_key_grads;
+  float* bias_parts[2];  // [slots, slices, heads, ranks, key_dim]
+  float* d_parts;        // [slots, heads, value_dim], or else [slots, slices, warps, heads]
+  bool has_wide_d;
+};
+
+inline constexpr int kMostStages = 4;
+
+// A stage's vectors, beside its matrices.
+struct StageVectors {
+  ChunkScalars scalars;
+  // Of what a row reads from the state, and of what it writes to it.
+  float read_factors[kChunk], write_factors[kChunk];
+};
+
+struct PipelineMemory {
+  TokenIterator iterators[kOperands];
+  uint64_t full[kMostStages], empty[kMostStages];
+  float largest[2][4];  // of each warp's part of the state, for two chunks
+};
+
+// What the gradient kernel's warps add up together. grads.cuh explains the terms.
+struct alignas(16) WarpSums {
+  float columns[4][kChunk];
+  float read[kChunk], written[kChunk], within[kChunk], gamma[kChunk];
+  float crosses[4][2][kBlockPairs];
+  float states[4];
+};
+
+SEQFUSE_HOST_DEVICE constexpr int StateSharedBytes(int keys, int element_bytes, int stages) {
+  const int matrices = kChunk * (2 * keys + kSlice + kChunk) * element_bytes;
+  return stages * (matrices + sizeof(StageVectors)) + sizeof(PipelineMemory);
+}
+
+// In float32 the kernel's later phases use the memory of the earlier ones.
+SEQFUSE_HOST_DEVICE constexpr int GradSharedBytes(int element_bytes) {
+  return 2 * sizeof(ChunkScalars) + (element_bytes == 4
+                                         ? 6 * Matrix<float>::Bytes(64)
+                                         : 11 * Matrix<Float16>::Bytes(64) + sizeof(WarpSums));
+}
+
+// The key_dim to which the state kernel pads a head.
+constexpr int PaddedKeys(int key_dim) { return key_dim <= 64 ? 64 : key_dim <= 128 ? 128 : 256; }
+
+// Each type is compiled apart.
+template <typename T>
+void RunStates(Context& context, const Spans& spans, bool backward, const StateParams& params);
+
+template <typename T>
+void RunGrads(const Context& context, const GradParams& params);
+
+}  // namespace seqfuse::gpu::ssd

@@ -1,0 +1,244 @@
+// The state kernel's ring of stages in shared memory, and the producer warpgroup that fills it. The
+// producer does all that does not depend on the state: it loads, rotates q and k, and finds M.
+#pragma once
+
+#include "kernels/funcs/ptx/mbarrier.cuh"
+#include "kernels/fusion/gpu/scan/work_tile.cuh"
+#include "kernels/fusion/gpu/ssd/params.cuh"
+#include "kernels/fusion/gpu/ssd/rotation.cuh"
+
+namespace seqfuse::gpu::ssd {
+
+template <typename T, int kKeys>
+struct Shape {
+  static constexpr int kChunk = ssd::kChunk, kSliceRows = kSlice, kThreads = 2 * kWarpgroupSize;
+  static constexpr int kCheckpointVectors = CheckpointBytes(kKeys, sizeof(T)) / 16;
+
+  // A segment takes the state to `decay state + X`. Its summary is each thread's X and the decay.
+  static constexpr int kSummaryFloats = kSlice * kKeys + kWarpgroupSize;
+};
+
+template <typename T, int kKeys>
+struct Stage {
+  static constexpr int kBytes = Matrix<T>::Bytes(2 * kKeys + kSlice + kChunk);
+
+  char* memory;
+  StageVectors* vectors;
+
+  __device__ Matrix<T> Of(int operand) const { return Matrix<T>{memory}.From(operand * kKeys); }
+  __device__ Matrix<T> Scores() const { return Of(kValues).From(kSlice); }  // M, or backward M^T
+};
+
+// A warpgroup's place in the ring.
+struct RingPosition {
+  int step = 0, stage = 0, phase = 0;
+
+  __device__ void Advance(int stages) {
+    ++step;
+    if (++stage < stages) return;
+    stage = 0;
+    ++phase;
+  }
+};
+
+// What both warpgroups know of the block's work. Shared memory holds the stages' matrices, then
+// their vectors, and then the PipelineMemory.
+template <typename T, int kKeys>
+class Pipeline : public WorkTile<Shape<T, kKeys>> {
+ public:
+  using Base = WorkTile<Shape<T, kKeys>>;
+  using Base::pass, Base::span, Base::head, Base::slice;
+  using Copy = TokenCopy<kChunk, kWarpgroupSize, 8>;
+
+  __device__ Pipeline(const Pass& pass, const StateParams& params)
+      : Base(pass),
+        params(params),
+        layout(params.layout),
+        shared(*reinterpret_cast<PipelineMemory*>(Vectors() + params.stages)),
+        chunks(this->Chunks()),
+        has_outputs(!pass.summarising && params.operands[kOut]),
+        first_chunk_head_((pass.segments.spans.FirstSlot(span.sequence, kChunk) +
+                           (span.begin - span.first) / kChunk) *
+                              pass.heads +
+                          head) {}
+
+  // The whole block calls it.
+  __device__ void Start() const {
+    if (threadIdx.x < kMostStages) {
+      Full(threadIdx.x).Init(kWarpgroupSize);
+      Empty(threadIdx.x).Init(kWarpgroupSize);
+    }
+    if (const int operand = threadIdx.x; operand < kOperands) {
+      Coord start = this->CoordOf(0);
+      if (operand < kValues) start.head = head / layout.heads_per_group;
+      shared.iterators[operand] =
+          TokenIterator::Of(params.operands[operand], start, operand < kValues ? 0 : slice * kSlice,
+                            operand < kValues ? layout.key_dim : layout.value_dim);
+    }
+    if (pass.checkpoints && !pass.summarising) this->ClearLastCheckpoint();
+    __syncthreads();
+  }
+
+  __device__ Mbarrier Full(int stage) const { return {SharedAddress(shared.full + stage)}; }
+  __device__ Mbarrier Empty(int stage) const { return {SharedAddress(shared.empty + stage)}; }
+
+  __device__ Stage<T, kKeys> StageAt(int stage) const {
+    return {DynamicShared() + stage * Stage<T, kKeys>::kBytes, Vectors() + stage};
+  }
+
+  // The operands whose rows read the state, and whose rows write to it.
+  __device__ int Readers() const { return pass.backward ? kK : kQ; }
+  __device__ int Writers() const { return pass.backward ? kQ : kK; }
+
+  __device__ int ChunkAt(int step) const { return pass.backward ? chunks - 1 - step : step; }
+  __device__ int64_t ChunkHead(int chunk) const {
+    return first_chunk_head_ + int64_t{chunk} * pass.heads;
+  }
+  __device__ Copy CopyOf(int operand, int chunk) const {
+    return {shared.iterators[operand], chunk, uint32_t(this->length)};
+  }
+
+  const StateParams& params;
+  const Layout& layout;
+  PipelineMemory& shared;
+  const int chunks;
+  const bool has_outputs;
+
+ private:
+  __device__ StageVectors* Vectors() const {
+    return reinterpret_cast<StageVectors*>(DynamicShared() +
+                                           params.stages * Stage<T, kKeys>::kBytes);
+  }
+
+  const int64_t first_chunk_head_;
+};
+
+// The block's first warpgroup.
+template <typename T, int kKeys>
+class Producer {
+ public:
+  __device__ explicit Producer(const Pipeline<T, kKeys>& pipeline)
+      : pipeline_(pipeline), layout_(pipeline.layout) {}
+
+  // While the consumer has one stage, the producer prepares the next and the others load.
+  __device__ __forceinline__ void Run() {
+    const int stages = pipeline_.params.stages, ahead = max(stages - 1, 1);
+    if (pipeline_.chunks == 0) return;
+    LoadThetas(0, 0);
+    RingPosition loading;
+    for (RingPosition at; at.step < pipeline_.chunks; at.Advance(stages)) {
+#pragma unroll 1
+      for (; loading.step < at.step + ahead; loading.Advance(stages)) {
+        if (loading.step < pipeline_.chunks) Load(loading);
+        CpAsyncCommitGroup();
+      }
+      static_assert(kMostStages == 4);
+      ahead == 3 ? CpAsyncWaitGroup<2>() : ahead == 2 ? CpAsyncWaitGroup<1>() : CpAsyncWaitAll();
+      const Stage<T, kKeys> stage = pipeline_.StageAt(at.stage);
+      if (layout_.biases) {
+        SyncWarpgroup();
+        PrepareKeys(stage, at.step);
+      }
+      FenceProxyAsync();
+      SyncWarpgroup();
+      FindFactors(*stage.vectors);
+      if (pipeline_.has_outputs) FindScores(stage);
+      pipeline_.Full(at.stage).Arrive();
+    }
+  }
+
+ private:
+  using Copy = typename Pipeline<T, kKeys>::Copy;
+  using Batch = MmaBatch<T>;
+
+  __device__ __forceinline__ void Load(const RingPosition& at) const {
+    const int chunk = pipeline_.ChunkAt(at.step);
+    const Stage<T, kKeys> stage = pipeline_.StageAt(at.stage);
+    const uint32_t kept = Copy::KeptOf(layout_.Skipped(pipeline_.ChunkHead(chunk)));
+    const auto load = [&](int operand, int columns) {
+      const Copy copy = pipeline_.CopyOf(operand, chunk);
+#pragma unroll
+      for (int panel = 0; panel < columns / Matrix<T>::kPanelColumns; ++panel)
+        copy.Load(Copy::Own(stage.Of(operand).Panel(panel)), panel, kept);
+    };
+    if (at.phase > 0) pipeline_.Empty(at.stage).Wait(at.phase - 1);
+    LoadStruct(stage.vectors->scalars, layout_.scalars[pipeline_.ChunkHead(chunk)]);
+    load(pipeline_.Writers(), kKeys);
+    load(kValues, kSlice);
+    if (!pipeline_.has_outputs) return;
+    load(pipeline_.Readers(), kKeys);
+
+    // The consumer reads z and dy straight into its registers.
+    const TokenIterator& gates = pipeline_.shared.iterators[kZ + threadIdx.x / kChunk];
+    const uint32_t row = chunk * kChunk + threadIdx.x % kChunk;
+    if (gates.vectors > 0 && row < pipeline_.length)
+      PrefetchToL2(gates.base + uint64_t{row} * gates.stride);
+  }
+
+  __device__ __forceinline__ void LoadThetas(int step, int block) {
+    if (block < layout_.angle_blocks && step < pipeline_.chunks)
+      thetas_ = Thetas<T>::Load(layout_, pipeline_.ChunkHead(pipeline_.ChunkAt(step)), block);
+  }
+
+  // Without outputs the readers' matrix is unset, and no one reads what becomes of it.
+  __device__ __forceinline__ void PrepareKeys(const Stage<T, kKeys>& stage, int step) {
+#pragma unroll 1
+    for (int block = 0; block < layout_.key_blocks; ++block) {
+      const QueriesAndKeys<T> both{stage.Of(kQ).From(block * kKeyBlock),
+                                   stage.Of(kK).From(block * kKeyBlock)};
+      if (block < layout_.angle_blocks) {
+        AddBiasesAndRotate<true>(layout_, pipeline_.head, block, thetas_, both, both);
+        const bool is_last = block + 1 == layout_.angle_blocks;
+        LoadThetas(step + is_last, is_last ? 0 : block + 1);
+      } else {
+        AddBiasesAndRotate<false>(layout_, pipeline_.head, block, thetas_, both, both);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void FindFactors(StageVectors& vectors) const {
+    static_assert(kWarpgroupSize == 2 * kChunk);
+    const ChunkScalars& scalars = vectors.scalars;
+    const int row = threadIdx.x % kChunk;
+    const bool of_keys = threadIdx.x >= kChunk;
+    (of_keys == pipeline_.pass.backward ? vectors.read_factors : vectors.write_factors)[row] =
+        of_keys ? scalars.ToEnd(row) * scalars.factor[row] : scalars.FromStart(row);
+  }
+
+  __device__ __forceinline__ void FindScores(const Stage<T, kKeys>& stage) const {
+    const ChunkScalars& scalars = stage.vectors->scalars;
+    Rows scores, weights;
+    Batch::Arrive(scores);
+    LowerMma<kKeys>(scores, stage.Of(kQ), stage.Of(kK));
+    Batch::Commit();
+    const auto column = [](int i) { return i / 8 * 16 + Accumulator::Column(i % 8); };
+    const auto token_start = [&](int i) { return RowOf(i % 8) - layout_.RankOf(RowOf(i % 8)); };
+#pragma unroll
+    for (int i = 0; i < Rows::kValues; ++i) {
+      const int r = RowOf(i % 8), s = column(i);
+      const float earlier = scalars.Between<T>(s, r) * scalars.factor[s], own = scalars.gamma[r];
+      weights[i] = s < token_start(i) ? earlier : own;
+    }
+    Batch::Wait(scores);
+    // A later key that is not finite must give 0 too.
+#pragma unroll
+    for (int i = 0; i < Rows::kValues; ++i)
+      scores[i] =
+          column(i) < token_start(i) + (1 << layout_.rank_bits) ? scores[i] * weights[i] : 0;
+    const auto rounded = Fragments<T, 4>::Of(scores.tiles);
+    if (pipeline_.pass.backward) {
+      stage.Scores().StoreColumns(rounded, WarpInGroup());
+    } else {
+#pragma unroll
+      for (int tile = 0; tile < 4; ++tile)
+        stage.Scores().Store(rounded.of[tile], WarpInGroup(), tile);
+    }
+    FenceProxyAsync();
+  }
+
+  const Pipeline<T, kKeys>& pipeline_;
+  const Layout& layout_;
+  Thetas<T> thetas_ = {};  // of the next key block that rotates
+};
+
+}  // namespace seqfuse::gpu::ssd
