@@ -131,6 +131,7 @@ class Mamba3Ops:
     autocasts, states = tuple("qkvz"), WIDE
     make_case, cut = staticmethod(make_case), staticmethod(cut)
     tokens, state, final = ("v", "q", "k", "angles", "z", *SCALARS), STATE, "output_final_state"
+    matrix = "s"
 
     def call(self, F, **arguments):
         return call(F, self.op, **arguments)
@@ -140,3 +141,10 @@ class Mamba3Ops:
 
     def without_forgetting(self, case):
         case.inputs["adt"][:] = -1e-5
+
+    def give_a_large_state(self, case):
+        case.inputs["s"] *= 1e5
+        case.inputs["adt"] /= 10
+        case.inputs["q"] *= 1e-3
+        case.inputs["q_bias"] *= 1e-3
+        case.inputs.pop("norm_weight", None)  # with which the scan has no 16-bit state

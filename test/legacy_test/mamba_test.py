@@ -24,6 +24,7 @@ class MambaTest(OpTest):
     cut = None  # takes the inputs and some steps
     tokens = ()  # the inputs that have a seq_len, of which the first is like y
     state = ()  # the inputs that make up the state
+    matrix = None  # the one of those that has value_dim and key_dim
     final = None  # the scan's option that returns the state
 
     def run(self, runner, case, dtype, seeds=()):
@@ -49,9 +50,18 @@ class ScanTest(MambaTest):
         """Gives every token a log decay of -1e-5."""
         raise NotImplementedError
 
+    def give_a_large_state(self, case):
+        """Makes the initial state about 1e5, and the queries small."""
+        raise NotImplementedError
+
+    @pytest.fixture
+    def chunked(self, monkeypatch):
+        """A scan on the GPU raises unless it takes the chunked kernels."""
+        monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+
     @in_torch
     @pytest.mark.thorough(mode="fallback")
-    def test_the_rounding_of_a_decay_near_one_does_not_compound(self, eager):
+    def test_the_rounding_of_a_decay_near_one_does_not_compound(self, eager, chunked):
         case = self.with_states((1, 8192, 4, 8, 16))
         self.without_forgetting(case)
         self.check(eager, "float32", case)
@@ -65,6 +75,53 @@ class ScanTest(MambaTest):
     )
     def test_long_sequences_and_large_heads(self, eager, shape, dtype):
         self.check(eager, dtype, self.with_states(shape))
+
+    @each_dtype
+    @on_the_gpu
+    @pytest.mark.parametrize(("key_dim", "shared_kib"), [(128, "99"), (128, "163"), (200, "163")])
+    def test_the_chunks_fit_less_shared_memory(
+        self, eager, key_dim, shared_kib, dtype, chunked, monkeypatch
+    ):
+        monkeypatch.setenv("SEQFUSE_SHARED_KIB", shared_kib)
+        self.check(eager, dtype, self.with_states((1, 270, 2, 64, key_dim)))
+
+    @each_dtype
+    @on_the_gpu
+    def test_a_large_group_is_split_among_blocks(self, eager, dtype, chunked):
+        self.check(eager, dtype, self.with_states((1, 70, 18, 16, 72), groups=2))
+
+    @each_dtype
+    @torch_kernels
+    @pytest.mark.parametrize("bad", [np.nan, np.inf], ids=str)
+    def test_a_value_that_is_not_finite_spares_the_earlier_tokens(self, eager, bad, dtype, chunked):
+        case = self.with_states((1, 100, 1, 16, 16))
+        (clean, *_), _ = self.run(eager, case, dtype)
+        for name in self.tokens:
+            inputs = case.inputs | {name: case.inputs[name].copy()}
+            self.cut(inputs, slice(90, 91))[name].flat[0] = bad
+            (y, *_), _ = self.run(eager, replace(case, inputs=inputs), dtype)
+            assert y[:, :90].tobytes() == clean[:, :90].tobytes(), name
+            if np.isnan(bad):  # a tanh or a sigmoid makes an infinity finite
+                assert np.isnan(y[:, 90]).any(), name
+
+    @on_the_gpu
+    @pytest.mark.parametrize("key_dim", [64, 256])
+    def test_a_large_state_beside_float16_tokens(self, eager, key_dim, chunked):
+        """The state is beyond float16's range, and y is not."""
+        case = self.with_states((1, 140, 2, 64, key_dim))
+        self.give_a_large_state(case)
+        rounded = self.rounded(case, "float16")
+        expected, backward = self.reference(**widened(rounded), **case.attrs)
+        # Only so small a gradient of y keeps that of the queries within the range too.
+        seed = (rounded[self.tokens[0]] / 256).astype("float16")
+        seeds = [seed, *(np.zeros(x.shape, "float32") for x in expected[1:])]
+        outputs, grads = self.run(eager, case, "float16", seeds)
+        assert np.abs(outputs[1 + self.state.index(self.matrix)]).max() > 1e5
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert_close(actual, wanted, TOLERANCES["float16"])
+        wanted_grads = backward(*(x.astype(np.float64) for x in seeds))
+        for name in self.tokens:
+            assert_close(grads[name], wanted_grads[name], TOLERANCES["float16"], name)
 
     @each_dtype
     def test_a_packed_batch_equals_its_sequences_alone(self, eager, dtype):
@@ -90,9 +147,13 @@ class ScanTest(MambaTest):
                 assert_close(part(grads)[name], own_grads[name], tolerance, name)
 
     @each_dtype
-    @pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, -(2**40), 3]], ids=str)
-    def test_bad_bounds_raise_or_give_nan(self, eager, bounds, dtype, monkeypatch):
-        case = self.with_states((1, 3, 1, 64, 64), cu_seqlens=bounds)
+    @pytest.mark.parametrize(
+        ("seq_len", "bounds"),
+        [(3, [0, 1, 6]), (3, [1, 2, 3]), (3, [0, -(2**40), 3]), (70, [0, 80, 70])],
+        ids=str,
+    )
+    def test_bad_bounds_raise_or_give_nan(self, eager, seq_len, bounds, dtype, monkeypatch):
+        case = self.with_states((1, seq_len, 1, 64, 64), cu_seqlens=bounds)
         if eager.device == "gpu":
             seed = case.inputs[self.tokens[0]].astype(DTYPES[dtype])
             outputs, grads = self.run(eager, case, dtype, [seed])

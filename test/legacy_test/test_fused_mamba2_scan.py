@@ -1,4 +1,4 @@
-"""fused_mamba2_scan. On the GPU, half inputs take the chunked kernels."""
+"""fused_mamba2_scan."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mamba2_cases import SMALL, cut, make_case
 from mamba_test import MaskedScanTest, each_dtype, each_half, in_torch, on_the_gpu, padding, zeros
-from op_test import DTYPES, Case
+from op_test import DTYPES, TOLERANCES, Case, assert_close, widened
 from reference import mamba2
 
 pytestmark = pytest.mark.brief
@@ -38,20 +38,25 @@ class TestFusedMamba2Scan(MaskedScanTest):
     }
     make_case, cut = staticmethod(make_case), staticmethod(cut)
     tokens, state, final = mamba2_cases.TOKENS, ("initial_states",), "return_final_states"
-    chunked_fallback = True
+    matrix, chunked_fallback = "initial_states", True
 
     def without_forgetting(self, case):
         case.attrs["dt_softplus"] = False
         case.inputs["dt"][:], case.inputs["dt_bias"][:], case.inputs["A"][:] = 0.01, 0, -1e-3
 
+    def give_a_large_state(self, case):
+        case.inputs["initial_states"] *= 1e5
+        case.inputs["A"] /= 10
+        case.inputs["C"] *= 1e-3
+
 
 TEST = TestFusedMamba2Scan()
 
 
-@each_half
+@each_dtype
 @on_the_gpu
 @pytest.mark.parametrize("masked", [False, True], ids=["whole", "masked"])
-@pytest.mark.parametrize("dims", [(64, 64), (64, 128), (128, 64), (80, 72)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (64, 128), (128, 64), (80, 72), (16, 256)], ids=str)
 @pytest.mark.parametrize("chunks", ["", "1", "2"])
 def test_segments(eager, chunks, dims, masked, dtype, monkeypatch):
     monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
@@ -74,14 +79,29 @@ def test_segments(eager, chunks, dims, masked, dtype, monkeypatch):
         {"without": ["D", "z", "dt_bias"], "dt_softplus": False},
         {"dt_limit": (0.05, 0.3), "groups": 4},
         {"mask": padding(135)},
+        {"wide_D": True, "without": ["z"]},
     ],
-    ids=["bare", "limited", "padded"],
+    ids=["bare", "limited", "padded", "wide_D"],
 )
 def test_the_chunked_kernel_takes_every_option(eager, options, save, dtype, monkeypatch):
     monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
     case = TEST.with_states((5, 135, 4, 64, 128), save=save, **options)
     TEST.check(eager, dtype, case)
     TEST.check(eager, dtype, replace(case, dtypes=WIDE))
+
+
+@on_the_gpu
+def test_float16_tokens_build_a_state_beyond_their_range(eager, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    case = make_case((1, 200, 2, 16, 16), return_final_states=True)
+    inputs = case.inputs
+    inputs |= {name: inputs[name] * 20 + 100 for name in "xB"}
+    inputs |= {"C": inputs["C"] * 1e-3, "A": inputs["A"] / 100}
+    rounded = TEST.rounded(case, "float16")
+    expected, _ = TEST.reference(**widened(rounded), **case.attrs)
+    assert expected[1].min() > 1e5
+    for actual, wanted in zip(TEST.run(eager, case, "float16")[0], expected, strict=True):
+        assert_close(actual, wanted, TOLERANCES["float16"])
 
 
 @on_the_gpu

@@ -6,7 +6,7 @@ import mamba3_cases
 import numpy as np
 import pytest
 from mamba3_cases import Mamba3Ops, make_case
-from mamba_test import MaskedScanTest, each_dtype, in_torch, torch_kernels, zeros
+from mamba_test import MaskedScanTest, each_dtype, in_torch, on_the_gpu, torch_kernels, zeros
 from op_test import TOLERANCES, Case, assert_close
 from reference import mamba3
 from reference.mamba3 import WEIGHTS
@@ -48,6 +48,33 @@ def test_every_rank(eager, rank, key_dim, without, dtype):
     """All the pairs rotate, and so an odd key_dim leaves only its last channel."""
     options = {"rank": rank, "angles": key_dim // 2, "without": without}
     TEST.check(eager, dtype, TEST.with_states((1, 70, 4, 16, key_dim), groups=2, **options))
+
+
+@each_dtype
+@on_the_gpu
+@pytest.mark.parametrize("chunks", ["", "2"])
+@pytest.mark.parametrize(
+    ("rank", "dims"), [(1, (64, 64)), (3, (80, 72)), (4, (64, 128)), (8, (16, 256))], ids=str
+)
+def test_segments(eager, rank, dims, chunks, dtype, monkeypatch):
+    """Without the norm, 16-bit tokens have 16-bit rows."""
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", chunks)
+    options = {"mask": np.arange(170)[None] % 11, "cu_seqlens": [0, 20, 20, 166, 170]}
+    case = TEST.with_states((1, 170, 4, *dims), rank=rank, without=["norm_weight"], **options)
+    if chunks:
+        case.inputs["angles"] = case.inputs["angles"][:, :, :1].copy()
+    TEST.check(eager, dtype, case)
+
+
+@torch_kernels
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_angles_gradient_at_strong_decays(eager, dtype):
+    """The q . k within a token are far larger than all else, and do not depend on the angles."""
+    case = make_case((1, 70, 2, 64, 128), rank=4, without=["norm_weight"])
+    case.inputs["dt"] = np.random.default_rng(0).lognormal(np.log(2), 0.5, (1, 2, 70))
+    case.inputs["adt"] = -12 * case.inputs["dt"]
+    TEST.check(eager, dtype, case)
 
 
 @in_torch

@@ -1,10 +1,10 @@
-"""fused_mamba3_scan. On the GPU, half inputs take the chunked kernels."""
+"""fused_mamba3_scan."""
 
 import mamba3_cases
 import numpy as np
 import pytest
 from mamba3_cases import Mamba3Ops, cut, make_case
-from mamba_test import ScanTest, each_dtype, each_half, in_torch, zeros
+from mamba_test import ScanTest, each_dtype, each_half, in_torch, on_the_gpu, torch_kernels, zeros
 from op_test import DTYPES, TOLERANCES, Case, assert_close, widened
 from reference import mamba3
 from reference.mamba3 import STATE
@@ -55,6 +55,29 @@ def test_every_decay_is_right(eager, adts, dtype):
     random = np.random.default_rng(0)
     case.inputs["adt"] = random.choice(np.array(adts, float), (1, 2, 140))
     case.inputs["trap"][..., 1::3] = random.choice([-100, 100], (1, 2, 47))
+    TEST.check(eager, dtype, case)
+
+
+@each_dtype
+@on_the_gpu
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+@pytest.mark.parametrize(("key_dim", "angles"), [(64, 3), (136, 40), (256, 128)])
+def test_the_chunks_take_any_angles(eager, key_dim, angles, shared, dtype, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", "1")
+    case = TEST.with_states((1, 140, 4, 72, key_dim), groups=2, angles=angles)
+    if shared:
+        case.inputs["angles"] = case.inputs["angles"][:, :, :1].copy()
+    TEST.check(eager, dtype, case)
+
+
+@torch_kernels
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_angles_gradient_at_strong_decays(eager, dtype):
+    """A token's own q . k is far larger than all else, and does not depend on the angles."""
+    case = make_case((1, 140, 2, 64, 128))
+    case.inputs["dt"] = np.random.default_rng(0).lognormal(np.log(2), 0.5, (1, 2, 140))
+    case.inputs["adt"] = -12 * case.inputs["dt"]
     TEST.check(eager, dtype, case)
 
 

@@ -45,6 +45,8 @@ struct SumKeyGrads {
 
 Layout LayoutOf(const Problem& p) {
   Layout layout{};
+  // Where the ranks' terms nearly cancel, the norm would magnify the roundings of 16-bit operands.
+  layout.dtype = p.in.norm_weight ? DType::kFloat32 : p.dtype;
   layout.heads = p.heads;
   layout.heads_per_group = p.heads / p.groups;
   layout.key_dim = p.key_dim;
@@ -67,7 +69,7 @@ class Launcher {
         layout_(LayoutOf(problem)),
         ranks_(context, w_, layout_),
         is_mimo_(problem.form == Form::kMimo),
-        element_bytes_(SizeOf(problem.dtype)),
+        element_bytes_(SizeOf(layout_.dtype)),
         keys_(PaddedKeys(problem.key_dim)) {
     static_cast<Problem&>(w_) = problem;
     w_.spans = spans;
@@ -77,7 +79,9 @@ class Launcher {
   }
 
   bool Fits() const {
-    return stages_ > 0 && layout_.rank_bits <= kMostRankBits &&
+    // The gradient kernel counts the bytes from one token's angles to the next in 32 bits.
+    const int64_t angle_stride = std::max(std::abs(w_.in.angles.step_stride), w_.heads * w_.angles);
+    return stages_ > 0 && angle_stride < 1 << 29 && layout_.rank_bits <= kMostRankBits &&
            (!is_mimo_ || w_.value_dim <= kWidestRankedValues) &&
            FitsOffsets(w_.seq_len << layout_.rank_bits, w_.heads, layout_.slices);
   }
@@ -152,11 +156,15 @@ class Launcher {
 
     GradParams params{layout_, rows_, q_, k_, v_};
     params.checkpoint_bytes = CheckpointBytes(keys_, element_bytes_);
+    params.has_wide_d = w_.d_width > 1;
+    const int64_t d_rows = params.has_wide_d ? Slots() : Slots() * layout_.slices * 4;
+    float* d_parts = params.d_parts = NewParts(bool(w_.grads.d), d_rows * w_.heads * w_.d_width);
     RunForwardAgain(params);
     CarryStateGrad(params,
                    is_mimo_ ? mimo_parts + (mimo_rows - ranks_.Parts()) * mimo_width : nullptr);
     RunGradKernel(params);
     EndSequences(backend_, w_);
+    SumInto(context_, d_parts, d_rows, w_.heads * w_.d_width, w_.grads.d);
     SumInto(context_, mimo_parts, mimo_rows, mimo_width, w_.grads.mimo_v);
     SumInto(context_, w_.a_parts, Slots(), w_.heads, w_.grads.a);
     SumInto(context_, w_.dt_bias_parts, Slots(), w_.heads, w_.grads.dt_bias);
@@ -175,6 +183,8 @@ class Launcher {
       params.operands[kZ] = w_.in.z;
       params.operands[kYGrad] = w_.y;
       params.operands[kZGrad] = w_.grads.z;
+      // A head's one long sum may nearly cancel, so it takes do before that is rounded.
+      if (!grads.has_wide_d) std::swap(params.d_parts, grads.d_parts);
     }
     RunStateKernel(/*backward=*/false, params);
     if (is_mimo_) ranks_.FindOutGrads(grads.out_grad);
@@ -213,18 +223,15 @@ class Launcher {
     params.angle_grads =
         has_angle_parts ? NewFloats(w_.seq_len, parts, w_.angles) : w_.grads.angles;
     params.terms = w_.terms;
-    params.batch_size = w_.batch_size;
+    params.term_stride = Tokens() * w_.heads;
     params.final_theta_grads = w_.final_theta_grads;
     params.last_key_grads = w_.last_grad.k;
-    params.has_wide_d = w_.d_width > 1;
-    const int64_t d_rows = params.has_wide_d ? Slots() : Slots() * layout_.slices * 4;
-    params.d_parts = NewParts(bool(w_.grads.d), d_rows * w_.heads * w_.d_width);
 
-    DispatchTokens(w_.dtype, [&](auto type) { RunGrads<decltype(type)>(context_, params); });
+    DispatchTokens(layout_.dtype, [&](auto type) { RunGrads<decltype(type)>(context_, params); });
 
     for (int i = 0; i < 2; ++i)
       SumInto(context_, params.bias_parts[i], bias_rows, bias_width, bias_grads[i]);
-    SumInto(context_, params.d_parts, d_rows, w_.heads * w_.d_width, w_.grads.d);
+
     if (has_key_parts) {
       backend_.ForEach(w_.batch_size * rows_.seq_len * w_.groups * w_.key_dim / 2,
                        SumKeyGrads{layout_,

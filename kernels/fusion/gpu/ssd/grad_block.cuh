@@ -4,6 +4,7 @@
 // group, slice by slice. All gradients are sums over the key blocks and the slices.
 #pragma once
 
+#include "kernels/fusion/gpu/scan/row_loader.cuh"
 #include "kernels/fusion/gpu/ssd/params.cuh"
 #include "kernels/fusion/gpu/ssd/rotation.cuh"
 
@@ -27,22 +28,34 @@ class GradBlock {
   // So the next turn's loads must wait for the end of this one.
   static constexpr bool kCompact = sizeof(T) == 4;
 
-  __device__ explicit GradBlock(const GradParams& params)
-      : params(params),
-        layout(params.layout),
-        key_block(blockIdx.x % layout.key_blocks),
-        part(blockIdx.x / layout.key_blocks % (params.groups * params.splits)),
-        slot(blockIdx.x / layout.key_blocks / (params.groups * params.splits)),
-        group(part / params.splits),
-        first_head(group * layout.heads_per_group + part % params.splits * params.heads_per_split),
-        end_head(min(first_head + params.heads_per_split, (group + 1) * layout.heads_per_group)) {
-    const Span span = params.spans.AtSlot(slot, kChunk);
+  // The grid is [slots, groups, splits, key blocks], so that the readers of one v run together. But
+  // if only some key blocks rotate, these take longer and come first.
+  __device__ explicit GradBlock(const GradParams& params) : params(params), layout(params.layout) {
+    const unsigned others = gridDim.x / layout.key_blocks, parts = params.groups * params.splits;
+    const bool is_uneven = layout.angle_blocks % layout.key_blocks != 0;
+    const unsigned other = is_uneven ? blockIdx.x % others : blockIdx.x / layout.key_blocks;
+    key_block = is_uneven ? blockIdx.x / others : blockIdx.x % layout.key_blocks;
+    part = other % parts;
+    slot_ = other / parts;
+    group_ = part / params.splits;
+    first_head = group_ * layout.heads_per_group + part % params.splits * params.heads_per_split;
+    end_head = min(first_head + params.heads_per_split, (group_ + 1) * layout.heads_per_group);
+    const Span span = params.spans.AtSlot(slot_, kChunk);
     sequence = span.sequence;
     batch = span.batch;
     begin = span.begin;
     length = span.end - span.begin;
     starts_ = span.Starts();
-    if (length > 0) kept_ = Copy::KeptOf(layout.Skipped(ChunkHead(first_head)));
+  }
+
+  // Returns false if the block has nothing to do. The whole block calls it.
+  __device__ __forceinline__ bool Start() const {
+    if (length <= 0) return false;
+    if (threadIdx.x == 0) FindInputs();
+    if (threadIdx.x == kWarpSize) FindOutputs();
+    if (threadIdx.x == 2 * kWarpSize) FindCheckpoints();
+    __syncthreads();
+    return true;
   }
 
   __device__ static Matrix<T> Values() { return At(0); }
@@ -61,107 +74,167 @@ class GradBlock {
     return reinterpret_cast<ChunkScalars*>(At(kCompact ? 6 : 11).memory)[parity];
   }
 
+  __device__ static GradAddresses& Addresses() {
+    return reinterpret_cast<GradAddresses&>(Scalars(2));
+  }
+
   __device__ static WarpSums& Sums() {
-    return *reinterpret_cast<WarpSums*>(kCompact ? At(2).memory : (char*)&Scalars(2));
+    return *reinterpret_cast<WarpSums*>(kCompact ? At(2).memory : (char*)(&Addresses() + 1));
   }
 
   __device__ bool Rotates() const { return key_block < layout.angle_blocks; }
-  __device__ int64_t ChunkHead(int head) const { return int64_t{slot} * layout.heads + head; }
-  __device__ int FirstToken() const { return begin >> layout.rank_bits; }
 
-  __device__ __forceinline__ void LoadKeys() const {
+  // The rows that all heads skip, if there is a mask.
+  __device__ uint64_t Skipped() const { return layout.Skipped(ChunkHead(first_head)); }
+
+  __device__ __forceinline__ void LoadKeys(uint64_t skipped) const {
     const QueriesAndKeys<T> to = layout.biases ? Raw() : Rotated();
-    LoadRows(to.q, params.q, group, key_block * kKeyBlock, layout.key_dim);
-    LoadRows(to.k, params.k, group, key_block * kKeyBlock, layout.key_dim);
+    const auto load = [&](Matrix<T> matrix, const TokenView& view) {
+      RowLoader(0, length, skipped)
+          .Load<kKeyBlock>(matrix, TokenIterator::Of(view, {batch, begin, group_},
+                                                     key_block * kKeyBlock, layout.key_dim));
+    };
+    load(to.q, params.q);
+    load(to.k, params.k);
   }
 
   // Starts the loads of a turn.
-  __device__ __forceinline__ void Load(const HeadSlice& at) const {
-    LoadRows(Values(), params.v, at.head, at.slice * kSlice, layout.value_dim);
-    LoadRows(OutGrads(), params.out_grad, at.head, at.slice * kSlice, layout.value_dim);
-    LoadCheckpoint(State(), StateOf(at));
-    LoadCheckpoint(StateGrad(), StateGradOf(at));
-    LoadStruct(Scalars(at.parity), layout.scalars[ChunkHead(at.head)]);
-    if (Rotates()) PrefetchAngles(at.head);
-  }
-
-  // The units of the checkpoints of W and G'.
-  __device__ __forceinline__ float2 Units(const HeadSlice& at) const {
-    if (!std::is_same_v<T, Float16>) return {1, 1};
-    const auto unit = [&](const char* checkpoint) {
-      return *reinterpret_cast<const float*>(checkpoint + params.checkpoint_bytes - kTailBytes);
+  __device__ __forceinline__ void Load(const HeadSlice& at, uint64_t skipped) const {
+    const GradAddresses& addresses = Addresses();
+    const auto load = [&](Matrix<T> matrix, const Strided& from, const TokenView& view) {
+      const int first = at.slice * kSlice;
+      const TokenIterator tokens{from.At<char>(at.head) + first * sizeof(T),
+                                 uint32_t(view.step_stride * sizeof(T)),
+                                 view ? (layout.value_dim - first) / int(16 / sizeof(T)) : 0};
+      RowLoader(0, length, skipped).Load<kSlice>(matrix, tokens);
     };
-    return {unit(StateOf(at)), unit(StateGradOf(at))};
-  }
-
-  // A token's first angle in the key block.
-  __device__ const float* AnglesOf(int head, int token) const {
-    return params.angles.At<float>({batch, FirstToken() + token, head}) +
-           key_block * kBlockPairs * params.angles.channel_stride;
-  }
-
-  const GradParams& params;
-  const Layout& layout;
-  const int key_block, part, slot, group, first_head, end_head;
-  int sequence, batch, begin, length;  // the last two count rows
-
- private:
-  using Copy = TokenCopy<kChunk, kWarpgroupSize, 8>;
-
-  __device__ static Matrix<T> At(int index) { return Matrix<T>{DynamicShared()}.From(64 * index); }
-
-  __device__ const char* CheckpointAt(const char* checkpoints, int row, const HeadSlice& at) const {
-    const int64_t index = (int64_t{row} * layout.heads + at.head) * layout.slices + at.slice;
-    return checkpoints + index * params.checkpoint_bytes;
-  }
-
-  __device__ const char* StateGradOf(const HeadSlice& at) const {
-    return CheckpointAt(params.state_grads, slot, at);
-  }
-
-  // In `saved` it lies at the tokens of the chunk before, as WorkTile has it.
-  __device__ const char* StateOf(const HeadSlice& at) const {
-    if (!params.saved) return CheckpointAt(params.states, slot, at);
-    if (starts_) return CheckpointAt(params.first_states, sequence, at);
-    const int64_t row = (int64_t{batch} * layout.heads + at.head) * layout.slices + at.slice;
-    return params.saved +
-           (row * params.spans.seq_len + begin - kChunk) * (params.checkpoint_bytes / kChunk);
-  }
-
-  __device__ __forceinline__ void LoadRows(Matrix<T> to, const TokenView& view, int head, int first,
-                                           int end) const {
-    const Copy copy(TokenIterator::Of(view, {batch, begin, head}, first, end), 0, length);
-#pragma unroll
-    for (int panel = 0; panel < 64 / Matrix<T>::kPanelColumns; ++panel)
-      copy.Load(Copy::Own(to.Panel(panel)), panel, kept_);
-  }
-
-  __device__ __forceinline__ void LoadCheckpoint(Matrix<T> to, const char* checkpoint) const {
-    constexpr int kPerLine = sizeof(T) / 2;  // the vectors in a row of 8 x 8
-    const uint4* from =
-        reinterpret_cast<const uint4*>(checkpoint + key_block * Matrix<T>::Bytes(kKeyBlock));
-#pragma unroll
-    for (int i = 0; i < 4 * kPerLine; ++i) {
-      const unsigned vector = i * kWarpgroupSize + ThreadInGroup() % 128u, line = vector / kPerLine;
-      const unsigned row = line / 32 % 4 * 16 + line % 16;
-      const unsigned across = (line / 128 * 2 + line / 16 % 2) * kPerLine + vector % kPerLine;
-      CpAsync(to.Panel(across / 8).Vector(row, across % 8), from + vector, true);
-    }
+    load(Values(), addresses.v, params.v);
+    load(OutGrads(), addresses.out_grad, params.out_grad);
+    LoadCheckpoint(State(), CheckpointOf(addresses.states, at));
+    LoadCheckpoint(StateGrad(), CheckpointOf(addresses.state_grads, at));
+    LoadStruct(Scalars(at.parity), *addresses.scalars.At<ChunkScalars>(at.head));
   }
 
   // The kernel reads the angles and their tables straight into registers.
   __device__ __forceinline__ void PrefetchAngles(int head) const {
     const int token = threadIdx.x % kChunk;
     if (token >= length >> layout.rank_bits) return;
+    const GradAddresses& addresses = Addresses();
     if (threadIdx.x < kChunk) {
-      PrefetchToL2(AnglesOf(head, token));
+      PrefetchToL2(addresses.angles.At<float>(head) + token * params.angles.step_stride);
     } else {
-      PrefetchToL2(Thetas<T>::Table(layout, ChunkHead(head), key_block) + token * kBlockPairs);
+      PrefetchToL2(addresses.thetas.At<Turns<T>>(head) + token * kBlockPairs);
+      PrefetchToL2(addresses.first_thetas.At<uint32_t>(head));
     }
   }
 
+  __device__ __forceinline__ Thetas<T> LoadThetas(int head) const {
+    const GradAddresses& addresses = Addresses();
+    return Thetas<T>::Load(addresses.first_thetas.At<uint32_t>(head),
+                           addresses.thetas.At<Turns<T>>(head), layout.rank_bits);
+  }
+
+  // The units of the checkpoints of W and G'.
+  __device__ __forceinline__ float2 Units(const HeadSlice& at) const {
+    if (!std::is_same_v<T, Float16>) return {1, 1};
+    const auto unit = [&](const Strided& checkpoints) {
+      return *reinterpret_cast<const float*>(CheckpointOf(checkpoints, at) +
+                                             params.checkpoint_bytes - kTailBytes);
+    };
+    return {unit(Addresses().states), unit(Addresses().state_grads)};
+  }
+
+  const GradParams& params;
+  const Layout& layout;
+  int key_block, part, first_head, end_head;  // a part is a split of a group
+  int sequence, batch, begin, length;         // the last two count rows
+
+ private:
+  __device__ static Matrix<T> At(int index) { return Matrix<T>{DynamicShared()}.From(64 * index); }
+
+  __device__ int64_t ChunkHead(int head) const { return int64_t{slot_} * layout.heads + head; }
+
+  __device__ const char* CheckpointOf(const Strided& checkpoints, const HeadSlice& at) const {
+    return checkpoints.At<char>(at.head * layout.slices + at.slice);
+  }
+
+  // The addresses are those of the block's first row and key block, and of a head's first slice.
+  __device__ __forceinline__ void FindInputs() const {
+    const GradParams& p = params;
+    const int token = begin >> layout.rank_bits, pair = key_block * kBlockPairs;
+    GradAddresses& to = Addresses();
+    to.v = Strided::Of([&](int head) { return p.v.At<T>({batch, begin, head}); });
+    to.out_grad = Strided::Of([&](int head) { return p.out_grad.At<T>({batch, begin, head}); });
+    to.scalars = Strided::Of([&](int head) { return layout.scalars + ChunkHead(head); });
+    to.thetas = Strided::Of(
+        [&](int head) { return layout.ThetasOf<Turns<T>>(ChunkHead(head), key_block); });
+    to.first_thetas =
+        Strided::Of([&](int head) { return layout.FirstThetasOf(ChunkHead(head), key_block); });
+    to.biases = Strided::Of([&](int head) { return layout.BiasesOf(head, key_block); });
+    to.angles = Strided::Of([&](int head) {
+      return p.angles.At<float>({batch, token, head}) + pair * p.angles.channel_stride;
+    });
+  }
+
+  __device__ __forceinline__ void FindOutputs() const {
+    const GradParams& p = params;
+    const int token = begin >> layout.rank_bits, pair = key_block * kBlockPairs;
+    const int64_t slices = layout.heads * layout.slices;
+    GradAddresses& to = Addresses();
+    to.angle_grads = Strided::Of([&](int head) {
+      return p.angle_grads.At<float>({batch, token, p.shares_angles ? part : head}) + pair;
+    });
+    to.terms = Strided::Of([&](int head) {
+      return p.terms + key_block * kTerms * p.term_stride +
+             (int64_t{batch} * layout.heads + head) * (p.spans.seq_len >> layout.rank_bits) + token;
+    });
+    for (int i = 0; i < 2; ++i) {
+      to.bias_parts[i] = Strided::Of([&](int head) {
+        return p.bias_parts[i] + (slot_ * slices + head) * layout.ranks * layout.key_dim;
+      });
+    }
+    to.d_parts = Strided::Of([&](int head) {
+      return p.d_parts +
+             (p.has_wide_d ? ChunkHead(head) * layout.value_dim : 4 * slot_ * slices + head);
+    });
+  }
+
+  __device__ __forceinline__ void FindCheckpoints() const {
+    const GradParams& p = params;
+    const int64_t slices = layout.heads * layout.slices;
+    GradAddresses& to = Addresses();
+    const auto checkpoints = [&](const char* data, int row) {
+      return Strided::Of(
+          [&](int slice) { return data + (row * slices + slice) * p.checkpoint_bytes; });
+    };
+    // In `saved` a checkpoint lies at the tokens of the chunk before, as WorkTile has it.
+    const Strided saved = Strided::Of([&](int slice) {
+      return p.saved + ((batch * slices + slice) * p.spans.seq_len + begin - kChunk) *
+                           (p.checkpoint_bytes / kChunk);
+    });
+    to.states = !p.saved  ? checkpoints(p.states, slot_)
+                : starts_ ? checkpoints(p.first_states, sequence)
+                          : saved;
+    to.state_grads = checkpoints(p.state_grads, slot_);
+  }
+
+  __device__ __forceinline__ void LoadCheckpoint(Matrix<T> to, const char* checkpoint) const {
+    constexpr int kPerLine = sizeof(T) / 2;  // the vectors in a row of 8 x 8
+    const uint4* from =
+        reinterpret_cast<const uint4*>(checkpoint + key_block * Matrix<T>::Bytes(kKeyBlock)) +
+        ThreadInGroup();
+#pragma unroll
+    for (int i = 0; i < 4 * kPerLine; ++i) {
+      const unsigned vector = i * kWarpgroupSize + threadIdx.x % kWarpgroupSize,
+                     line = vector / kPerLine;
+      const unsigned row = line / 32 % 4 * 16 + line % 16;
+      const unsigned across = (line / 128 * 2 + line / 16 % 2) * kPerLine + vector % kPerLine;
+      CpAsync(to.Panel(across / 8).Vector(row, across % 8), from + i * kWarpgroupSize, true);
+    }
+  }
+
+  int slot_, group_;
   bool starts_;
-  uint32_t kept_ = 0;
 };
 
 }  // namespace seqfuse::gpu::ssd

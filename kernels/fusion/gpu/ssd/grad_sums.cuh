@@ -20,6 +20,7 @@ class GradSums {
   // The gradient of a token's adt is the sum over all pairs of a writer before it and a reader from
   // it on. Differences of running sums would leave the rounding errors of the large terms at tokens
   // whose own gradient is small. A warp finishes its 16 rows, with two of the chunk's in each lane.
+  template <bool kRotates>
   __device__ __forceinline__ void StoreScalarGrads(const HeadSlice& at) const {
     const WarpSums& sums = block_.Sums();
     const auto two = [](const float* values) {
@@ -48,21 +49,19 @@ class GradSums {
     StoreTerms(at, kAdt, row, {outside + read.x + within.x, outside + first + within.y});
     StoreTerms(at, kFactor, row, factor_grad);
     StoreTerms(at, kGamma, row, gamma_grad);
-    if (!block_.Rotates()) StoreTerms(at, kAngleDt, row, {0, 0});
+    if (!kRotates) StoreTerms(at, kAngleDt, row, {0, 0});
   }
 
-  // Zeros but at the first row of each token that is kept.
+  // Zeros at the rows that are skipped.
   __device__ __forceinline__ Angles LoadAngles(const HeadSlice& at) const {
-    const int first = 16 * WarpInGroup();
-    const uint32_t wanted = FirstRows() & ~uint32_t(block_.Scalars(at.parity).skipped >> first);
-    const float* from = block_.AnglesOf(at.head, first >> layout_.rank_bits) +
-                        LaneIndex() * params_.angles.channel_stride;
+    const uint32_t skipped = block_.Scalars(at.parity).skipped >> 16 * WarpInGroup();
+    const uint32_t wanted = HasAngle() ? ~skipped : 0;
+    const Tokens from = TokensFrom(
+        addresses_.angles.At<float>(at.head) + LaneIndex() * params_.angles.channel_stride,
+        params_.angles);
     Angles angles;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      angles.of[i] = wanted >> i & 1 ? *from : 0;
-      if (layout_.RankOf(i + 1) == 0) from += params_.angles.step_stride;
-    }
+    for (int i = 0; i < 16; ++i) angles.of[i] = wanted >> i & 1 ? from[i] : 0;
     return angles;
   }
 
@@ -71,10 +70,9 @@ class GradSums {
   __device__ __forceinline__ void AddAngleGrads(const HeadSlice& at, const Angles& angles) {
     const WarpSums& sums = block_.Sums();
     const int first = 16 * WarpInGroup(), place = PlaceOfPair(LaneIndex());
-    const bool is_angle = Pair() < params_.angle_count;
-    float step_grad = at.slice == 0 && is_angle ? params_.final_theta_grads.template Load<float>(
-                                                      block_.sequence, at.head, 0, Pair())
-                                                : 0;
+    float step_grad = 0;
+    if (params_.final_theta_grads && at.slice == 0 && HasAngle())
+      step_grad = params_.final_theta_grads.At<float>(block_.sequence, at.head, 0, Pair());
 #pragma unroll
     for (int warp = 0; warp < 4; ++warp) {
       step_grad -= sums.crosses[warp][0][place];
@@ -87,7 +85,7 @@ class GradSums {
       const float grad = float(M_PI) * step_grad;
       angle_grads_[i] += grad * block_.Scalars(at.parity).dt[first + i] * fmaf(-rate, rate, 1);
       dt_grads[i] = grad * rate;
-      step_grad -= Cross(first + i, LaneIndex());
+      step_grad -= Cross(i, LaneIndex());
     }
     SumOverRows(dt_grads);
     const float2 dt_grad{GroupSum(dt_grads[0], 4), GroupSum(dt_grads[1], 4)};
@@ -96,14 +94,12 @@ class GradSums {
     const HeadSlice next = at.Next(layout_.slices);
     if (params_.shares_angles ? next.head < block_.end_head : next.head == at.head) return;
     const int rows = min(max(block_.length - first, 0), 16);
-    const uint32_t wanted = params_.angle_grads ? FirstRows() & ((1 << rows) - 1) : 0;
-    const Coord start{block_.batch, block_.FirstToken() + (first >> layout_.rank_bits),
-                      params_.shares_angles ? block_.part : at.head};
-    float* to = params_.angle_grads.template At<float>(start) + Pair();
+    const uint32_t wanted = params_.angle_grads && HasAngle() ? FirstRows() & ((1 << rows) - 1) : 0;
+    const Tokens to =
+        TokensFrom(addresses_.angle_grads.At<float>(at.head) + LaneIndex(), params_.angle_grads);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (wanted >> i & 1) *to = angle_grads_[i];
-      if (layout_.RankOf(i + 1) == 0) to += params_.angle_grads.step_stride;
+      if (wanted >> i & 1) to[i] = angle_grads_[i];
       angle_grads_[i] = 0;
     }
   }
@@ -127,29 +123,50 @@ class GradSums {
       }
     }
     if (channel >= layout_.key_dim) return;
-    const int64_t row =
-        (int64_t{block_.slot} * layout_.slices + at.slice) * layout_.heads + at.head;
-    float* to = params_.bias_parts[which] + row * (layout_.ranks * layout_.key_dim) +
+    float* to = addresses_.bias_parts[which].At<float>(at.slice * layout_.heads + at.head) +
                 layout_.UserChannel(channel);
+    to[0] = sums[0];
+    if (layout_.ranks == 1) return;
 #pragma unroll
-    for (int rank = 0; rank < 8; ++rank) {
+    for (int rank = 1; rank < 8; ++rank) {
       if (rank < layout_.ranks) to[rank * layout_.key_dim] = sums[rank];
     }
   }
 
-  // A row's q * dq + k * dk for one pair.
-  __device__ static float& Cross(int row, int pair) {
-    return GradBlock<T>::Crosses().Panel(0).template At<float>(row, pair);
+  // q * dq + k * dk for one pair, at one of the warp's rows.
+  __device__ static float& Cross(unsigned row, unsigned pair) {
+    float* own =
+        reinterpret_cast<float*>((GradBlock<T>::Crosses().Panel(0) + WarpInGroup()).memory);
+    return own[kBlockPairs * row + (pair ^ row % 8 * 4)];
   }
 
  private:
   __device__ int Pair() const { return block_.key_block * kBlockPairs + LaneIndex(); }
 
-  // A bit for each of 16 rows that starts a token, if the lane has an angle.
+  __device__ bool HasAngle() const { return Pair() < params_.angle_count; }
+
+  // A bit for each of 16 rows that starts a token.
   __device__ uint32_t FirstRows() const {
     static_assert(kMostRankBits == 3);
-    const uint32_t rows = 0x0101'1111'5555'ffff >> 16 * layout_.rank_bits & 0xffff;
-    return Pair() < params_.angle_count ? rows : 0;
+    return 0x0101'1111'5555'ffff >> 16 * layout_.rank_bits & 0xffff;
+  }
+
+  // Finds the token of each of the warp's rows, from the chunk's first.
+  struct Tokens {
+    char* first;
+    int stride, rank_bits;
+
+    __device__ float& operator[](int i) const {
+      float* address = reinterpret_cast<float*>(first + int64_t{i >> rank_bits} * stride);
+      __builtin_assume(__isGlobal(address));
+      return *address;
+    }
+  };
+
+  __device__ Tokens TokensFrom(float* first, const TokenView& view) const {
+    const int stride = view.step_stride * sizeof(float), bits = layout_.rank_bits;
+    return {reinterpret_cast<char*>(first) + int64_t{16 * WarpInGroup() >> bits} * stride, stride,
+            bits};
   }
 
   __device__ static float SumOfLaterLanes(float value) {
@@ -160,11 +177,8 @@ class GradSums {
   // The values of an even row and the next, for those of the two that start a token.
   __device__ __forceinline__ void StoreTerms(const HeadSlice& at, Term term, int row,
                                              float2 values) const {
-    const int64_t tokens = params_.spans.seq_len >> layout_.rank_bits;
-    const int part = at.slice * layout_.key_blocks + block_.key_block;
-    const int64_t batch = (part * kTerms + term) * params_.batch_size + block_.batch;
-    float* to = params_.terms + (batch * layout_.heads + at.head) * tokens +
-                (block_.FirstToken() + (row >> layout_.rank_bits));
+    float* to = addresses_.terms.At<float>(at.head) + (row >> layout_.rank_bits) +
+                uint32_t(at.slice * layout_.key_blocks * kTerms + term) * params_.term_stride;
     if (row < block_.length && layout_.RankOf(row) == 0) to[0] = values.x;
     if (row + 1 < block_.length && layout_.rank_bits == 0) to[1] = values.y;
   }
@@ -172,6 +186,7 @@ class GradSums {
   const GradBlock<T>& block_;
   const GradParams& params_;
   const Layout& layout_;
+  const GradAddresses& addresses_ = GradBlock<T>::Addresses();
   float angle_grads_[16] = {};  // of the lane's pair, at its warp's rows
 };
 

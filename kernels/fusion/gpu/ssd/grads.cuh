@@ -19,7 +19,7 @@
 
 namespace seqfuse::gpu::ssd {
 
-template <typename T>
+template <typename T, bool kRotates>
 class GradMainloop {
  public:
   __device__ explicit GradMainloop(const GradBlock<T>& block)
@@ -27,8 +27,8 @@ class GradMainloop {
 
   __device__ __forceinline__ void Run() {
     HeadSlice at{block_.first_head, 0, 0};
-    block_.LoadKeys();
-    block_.Load(at);
+    block_.LoadKeys(block_.Skipped());
+    block_.Load(at, block_.Skipped());
     for (; at.head < block_.end_head; at = at.Next(layout_.slices)) Turn(at);
     StoreKeyGrads(params_.key_grads[0], q_sum_);
     StoreKeyGrads(params_.key_grads[1], k_sum_);
@@ -51,11 +51,12 @@ class GradMainloop {
     const ChunkScalars& scalars = block_.Scalars(at.parity);
     const QueriesAndKeys<T> rotated = block_.Rotated();
     const HeadSlice next = at.Next(layout_.slices);
-    const bool rotates = block_.Rotates(), has_next = next.head < block_.end_head;
+    const bool has_next = next.head < block_.end_head;
 
     // Phase 1: the sums over the states, and q and k of this head.
     const float2 units = block_.Units(at);
-    Thetas<T> thetas = LoadThetas(at);
+    Thetas<T> thetas{};
+    if (kRotates) thetas = block_.LoadThetas(at.head);
     CpAsyncWaitAll();
     FenceProxyAsync();
     __syncthreads();
@@ -63,11 +64,8 @@ class GradMainloop {
     const float of_states = MultiplyStates(scalars.decay * units.x * units.y, crosses);
     if (params_.d_parts && block_.key_block == layout_.key_blocks - 1) StoreDGrads(at);
     if (layout_.biases) {
-      const auto prepare = [&](auto turns) {
-        AddBiasesAndRotate<turns>(layout_, at.head, block_.key_block, thetas, block_.Raw(),
-                                  rotated);
-      };
-      rotates ? prepare(std::true_type{}) : prepare(std::false_type{});
+      AddBiasesAndRotate<kRotates>(layout_, addresses_.biases.At<float>(at.head), thetas,
+                                   block_.Raw(), rotated);
       FenceProxyAsync();
       __syncthreads();
     }
@@ -86,17 +84,18 @@ class GradMainloop {
       block_.ScoreGrads().StoreColumns(score_grads.earlier, WarpInGroup());
       __syncthreads();
     } else if (has_next) {
-      block_.Load(next);
+      block_.Load(next, scalars.skipped);
     }
+    if (kRotates && has_next) block_.PrefetchAngles(next.head);
     StoreWarpSums(score_grads, of_states);
     WeighStateTerms(scalars, units, dq, dk, crosses);
 
     // Phase 4: the products with dS.
-    thetas = LoadThetas(at);
+    if (kRotates) thetas = block_.LoadThetas(at.head);
     AddProducts(
         dq, [&] { return score_grads.earlier; }, rotated.k,  //
         dk, [&] { return LoadRows(block_.ScoreGrads()); }, rotated.q);
-    if (rotates) StoreCrosses(dq, dk, crosses);
+    if (kRotates) StoreCrosses(dq, dk, crosses);
     const Fragment<T> own_transposed = score_grads.own.Transposed();
 #pragma unroll
     for (int tile = 0; tile < 4; ++tile) {
@@ -106,7 +105,7 @@ class GradMainloop {
     if (params_.last_key_grads && scalars.last && at.slice == 0) AddLastKeyGrads(at, dk);
 
     // Phase 5: rotate dq and dk back, and add them to the sums.
-    if (rotates) {
+    if (kRotates) {
 #pragma unroll
       for (int tile = 0; tile < 4; ++tile)
         Rotate<true>(thetas, tile, dq.tiles[tile], dk.tiles[tile]);
@@ -120,21 +119,16 @@ class GradMainloop {
 
     // Phase 6: the sums across the warps.
     typename GradSums<T>::Angles angles{};
-    if (rotates) angles = sums_.LoadAngles(at);
+    if (kRotates) angles = sums_.LoadAngles(at);
     __syncthreads();
-    sums_.StoreScalarGrads(at);
+    sums_.template StoreScalarGrads<kRotates>(at);
     if (layout_.biases) sums_.StoreBiasGrads(at);
-    if (rotates) sums_.AddAngleGrads(at, angles);
+    if (kRotates) sums_.AddAngleGrads(at, angles);
     if (kCompact && has_next) {
       __syncthreads();
-      if (layout_.biases) block_.LoadKeys();
-      block_.Load(next);
+      if (layout_.biases) block_.LoadKeys(scalars.skipped);
+      block_.Load(next, scalars.skipped);
     }
-  }
-
-  __device__ __forceinline__ Thetas<T> LoadThetas(const HeadSlice& at) const {
-    if (!block_.Rotates()) return {};
-    return Thetas<T>::Load(layout_, block_.ChunkHead(at.head), block_.key_block);
   }
 
   __device__ __forceinline__ static Operand LoadRows(Matrix<T> matrix) {
@@ -191,14 +185,14 @@ class GradMainloop {
                 lower = row % 2 ? product[7] : product[6];
     if (params_.has_wide_d) {
       const int channel = at.slice * kSlice + RowOf(0);
-      float* to = params_.d_parts + block_.ChunkHead(at.head) * layout_.value_dim + channel;
+      float* to = addresses_.d_parts.At<float>(at.head) + channel;
       if (has_diagonal && channel < layout_.value_dim) to[0] = upper;
       if (has_diagonal && channel + 8 < layout_.value_dim) to[8] = lower;
       return;
     }
     const float sum = GroupSum(has_diagonal ? upper + lower : 0);
-    const int64_t part = (int64_t{block_.slot} * layout_.slices + at.slice) * 4 + WarpInGroup();
-    if (LaneIndex() == 0) params_.d_parts[part * layout_.heads + at.head] = sum;
+    const int part = at.slice * 4 + WarpInGroup();
+    if (LaneIndex() == 0) *addresses_.d_parts.At<float>(part * layout_.heads + at.head) = sum;
   }
 
   __device__ __forceinline__ ScoreGrads FindScoreGrads(const ChunkScalars& scalars) const {
@@ -308,7 +302,7 @@ class GradMainloop {
         const int pair = PairNumber(tile, i);
         const float cross = PairAt(q, i).Cross(PairAt(dq.tiles[tile], i)) +
                             PairAt(k, i).Cross(PairAt(dk.tiles[tile], i));
-        GradSums<T>::Cross(RowOf(i), 4 * pair + LaneIndex() % 4) = cross;
+        GradSums<T>::Cross(Accumulator::Row(i), 4 * pair + LaneIndex() % 4) = cross;
         crosses[8 + pair] = i % 4 == 0 ? cross : crosses[8 + pair] + cross;
       }
     }
@@ -318,17 +312,27 @@ class GradMainloop {
         crosses[0], crosses[1]};
   }
 
-  // The final k_prev is the last token's rotated k.
+  // The final k_prev is the last token's rotated k. This is rare, so it keeps to a rolled loop, and
+  // passes through the warp's rows of BiasRows.
   __device__ __forceinline__ void AddLastKeyGrads(const HeadSlice& at, Rows& dk) const {
-    const uint64_t last = block_.Scalars(at.parity).last;
-    const int rank = layout_.RankOf(RowOf(0));
-    if (rank >= layout_.ranks) return;
+    const Matrix<float> rows = block_.BiasRows();
+#pragma unroll 1
+    for (int i = 0; i < 32; ++i) {
+      const int row = 16 * WarpInGroup() + i / 2, rank = layout_.RankOf(row);
+      const int channel = block_.key_block * kKeyBlock + i % 2 * 32 + LaneIndex();
+      const bool is_last = block_.Scalars(at.parity).last >> row & 1;
+      rows.Panel(i % 2).At<float>(row, LaneIndex()) =
+          is_last && rank < layout_.ranks && channel < layout_.key_dim
+              ? params_.last_key_grads.At<float>(block_.sequence, at.head, rank,
+                                                 layout_.UserChannel(channel))
+              : 0;
+    }
+    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < Rows::kValues; ++i) {
-      const int channel = block_.key_block * kKeyBlock + Rows::Position(i).y;
-      if (last >> RowOf(i % 8) & 1 && channel < layout_.key_dim)
-        dk[i] += params_.last_key_grads.template At<float>(block_.sequence, at.head, rank,
-                                                           layout_.UserChannel(channel));
+    for (int tile = 0; tile < 4; ++tile) {
+      const Accumulator added = rows.Load(WarpInGroup(), tile).Widen();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) dk.tiles[tile][i] += added[i];
     }
   }
 
@@ -347,14 +351,17 @@ class GradMainloop {
   __device__ __forceinline__ void StoreKeyGrads(const TokenView& view, const Rows& sum) const {
     const auto store = [&](auto type) {
       using Part = decltype(type);
-      const int first = block_.key_block * kKeyBlock;
+      const int first = block_.key_block * kKeyBlock + Accumulator::Column(0);
 #pragma unroll
-      for (int i = 0; i < Rows::kValues; i += 2) {
-        const int row = RowOf(i % 8), channel = first + Rows::Position(i).y;
-        const float pair[] = {sum[i], sum[i + 1]};
-        Part* to = view.At<Part>({block_.batch, block_.begin + row, block_.part});
-        if (row < block_.length && channel < layout_.key_dim)
-          AlignedVector<Part, 2>::Round(pair).Store(to + channel);
+      for (int half = 0; half < 2; ++half) {
+        const int row = RowOf(2 * half),
+                  columns = row < block_.length ? layout_.key_dim - first : 0;
+        Part* to = view.At<Part>({block_.batch, block_.begin + row, block_.part}) + first;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float pair[] = {sum[4 * i + 2 * half], sum[4 * i + 2 * half + 1]};
+          if (8 * i < columns) AlignedVector<Part, 2>::Round(pair).Store(to + 8 * i);
+        }
       }
     };
     if (view) view.values.dtype == DType::kFloat32 ? store(float{}) : store(T{});
@@ -363,16 +370,17 @@ class GradMainloop {
   const GradBlock<T>& block_;
   const GradParams& params_;
   const Layout& layout_;
+  const GradAddresses& addresses_ = GradBlock<T>::Addresses();
   GradSums<T> sums_;
   Rows q_sum_, k_sum_;
 };
 
-// The grid is [slots, groups, splits, key blocks].
 template <typename T>
 __global__ void __launch_bounds__(kWarpgroupSize, 2)
     GradKernel(const __grid_constant__ GradParams params) {
   const GradBlock<T> block(params);
-  if (block.length > 0) GradMainloop<T>(block).Run();
+  if (!block.Start()) return;
+  block.Rotates() ? GradMainloop<T, true>(block).Run() : GradMainloop<T, false>(block).Run();
 }
 
 template <typename T>

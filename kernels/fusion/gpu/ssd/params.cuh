@@ -15,6 +15,7 @@ struct StateParams {
   TokenView operands[kOperands];  // without `kOut` the kernel only carries the state
   TokenView d;
   bool finds_gate_grads;
+  float* d_parts;      // with the gate's gradients, [slots, slices, warps, heads], or null
   StateView from, to;  // either may be null
 
   // Any checkpoints go to `checkpoints`, [slots, heads, slices], or to the op's output `saved`.
@@ -41,8 +42,8 @@ struct GradParams {
   TokenView angles, angle_grads;
   int angle_count;
   bool shares_angles;
-  float* terms;  // Work's, with the key blocks of each slice as slices
-  int64_t batch_size;
+  float* terms;         // Work's, with the key blocks of each slice as slices
+  int64_t term_stride;  // from one term to the next
 
   StateView final_theta_grads, last_key_grads;
   float* bias_parts[2];  // [slots, slices, heads, ranks, key_dim]
@@ -73,6 +74,32 @@ struct alignas(16) WarpSums {
   float states[4];
 };
 
+// Where a block of the gradient kernel finds something, as a function of the head.
+struct alignas(16) Strided {
+  char* base;
+  int64_t stride;
+
+  // `address(i)` must be linear.
+  template <typename Address>
+  __device__ static Strided Of(const Address& address) {
+    return {(char*)address(0), (const char*)address(1) - (const char*)address(0)};
+  }
+
+  template <typename Element>
+  __device__ Element* At(uint32_t index) const {
+    char* address = base + index * stride;
+    __builtin_assume(__isGlobal(address));
+    return reinterpret_cast<Element*>(address);
+  }
+};
+
+// It lies in shared memory, which spares each turn most of its 64-bit arithmetic.
+struct GradAddresses {
+  Strided v, out_grad, scalars, thetas, first_thetas, biases, angles;
+  Strided angle_grads, terms, bias_parts[2], d_parts;
+  Strided states, state_grads;  // these count the slices of all heads
+};
+
 SEQFUSE_HOST_DEVICE constexpr int StateSharedBytes(int keys, int element_bytes, int stages) {
   const int matrices = kChunk * (2 * keys + kSlice + kChunk) * element_bytes;
   return stages * (matrices + sizeof(StageVectors)) + sizeof(PipelineMemory);
@@ -80,10 +107,14 @@ SEQFUSE_HOST_DEVICE constexpr int StateSharedBytes(int keys, int element_bytes, 
 
 // In float32 the kernel's later phases use the memory of the earlier ones.
 SEQFUSE_HOST_DEVICE constexpr int GradSharedBytes(int element_bytes) {
-  return 2 * sizeof(ChunkScalars) + (element_bytes == 4
-                                         ? 6 * Matrix<float>::Bytes(64)
-                                         : 11 * Matrix<Float16>::Bytes(64) + sizeof(WarpSums));
+  return 2 * sizeof(ChunkScalars) + sizeof(GradAddresses) +
+         (element_bytes == 4 ? 6 * Matrix<float>::Bytes(64)
+                             : 11 * Matrix<Float16>::Bytes(64) + sizeof(WarpSums));
 }
+
+static_assert(StateSharedBytes(128, 4, 1) <= 99 << 10 && GradSharedBytes(2) <= 99 << 10 &&
+                  GradSharedBytes(4) <= 99 << 10,
+              "keys up to 128 fit every GPU");
 
 // The key_dim to which the state kernel pads a head.
 constexpr int PaddedKeys(int key_dim) { return key_dim <= 64 ? 64 : key_dim <= 128 ? 128 : 256; }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
+#include "kernels/fusion/gpu/scan/row_loader.cuh"
 #include "kernels/fusion/gpu/scan/work_tile.cuh"
 #include "kernels/fusion/gpu/ssd/params.cuh"
 #include "kernels/fusion/gpu/ssd/rotation.cuh"
@@ -57,10 +58,8 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
         shared(*reinterpret_cast<PipelineMemory*>(Vectors() + params.stages)),
         chunks(this->Chunks()),
         has_outputs(!pass.summarising && params.operands[kOut]),
-        first_chunk_head_((pass.segments.spans.FirstSlot(span.sequence, kChunk) +
-                           (span.begin - span.first) / kChunk) *
-                              pass.heads +
-                          head) {}
+        first_slot_(pass.segments.spans.FirstSlot(span.sequence, kChunk) +
+                    (span.begin - span.first) / kChunk) {}
 
   // The whole block calls it.
   __device__ void Start() const {
@@ -91,9 +90,8 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
   __device__ int Writers() const { return pass.backward ? kQ : kK; }
 
   __device__ int ChunkAt(int step) const { return pass.backward ? chunks - 1 - step : step; }
-  __device__ int64_t ChunkHead(int chunk) const {
-    return first_chunk_head_ + int64_t{chunk} * pass.heads;
-  }
+  __device__ int64_t SlotOf(int chunk) const { return first_slot_ + chunk; }
+  __device__ int64_t ChunkHead(int chunk) const { return SlotOf(chunk) * pass.heads + head; }
   __device__ Copy CopyOf(int operand, int chunk) const {
     return {shared.iterators[operand], chunk, uint32_t(this->length)};
   }
@@ -110,7 +108,7 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
                                            params.stages * Stage<T, kKeys>::kBytes);
   }
 
-  const int64_t first_chunk_head_;
+  const int first_slot_;
 };
 
 // The block's first warpgroup.
@@ -148,36 +146,32 @@ class Producer {
   }
 
  private:
-  using Copy = typename Pipeline<T, kKeys>::Copy;
   using Batch = MmaBatch<T>;
 
   __device__ __forceinline__ void Load(const RingPosition& at) const {
     const int chunk = pipeline_.ChunkAt(at.step);
     const Stage<T, kKeys> stage = pipeline_.StageAt(at.stage);
-    const uint32_t kept = Copy::KeptOf(layout_.Skipped(pipeline_.ChunkHead(chunk)));
-    const auto load = [&](int operand, int columns) {
-      const Copy copy = pipeline_.CopyOf(operand, chunk);
-#pragma unroll
-      for (int panel = 0; panel < columns / Matrix<T>::kPanelColumns; ++panel)
-        copy.Load(Copy::Own(stage.Of(operand).Panel(panel)), panel, kept);
-    };
+    const RowLoader rows(chunk, pipeline_.length, layout_.Skipped(pipeline_.ChunkHead(chunk)));
+    const TokenIterator* iterators = pipeline_.shared.iterators;
     if (at.phase > 0) pipeline_.Empty(at.stage).Wait(at.phase - 1);
     LoadStruct(stage.vectors->scalars, layout_.scalars[pipeline_.ChunkHead(chunk)]);
-    load(pipeline_.Writers(), kKeys);
-    load(kValues, kSlice);
+    rows.Load<kKeys>(stage.Of(pipeline_.Writers()), iterators[pipeline_.Writers()]);
+    rows.Load<kSlice>(stage.Of(kValues), iterators[kValues]);
     if (!pipeline_.has_outputs) return;
-    load(pipeline_.Readers(), kKeys);
+    rows.Load<kKeys>(stage.Of(pipeline_.Readers()), iterators[pipeline_.Readers()]);
 
     // The consumer reads z and dy straight into its registers.
-    const TokenIterator& gates = pipeline_.shared.iterators[kZ + threadIdx.x / kChunk];
+    const TokenIterator& gates = iterators[kZ + threadIdx.x / kChunk];
     const uint32_t row = chunk * kChunk + threadIdx.x % kChunk;
     if (gates.vectors > 0 && row < pipeline_.length)
       PrefetchToL2(gates.base + uint64_t{row} * gates.stride);
   }
 
   __device__ __forceinline__ void LoadThetas(int step, int block) {
-    if (block < layout_.angle_blocks && step < pipeline_.chunks)
-      thetas_ = Thetas<T>::Load(layout_, pipeline_.ChunkHead(pipeline_.ChunkAt(step)), block);
+    if (block >= layout_.angle_blocks || step >= pipeline_.chunks) return;
+    const int64_t chunk_head = pipeline_.ChunkHead(pipeline_.ChunkAt(step));
+    thetas_ = Thetas<T>::Load(layout_.FirstThetasOf(chunk_head, block),
+                              layout_.ThetasOf<Turns<T>>(chunk_head, block), layout_.rank_bits);
   }
 
   // Without outputs the readers' matrix is unset, and no one reads what becomes of it.
@@ -186,12 +180,13 @@ class Producer {
     for (int block = 0; block < layout_.key_blocks; ++block) {
       const QueriesAndKeys<T> both{stage.Of(kQ).From(block * kKeyBlock),
                                    stage.Of(kK).From(block * kKeyBlock)};
+      const float* biases = layout_.BiasesOf(pipeline_.head, block);
       if (block < layout_.angle_blocks) {
-        AddBiasesAndRotate<true>(layout_, pipeline_.head, block, thetas_, both, both);
+        AddBiasesAndRotate<true>(layout_, biases, thetas_, both, both);
         const bool is_last = block + 1 == layout_.angle_blocks;
         LoadThetas(step + is_last, is_last ? 0 : block + 1);
       } else {
-        AddBiasesAndRotate<false>(layout_, pipeline_.head, block, thetas_, both, both);
+        AddBiasesAndRotate<false>(layout_, biases, thetas_, both, both);
       }
     }
   }

@@ -94,12 +94,13 @@ struct TileParams {
   float* parts[3];  // [batch_size, tiles, heads, ranks, value_dim], but see StoreNormPart
 };
 
-// A block takes one head of some tokens. The grid is [batch_size, tiles, heads].
-template <typename T>
+// A block takes one head of some tokens, of type T. The grid is [batch_size, tiles, heads].
+template <typename T, typename Row>
 class TokenTile {
  public:
+  template <typename Element>
   struct Tokens {
-    Packed<T> of[kTokens];
+    Packed<Element> of[kTokens];
   };
 
   __device__ explicit TokenTile(const TileParams& p)
@@ -121,20 +122,22 @@ class TokenTile {
   __device__ bool Keeps(int i) const { return kept_ >> i & 1; }
 
   // What is masked or absent reads as zeros.
-  __device__ Tokens LoadTokens(const TokenView& view) const { return Load(view, 0, 0); }
-  __device__ Tokens LoadRank(int rank) const { return Load(p_.rows, p_.layout.rank_bits, rank); }
+  __device__ Tokens<T> LoadTokens(const TokenView& view) const { return Load<T>(view, 0, 0); }
+  __device__ Tokens<Row> LoadRank(int rank) const {
+    return Load<Row>(p_.rows, p_.layout.rank_bits, rank);
+  }
 
   // A masked token gets zeros, or NaN after bad bounds.
   __device__ void StoreToken(int i, Floats channels) const {
     const float blank = p_.spans.NanIfInvalid();
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) channels[c] = Keeps(i) ? channels[c] : blank;
-    if (p_.to && exists_ >> i & 1) At(p_.to, first_ + i) = Packed<T>::Round(channels);
+    if (p_.to && exists_ >> i & 1) At<T>(p_.to, first_ + i) = Packed<T>::Round(channels);
   }
 
   __device__ void StoreRank(int i, int rank, const Floats& channels) const {
     if (exists_ >> i & 1)
-      At(p_.rows, ((first_ + i) << p_.layout.rank_bits) + rank) = Packed<T>::Round(channels);
+      At<Row>(p_.rows, ((first_ + i) << p_.layout.rank_bits) + rank) = Packed<Row>::Round(channels);
   }
 
   __device__ void ClearOtherRanks() const {
@@ -177,15 +180,17 @@ class TokenTile {
   }
 
  private:
-  __device__ Packed<T>& At(const TokenView& view, int step) const {
-    return *reinterpret_cast<Packed<T>*>(view.At<T>({batch_, step, head_}) + channel_);
+  template <typename Element>
+  __device__ Packed<Element>& At(const TokenView& view, int step) const {
+    return *reinterpret_cast<Packed<Element>*>(view.At<Element>({batch_, step, head_}) + channel_);
   }
 
-  __device__ Tokens Load(const TokenView& view, int bits, int rank) const {
-    Tokens tokens;
+  template <typename Element>
+  __device__ Tokens<Element> Load(const TokenView& view, int bits, int rank) const {
+    Tokens<Element> tokens;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      if (view && Keeps(i)) tokens.of[i] = At(view, ((first_ + i) << bits) + rank);
+      if (view && Keeps(i)) tokens.of[i] = At<Element>(view, ((first_ + i) << bits) + rank);
     }
     return tokens;
   }
@@ -209,9 +214,9 @@ class TokenTile {
   uint32_t exists_ = 0, kept_ = 0;
 };
 
-template <typename T>
+template <typename T, typename Row>
 __global__ void __launch_bounds__(kThreads) ExpandValues(const __grid_constant__ TileParams p) {
-  const TokenTile<T> tile(p);
+  const TokenTile<T, Row> tile(p);
   const auto v = tile.LoadTokens(p.from);
   for (int rank = 0; rank < p.layout.ranks; ++rank) {
     const Floats weights = tile.LoadWeights(p.mimo_v.Rank(rank));
@@ -226,9 +231,9 @@ __global__ void __launch_bounds__(kThreads) ExpandValues(const __grid_constant__
   tile.ClearOtherRanks();
 }
 
-template <typename T>
+template <typename T, typename Row>
 __global__ void __launch_bounds__(kThreads) SumValueGrads(const __grid_constant__ TileParams p) {
-  const TokenTile<T> tile(p);
+  const TokenTile<T, Row> tile(p);
   const auto v = tile.LoadTokens(p.from);
   Floats sums[kTokens];
   for (int rank = 0; rank < p.layout.ranks; ++rank) {
@@ -250,9 +255,9 @@ __global__ void __launch_bounds__(kThreads) SumValueGrads(const __grid_constant_
   for (int i = 0; i < kTokens; ++i) tile.StoreToken(i, sums[i]);
 }
 
-template <typename T>
+template <typename T, typename Row>
 __global__ void __launch_bounds__(kThreads) GateAndSum(const __grid_constant__ TileParams p) {
-  const TokenTile<T> tile(p);
+  const TokenTile<T, Row> tile(p);
   const auto gates = tile.LoadTokens(p.z);
   Floats sums[kTokens];
   for (int rank = 0; rank < p.layout.ranks; ++rank) {
@@ -278,9 +283,9 @@ __global__ void __launch_bounds__(kThreads) GateAndSum(const __grid_constant__ T
 }
 
 // `from` is dy and `to` is dz. The parts are those of mimo_z, mimo_out and norm_weight.
-template <typename T>
+template <typename T, typename Row>
 __global__ void __launch_bounds__(kThreads) GateBackward(const __grid_constant__ TileParams p) {
-  const TokenTile<T> tile(p);
+  const TokenTile<T, Row> tile(p);
   const auto gates = tile.LoadTokens(p.z), y_grads = tile.LoadTokens(p.from);
   const Floats by_norm = tile.LoadWeights(p.norm_weight);
   Floats z_grads[kTokens];
@@ -337,12 +342,13 @@ TileParams ParamsOf(const Work<float>& w, const Layout& layout, const TokenView&
           in.z,   to,      in.mimo_v, in.mimo_z, in.mimo_out, in.norm_weight, float(w.norm_eps)};
 }
 
-// `kernel_of(T{})` is the kernel for tokens of type T.
+// `kernel_of(T{}, Row{})` is the kernel for these types of the tokens and of the rows.
 template <typename KernelOf>
 void LaunchTiles(const Context& context, const Work<float>& w, const TileParams& params,
                  const KernelOf& kernel_of) {
   DispatchTokens(w.dtype, [&](auto type) {
-    Launch(context, kernel_of(type),
+    const bool has_wide_rows = params.layout.dtype == DType::kFloat32;
+    Launch(context, has_wide_rows ? kernel_of(type, float{}) : kernel_of(type, type),
            {GridOf(w.batch_size * params.tiles * w.heads), dim3(kThreads)}, params);
   });
 }
@@ -361,32 +367,32 @@ Spans Ranks::RowSpans() const {
 TokenView Ranks::KeyRows(const RankedView& keys) const {
   const int64_t rows = w_.seq_len << layout_.rank_bits;
   const int64_t count = w_.batch_size * rows * w_.groups * w_.key_dim / kWidth;
-  void* data = context_.Workspace<char>(count * kWidth * SizeOf(w_.dtype));
-  DispatchTokens(w_.dtype, [&](auto type) {
+  void* data = context_.Workspace<char>(count * kWidth * SizeOf(layout_.dtype));
+  DispatchTokens(layout_.dtype, [&](auto type) {
     using T = decltype(type);
     Backend{context_}.ForEach(count, ArrangeKeys<T>{keys, layout_, uint32_t(w_.groups),
                                                     uint32_t(rows), static_cast<Packed<T>*>(data)});
   });
-  return TokenView::Dense({data, w_.dtype}, rows, w_.groups, w_.key_dim);
+  return TokenView::Dense({data, layout_.dtype}, rows, w_.groups, w_.key_dim);
 }
 
 TokenView Ranks::NewValueRows() const {
   const int64_t rows = w_.seq_len << layout_.rank_bits;
-  void* data =
-      context_.Workspace<char>(w_.batch_size * rows * w_.heads * w_.value_dim * SizeOf(w_.dtype));
-  return TokenView::Dense({data, w_.dtype}, rows, w_.heads, w_.value_dim);
+  void* data = context_.Workspace<char>(w_.batch_size * rows * w_.heads * w_.value_dim *
+                                        SizeOf(layout_.dtype));
+  return TokenView::Dense({data, layout_.dtype}, rows, w_.heads, w_.value_dim);
 }
 
 TokenView Ranks::ValueRows() const {
   const TokenView rows = NewValueRows();
   LaunchTiles(context_, w_, ParamsOf(w_, layout_, rows, w_.in.v, {}),
-              [](auto type) { return ExpandValues<decltype(type)>; });
+              [](auto token, auto row) { return ExpandValues<decltype(token), decltype(row)>; });
   return rows;
 }
 
 void Ranks::StoreY(const TokenView& out) const {
   LaunchTiles(context_, w_, ParamsOf(w_, layout_, out, {}, w_.y),
-              [](auto type) { return GateAndSum<decltype(type)>; });
+              [](auto token, auto row) { return GateAndSum<decltype(token), decltype(row)>; });
 }
 
 void Ranks::FindOutGrads(const TokenView& out) const {
@@ -397,7 +403,8 @@ void Ranks::FindOutGrads(const TokenView& out) const {
   for (int i = 0; i < 3; ++i) {
     if (grads[i]) params.parts[i] = context_.Workspace<float>(Parts() * width);
   }
-  LaunchTiles(context_, w_, params, [](auto type) { return GateBackward<decltype(type)>; });
+  LaunchTiles(context_, w_, params,
+              [](auto token, auto row) { return GateBackward<decltype(token), decltype(row)>; });
   for (int i = 0; i < 3; ++i) {
     const int summed_ranks = i == 2 ? w_.ranks : 1;
     SumInto(context_, params.parts[i], Parts() * summed_ranks, width / summed_ranks, grads[i]);
@@ -407,7 +414,8 @@ void Ranks::FindOutGrads(const TokenView& out) const {
 void Ranks::StoreValueGrads(const TokenView& row_grads, float* parts) const {
   TileParams params = ParamsOf(w_, layout_, row_grads, w_.in.v, w_.grads.v);
   params.parts[0] = parts;
-  LaunchTiles(context_, w_, params, [](auto type) { return SumValueGrads<decltype(type)>; });
+  LaunchTiles(context_, w_, params,
+              [](auto token, auto row) { return SumValueGrads<decltype(token), decltype(row)>; });
 }
 
 int64_t Ranks::Parts() const { return w_.batch_size * ParamsOf(w_, layout_, {}, {}, {}).tiles; }

@@ -20,22 +20,14 @@ struct Thetas {
 
   uint4 first[2], of_rows[2][kVectors];
 
-  __device__ static const Turns<T>* Table(const Layout& layout, int64_t chunk_head, int block) {
-    return static_cast<const Turns<T>*>(layout.thetas) +
-           (chunk_head * layout.angle_blocks + block) * (layout.ChunkTokens() * kBlockPairs);
-  }
-
-  __device__ __forceinline__ static Thetas Load(const Layout& layout, int64_t chunk_head,
-                                                int block) {
+  __device__ __forceinline__ static Thetas Load(const uint32_t* first, const Turns<T>* table,
+                                                int rank_bits) {
     const int place = PlaceOfPair(LaneIndex() % 4);
-    const uint32_t* first =
-        layout.first_thetas + (chunk_head * layout.angle_blocks + block) * kBlockPairs + place;
     Thetas thetas;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      thetas.first[half] = reinterpret_cast<const uint4*>(first)[half];
-      const Turns<T>* row = Table(layout, chunk_head, block) +
-                            ((RowOf(2 * half) >> layout.rank_bits) * kBlockPairs + place);
+      thetas.first[half] = reinterpret_cast<const uint4*>(first + place)[half];
+      const Turns<T>* row = table + ((RowOf(2 * half) >> rank_bits) * kBlockPairs + place);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i)
         thetas.of_rows[half][i] = reinterpret_cast<const uint4*>(row)[i];
@@ -76,13 +68,11 @@ struct QueriesAndKeys {
 
 // `to` may be `from`. The thetas count only if kRotates.
 template <bool kRotates, typename T>
-__device__ __forceinline__ void AddBiasesAndRotate(const Layout& layout, int head, int block,
+__device__ __forceinline__ void AddBiasesAndRotate(const Layout& layout, const float* table,
                                                    const Thetas<T>& thetas, QueriesAndKeys<T> from,
                                                    QueriesAndKeys<T> to) {
-  const int64_t row = (int64_t{head * layout.key_blocks + block} << layout.rank_bits) +
-                      layout.RankOf(LaneIndex() / 4);
-  const float4* biases = reinterpret_cast<const float4*>(layout.biases + row * (2 * kKeyBlock) +
-                                                         2 * PlaceOfPair(LaneIndex() % 4));
+  const float4* biases = reinterpret_cast<const float4*>(
+      table + (layout.RankOf(LaneIndex() / 4) * 2 * kKeyBlock + 2 * PlaceOfPair(LaneIndex() % 4)));
   // All loads come first, since none would pass a store.
   Fragment<T> raw[2][4];
   float4 shifts[2][4];

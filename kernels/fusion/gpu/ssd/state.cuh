@@ -126,14 +126,21 @@ class Consumer {
     Mma<kTransposed>(state_, update, stage_.Of(pipeline_.Writers()));
     Batch::Commit();
     Batch::template Wait<1>(out);
-    stage_.Of(kValues).StoreColumns(Values::Of(out.tiles), WarpInGroup());
+    SyncWarpgroup();
+    stage_.Scores().StoreColumns(Values::Of(out.tiles), WarpInGroup());
     SyncWarpgroup();
     Batch::Wait(state_);
 
-    // Phase 4: the output, which has passed through the place of the values, takes the gate.
+    // Phase 4: the output, which has passed through the place of M, takes the gate.
+    float d_grad = 0;
 #pragma unroll 1
     for (int panel = 0; panel < kSlice / Matrix<T>::kPanelColumns; ++panel)
-      Store(chunk, panel, kept, kLoadsGatesEarly ? gates : LoadGates(chunk, panel, kept));
+      Store(chunk, panel, kept, kLoadsGatesEarly ? gates : LoadGates(chunk, panel, kept), d_grad);
+    if (!params_.d_parts) return;
+    d_grad = GroupSum(d_grad);
+    const int64_t part =
+        (pipeline_.SlotOf(chunk) * pass_.slices + pipeline_.slice) * 4 + WarpInGroup();
+    if (LaneIndex() == 0) params_.d_parts[part * pass_.heads + pipeline_.head] = d_grad;
   }
 
   __device__ __forceinline__ Values Weighted(const Values& values) const {
@@ -185,24 +192,11 @@ class Consumer {
     return gates;
   }
 
-  __device__ __forceinline__ void Store(int chunk, int panel, uint32_t kept, Gates gates) const {
+  __device__ __forceinline__ void Store(int chunk, int panel, uint32_t kept, Gates gates,
+                                        float& d_grad) const {
     constexpr int kWidth = 16 / sizeof(T);
     using Vector = AlignedVector<T, kWidth>;
-    auto out = Copy::Read(Copy::Own(stage_.Of(kValues).Panel(panel)));
-    // Replaces each value of `out` by `function(o, gate, dy, dz)`, which may set dz in z's place.
-    const auto apply = [&](const auto& function) {
-#pragma unroll
-      for (int row = 0; row < Copy::kCount; ++row) {
-        float o[kWidth], z[kWidth], dy[kWidth];
-        BitCast<Vector>(out.of[row]).Widen(o);
-        BitCast<Vector>(gates.z.of[row]).Widen(z);
-        BitCast<Vector>(gates.y_grad.of[row]).Widen(dy);
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) o[i] = function(o[i], Gate<float>(z[i]), dy[i], z[i]);
-        out.of[row] = BitCast<uint4>(Vector::Round(o));
-        gates.z.of[row] = BitCast<uint4>(Vector::Round(z));
-      }
-    };
+    auto out = Copy::Read(Copy::Own(stage_.Scores().Panel(panel)));
     if (params_.layout.masks) {
       const uint32_t blank = pass_.segments.spans.IsInvalid() ? ~0u : 0;  // NaN in every type
 #pragma unroll
@@ -211,13 +205,35 @@ class Consumer {
       }
     }
     if (params_.finds_gate_grads) {
-      apply([](float o, const Gate<float>& gate, float dy, float& dz) {
-        dz = dy * gate.slope * o;
-        return dy * gate.value;
-      });
+      const auto values = Copy::Read(Copy::Own(stage_.Of(kValues).Panel(panel)));
+#pragma unroll
+      for (int row = 0; row < Copy::kCount; ++row) {
+        float o[kWidth], z[kWidth], dy[kWidth], v[kWidth], z_grad[kWidth], out_grad[kWidth];
+        BitCast<Vector>(out.of[row]).Widen(o);
+        BitCast<Vector>(gates.z.of[row]).Widen(z);
+        BitCast<Vector>(gates.y_grad.of[row]).Widen(dy);
+        BitCast<Vector>(values.of[row]).Widen(v);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          const Gate<float> gate(z[i]);
+          z_grad[i] = dy[i] * gate.slope * o[i];
+          out_grad[i] = dy[i] * gate.value;
+          d_grad = fmaf(out_grad[i], v[i], d_grad);
+        }
+        out.of[row] = BitCast<uint4>(Vector::Round(out_grad));
+        gates.z.of[row] = BitCast<uint4>(Vector::Round(z_grad));
+      }
       pipeline_.CopyOf(kZGrad, chunk).Store(gates.z, panel);
     } else if (params_.operands[kZ]) {
-      apply([](float o, const Gate<float>& gate, float, float&) { return o * gate.value; });
+#pragma unroll
+      for (int row = 0; row < Copy::kCount; ++row) {
+        float o[kWidth], z[kWidth];
+        BitCast<Vector>(out.of[row]).Widen(o);
+        BitCast<Vector>(gates.z.of[row]).Widen(z);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) o[i] *= Gate<float>(z[i]).value;
+        out.of[row] = BitCast<uint4>(Vector::Round(o));
+      }
     }
     pipeline_.CopyOf(kOut, chunk).Store(out, panel);
   }

@@ -13,7 +13,7 @@ __device__ bool IsFinite(float x) { return fabsf(x) < INFINITY; }
 
 template <typename Real>
 __device__ uint32_t ToFixedPoint(Real turns) {
-  return int64_t(rint((turns - rint(turns)) * Real(0x1p32)));
+  return llrint(turns * Real(0x1p32));  // the whole turns drop out
 }
 
 // A token's step of theta, in turns. In float32 the errors of the tanh would add up to too much.
@@ -38,9 +38,8 @@ __device__ int AddSteps(const Work<float>& w, const Layout& layout, const SpanTa
   for (int block = 0; block < layout.angle_blocks; ++block) {
     const int pair = block * kBlockPairs + LaneIndex();
     const bool exists = pair < w.angles;
-    const int64_t index = chunk_head * layout.angle_blocks + block;
     const float* from = w.in.angles.At<float>(at.At(at.begin)) + pair * w.in.angles.channel_stride;
-    Word* to = static_cast<Word*>(layout.thetas) + index * tokens * kBlockPairs + place;
+    Word* to = layout.ThetasOf<Word>(chunk_head, block) + place;
     if (exists && at.Starts() &&
         !IsFinite(w.initial.theta.Load<float>(at.sequence, at.head, 0, pair)))
       first_bad = 0;
@@ -54,11 +53,12 @@ __device__ int AddSteps(const Work<float>& w, const Layout& layout, const SpanTa
       for (int i = 0; i < kBatch; ++i, to += kBlockPairs) {
         const int row = (first + i) << layout.rank_bits;
         const auto step = StepOf<Word>(angles[i], dt[row]);
-        IsFinite(step) ? void(sum += ToFixedPoint(step)) : void(first_bad = min(first_bad, row));
+        sum += ToFixedPoint(IsFinite(step) ? step : 0);
+        if (!IsFinite(step)) first_bad = min(first_bad, row);
         *to = sizeof(Word) == 4 ? sum : (sum + 0x8000) >> 16;
       }
     }
-    layout.first_thetas[index * kBlockPairs + place] = sum;
+    layout.FirstThetasOf(chunk_head, block)[place] = sum;
   }
   return __reduce_min_sync(~0u, first_bad);
 }
@@ -136,8 +136,7 @@ __global__ void __launch_bounds__(kChainWarps* kWarpSize)
   const int begin = WarpIndex() * share, end = min(begin + share, chunks);
   const int64_t first = w.spans.FirstSlot(span.sequence, layout.ChunkTokens()) * w.heads + head;
   const auto held = [&](int chunk) -> uint32_t& {
-    const int64_t index = (first + chunk * w.heads) * layout.angle_blocks + block;
-    return layout.first_thetas[index * kBlockPairs + PlaceOfPair(LaneIndex())];
+    return layout.FirstThetasOf(first + chunk * w.heads, block)[PlaceOfPair(LaneIndex())];
   };
 
   uint32_t sum = 0;
@@ -188,7 +187,7 @@ void FillTables(Context& context, const Work<float>& w, Layout& layout) {
   layout.scalars = context.Workspace<ChunkScalars>(count);
   if (const int64_t pairs = count * layout.angle_blocks * kBlockPairs) {
     layout.first_thetas = context.Workspace<uint32_t>(pairs);
-    layout.thetas = context.Workspace<char>(pairs * layout.ChunkTokens() * SizeOf(w.dtype));
+    layout.thetas = context.Workspace<char>(pairs * layout.ChunkTokens() * SizeOf(layout.dtype));
   }
   if (w.form != Form::kMamba2) {
     const int64_t biases = (w.heads * layout.key_blocks << layout.rank_bits) * 2 * kKeyBlock;
@@ -196,8 +195,8 @@ void FillTables(Context& context, const Work<float>& w, Layout& layout) {
     Backend{context}.ForEach(biases, ArrangeBiases{layout, w.in.q_bias, w.in.k_bias});
   }
   Launch(context,
-         w.dtype == DType::kFloat32 ? FindChunkScalars<Turns<float>>
-                                    : FindChunkScalars<Turns<Float16>>,
+         layout.dtype == DType::kFloat32 ? FindChunkScalars<Turns<float>>
+                                         : FindChunkScalars<Turns<Float16>>,
          {GridOf(CeilDiv(count, kChunkWarps)), dim3(kChunkWarps * kWarpSize)}, w, layout, count);
   if (layout.angle_blocks == 0) return;
   const int warps = std::min<int64_t>(CeilDiv(w.seq_len, 4 * layout.ChunkTokens()), kChainWarps);

@@ -57,7 +57,7 @@ struct alignas(16) ChunkScalars {
 };
 
 // Angles are fractions of a turn in fixed point, whose sums are exact and wrap by themselves. A
-// table for 16-bit tokens keeps the upper half.
+// table for 16-bit rows keeps the upper half.
 template <typename T>
 using Turns = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
 
@@ -67,6 +67,7 @@ SEQFUSE_HOST_DEVICE int PlaceOfPair(int pair) { return pair % 4 * 8 + pair / 4; 
 // What all kernels know of a call. A token has 2^rank_bits rows, of which those past its ranks are
 // zeros. In a row the two channels of a pair are neighbours.
 struct Layout {
+  DType dtype;  // of the rows
   int heads, heads_per_group, key_dim, value_dim, ranks, rank_bits;
   int slices, key_blocks, angle_blocks;  // the last are the key blocks that rotate
   bool masks, pairs_halves;              // the latter if the user's pairs are half a key apart
@@ -84,6 +85,20 @@ struct Layout {
     return pairs_halves ? channel / 2 + channel % 2 * (key_dim / 2) : channel;
   }
 
+  template <typename Word>
+  __device__ Word* ThetasOf(int64_t chunk_head, int block) const {
+    return static_cast<Word*>(thetas) +
+           (chunk_head * angle_blocks + block) * (ChunkTokens() * kBlockPairs);
+  }
+
+  __device__ uint32_t* FirstThetasOf(int64_t chunk_head, int block) const {
+    return first_thetas + (chunk_head * angle_blocks + block) * kBlockPairs;
+  }
+
+  __device__ const float* BiasesOf(int head, int block) const {
+    return biases + int64_t{head * key_blocks + block} * (2 * kKeyBlock << rank_bits);
+  }
+
   __device__ uint64_t Skipped(int64_t chunk_head) const {
     return masks ? scalars[chunk_head].skipped : 0;
   }
@@ -98,7 +113,7 @@ SEQFUSE_HOST_DEVICE constexpr int CheckpointBytes(int keys, int element_bytes) {
   return kSlice * keys * element_bytes + kTailBytes;
 }
 
-// Calls `function(T{})` for the type of the tokens.
+// Calls `function(T{})` for the type of the tokens or the rows.
 template <typename Function>
 void DispatchTokens(DType dtype, const Function& function) {
   dtype == DType::kFloat32   ? function(float{})
