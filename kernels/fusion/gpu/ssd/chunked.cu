@@ -122,8 +122,9 @@ class Launcher {
   }
 
   void RunStateKernel(bool backward, const StateParams& params) const {
-    DispatchTokens(
-        w_.dtype, [&](auto type) { RunStates<decltype(type)>(context_, rows_, backward, params); });
+    DispatchTokens(layout_.dtype, [&](auto type) {
+      RunStates<decltype(type)>(context_, rows_, backward, params);
+    });
   }
 
   // The multi-input form's o takes the place of its values.
