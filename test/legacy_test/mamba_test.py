@@ -83,7 +83,7 @@ class ScanTest(MambaTest):
         self, eager, key_dim, shared_kib, dtype, chunked, monkeypatch
     ):
         monkeypatch.setenv("SEQFUSE_SHARED_KIB", shared_kib)
-        self.check(eager, dtype, self.with_states((1, 270, 2, 64, key_dim)))
+        self.check(eager, dtype, self.with_states((1, 270, 4, 64, key_dim)))
 
     @each_dtype
     @on_the_gpu

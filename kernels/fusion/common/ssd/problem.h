@@ -39,15 +39,15 @@ inline constexpr int kChunk = 64;  // tokens between checkpoints
 inline constexpr int kSlice = 64;  // the rows of W that a block of the chunked kernels holds
 inline constexpr int kMostRanks = 16;
 
-// The key_dim that the chunked kernels pad a head to, or 0 if they cannot take it.
-inline int ChunkedDim(int64_t key_dim, int64_t value_dim) {
+// The key_dim of the checkpoints that the forward pass saves, or 0 if it saves none.
+inline int SavedDim(int64_t key_dim, int64_t value_dim) {
   return (key_dim | value_dim) % 8 != 0 || key_dim > 128 ? 0 : key_dim > 64 ? 128 : 64;
 }
 
-// For each slice and chunk they save W in 16 bits and theta. That makes this many float32 for a
+// For each slice and chunk it saves W in 16 bits, and its unit. That makes this many float32 for a
 // token's head, none of which is NaN unless a result is.
 inline int64_t SavedWidth(int64_t key_dim, int64_t value_dim) {
-  const int dim = ChunkedDim(key_dim, value_dim);
+  const int dim = SavedDim(key_dim, value_dim);
   return dim ? CeilDiv(value_dim, kSlice) * (dim * kSlice / kChunk / 2 + 4) : 1;
 }
 

@@ -88,7 +88,7 @@ class Launcher {
 
   void Run() {
     // `saved` has room only for 16-bit checkpoints, and only up to a key_dim of 128.
-    if (element_bytes_ == 2 && ChunkedDim(w_.key_dim, w_.value_dim)) {
+    if (element_bytes_ == 2 && SavedDim(w_.key_dim, w_.value_dim)) {
       saved_ = static_cast<char*>(w_.saved.data);
     } else {
       w_.ClearSaved(context_);

@@ -51,21 +51,22 @@ class GradMainloop {
     const ChunkScalars& scalars = block_.Scalars(at.parity);
     const QueriesAndKeys<T> rotated = block_.Rotated();
     const HeadSlice next = at.Next(layout_.slices);
-    const bool has_next = next.head < block_.end_head;
+    const bool has_biases = kRotates || layout_.biases, has_next = next.head < block_.end_head;
 
     // Phase 1: the sums over the states, and q and k of this head.
     const float2 units = block_.Units(at);
     Thetas<T> thetas{};
     if (kRotates) thetas = block_.LoadThetas(at.head);
+    Biases biases;
+    if (has_biases) biases = Biases::Load(layout_, addresses_.biases.At<float>(at.head));
     CpAsyncWaitAll();
     FenceProxyAsync();
     __syncthreads();
     float crosses[16];  // the two of WarpSums, for each of the lane's pairs
     const float of_states = MultiplyStates(scalars.decay * units.x * units.y, crosses);
     if (params_.d_parts && block_.key_block == layout_.key_blocks - 1) StoreDGrads(at);
-    if (layout_.biases) {
-      AddBiasesAndRotate<kRotates>(layout_, addresses_.biases.At<float>(at.head), thetas,
-                                   block_.Raw(), rotated);
+    if (has_biases) {
+      AddBiasesAndRotate<kRotates>(biases, thetas, block_.Raw(), rotated);
       FenceProxyAsync();
       __syncthreads();
     }
@@ -110,7 +111,7 @@ class GradMainloop {
       for (int tile = 0; tile < 4; ++tile)
         Rotate<true>(thetas, tile, dq.tiles[tile], dk.tiles[tile]);
     }
-    if (layout_.biases) StoreBiasRows(dq, dk);
+    if (has_biases) StoreBiasRows(dq, dk);
 #pragma unroll
     for (int i = 0; i < Rows::kValues; ++i) {
       q_sum_[i] += dq[i];
@@ -122,11 +123,11 @@ class GradMainloop {
     if (kRotates) angles = sums_.LoadAngles(at);
     __syncthreads();
     sums_.template StoreScalarGrads<kRotates>(at);
-    if (layout_.biases) sums_.StoreBiasGrads(at);
+    if (has_biases) sums_.StoreBiasGrads(at);
     if (kRotates) sums_.AddAngleGrads(at, angles);
     if (kCompact && has_next) {
       __syncthreads();
-      if (layout_.biases) block_.LoadKeys(scalars.skipped);
+      if (has_biases) block_.LoadKeys(scalars.skipped);
       block_.Load(next, scalars.skipped);
     }
   }

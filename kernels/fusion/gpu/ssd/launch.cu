@@ -13,7 +13,7 @@ bool TakesOldKernels(const Problem& p) {
   if (!setting || *setting != '1') return false;
   if (p.backward && p.seq_len < 16) return false;
   if (p.dtype == DType::kFloat32 || p.form == Form::kMimo || p.d_width > 1) return false;
-  return ChunkedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&
+  return SavedDim(p.key_dim, p.value_dim) && p.angles % 4 == 0 && !p.pool.indices &&
          p.in.trap.values.dtype != DType::kFloat64;
 }
 

@@ -116,6 +116,9 @@ static_assert(StateSharedBytes(128, 4, 1) <= 99 << 10 && GradSharedBytes(2) <= 9
                   GradSharedBytes(4) <= 99 << 10,
               "keys up to 128 fit every GPU");
 
+static_assert(CheckpointBytes(128, 2) == kChunk * (128 / 2 + 4) * sizeof(float),
+              "as in SavedWidth");
+
 // The key_dim to which the state kernel pads a head.
 constexpr int PaddedKeys(int key_dim) { return key_dim <= 64 ? 64 : key_dim <= 128 ? 128 : 256; }
 

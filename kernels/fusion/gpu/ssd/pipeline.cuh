@@ -163,8 +163,11 @@ class Producer {
     // The consumer reads z and dy straight into its registers.
     const TokenIterator& gates = iterators[kZ + threadIdx.x / kChunk];
     const uint32_t row = chunk * kChunk + threadIdx.x % kChunk;
-    if (gates.vectors > 0 && row < pipeline_.length)
-      PrefetchToL2(gates.base + uint64_t{row} * gates.stride);
+#pragma unroll
+    for (int panel = 0; panel < kSlice / Matrix<T>::kPanelColumns; ++panel) {
+      if (gates.vectors > 8 * panel && row < pipeline_.length)
+        PrefetchToL2(gates.base + uint64_t{row} * gates.stride + 128 * panel);
+    }
   }
 
   __device__ __forceinline__ void LoadThetas(int step, int block) {
@@ -180,13 +183,13 @@ class Producer {
     for (int block = 0; block < layout_.key_blocks; ++block) {
       const QueriesAndKeys<T> both{stage.Of(kQ).From(block * kKeyBlock),
                                    stage.Of(kK).From(block * kKeyBlock)};
-      const float* biases = layout_.BiasesOf(pipeline_.head, block);
+      const Biases biases = Biases::Load(layout_, layout_.BiasesOf(pipeline_.head, block));
       if (block < layout_.angle_blocks) {
-        AddBiasesAndRotate<true>(layout_, biases, thetas_, both, both);
+        AddBiasesAndRotate<true>(biases, thetas_, both, both);
         const bool is_last = block + 1 == layout_.angle_blocks;
         LoadThetas(step + is_last, is_last ? 0 : block + 1);
       } else {
-        AddBiasesAndRotate<false>(layout_, biases, thetas_, both, both);
+        AddBiasesAndRotate<false>(biases, thetas_, both, both);
       }
     }
   }

@@ -66,18 +66,27 @@ struct QueriesAndKeys {
   Matrix<T> q, k;
 };
 
+// The lane's biases of q and of k, for each tile.
+struct Biases {
+  float4 of[2][4];
+
+  __device__ __forceinline__ static Biases Load(const Layout& layout, const float* table) {
+    const int first =
+        layout.RankOf(LaneIndex() / 4) * 2 * kKeyBlock + 2 * PlaceOfPair(LaneIndex() % 4);
+    const float4* own = reinterpret_cast<const float4*>(table + first);
+    Biases biases;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) biases.of[i % 2][i / 2] = own[i % 2 * kKeyBlock / 4 + i / 2];
+    return biases;
+  }
+};
+
 // `to` may be `from`. The thetas count only if kRotates.
 template <bool kRotates, typename T>
-__device__ __forceinline__ void AddBiasesAndRotate(const Layout& layout, const float* table,
-                                                   const Thetas<T>& thetas, QueriesAndKeys<T> from,
-                                                   QueriesAndKeys<T> to) {
-  const float4* biases = reinterpret_cast<const float4*>(
-      table + (layout.RankOf(LaneIndex() / 4) * 2 * kKeyBlock + 2 * PlaceOfPair(LaneIndex() % 4)));
+__device__ __forceinline__ void AddBiasesAndRotate(const Biases& biases, const Thetas<T>& thetas,
+                                                   QueriesAndKeys<T> from, QueriesAndKeys<T> to) {
   // All loads come first, since none would pass a store.
   Fragment<T> raw[2][4];
-  float4 shifts[2][4];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) shifts[i % 2][i / 2] = biases[i % 2 * kKeyBlock / 4 + i / 2];
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     raw[i % 2][i / 2] = (i % 2 ? from.k : from.q).Load(WarpInGroup(), i / 2);
@@ -85,7 +94,7 @@ __device__ __forceinline__ void AddBiasesAndRotate(const Layout& layout, const f
   for (int tile = 0; tile < 4; ++tile) {
     const auto biased = [&](int which) {
       const Accumulator values = raw[which][tile].Widen();
-      const float4 by = shifts[which][tile];
+      const float4 by = biases.of[which][tile];
       return Accumulator::From([&](int i) {
         return values[i] + (i < 4 ? (i % 2 ? by.y : by.x) : (i % 2 ? by.w : by.z));
       });

@@ -62,8 +62,8 @@ bool RunChunked(Context& context, Problem p, const Spans& spans) {
     Scan<T, 64>::ForEachInput(p, clear);
     if (p.backward) clear(p.y, p.heads, p.value_dim);
   }
-  return ChunkedDim(p.key_dim, p.value_dim) == 64 ? RunChunkedScan<Scan<T, 64>>(context, p, spans)
-                                                  : RunChunkedScan<Scan<T, 128>>(context, p, spans);
+  return SavedDim(p.key_dim, p.value_dim) == 64 ? RunChunkedScan<Scan<T, 64>>(context, p, spans)
+                                                : RunChunkedScan<Scan<T, 128>>(context, p, spans);
 }
 
 }  // namespace seqfuse::gpu::ssd::old
