@@ -10,10 +10,10 @@
 
 namespace seqfuse::gpu::ssd {
 
-// One turn of a block's mainloop.
+// One iteration of a block's mainloop.
 struct HeadSlice {
   int head, slice;
-  int parity;  // of the turn
+  int parity;  // of the iteration
 
   __device__ HeadSlice Next(int slices) const {
     const bool wraps = slice + 1 == slices;
@@ -25,7 +25,7 @@ template <typename T>
 class GradBlock {
  public:
   // In float32 the later phases use the places of V, dO and W, and q and k are rotated in place.
-  // So the next turn's loads must wait for the end of this one.
+  // So the next iteration's loads must wait for the end of this one.
   static constexpr bool kCompact = sizeof(T) == 4;
 
   // The grid is [slots, groups, splits, key blocks], so that the readers of one v run together. But
@@ -98,7 +98,7 @@ class GradBlock {
     load(to.k, params.k);
   }
 
-  // Starts the loads of a turn.
+  // Starts the loads of an iteration.
   __device__ __forceinline__ void Load(const HeadSlice& at, uint64_t skipped) const {
     const GradAddresses& addresses = Addresses();
     const auto load = [&](Matrix<T> matrix, const Strided& from, const TokenView& view) {

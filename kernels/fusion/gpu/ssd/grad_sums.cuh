@@ -66,7 +66,7 @@ class GradSums {
   }
 
   // Goes down the warp's rows with the gradient of the steps of theta, as problem.h has it. The
-  // angles' gradients are stored once no later turn adds to them.
+  // angles' gradients are stored once no later iteration adds to them.
   __device__ __forceinline__ void AddAngleGrads(const HeadSlice& at, const Angles& angles) {
     const WarpSums& sums = block_.Sums();
     const int first = 16 * WarpInGroup(), place = PlaceOfPair(LaneIndex());

@@ -29,7 +29,7 @@ class GradMainloop {
     HeadSlice at{block_.first_head, 0, 0};
     block_.LoadKeys(block_.Skipped());
     block_.Load(at, block_.Skipped());
-    for (; at.head < block_.end_head; at = at.Next(layout_.slices)) Turn(at);
+    for (; at.head < block_.end_head; at = at.Next(layout_.slices)) AddHeadSlice(at);
     StoreKeyGrads(params_.key_grads[0], q_sum_);
     StoreKeyGrads(params_.key_grads[1], k_sum_);
   }
@@ -47,7 +47,7 @@ class GradMainloop {
     float diagonal;  // one value of `within` or of `gamma`
   };
 
-  __device__ __forceinline__ void Turn(const HeadSlice& at) {
+  __device__ __forceinline__ void AddHeadSlice(const HeadSlice& at) {
     const ChunkScalars& scalars = block_.Scalars(at.parity);
     const QueriesAndKeys<T> rotated = block_.Rotated();
     const HeadSlice next = at.Next(layout_.slices);
@@ -75,7 +75,7 @@ class GradMainloop {
     ScoreGrads score_grads = FindScoreGrads(scalars);
     if (!kCompact) block_.ScoreGrads().StoreColumns(score_grads.earlier, WarpInGroup());
 
-    // Phase 3: the products with the states, after which the next turn can load.
+    // Phase 3: the products with the states, after which the next iteration can load.
     Rows dq, dk;
     AddProducts(
         dq, [&] { return LoadRows(block_.OutGrads()); }, block_.State(),  //

@@ -93,7 +93,7 @@ struct alignas(16) Strided {
   }
 };
 
-// It lies in shared memory, which spares each turn most of its 64-bit arithmetic.
+// It lies in shared memory, which spares each iteration most of its 64-bit arithmetic.
 struct GradAddresses {
   Strided v, out_grad, scalars, thetas, first_thetas, biases, angles;
   Strided angle_grads, terms, bias_parts[2], d_parts;
