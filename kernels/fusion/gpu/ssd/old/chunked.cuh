@@ -3,10 +3,10 @@
 
 #include "kernels/fusion/common/ssd/prologue_epilogue.h"
 #include "kernels/fusion/gpu/scan/driver.cuh"
-#include "kernels/fusion/gpu/ssd/backward.cuh"
-#include "kernels/fusion/gpu/ssd/forward.cuh"
+#include "kernels/fusion/gpu/ssd/old/backward.cuh"
+#include "kernels/fusion/gpu/ssd/old/forward.cuh"
 
-namespace seqfuse::gpu::ssd {
+namespace seqfuse::gpu::ssd::old {
 
 template <typename Memory>
 constexpr size_t BytesOf(bool pipelined) {
@@ -64,8 +64,8 @@ bool RunChunked(Context& context, Problem p, const Spans& spans) {
     Scan<T, 64>::ForEachInput(p, clear);
     if (p.backward) clear(p.y, p.heads, p.value_dim);
   }
-  return ChunkedDim(p.key_dim, p.value_dim) == 64 ? RunChunkedScan<Scan<T, 64>>(context, p, spans)
-                                                  : RunChunkedScan<Scan<T, 128>>(context, p, spans);
+  return SavedDim(p.key_dim, p.value_dim) == 64 ? RunChunkedScan<Scan<T, 64>>(context, p, spans)
+                                                : RunChunkedScan<Scan<T, 128>>(context, p, spans);
 }
 
-}  // namespace seqfuse::gpu::ssd
+}  // namespace seqfuse::gpu::ssd::old
