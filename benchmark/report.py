@@ -94,7 +94,10 @@ def plot(results: list[Record], path: Path) -> None:
     from matplotlib.figure import Figure
 
     tables = [
-        table for result in results for table in _tables(result["rows"]) if "us" in table[1][0]
+        table
+        for result in results
+        for table in _tables(result["rows"])
+        if any(map(speedup, table[1]))
     ]
     figure = Figure(figsize=(8, 1 + 0.32 * len(tables)), layout="constrained")
     axes = figure.subplots()

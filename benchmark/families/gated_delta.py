@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,8 @@ from ..row import OURS, Row, Run
 TITLE = "The gated delta rule"
 PACKAGES = ["torch", "triton", "fla-core", "flash-qla", "nvidia-cudnn-frontend"]
 FLA, FLASH_QLA, CUDNN = "flash-linear-attention", "FlashQLA", "cuDNN"
+
+os.environ["FLA_FLASH_QLA"] = "0"  # or it would hand its calls to the next column's peer
 
 HEADS, DIM = 32, 128
 SAMPLE = (slice(1), slice(None), slice(2))  # the heads that are also run in float64
@@ -73,9 +76,6 @@ SHAPES = [
     Case(False, 1, 32768, 16),
     Case(True, 4, 4096, 32),
     Case(True, 1, 32768, 32),
-]
-OTHER_DTYPES = [
-    replace(case, dtype=dtype) for case in SHAPES[::2] for dtype in (torch.float16, torch.float32)
 ]
 STEEP = [replace(case, log_decay=log) for case in SHAPES for log in (-5, -30)]
 STEPS = [Case(False, 128, 1, 16), Case(True, 128, 1, 32)]
@@ -164,27 +164,23 @@ def _step(name: str, case: Case, state_v_first: bool, in_place: bool) -> Run:
 
 
 def _contenders(case: Case) -> list[str]:
-    if case.dtype == torch.float32:
-        return [OURS, FLA]
     return [OURS, FLA, CUDNN] if case.per_channel else [OURS, FLA, FLASH_QLA, CUDNN]
 
 
 def warm_up() -> None:
-    for case, direction in itertools.product([*SHAPES, *OTHER_DTYPES], ["forward", "training"]):
+    for case, direction in itertools.product(SHAPES, ["forward", "training"]):
         scan_of(FLA, replace(case, seq_len=256), direction)()
     for case, state_v_first in itertools.product(STEPS, [False, True]):
         _step(FLA, case, state_v_first, False)()
 
 
 def rows() -> Iterator[Row]:
-    tolerances = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
-    cases = [*SHAPES, *STEEP, *OTHER_DTYPES]
-    for direction, case in itertools.product(["forward", "training"], cases):
+    for direction, case in itertools.product(["forward", "training"], [*SHAPES, *STEEP]):
         yield Row(
             f"`gated_delta_rule`, {direction}",
             str(case),
             {name: partial(scan_of, name, case, direction) for name in _contenders(case)},
-            tolerance=tolerances[case.dtype],
+            tolerance=1e-2,
             traffic=case.traffic(direction == "training"),
             peers_may_decline=True,
             exact=(partial(exact_scan, case), SAMPLE),

@@ -30,7 +30,7 @@ ANGLES = 32
 _PEER_CHUNK = 16  # its fastest for bwd_dtrap_ddt
 
 
-def inputs_for(shape: _Shape) -> list[Tensor]:
+def inputs_for(shape: _Shape, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
     batch_size, seq_len, heads, _, key_dim = shape
     q, k = (randn(batch_size, seq_len, 1, key_dim) for _ in range(2))
     rate, dt, trap = (randn(batch_size, heads, seq_len, wide=i < 2) for i in range(3))
@@ -38,15 +38,23 @@ def inputs_for(shape: _Shape) -> list[Tensor]:
     adt = -dt * torch.nn.functional.softplus(rate)
     biases = [randn(heads, key_dim, wide=True) for _ in range(2)]
     angles, d = randn(*shape[:3], ANGLES, wide=True), randn(heads, wide=True)
-    return [q, k, randn(*shape[:4]), adt, dt, trap, *biases, angles, d, randn(*shape[:4])]
+    inputs = [q, k, randn(*shape[:4]), adt, dt, trap, *biases, angles, d, randn(*shape[:4])]
+    return [x if x.dtype == torch.float32 else x.to(dtype) for x in inputs]
 
 
-def scan_of(name: str, shape: _Shape, direction: str, bounds: Tensor | None = None) -> Run:
+def scan_of(
+    name: str,
+    shape: _Shape,
+    direction: str,
+    bounds: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Run:
     scan: Any = F.fused_mamba3_scan
+    inputs = inputs_for(shape, dtype)
     if name == OURS:
-        return run_of(lambda *x: scan(*x, cu_seqlens=bounds)[:1], inputs_for(shape), direction)
+        return run_of(lambda *x: scan(*x, cu_seqlens=bounds)[:1], inputs, direction)
     scan = mamba_peer.kernel("mamba3_siso_combined", "mamba3_siso_combined")
-    return run_of(lambda *x: [scan(*x, cu_seqlens=bounds)], inputs_for(shape), direction)
+    return run_of(lambda *x: [scan(*x, cu_seqlens=bounds)], inputs, direction)
 
 
 def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
@@ -56,10 +64,10 @@ def exact_scan(shape: _Shape, bounds: Tensor | None = None) -> Sequence[Tensor]:
     return exact_results(lambda *x: scan(*x, cu_seqlens=on_cpu)[:1], inputs, inputs[2])
 
 
-def exact_first_output(shape: _Shape) -> Sequence[Tensor]:
+def exact_first_output(shape: _Shape, dtype: torch.dtype = torch.bfloat16) -> Sequence[Tensor]:
     """The same for a forward row's first sequence."""
     batched = [0, 1, 2, 3, 4, 5, 8, 10]
-    inputs = [x[:1] if i in batched else x for i, x in enumerate(inputs_for(shape))]
+    inputs = [x[:1] if i in batched else x for i, x in enumerate(inputs_for(shape, dtype))]
     scan: Any = F.fused_mamba3_scan
     return [scan(*(x.cpu().double() for x in inputs))[0].cuda()]
 

@@ -26,11 +26,12 @@ STEP_SHAPE: _Shape = (128, 1, 64, 64)
 SAMPLE = (slice(1), slice(None), slice(2))  # the heads that are also run in float64
 
 
-def tokens_for(shape: _Shape) -> list[Tensor]:
+def tokens_for(shape: _Shape, log_decay: float | None = None) -> list[Tensor]:
     """r, log d, k, v, a and b."""
     r, logits, k, v, direction, rate = (randn(*shape) for _ in range(6))
     unit = torch.nn.functional.normalize(direction, dim=-1)
-    return [r, -math.exp(-0.5) * (2 * logits - 2).sigmoid(), k, v, -unit, unit * rate.sigmoid()]
+    w = -math.exp(-0.5) * (2 * logits - 2).sigmoid()
+    return [r, w if log_decay is None else w.fill_(log_decay), k, v, -unit, unit * rate.sigmoid()]
 
 
 def fla_scan(training: bool) -> Function:
@@ -52,21 +53,25 @@ def scan_of(
     direction: str,
     dtype: torch.dtype = torch.bfloat16,
     bounds: Tensor | None = None,
+    log_decay: float | None = None,
 ) -> Run:
     ours: Function = partial(F.generalized_delta_rule, decay="log")
     scan = ours if name == OURS else fla_scan(direction == "training")
     return run_of(
         lambda *x: scan(*x, cu_seqlens=bounds)[:1],
-        [x.to(dtype) for x in tokens_for(shape)],
+        [x.to(dtype) for x in tokens_for(shape, log_decay)],
         direction,
     )
 
 
 def exact_scan(
-    shape: _Shape, dtype: torch.dtype = torch.bfloat16, bounds: Tensor | None = None
+    shape: _Shape,
+    dtype: torch.dtype = torch.bfloat16,
+    bounds: Tensor | None = None,
+    log_decay: float | None = None,
 ) -> Sequence[Tensor]:
     """The results of a training row for the sample, from the CPU kernel in float64."""
-    tokens = [x.to(dtype) for x in tokens_for(shape)]
+    tokens = [x.to(dtype) for x in tokens_for(shape, log_decay)]
     inputs = [x[SAMPLE].cpu().double().requires_grad_() for x in tokens]
     scan: Function = partial(F.generalized_delta_rule, decay="log")
     y = scan(*inputs, cu_seqlens=None if bounds is None else bounds.cpu())[0]

@@ -54,11 +54,6 @@ class TensorMap {
                                  panel, channel, start.head, start.step, start.batch);
   }
 
-  // Has L2 fetch that panel.
-  __device__ void Prefetch(const Coord& start, int channel) const {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, channel, start.head, start.step, start.batch);
-  }
-
  private:
   CUtensorMap map_;
 };

@@ -114,7 +114,7 @@ class Tile : public conv::TileRows {
                                 int count, Row<T>* rows) const {
     using Vector = AlignedVector<T, kWidth>;
     constexpr int kAlong = 2;
-    constexpr int kAhead = (10 + kAlong - 1) / kAlong, kJump = kAlong * kWidth;
+    constexpr int kAhead = 9, kJump = kAlong * kWidth;  // all of a 16-bit channel is in flight
     // The rows that lie inside the tensor, as far as a vector can reach.
     const int lowest = first_step < kWidth ? -first_step : -kWidth;
     const int64_t steps_left = p_.seq_len - first_step;

@@ -1,6 +1,6 @@
 // The causal convolution through tiles in shared memory, for any layout, mask and bounds. A block
-// stays with a strip of channels and takes every `bands`-th span. Once the tile is loaded, each
-// warp slides a window over a run of its rows.
+// stays with a strip of channels and takes a span, or in the backward pass up to two. Once the tile
+// is loaded, each warp slides a window over a run of its rows.
 #include "kernels/funcs/core/fast_divisor.h"
 #include "kernels/fusion/gpu/conv/launch.h"
 #include "kernels/fusion/gpu/conv/tile.cuh"
@@ -44,6 +44,7 @@ struct Layout {
   Order x_order, y_grad_order;
   FastDivisor strips;
   int64_t slots, bands;
+  int spans_per_block;
   float *weight_partials, *bias_partials;  // [bands, channels, width] and [bands, channels]
 };
 
@@ -359,7 +360,9 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 3 : 2)
   Own::StageParameters(p, first_channel, nan, shared.parameters);
   Own lane(p, first_channel, nan);
 
-  for (int64_t slot = band; slot < layout.slots; slot += layout.bands) {
+  const int64_t first_slot = int64_t{band} * layout.spans_per_block;
+  for (int64_t slot = first_slot; slot < min(first_slot + layout.spans_per_block, layout.slots);
+       ++slot) {
     const Span span = layout.spans.AtSlot(slot, kSpan);
     if (!span.Exists()) continue;
     const Tile<T> tile(p, layout.kept, span, Own::kHalo, first_channel);
@@ -403,8 +406,9 @@ void LaunchTiles(Context& context, const Problem& p) {
       p.backward ? sizeof(SharedMemory<T, kTaps, true>) : sizeof(SharedMemory<T, kTaps, false>)};
   const int64_t weights = p.channels * p.width;
   if (p.backward) {
-    const int64_t resident = std::max<int64_t>(ResidentBlocks(context, kernel, shape) / strips, 1);
-    layout.bands = std::min(layout.slots, resident);
+    // Short-lived blocks stay close together in memory, but each leaves its partial sums.
+    layout.spans_per_block = layout.x_order == Order::kStepsLast ? 1 : 2;
+    layout.bands = CeilDiv(layout.slots, layout.spans_per_block);
     layout.weight_partials = context.Workspace<float>(layout.bands * (weights + p.channels));
     layout.bias_partials = layout.weight_partials + layout.bands * weights;
   }

@@ -58,33 +58,34 @@ class KeyGrads {
             {decay, decay}};
   }
 
-  // It also finds the parts, which wait in local memory.
+  // It also finds the parts, which wait in local memory. The later parts' decays come from their
+  // logarithms, since a product of the tokens' decays would add up their errors.
   __device__ __forceinline__ Update<T> UpdatePerChannel(Part<T> (&parts)[4]) const {
+    Update<T> update{{}, {1, 1}};
+    float bits[2] = {};  // of the lane's tokens in the later parts
 #pragma unroll 1
-    for (int part = 0; part < 4; ++part) {
+    for (int part = 3; part >= 0; --part) {
       Accumulator decays;
       ForGates(part, [&](int i, const LogDecay<float>& log) {
         decays[i] = Exp2(float(M_LOG2E) * log.value);
+        bits[i / 2 % 2] += float(M_LOG2E) * log.value;
       });
       DecayLevels<false> levels(decays);
 #pragma unroll
       for (int level = 0; level < kLevels; ++level) levels.Next(level);
       const Accumulator k = Load(block_.Keys(), part),
                         total = Product(levels.FromStart(), levels.ToEnd());
+      Accumulator writes = Product(k, levels.ToEnd());
       parts[part] = {Fragment<T>::Of(Product(Load(block_.Queries(), part), levels.FromStart())),
                      Fragment<T>::Of(Product(k, levels.FromStart())),
-                     Fragment<T>::Of(Product(k, levels.ToEnd())),
+                     Fragment<T>::Of(writes),
                      {total[0], total[2]}};
-    }
-    Update<T> update{{}, {1, 1}};
+      writes.ScaleColumns(scalars_.beta + 16 * part);
+      writes.ScaleRows(update.decays);
 #pragma unroll
-    for (int part = 3; part >= 0; --part) {
-      Accumulator keys = parts[part].writes.Widen();
-      keys.ScaleColumns(scalars_.beta + 16 * part);
-      keys.ScaleRows(update.decays);
-      update.keys.of[part] = Fragment<T>::Of(keys);
-      update.decays = {update.decays.x * parts[part].decays.x,
-                       update.decays.y * parts[part].decays.y};
+      for (int i = 3; i > 0; --i) update.keys.of[i] = update.keys.of[i - 1];
+      update.keys.of[0] = Fragment<T>::Of(writes);
+      update.decays = {Exp2(GroupSum(bits[0], 4)), Exp2(GroupSum(bits[1], 4))};
     }
     return update;
   }

@@ -4,6 +4,7 @@
 #include "kernels/funcs/tile/tensor_map.cuh"
 #include "kernels/fusion/gpu/gated_delta/workspace.cuh"
 #include "kernels/fusion/gpu/scan/affine_summary.cuh"
+#include "kernels/fusion/gpu/scan/pipeline_state.cuh"
 #include "kernels/fusion/gpu/scan/token_copy.cuh"
 
 namespace seqfuse::gpu::gated_delta {
@@ -82,18 +83,6 @@ struct alignas(1024) PipelineMemory {
   uint64_t full[kMostStages], empty[kMostStages];
 };
 
-// A warpgroup's place in the ring.
-struct PipelineState {
-  int step = 0, stage = 0, phase = 0;
-
-  __device__ void Advance(int stages) {
-    ++step;
-    if (++stage < stages) return;
-    stage = 0;
-    ++phase;
-  }
-};
-
 template <typename T, int kKeys>
 class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
  public:
@@ -167,7 +156,6 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
       const uint64_t skipped =
           p.mask.data ? reinterpret_cast<ChunkScalars*>(shared.scalars.At(chunk))->skipped : 0;
       const bool uses_tma = kHasWgmma && !skipped && this->TokensIn(chunk) == kChunk;
-      if (sizeof(T) == 4 && uses_tma && params.stages == 1) Prefetch(chunk);
       if (at.phase > 0) Empty(at.stage).Wait(at.phase - 1);
       LoadSmallParts(StageAt(at.stage), PreparedAt(chunk));
       if (!uses_tma) LoadWithCpAsync(StageAt(at.stage), chunk, Copy::KeptOf(skipped));
@@ -260,30 +248,6 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
       CpAsyncBulk(SharedAddress(stage.Queries().memory + first),
                   PreparedAt(chunk).Operands() + first, 3 * kKeyBytes - first, Full(index));
     }
-    ForPanels(chunk, [&](int operand, int panel, const Coord& start, int channel) {
-      Full(index).ExpectTx(kPanelBytes);
-      params.maps[operand].Load(MatrixOf(stage, operand).Panel(panel).memory, start, channel,
-                                shared.full + index);
-    });
-  }
-
-  // A lone stage is loaded while the consumers wait, so L2 fetches the chunk beforehand.
-  __device__ __forceinline__ void Prefetch(int chunk) const {
-    if constexpr (kHasWgmma) {
-      if (Thread() == 0) {
-        ForPanels(chunk, [&](int operand, int, const Coord& start, int channel) {
-          params.maps[operand].Prefetch(start, channel);
-        });
-      }
-    }
-#pragma unroll 1
-    for (int at = 128 * Thread(); at < kChunk * p.saved.prepared_bytes; at += 128 * kWarpgroupSize)
-      PrefetchToL2(reinterpret_cast<char*>(&PreparedAt(chunk)) + at);
-  }
-
-  // Those that come from the caller's tensors.
-  template <typename Visit>
-  __device__ __forceinline__ void ForPanels(int chunk, const Visit& visit) const {
 #pragma unroll 1
     for (int operand = p.per_channel ? kValues : FirstOperand(); operand < kOperands; ++operand) {
       Coord start = shared.starts[operand];
@@ -292,9 +256,11 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
       const int first = operand != kValues         ? 0
                         : params.operands[kValues] ? slice * kSlice
                                                    : INT32_MAX / 2;
+      Full(index).ExpectTx(PanelsOf(operand) * kPanelBytes);
 #pragma unroll 1
       for (int panel = 0; panel < PanelsOf(operand); ++panel)
-        visit(operand, panel, start, first + panel * kColumns);
+        params.maps[operand].Load(MatrixOf(stage, operand).Panel(panel).memory, start,
+                                  first + panel * kColumns, shared.full + index);
     }
   }
 

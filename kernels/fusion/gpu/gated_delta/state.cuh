@@ -38,10 +38,12 @@ class StateMainloop {
     state_ = pipeline_.template LoadState<State>(slice_of(backward ? p.last : p.initial), factor_);
     if (backward) {
       ForChunks([&](int chunk) { Backward(chunk); });
-    } else if (!pipeline_.pass.summarising) {
-      ForChunks([&](int chunk) { Forward<true>(chunk); });
+    } else if (pipeline_.pass.summarising) {
+      ForChunks([&](int chunk) { Forward<false, false>(chunk); });
+    } else if (pipeline_.params.w) {
+      ForChunks([&](int chunk) { Forward<true, true>(chunk); });
     } else {
-      ForChunks([&](int chunk) { Forward<false>(chunk); });
+      ForChunks([&](int chunk) { Forward<true, false>(chunk); });
     }
     const StateView none;
     pipeline_.StoreState(state_,
@@ -84,14 +86,13 @@ class StateMainloop {
     }
   }
 
-  template <bool kWritesY>
+  template <bool kWritesY, bool kSaves>
   __device__ __forceinline__ void Forward(int chunk) {
     const ChunkVectors<kKeys>& vectors = stage_.Vectors();
 
     // Phase 1: the products with the state.
     Tokens w, y;
-    ReadState(kWritesY ? pipeline_.CheckpointAt(chunk) : Checkpoint<T, kKeys>{}, w, stage_.Keys(),
-              kWritesY ? &y : nullptr);
+    ReadState<kSaves>(chunk, w, stage_.Keys(), kWritesY ? &y : nullptr);
 
     // Phase 2: solve for W.
     w.ScaleColumns(vectors.key_factors);
@@ -111,7 +112,7 @@ class StateMainloop {
     AddRests<false>(chunk, w, rounded);
 
     // Phase 3: update y and the state.
-    if (kWritesY && pipeline_.params.w) Values().StoreColumns(Spoiled(w, finite_tokens), Warp());
+    if (kSaves) Values().StoreColumns(Spoiled(w, finite_tokens), Warp());
     w.ScaleColumns(vectors.beta);
     rounded = Operand::Of(w.tiles);
     Operand update = Scaled(w, vectors.update_factors);
@@ -121,10 +122,7 @@ class StateMainloop {
       Batch::Commit();
       Mma<kTransposed>(state_, update, stage_.UpdateKeys());
       Batch::Commit();
-      if (pipeline_.params.w) {
-        CopyValues(pipeline_.shared.w, chunk);
-        SyncWarpgroup();
-      }
+      if (kSaves) SaveW(chunk);
       Batch::template Wait<1>(y);
 #pragma unroll
       for (int i = 0; kScales && i < y.kValues; ++i) y[i] *= 1 / factor_;
@@ -146,7 +144,7 @@ class StateMainloop {
 
     // Phase 1: the product with the state's gradient.
     Tokens z;
-    ReadState(pipeline_.CheckpointAt(chunk), z, stage_.UpdateKeys(), nullptr);
+    ReadState<true>(chunk, z, stage_.UpdateKeys(), nullptr);
 
     // Phase 2: what dy adds to that, and to the state's gradient.
     z.ScaleColumns(vectors.update_factors);
@@ -184,18 +182,21 @@ class StateMainloop {
 
   // Multiplies the state by `keys`, and for any `y` by the queries. It also saves any checkpoint,
   // and applies the chunk's decay.
-  __device__ __forceinline__ void ReadState(Checkpoint<T, kKeys> checkpoint, Tokens& product,
-                                            Matrix<T> keys, Tokens* y) {
+  template <bool kSaves>
+  __device__ __forceinline__ void ReadState(int chunk, Tokens& product, Matrix<T> keys, Tokens* y) {
     const ChunkVectors<kKeys>& vectors = stage_.Vectors();
 #pragma unroll
     for (int first = 0; first < kKeyTiles; first += kAtOnce) {
       auto rounded = Fragments<T, kAtOnce>::Of(state_.tiles + first);
-      if (checkpoint.memory) {
+      const auto save = [&] {
+        const Checkpoint<T, kKeys> checkpoint = pipeline_.CheckpointAt(chunk);
+        if (!kSaves || !checkpoint.memory) return;
         __builtin_assume(__isGlobal(checkpoint.memory));
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
           (checkpoint + Slice()).At(first + i, Warp()) = rounded.of[i].Transposed();
-      }
+      };
+      if (y) save();  // which leaves too few registers to do so during the products
 #pragma unroll
       for (int tile = first; tile < first + kAtOnce; ++tile) {
         Accumulator& values = state_.tiles[tile];
@@ -213,6 +214,7 @@ class StateMainloop {
       Mma<kPlain>(product, rounded, keys.From(16 * first));
       if (y) Mma<kPlain>(*y, rounded, stage_.Queries().From(16 * first));
       Batch::Commit();
+      if (!y) save();
       y ? Batch::Wait(product, *y) : Batch::Wait(product);
     }
   }
@@ -266,18 +268,32 @@ class StateMainloop {
 
   // The outputs pass through the place of the values.
   __device__ __forceinline__ void Store(int chunk, const Operand& out) const {
+    constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
     Values().StoreColumns(out, Warp());
     FenceProxyAsync();  // for the load that overwrites them
-    CopyValues(pipeline_.shared.out, chunk);
-  }
-
-  __device__ __forceinline__ void CopyValues(const TokenIterator& to, int chunk) const {
-    constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
     SyncWarpgroup();
-    const Copy copy(to, chunk, pipeline_.length);
+    const Copy copy(pipeline_.shared.out, chunk, pipeline_.length);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
       copy.Store(Copy::Read(Copy::Own(Values().Panel(panel))), Slice() * kPanels + panel);
+  }
+
+  // A warp copies its own 16 channels from there, which needs no barrier before y follows.
+  __device__ __forceinline__ void SaveW(int chunk) const {
+    constexpr int kAcross = sizeof(T), kRows = kWarpSize / kAcross;  // vectors, and tokens at once
+    const TokenIterator to = pipeline_.shared.w;
+    const int row = LaneIndex() / kAcross, vector = kAcross * Warp() + LaneIndex() % kAcross;
+    const int column = 4 * kAcross * Slice() + vector;
+    const int tokens = column < to.vectors ? pipeline_.TokensIn(chunk) : 0;
+    char* first = to.base + uint64_t(chunk * kChunk + row) * to.stride + 16 * column;
+    __syncwarp();
+#pragma unroll
+    for (int t = 0; t < kChunk; t += kRows) {
+      const uint4 words =
+          *reinterpret_cast<uint4*>(Values().Panel(vector / 8).Vector(row + t, vector % 8));
+      if (row + t < tokens) StoreGlobal(first + uint64_t(t) * to.stride, words);
+    }
+    __syncwarp();
   }
 
   const Pipeline<T, kKeys>& pipeline_;

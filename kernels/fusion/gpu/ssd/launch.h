@@ -14,9 +14,9 @@ bool RunStep(const Context& context, const Problem& problem);
 // Chunks on the tensor cores. It returns false if the call does not fit them.
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 
-namespace old {
-template <typename T>
-bool RunChunked(Context& context, Problem problem, const Spans& spans);
+// The same for the commonest calls of Mamba-3.
+namespace single_pass {
+bool Run(Context& context, const Problem& problem, const Spans& spans);
 }
 
 // Everything else.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
+#include "kernels/fusion/gpu/scan/pipeline_state.cuh"
 #include "kernels/fusion/gpu/scan/row_loader.cuh"
 #include "kernels/fusion/gpu/scan/work_tile.cuh"
 #include "kernels/fusion/gpu/ssd/params.cuh"
@@ -28,18 +29,6 @@ struct Stage {
 
   __device__ Matrix<T> Of(int operand) const { return Matrix<T>{memory}.From(operand * kKeys); }
   __device__ Matrix<T> Scores() const { return Of(kValues).From(kSlice); }  // M, or backward M^T
-};
-
-// A warpgroup's place in the ring.
-struct RingPosition {
-  int step = 0, stage = 0, phase = 0;
-
-  __device__ void Advance(int stages) {
-    ++step;
-    if (++stage < stages) return;
-    stage = 0;
-    ++phase;
-  }
 };
 
 // What both warpgroups know of the block's work. Shared memory holds the stages' matrices, then
@@ -123,8 +112,8 @@ class Producer {
     const int stages = pipeline_.params.stages, ahead = max(stages - 1, 1);
     if (pipeline_.chunks == 0) return;
     LoadThetas(0, 0);
-    RingPosition loading;
-    for (RingPosition at; at.step < pipeline_.chunks; at.Advance(stages)) {
+    PipelineState loading;
+    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(stages)) {
 #pragma unroll 1
       for (; loading.step < at.step + ahead; loading.Advance(stages)) {
         if (loading.step < pipeline_.chunks) Load(loading);
@@ -148,7 +137,7 @@ class Producer {
  private:
   using Batch = MmaBatch<T>;
 
-  __device__ __forceinline__ void Load(const RingPosition& at) const {
+  __device__ __forceinline__ void Load(const PipelineState& at) const {
     const int chunk = pipeline_.ChunkAt(at.step);
     const Stage<T, kKeys> stage = pipeline_.StageAt(at.stage);
     const RowLoader rows(chunk, pipeline_.length, layout_.Skipped(pipeline_.ChunkHead(chunk)));

@@ -67,7 +67,7 @@ class Consumer {
 
   template <bool kOutputs>
   __device__ __forceinline__ void Mainloop() {
-    for (RingPosition at; at.step < pipeline_.chunks; at.Advance(params_.stages)) {
+    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(params_.stages)) {
       stage_ = pipeline_.StageAt(at.stage);
       pipeline_.Full(at.stage).Wait(at.phase);
       kOutputs ? ReadAndUpdate(pipeline_.ChunkAt(at.step)) : Update(pipeline_.ChunkAt(at.step));

@@ -8,9 +8,9 @@
 #pragma once
 
 #include "kernels/funcs/ptx/math.cuh"
-#include "kernels/fusion/gpu/ssd/old/block.cuh"
+#include "kernels/fusion/gpu/ssd/single_pass/block.cuh"
 
-namespace seqfuse::gpu::ssd::old {
+namespace seqfuse::gpu::ssd::single_pass {
 
 // Adds the biases to a warp's strips of q and k, and rotates them.
 template <typename T, int kDim>
@@ -134,4 +134,4 @@ struct DecayMask {
   }
 };
 
-}  // namespace seqfuse::gpu::ssd::old
+}  // namespace seqfuse::gpu::ssd::single_pass

@@ -6,7 +6,7 @@
 #include "kernels/fusion/gpu/ssd/backend.cuh"
 #include "kernels/fusion/gpu/ssd/launch.h"
 
-namespace seqfuse::gpu::ssd::old {
+namespace seqfuse::gpu::ssd::single_pass {
 
 // In chunk.cuh's terms. Past the sequence's end they change nothing.
 struct alignas(16) ChunkScalars {
@@ -35,24 +35,15 @@ struct FindScalars {
     const int64_t first = at.begin + 2 * warp.lane;
     const auto coord = [&](int i) { return at.At(min(first + i, at.last - 1)); };
     float bits[2], dt[3] = {}, trap[3] = {};
-    if (w.form == Form::kMamba2) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const bool kept = w.mask.Keeps(at.batch, coord(i).step);
-        dt[i] = kept ? w.StepSizeAt<float>(coord(i)).value : 0;
-        bits[i] = kept ? w.in.a.Load<float>(coord(i), 0) * dt[i] : 0;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 3; ++i) {
-        dt[i] = *w.in.dt.At<float>(coord(i));
-        if (i < 2) bits[i] = *w.in.adt.At<float>(coord(i));
-      }
-      DispatchNarrow(w.in.trap.values.dtype, [&](auto type) {
-#pragma unroll
-        for (int i = 0; i < 3; ++i) trap[i] = *w.in.trap.At<decltype(type)>(coord(i));
-      });
+    for (int i = 0; i < 3; ++i) {
+      dt[i] = *w.in.dt.At<float>(coord(i));
+      if (i < 2) bits[i] = *w.in.adt.At<float>(coord(i));
     }
+    DispatchNarrow(w.in.trap.values.dtype, [&](auto type) {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) trap[i] = *w.in.trap.At<decltype(type)>(coord(i));
+    });
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       const bool exists = first + i < at.last;
@@ -66,11 +57,8 @@ struct FindScalars {
     bits[0] += SumOfEarlierLanes(bits[0] + second);
     bits[1] = bits[0] + second;
     const float total = __shfl_sync(~0u, bits[1], kWarpSize - 1);
-    const auto gamma = [&](int i) {
-      return w.form == Form::kMamba2 ? dt[i] : Trapezoid<float>(trap[i], dt[i]).Gamma();
-    };
+    const auto gamma = [&](int i) { return Trapezoid<float>(trap[i], dt[i]).Gamma(); };
     const auto factor = [&](int i) {
-      if (w.form == Form::kMamba2) return dt[i];
       return gamma(i) + Trapezoid<float>(trap[i + 1], dt[i + 1]).ForEarlier();
     };
     const auto set = [&](float* row, const auto& value) {
@@ -95,4 +83,4 @@ struct FindScalars {
   }
 };
 
-}  // namespace seqfuse::gpu::ssd::old
+}  // namespace seqfuse::gpu::ssd::single_pass

@@ -6,9 +6,9 @@
 #include "kernels/fusion/common/ssd/ends.h"
 #include "kernels/fusion/gpu/scan/token_copy.cuh"
 #include "kernels/fusion/gpu/scan/work_tile.cuh"
-#include "kernels/fusion/gpu/ssd/old/scalars.cuh"
+#include "kernels/fusion/gpu/ssd/single_pass/scalars.cuh"
 
-namespace seqfuse::gpu::ssd::old {
+namespace seqfuse::gpu::ssd::single_pass {
 
 inline constexpr int kWarps = Panel::kWarps, kThreads = 32 * kWarps;
 static_assert(kChunk == 64 && kSlice == 64, "a chunk and a slice each fill a panel's rows");
@@ -23,7 +23,7 @@ struct Params {
 
 template <int kDim>
 struct Shape {
-  static constexpr int kChunk = ssd::kChunk, kSliceRows = kSlice, kThreads = old::kThreads;
+  static constexpr int kChunk = ssd::kChunk, kSliceRows = kSlice, kThreads = single_pass::kThreads;
 
   // A checkpoint is an image of W's panels, and then a float for each thread, which holds theta
   // many times over.
@@ -231,4 +231,4 @@ class Block : public WorkTile<Shape<kDim>> {
   const ChunkScalars* const scalars_;
 };
 
-}  // namespace seqfuse::gpu::ssd::old
+}  // namespace seqfuse::gpu::ssd::single_pass

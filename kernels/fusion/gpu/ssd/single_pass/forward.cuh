@@ -1,9 +1,9 @@
 // The chunked forward kernel. chunk.cuh has the maths.
 #pragma once
 
-#include "kernels/fusion/gpu/ssd/old/chunk.cuh"
+#include "kernels/fusion/gpu/ssd/single_pass/chunk.cuh"
 
-namespace seqfuse::gpu::ssd::old {
+namespace seqfuse::gpu::ssd::single_pass {
 
 template <int kDim>
 struct ForwardMemory {
@@ -19,6 +19,33 @@ struct ForwardMemory {
   TokenIterator iterators[kOperands];
   Stage stages[2];  // the second only if pipelined
 };
+
+template <typename T>
+__device__ __forceinline__ bool HasNonFiniteValue(const Panel& values) {
+  static_assert(Panel::kVectors == 2 * kThreads);
+  return HasNonFinite<T>(values.vectors[threadIdx.x]) |
+         HasNonFinite<T>(values.vectors[threadIdx.x + kThreads]);
+}
+
+// M's zeros would spread a value that is not finite to earlier tokens. From the first such token
+// on, this zeroes the values and makes the output NaN. The whole block calls it.
+template <typename T>
+__device__ __forceinline__ void CutAtNonFinite(Panel& values, PanelAccumulator& out) {
+  constexpr int kPerToken = Panel::kVectors / kChunk;
+  int finite = kChunk;
+#pragma unroll 1
+  for (int i = LaneIndex(); i < Panel::kVectors; i += kWarpSize) {
+    if (HasNonFinite<T>(values.vectors[i])) finite = min(finite, i / kPerToken);
+  }
+  finite = __reduce_min_sync(~0u, finite);
+  __syncthreads();
+  for (int i = finite * kPerToken + threadIdx.x; i < Panel::kVectors; i += kThreads)
+    values.vectors[i] = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) out[i] = PanelAccumulator::Row(i) < finite ? out[i] : NAN;
+  FenceProxyAsync();
+  __syncthreads();
+}
 
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -92,14 +119,20 @@ __global__ void __launch_bounds__(kThreads, 1)
     out.SetToProduct<T, kCount>(stage.q, shared.state);
     WarpgroupCommitBatch();
     update_state();
+    const bool has_non_finite = HasNonFiniteValue<T>(stage.v);
     WarpgroupWait(out, scores);
-    if (!PanelAccumulator::IsAboveDiagonal())
+    if (!PanelAccumulator::IsAboveDiagonal()) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {  // a later key that is not finite must give 0 too
+        if (PanelAccumulator::Column(i) > PanelAccumulator::Row(i)) scores[i] = 0;
+      }
       DecayMask(scalars).Of(scores, direct).template Store<T>(shared.masked);
+    }
     out.ScaleRows(scalars.from_start);
 
     // Phase 3: add M V, and apply the gate.
     FenceProxyAsync();
-    __syncthreads();
+    if (__syncthreads_or(has_non_finite)) CutAtNonFinite<T>(stage.v, out);
     WarpgroupArrive(out);
     out.Mma<T, false>(shared.masked, stage.v);
     WarpgroupCommitBatch();
@@ -115,4 +148,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (saves) block.ClearLastCheckpoint();
 }
 
-}  // namespace seqfuse::gpu::ssd::old
+}  // namespace seqfuse::gpu::ssd::single_pass

@@ -1,12 +1,11 @@
-// Mamba's scan as the scans' driver sees it.
-#pragma once
-
+// Mamba-3 in bfloat16 with one kernel for each pass. It rotates q and k once in a pass, where the
+// chunked core does so in each of its kernels, and so takes a third less time in training.
 #include "kernels/fusion/common/ssd/prologue_epilogue.h"
 #include "kernels/fusion/gpu/scan/driver.cuh"
-#include "kernels/fusion/gpu/ssd/old/backward.cuh"
-#include "kernels/fusion/gpu/ssd/old/forward.cuh"
+#include "kernels/fusion/gpu/ssd/single_pass/backward.cuh"
+#include "kernels/fusion/gpu/ssd/single_pass/forward.cuh"
 
-namespace seqfuse::gpu::ssd::old {
+namespace seqfuse::gpu::ssd::single_pass {
 
 template <typename Memory>
 constexpr size_t BytesOf(bool pipelined) {
@@ -53,19 +52,23 @@ struct Scan : Shape<kDim> {
   Params params;
 };
 
-template <typename T>
-bool RunChunked(Context& context, Problem p, const Spans& spans) {
-  const Context::Scope copies(context);
-  if (p.mask.data) {
-    // With zeros for its vectors and its step, a token of Mamba-2 changes nothing.
-    const auto clear = [&](TokenView& view, int64_t heads, int64_t channels) {
-      view = DenseCopy(context, view, p.batch_size, p.seq_len, heads, channels, p.mask);
-    };
-    Scan<T, 64>::ForEachInput(p, clear);
-    if (p.backward) clear(p.y, p.heads, p.value_dim);
-  }
-  return SavedDim(p.key_dim, p.value_dim) == 64 ? RunChunkedScan<Scan<T, 64>>(context, p, spans)
-                                                : RunChunkedScan<Scan<T, 128>>(context, p, spans);
+template <int kDim>
+bool RunPadded(Context& context, const Problem& p, const Spans& spans) {
+  // The checkpoints are not those of the chunked core, so this serves both passes or neither.
+  if (p.saved && !FitsShared<Scan<BFloat16, kDim>>(context, /*backward=*/true)) return false;
+  return RunChunkedScan<Scan<BFloat16, kDim>>(context, p, spans);
 }
 
-}  // namespace seqfuse::gpu::ssd::old
+bool Run(Context& context, const Problem& p, const Spans& spans) {
+  const int dim = SavedDim(p.key_dim, p.value_dim);
+  if (p.form != Form::kMamba3 || p.dtype != DType::kBFloat16 || !dim || p.angles % 4 != 0)
+    return false;
+  if (spans.count == 0 || p.mask.data || p.pool.indices ||
+      p.in.trap.values.dtype == DType::kFloat64)
+    return false;
+  // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
+  if (p.backward && p.seq_len < 16) return false;
+  return (dim == 64 ? RunPadded<64> : RunPadded<128>)(context, p, spans);
+}
+
+}  // namespace seqfuse::gpu::ssd::single_pass

@@ -6,19 +6,19 @@
 //
 // common/ssd/problem.h has the gradients of adt and theta. Both ends of a path within the chunk
 // use the same rounded operands, so paths that do not cross a token cancel to float32's precision.
-// So do those from the chunk's start, since adt's gradient there is made of the very terms that
-// later leave it. Mamba-2's A would add up any remainder over all the chunk's tokens.
+// A token's path to itself crosses nothing and may be far larger, so it is added afterwards.
 #pragma once
 
-#include "kernels/fusion/gpu/ssd/old/chunk.cuh"
+#include "kernels/fusion/gpu/ssd/single_pass/chunk.cuh"
 
-namespace seqfuse::gpu::ssd::old {
+namespace seqfuse::gpu::ssd::single_pass {
 
 // The warps' parts of each token's terms.
 struct alignas(16) TermParts {
   float drops[2][kChunk];                    // of dadt to the next token, by half
   float factor[2 + Panel::kBlocks][kChunk];  // through W' by half, and through M by block
   float gamma[kChunk];
+  float own_scores[kChunk], own_grads[kChunk];  // the diagonals of M and dM
   float angle_dt[4 * kWarps][kChunk + 8];
   float adt[kWarps];  // at the chunk's start
   float d[kWarps];    // of all chunks
@@ -135,7 +135,8 @@ class BackwardMainloop {
       // Phase 3: the inputs' gradients.
       FenceProxyAsync();
       __syncthreads();
-      FinishKeys(stage, scalars, FinishValues(stage, scalars, out, v_grad));
+      FinishValues(stage, scalars, out, v_grad);
+      FinishKeys(stage, scalars);
     }
     block_.StoreCarry(carry_);
     if (whole) WriteParameterGrads();
@@ -179,12 +180,9 @@ class BackwardMainloop {
   }
 
   // Finds M and dM, and the gradients of L's factor and gamma.
-  __device__ __forceinline__ void ApplyMask(const ChunkScalars& scalars,
-                                            const PanelAccumulator& scores,
-                                            const PanelAccumulator& score_grads) {
+  __device__ __forceinline__ void ApplyMask(const ChunkScalars& scalars, PanelAccumulator& scores,
+                                            PanelAccumulator& score_grads) {
     const DecayMask mask(scalars);
-    mask.Of(scores, direct_).template Store<T>(shared_.masked);
-    mask.Of(score_grads, 0).template Store<T>(shared_.masked_grad);
     TermParts& terms = shared_.terms;
     float sums[8] = {};  // of the lane's columns
 #pragma unroll
@@ -194,49 +192,54 @@ class BackwardMainloop {
       if (i / 2 % 2 != i / 4 % 2 || PanelAccumulator::Row(i) != PanelAccumulator::Column(i))
         continue;
       terms.gamma[PanelAccumulator::Row(i)] = both;
+      terms.own_grads[PanelAccumulator::Row(i)] = mask.whole[i] * score_grads[i];
       if (!w_.in.z) d_grad_ += score_grads[i];
+      terms.own_scores[PanelAccumulator::Row(i)] = fmaf(mask.whole[i], scores[i], direct_);
+      scores[i] = score_grads[i] = 0;
     }
+    mask.Of(scores, 0).template Store<T>(shared_.masked);
+    mask.Of(score_grads, 0).template Store<T>(shared_.masked_grad);
     SumOverRows(sums);
     const int own = LaneIndex() / 4;
     terms.factor[2 + PanelAccumulator::Block()][PanelAccumulator::Column(own / 2 * 4 + own % 2)] =
         sums[0];
   }
 
-  // `out` and `v_grad` come with their parts through the state, not yet weighted. Returns the
-  // lane's part of the paths from the chunk's start to its tokens.
-  __device__ __forceinline__ float FinishValues(Stage& stage, const ChunkScalars& scalars,
-                                                PanelAccumulator& out,
-                                                PanelAccumulator& v_grad) const {
+  // `out` and `v_grad` come with their parts through the state, not yet weighted.
+  __device__ __forceinline__ void FinishValues(Stage& stage, const ChunkScalars& scalars,
+                                               PanelAccumulator& out,
+                                               PanelAccumulator& v_grad) const {
     const PanelAccumulator v = PanelAccumulator::Load<T>(stage.v);
     out.ScaleRows(scalars.from_start);
     v_grad.ScaleRows(scalars.to_end);
     PanelAccumulator::StoreRows(v_grad.RowDots(v), shared_.terms.factor[PanelAccumulator::Half()]);
     v_grad.ScaleRows(scalars.factor);
-    const PanelAccumulator out_grad = PanelAccumulator::Load<T>(stage.out);
-    float from_start = 0;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) from_start += out[i] * out_grad[i];
     WarpgroupArrive(out, v_grad);
     out.Mma<T, false>(shared_.masked, stage.v);
     v_grad.Mma<T, true>(shared_.masked, stage.out);
     WarpgroupCommitBatch();
-    const PanelAccumulator slopes = PanelAccumulator::Load<T>(stage.z);
+    const PanelAccumulator out_grad = PanelAccumulator::Load<T>(stage.out),
+                           slopes = PanelAccumulator::Load<T>(stage.z);
     WarpgroupWait(out, v_grad);
-    v_grad.Store<T>(shared_.v_grad);
     const float2 ending = out.RowDots(out_grad), starting = v_grad.RowDots(v);
     PanelAccumulator::StoreRows({ending.x - starting.x, ending.y - starting.y},
                                 shared_.terms.drops[PanelAccumulator::Half()]);
-    if (!w_.in.z) return from_start;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float own = shared_.terms.own_scores[PanelAccumulator::Row(i)];
+      out[i] = fmaf(own, v[i], out[i]);
+      v_grad[i] = fmaf(own, out_grad[i], v_grad[i]);
+    }
+    v_grad.Store<T>(shared_.v_grad);
+    if (!w_.in.z) return;
 
 #pragma unroll
     for (int i = 0; i < 16; ++i) out[i] *= slopes[i];
     out.Store<T>(stage.z);
-    return from_start;
   }
 
   // A warp reads only its own strips of q, k and W here, so it may overwrite them.
-  __device__ __forceinline__ void FinishKeys(Stage& stage, const ChunkScalars& scalars,
-                                             float from_start) {
+  __device__ __forceinline__ void FinishKeys(Stage& stage, const ChunkScalars& scalars) {
     Panel* const panels[] = {stage.q, stage.k};
     StripAccumulator<kDim> grads[2];
     grads[0].template Mma<T, false, false>(stage.out, stage.state);
@@ -246,30 +249,42 @@ class BackwardMainloop {
     grads[0].template Mma<T, false, true>(shared_.masked_grad, panels[1]);
     grads[1].template Mma<T, true, true>(shared_.masked_grad, panels[0]);
 
-    float through = 0, angle_dt[8] = {};
+    float along = 0, angle_dt[8] = {};
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) {
       const StripFragment state = StripFragment::Load<false>(stage.state[strip]);
-      const StripFragment grad = StripFragment::Load<false>(shared_.grad[strip]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) through += state.At<T>(i).Dot(grad.At<T>(i));
-      if (!rotator_.Rotates(strip)) continue;
-      float across = 0, drops[8] = {};
+      for (int i = 0; i < 8; ++i) along += state.At<T>(i).Dot(carry_.state.At(strip, i));
+      const bool rotates = rotator_.Rotates(strip);
+      if (rotates) {
+        float across = 0, drops[8] = {};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) across += state.At<T>(i).Cross(carry_.state.At(strip, i));
+        for (int i = 0; i < 8; ++i) across += state.At<T>(i).Cross(carry_.state.At(strip, i));
+#pragma unroll
+        for (int which = 0; which < 2; ++which) {
+          const StripFragment rotated = StripFragment::Load<false>(panels[which][strip]);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) drops[i] += rotated.At<T>(i).Cross(grads[which].At(strip, i));
+        }
+        AngleGrads(strip, scalars, final_theta_grads_[strip] - ColumnSum(across), drops, angle_dt)
+            .Store(stage.state[strip]);
+      }
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const StripFragment rotated = StripFragment::Load<false>(panels[which][strip]);
+        const StripFragment other = StripFragment::Load<false>(panels[1 - which][strip]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          Pair<float> pair = grads[which].At(strip, i);
-          drops[i] += rotated.At<T>(i).Cross(pair);
-          rotator_.Apply(strip, i, pair, true);
-          grads[which].Set(strip, i, pair);
+          const float own = shared_.terms.own_grads[StripAccumulator<kDim>::Row(i)];
+          const Pair<float> by = other.At<T>(i), sum = grads[which].At(strip, i);
+          grads[which].Set(strip, i, {fmaf(own, by.a, sum.a), fmaf(own, by.b, sum.b)});
         }
       }
-      AngleGrads(strip, scalars, final_theta_grads_[strip] - ColumnSum(across), drops, angle_dt)
-          .Store(stage.state[strip]);
+#pragma unroll
+      for (int i = 0; rotates && i < 16; ++i) {
+        Pair<float> pair = grads[i % 2].At(strip, i / 2);
+        rotator_.Apply(strip, i / 2, pair, true);
+        grads[i % 2].Set(strip, i / 2, pair);
+      }
     }
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
@@ -285,7 +300,7 @@ class BackwardMainloop {
     for (int i = 0; i < 8; ++i)
       shared_.terms.angle_dt[4 * WarpIndex() + LaneIndex() % 4][StripAccumulator<kDim>::Row(i)] =
           angle_dt[i];
-    const float along = GroupSum(from_start + scalars.Decay() * through);
+    along = GroupSum(along);
     if (LaneIndex() == 0) shared_.terms.adt[WarpIndex()] = along;
   }
 
@@ -396,4 +411,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (block.Start()) BackwardMainloop<T, kDim>(block, shared).Run();
 }
 
-}  // namespace seqfuse::gpu::ssd::old
+}  // namespace seqfuse::gpu::ssd::single_pass

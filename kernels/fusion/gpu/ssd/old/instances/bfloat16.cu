@@ -1,5 +1,0 @@
-#include "kernels/fusion/gpu/ssd/old/chunked.cuh"
-
-namespace seqfuse::gpu::ssd::old {
-template bool RunChunked<BFloat16>(Context&, Problem, const Spans&);
-}  // namespace seqfuse::gpu::ssd::old
