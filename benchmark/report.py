@@ -40,7 +40,9 @@ def _cells(row: Record, peers: list[str]) -> dict[str, str]:
     for name in peers:
         absent = "missing" if name in row["missing"] else ""
         cells[name] = _time(row["us"][name]) if name in row["us"] else absent
-    cells["Speed-up"] = speedup_cell(ratio) if ratio else ""
+    if peers:
+        cells["Speed-up"] = speedup_cell(ratio) if ratio else ""
+    whose = ", ours / peer" if peers else ""
     if row["copy_us"] is not None:
         cells["Of a copy"] = f"{row['copy_us'] / ours:.0%}"
     cells["Of the limit"] = f"{row['limit_us'] / ours:.0%}"
@@ -48,10 +50,10 @@ def _cells(row: Record, peers: list[str]) -> dict[str, str]:
     peaks = [
         row["peak_bytes"][name.removesuffix(", graph")] / 2**20 for name in (OURS, peer) if name
     ]
-    cells["Peak MiB, ours / peer"] = " / ".join(f"{peak:.{int(peak < 10)}f}" for peak in peaks)
+    cells[f"Peak MiB{whose}"] = " / ".join(f"{peak:.{int(peak < 10)}f}" for peak in peaks)
     if errors := row.get("errors"):
         worst = [f"{max(errors[name]):.1e}" for name in (OURS, peer) if name]
-        cells["Error, ours / peer"] = " / ".join(worst)
+        cells[f"Error{whose}"] = " / ".join(worst)
     return {**cells, "Path": row["note"]} if row["note"] else cells
 
 

@@ -32,7 +32,11 @@ class Launcher {
     align(p_.in.v, p_.heads, p_.value_dim);
     if (p_.per_channel) align(p_.in.g, p_.heads, p_.key_dim);
     if (p_.backward && p_.y) align(p_.y, p_.heads, p_.value_dim);
+    int exponent;
+    const float unit = p_.scale == 0 ? 1 : 2 * std::frexp(p_.scale, &exponent);
+    if (p_.scale != 0) p_.scale = std::ldexp(1, exponent - 1);
     FindScalars(context_, p_, spans_, scalars_);
+    scalars_.unit = unit;
     const bool has_saved = p_.backward && p_.saved;
     if (p_.backward && !has_saved)
       p_.saved.data = context_.Workspace<char>(p_.saved.Bytes(p_.batch_size));

@@ -202,7 +202,7 @@ class GradBlock {
       auto own = Copy::Read(Copy::Own(ValuesOf(slice, kZ).Panel(panel)));
 #pragma unroll
       for (int i = 0; i < Copy::kCount; ++i)
-        own.of[i] = Scaled(own.of[i], Scalars().beta[Token(i)]);
+        own.of[i] = Scaled(own.of[i], params.scalars.unit * Scalars().beta[Token(i)]);
       copy.Store(own, slice * kSlicePanels + panel);
     }
   }

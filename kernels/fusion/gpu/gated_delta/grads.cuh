@@ -36,9 +36,9 @@ class GradMainloop {
     for (;; block_.Advance()) {
       const GradTask &task = block_.Task(), &next = block_.Task(1);
       const bool has_next = task.next >= 0;
-      const float factor = std::is_same_v<T, Float16>
-                               ? 1 / params_.scalars.StateFactor(p_, task.sequence, task.start.head)
-                               : 1;
+      float factor = params_.scalars.unit;
+      if (std::is_same_v<T, Float16>)
+        factor /= params_.scalars.StateFactor(p_, task.sequence, task.start.head);
       if (kPerChannel && threadIdx.x < kKeys) block_.vectors.biases[threadIdx.x] = bias;
       Rows raw;
       const auto load_for_the_end = [&] {

@@ -307,7 +307,7 @@ class KeyGrads {
 #pragma unroll
     for (const int operand : {kQIn, kKIn}) {
       Accumulator& grads = operand == kQIn ? q_grads : k_grads;
-      if (std::is_same_v<T, Float16>) grads.ScaleRows({factor_, factor_});
+      grads.ScaleRows({factor_, factor_});
       Fragment<T>& sums = block_.Sums(operand).At(tile_, part);
       if (!task.is_first) {
         const Accumulator earlier = Fragment<T>(sums).Widen();

@@ -157,6 +157,9 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
           p.mask.data ? reinterpret_cast<ChunkScalars*>(shared.scalars.At(chunk))->skipped : 0;
       const bool uses_tma = kHasWgmma && !skipped && this->TokensIn(chunk) == kChunk;
       if (at.phase > 0) Empty(at.stage).Wait(at.phase - 1);
+      // TMA overwrites the consumers' outputs. In their threads the fence would wait for their
+      // stores.
+      if (uses_tma && Thread() == 0) FenceProxyAsync();
       LoadSmallParts(StageAt(at.stage), PreparedAt(chunk));
       if (!uses_tma) LoadWithCpAsync(StageAt(at.stage), chunk, Copy::KeptOf(skipped));
       if constexpr (kHasWgmma) {

@@ -42,6 +42,10 @@ struct Scalars {
   // two, which keeps a large initial state within float16's range.
   float* state_factors;
 
+  // The kernels run with scale rounded to a power of two, which spares dy a rounding. This is the
+  // rest of it, and so the unit of y and of all gradients until they are stored.
+  float unit = 1;
+
   __device__ float StateFactor(const Problem& p, int64_t sequence, int head) const {
     return state_factors ? state_factors[sequence * p.heads + head] : 1;
   }

@@ -21,7 +21,7 @@ class StateMainloop {
     const int64_t sequence = pipeline_.span.sequence;
     const float of_states =
         kScales ? pipeline_.params.scalars.StateFactor(p, sequence, pipeline_.head) : 1;
-    factor_ = backward ? 1 : of_states;
+    factor_ = backward ? 1 / pipeline_.params.scalars.unit : of_states;
     const auto slice_of = [&](const StateView& view) {
       return pipeline_.SliceOf(view, p.value_dim, p.key_dim);
     };
@@ -124,8 +124,9 @@ class StateMainloop {
       Batch::Commit();
       if (kSaves) SaveW(chunk);
       Batch::template Wait<1>(y);
+      const float unit = pipeline_.params.scalars.unit / (kScales ? factor_ : 1);
 #pragma unroll
-      for (int i = 0; kScales && i < y.kValues; ++i) y[i] *= 1 / factor_;
+      for (int i = 0; i < y.kValues; ++i) y[i] *= unit;
       Store(chunk, Spoiled(y, finite_tokens));
     } else {
       Batch::Arrive(state_, update);
@@ -270,7 +271,6 @@ class StateMainloop {
   __device__ __forceinline__ void Store(int chunk, const Operand& out) const {
     constexpr int kPanels = kSlice / Matrix<T>::kPanelColumns;
     Values().StoreColumns(out, Warp());
-    FenceProxyAsync();  // for the load that overwrites them
     SyncWarpgroup();
     const Copy copy(pipeline_.shared.out, chunk, pipeline_.length);
 #pragma unroll
