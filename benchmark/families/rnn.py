@@ -40,7 +40,7 @@ COLUMNS = [
 ]
 _DTYPES = {"tf32": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half}
 _TOLERANCES = {"tf32": 4e-3, "fp32": 2e-5, "bf16": 2e-2, "fp16": 4e-3}  # both sides round
-_EXCHANGE = 0.46  # microseconds for the quickest one on an H100: a barrier over eight blocks
+EXCHANGE = 0.46  # microseconds for the quickest one on an H100: a barrier over eight blocks
 
 
 def _contender(
@@ -90,7 +90,7 @@ def row_for(
             for key in (OURS, "cuDNN", "cuDNN, graph")
         },
         _TOLERANCES[mode],
-        latency=_EXCHANGE * shape[0] * (2 if train else 1),
+        latency=EXCHANGE * shape[0] * (2 if train else 1),
         note="stepwise"
         if shape[0] <= 2
         else seqfuse.rnn_path(
