@@ -10,14 +10,12 @@ constexpr int kThreads = 256;
 // Each thread writes one 16-byte vector.
 template <typename Word>
 __global__ void CopyDensely(const TokenView from, int64_t seq_len, int64_t heads, int vectors,
-                            int64_t count, const Mask mask, uint4* to) {
+                            int64_t count, uint4* to) {
   constexpr int kWidth = sizeof(uint4) / sizeof(Word);
   const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x, row = at / vectors;
   if (at >= count) return;
   const int64_t token = row / heads;
-  const Coord coord{token / seq_len, token % seq_len, row % heads};
-  if (!mask.Keeps(coord.batch, coord.step)) return void(to[at] = {});
-  const Word* source = from.At<Word>(coord);
+  const Word* source = from.At<Word>({token / seq_len, token % seq_len, row % heads});
   Word words[kWidth];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i)
@@ -27,24 +25,18 @@ __global__ void CopyDensely(const TokenView from, int64_t seq_len, int64_t heads
 
 }  // namespace
 
-TokenView DenseCopy(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
-                    int64_t heads, int64_t channels, const Mask& mask) {
+TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
+                      int64_t heads, int64_t channels) {
   const int size = SizeOf(view.values.dtype), vectors = channels * size / sizeof(uint4);
   const int64_t count = batch_size * seq_len * heads * vectors;
-  if (!view || count == 0) return view;
+  const bool is_near =
+      (view.batch_stride | view.step_stride | view.head_stride) >= 0 && view.step_stride < 1 << 29;
+  if (!view || (view.HasVectors(sizeof(uint4)) && is_near) || count == 0) return view;
   uint4* copy = context.Workspace<uint4>(count);
   Launch(context, size == 2 ? CopyDensely<uint16_t> : CopyDensely<uint32_t>,
          {dim3(CeilDiv(count, kThreads)), dim3(kThreads)}, view, seq_len, heads, vectors, count,
-         mask, copy);
+         copy);
   return TokenView::Dense({copy, view.values.dtype}, seq_len, heads, channels);
-}
-
-TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
-                      int64_t heads, int64_t channels) {
-  const bool is_near =
-      (view.batch_stride | view.step_stride | view.head_stride) >= 0 && view.step_stride < 1 << 29;
-  if (view.HasVectors(sizeof(uint4)) && is_near) return view;
-  return DenseCopy(context, view, batch_size, seq_len, heads, channels);
 }
 
 }  // namespace seqfuse::gpu

@@ -6,7 +6,6 @@
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/any_pointer.h"
 #include "kernels/funcs/core/context.h"
-#include "kernels/funcs/sequence/mask.h"
 
 namespace seqfuse {
 
@@ -157,12 +156,8 @@ struct StateView {
 
 namespace gpu {
 
-// A dense copy, with zeros for the masked tokens. Rows must be whole 16-byte vectors.
-TokenView DenseCopy(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
-                    int64_t heads, int64_t channels, const Mask& mask = {});
-
 // The view itself if it has 16-byte vectors, no negative stride and tokens less than 2 GiB apart,
-// and else a dense copy.
+// and else a dense copy. Rows must be whole vectors.
 TokenView WithVectors(Context& context, const TokenView& view, int64_t batch_size, int64_t seq_len,
                       int64_t heads, int64_t channels);
 
