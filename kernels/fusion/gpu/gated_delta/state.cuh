@@ -112,7 +112,7 @@ class StateMainloop {
     AddRests<false>(chunk, w, rounded);
 
     // Phase 3: update y and the state.
-    if (kSaves) Values().StoreColumns(Spoiled(w, finite_tokens), Warp());
+    if (kSaves) Values().StoreColumns(RoundWithNans(w, finite_tokens), Warp());
     w.ScaleColumns(vectors.beta);
     rounded = Operand::Of(w.tiles);
     Operand update = Scaled(w, vectors.update_factors);
@@ -127,7 +127,7 @@ class StateMainloop {
       const float unit = pipeline_.params.scalars.unit / (kScales ? factor_ : 1);
 #pragma unroll
       for (int i = 0; i < y.kValues; ++i) y[i] *= unit;
-      Store(chunk, Spoiled(y, finite_tokens));
+      Store(chunk, RoundWithNans(y, finite_tokens));
     } else {
       Batch::Arrive(state_, update);
       Mma<kTransposed>(state_, update, stage_.UpdateKeys());
@@ -258,13 +258,13 @@ class StateMainloop {
   }
 
   // Rounds the tokens' values, and puts NaN back where CutAtNonFinite took it away.
-  __device__ __forceinline__ static Operand Spoiled(const Tokens& values, int finite_tokens) {
+  __device__ __forceinline__ static Operand RoundWithNans(const Tokens& values, int finite_tokens) {
     if (finite_tokens == kChunk) return Operand::Of(values.tiles);
-    Tokens spoiled;
+    Tokens with_nans;
 #pragma unroll
     for (int i = 0; i < values.kValues; ++i)
-      spoiled[i] = values.Position(i).y < finite_tokens ? values[i] : NAN;
-    return Operand::Of(spoiled.tiles);
+      with_nans[i] = values.Position(i).y < finite_tokens ? values[i] : NAN;
+    return Operand::Of(with_nans.tiles);
   }
 
   // The outputs pass through the place of the values.
