@@ -90,6 +90,12 @@ class ScanTest(MambaTest):
     def test_a_large_group_is_split_among_blocks(self, eager, dtype, chunked):
         self.check(eager, dtype, self.with_states((1, 70, 18, 16, 72), groups=2))
 
+    @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+    @pytest.mark.parametrize(("dtype", "key_dim"), [("float16", 16), ("bfloat16", 136)])
+    def test_the_backward_pass_takes_a_batch_in_halves(self, eager, dtype, key_dim, chunked):
+        """On 132 multiprocessors."""
+        self.check(eager, dtype, self.with_states((3, 70, 48, 8, key_dim), groups=2))
+
     @each_dtype
     @torch_kernels
     @pytest.mark.parametrize("bad", [np.nan, np.inf], ids=str)

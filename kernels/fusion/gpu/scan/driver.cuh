@@ -26,7 +26,7 @@ void LaunchPass(Context& context, Kernel kernel, LaunchShape shape, Pass pass, c
   const int64_t heads = pass.segments.Slots() * pass.heads;
   const auto launch = [&](bool summarising) {
     pass.summarising = summarising;
-    shape.grid = GridOf(heads * pass.BlocksPerHead());
+    shape.grid = GridOf((heads - int64_t{pass.first_slot} * pass.heads) * pass.BlocksPerHead());
     Launch(context, kernel, shape, pass, params);
   };
   if (pass.segments.MayCut()) {

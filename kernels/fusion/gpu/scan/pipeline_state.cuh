@@ -6,10 +6,12 @@ namespace seqfuse::gpu {
 struct PipelineState {
   int step = 0, stage = 0, phase = 0;
 
-  __device__ void Advance(int stages) {
-    ++step;
-    if (++stage < stages) return;
-    stage = 0;
+  // By at most `stages` steps.
+  __device__ void Advance(int stages, int steps = 1) {
+    step += steps;
+    stage += steps;
+    if (stage < stages) return;
+    stage -= stages;
     ++phase;
   }
 };

@@ -25,11 +25,12 @@ struct alignas(16) TokenIterator {
 
 // Starts to copy a small struct to shared memory, with a thread for each of its vectors.
 template <typename Struct>
-__device__ __forceinline__ void LoadStruct(Struct& to, const Struct& from) {
+__device__ __forceinline__ void LoadStruct(Struct& to, const Struct& from,
+                                           unsigned thread = threadIdx.x) {
   static_assert(alignof(Struct) == 16 && sizeof(Struct) <= 16 * 128, "a warpgroup covers it");
-  if (threadIdx.x >= sizeof(Struct) / 16) return;
-  CpAsync(reinterpret_cast<uint4*>(&to) + threadIdx.x,
-          reinterpret_cast<const uint4*>(&from) + threadIdx.x, true);
+  if (thread >= sizeof(Struct) / 16) return;
+  CpAsync(reinterpret_cast<uint4*>(&to) + thread, reinterpret_cast<const uint4*>(&from) + thread,
+          true);
 }
 
 // A thread's share of one copy. kAcross threads share a token, and a wider token comes in parts.

@@ -16,6 +16,7 @@ struct Pass {
   uint4* checkpoints;  // [batch_size, heads, slices, seq_len, ...], or null
 
   int slices_per_block = 1;
+  int first_slot = 0;  // the grid leaves out those before it
 
   SEQFUSE_HOST_DEVICE int Slices() const { return summarising ? summary_slices : slices; }
   SEQFUSE_HOST_DEVICE unsigned BlocksPerHead() const {
@@ -36,7 +37,7 @@ class WorkTile : public Shape {
       : pass(pass),
         slice(blockIdx.x % pass.BlocksPerHead() * pass.slices_per_block),
         head(blockIdx.x / pass.BlocksPerHead() % pass.heads),
-        slot(blockIdx.x / pass.BlocksPerHead() / pass.heads),
+        slot(pass.first_slot + blockIdx.x / pass.BlocksPerHead() / pass.heads),
         span(pass.segments.AtSlot(slot)),
         length(span.end - span.begin) {}
 
@@ -79,7 +80,7 @@ class WorkTile : public Shape {
     if (!span.Ends() || length == 0) return;
     uint4* first = Checkpoint(Chunks());
     const int vectors = TokensIn(Chunks() - 1) * kVectorsPerToken;
-    for (int i = threadIdx.x; i < vectors; i += Shape::kThreads) first[i] = {};
+    for (int i = threadIdx.x; i < vectors; i += blockDim.x) first[i] = {};
   }
 
   const Pass& pass;

@@ -28,11 +28,11 @@ struct SumKeyGrads {
     if (layout.RankOf(row) >= layout.ranks) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float* from = parts[i].At<float>({batch, row, group * splits}) + channel;
       float2 sum{};
-      for (uint32_t split = 0; split < splits; ++split, from += layout.key_dim) {
-        const float2 part = *reinterpret_cast<const float2*>(from);
-        sum = {sum.x + part.x, sum.y + part.y};
+      for (uint32_t split = 0; split < splits; ++split) {
+        float part[2];
+        parts[i].LoadSome<2>({batch, row, group * splits + split}, channel, part);
+        sum = {sum.x + part[0], sum.y + part[1]};
       }
       if (!grads[i]) continue;
       const TokenView to = grads[i].Rank(layout.RankOf(row));
@@ -108,22 +108,26 @@ class Launcher {
     w_.in.z = aligned(w_.in.z, w_.heads, w_.value_dim);
     if (w_.backward) w_.y = aligned(w_.y, w_.heads, w_.value_dim);
     rows_ = is_mimo_ ? ranks_.RowSpans() : w_.spans;
+    end_ = rows_.count;
     q_ = is_mimo_ ? ranks_.KeyRows(w_.in.q) : aligned(w_.in.q, w_.groups, w_.key_dim);
     k_ = is_mimo_ ? ranks_.KeyRows(w_.in.k) : aligned(w_.in.k, w_.groups, w_.key_dim);
-    v_ = is_mimo_ ? ranks_.ValueRows() : w_.in.v;
+    v_ = is_mimo_ ? ranks_.NewValueRows() : w_.in.v;
+    if (is_mimo_) ranks_.StoreValueRows(v_);
   }
 
   StateParams ParamsFor(const TokenView& values, const TokenView& out,
                         const StateView& from) const {
     StateParams params{layout_, {q_, k_, values, out}, w_.in.d};
     params.from = from;
+    params.checkpoint_bytes = CheckpointSize();
     params.stages = stages_;
+    params.first_sequence = first_;
     return params;
   }
 
   void RunStateKernel(bool backward, const StateParams& params) const {
-    DispatchTokens(layout_.dtype, [&](auto type) {
-      RunStates<decltype(type)>(context_, rows_, backward, params);
+    DispatchFloating</*kWithDouble=*/false>(layout_.dtype, [&](auto type) {
+      RunStates<decltype(type)>(context_, PresentRows(), backward, params);
     });
   }
 
@@ -156,14 +160,21 @@ class Launcher {
     w_.dt_bias_parts = NewParts(w_.form == Form::kMamba2, Slots() * w_.heads);
 
     GradParams params{layout_, rows_, q_, k_, v_};
-    params.checkpoint_bytes = CheckpointBytes(keys_, element_bytes_);
+    params.checkpoint_bytes = CheckpointSize();
     params.has_wide_d = w_.d_width > 1;
     const int64_t d_rows = params.has_wide_d ? Slots() : Slots() * layout_.slices * 4;
     float* d_parts = params.d_parts = NewParts(bool(w_.grads.d), d_rows * w_.heads * w_.d_width);
-    RunForwardAgain(params);
-    CarryStateGrad(params,
-                   is_mimo_ ? mimo_parts + (mimo_rows - ranks_.Parts()) * mimo_width : nullptr);
-    RunGradKernel(params);
+    params.out_grad = NeedsOut() ? ranks_.NewValueRows() : w_.y;
+    params.saved = saved_;
+    if (saved_) params.first_states = NewCheckpoints(0, rows_.count);
+    const int64_t at_once = SequencesAtOnce();
+    PrepareGradKernel(params, at_once);
+    for (first_ = 0; first_ < rows_.count; first_ = end_) {
+      end_ = std::min(first_ + at_once, rows_.count);
+      FindGrads(params,
+                is_mimo_ ? mimo_parts + (mimo_rows - ranks_.Parts()) * mimo_width : nullptr);
+    }
+    SumBlocks(params);
     EndSequences(backend_, w_);
     SumInto(context_, d_parts, d_rows, w_.heads * w_.d_width, w_.grads.d);
     SumInto(context_, mimo_parts, mimo_rows, mimo_width, w_.grads.mimo_v);
@@ -171,15 +182,36 @@ class Launcher {
     SumInto(context_, w_.dt_bias_parts, Slots(), w_.heads, w_.grads.dt_bias);
   }
 
-  // Sets do and the checkpoints of W.
+  // The checkpoints are most of the backward pass's memory. It takes a batch in halves where that
+  // adds no wave of the state kernel's blocks.
+  int64_t SequencesAtOnce() const {
+    const auto waves = [&](int64_t sequences) {
+      return CeilDiv(sequences * w_.heads * layout_.slices, Multiprocessors());
+    };
+    const int64_t all = rows_.count, half = CeilDiv(all, 2);
+    return rows_.bounds || is_mimo_ || waves(half) + waves(all - half) > waves(all) ? all : half;
+  }
+
+  // Of the present sequences.
+  void FindGrads(GradParams params, float* mimo_parts) {
+    const Context::Scope checkpoints(context_);
+    params.spans = PresentRows();
+    params.first_slot = rows_.bounds ? 0 : rows_.FirstSlot(first_, kChunk);
+    const int64_t end_slot = params.spans.Slots(kChunk);
+    if (!saved_) params.states = NewCheckpoints(params.first_slot, end_slot);
+    params.state_grads = NewCheckpoints(params.first_slot, end_slot);
+    if (!saved_ || NeedsOut()) RunForwardAgain(params);
+    CarryStateGrad(params, mimo_parts);
+    DispatchFloating</*kWithDouble=*/false>(
+        layout_.dtype, [&](auto type) { RunGrads<decltype(type)>(context_, params); });
+  }
+
+  // Stores do and the checkpoints of W.
   void RunForwardAgain(GradParams& grads) {
-    const bool needs_out = is_mimo_ || w_.in.z;
-    grads.out_grad = needs_out ? ranks_.NewValueRows() : w_.y;
-    grads.saved = saved_;
-    if (saved_ && !needs_out) return;
-    StateParams params = ParamsFor(v_, needs_out ? grads.out_grad : TokenView{}, w_.folded_initial);
-    if (!saved_) grads.states = params.checkpoints = NewCheckpoints(Slots());
-    if (needs_out && !is_mimo_) {
+    StateParams params =
+        ParamsFor(v_, NeedsOut() ? grads.out_grad : TokenView{}, w_.folded_initial);
+    params.checkpoints = grads.states;
+    if (w_.in.z && !is_mimo_) {
       params.finds_gate_grads = true;
       params.operands[kZ] = w_.in.z;
       params.operands[kYGrad] = w_.y;
@@ -191,70 +223,69 @@ class Launcher {
     if (is_mimo_) ranks_.FindOutGrads(grads.out_grad);
   }
 
-  // Stores dv and the initial state's gradient, and sets the checkpoints of G.
-  void CarryStateGrad(GradParams& grads, float* mimo_parts) {
-    StateParams params = ParamsFor(grads.out_grad, w_.grads.v, w_.last_grad.s);
+  // Stores dv, the initial state's gradient and the checkpoints of G. The multi-input form's rows
+  // of dv pass through the place of its values.
+  void CarryStateGrad(const GradParams& grads, float* mimo_parts) {
+    StateParams params = ParamsFor(grads.out_grad, is_mimo_ ? v_ : w_.grads.v, w_.last_grad.s);
     params.to = w_.initial_grad.s;
-    grads.state_grads = params.checkpoints = NewCheckpoints(Slots());
-    if (saved_) grads.first_states = params.first_checkpoints = NewCheckpoints(rows_.count);
+    params.checkpoints = grads.state_grads;
+    params.first_checkpoints = grads.first_states;
     params.initial = w_.folded_initial;
-    const Context::Scope scope(context_);
-    if (is_mimo_) params.operands[kOut] = ranks_.NewValueRows();
     RunStateKernel(/*backward=*/true, params);
-    if (is_mimo_) ranks_.StoreValueGrads(params.operands[kOut], mimo_parts);
+    if (!is_mimo_) return;
+    ranks_.StoreValueGrads(v_, mimo_parts);
+    ranks_.StoreValueRows(v_);
   }
 
-  void RunGradKernel(GradParams& params) {
-    const Context::Scope scope(context_);
-    SplitGroups(params);
+  // A block is the only reader of its rows of the multi-input form's q and k, unless it has only a
+  // split of a group. So their gradients can take their place.
+  void PrepareGradKernel(GradParams& params, int64_t sequences) {
+    SplitGroups(params, Slots() * sequences / rows_.count);
     const int parts = params.groups * params.splits;
-    const bool has_key_parts = is_mimo_ || params.splits > 1;
-    const RankedView key_grads[] = {w_.grads.q, w_.grads.k};
-    const TokenView bias_grads[] = {w_.grads.q_bias, w_.grads.k_bias};
-    const int64_t bias_rows = Slots() * layout_.slices, bias_width = w_.heads * w_.WidthOf(kQBias);
+    const TokenView key_grads[] = {is_mimo_ ? q_ : w_.grads.q, is_mimo_ ? k_ : w_.grads.k};
     for (int i = 0; i < 2; ++i) {
       params.key_grads[i] =
-          has_key_parts ? NewFloats(rows_.seq_len, parts, w_.key_dim) : TokenView(key_grads[i]);
-      params.bias_parts[i] = NewParts(layout_.biases, bias_rows * bias_width);
+          params.splits > 1 ? NewFloats(rows_.seq_len, parts, w_.key_dim) : key_grads[i];
+      params.bias_parts[i] = NewParts(layout_.biases, BiasRows() * w_.heads * w_.WidthOf(kQBias));
     }
     params.angles = w_.in.angles;
     params.angle_count = w_.angles;
     params.shares_angles = w_.angle_heads == 1;
-    const bool has_angle_parts = w_.grads.angles && params.shares_angles && parts > 1;
     params.angle_grads =
-        has_angle_parts ? NewFloats(w_.seq_len, parts, w_.angles) : w_.grads.angles;
+        HasAngleParts(params) ? NewFloats(w_.seq_len, parts, w_.angles) : w_.grads.angles;
     params.terms = w_.terms;
     params.term_stride = Tokens() * w_.heads;
     params.final_theta_grads = w_.final_theta_grads;
     params.last_key_grads = w_.last_grad.k;
+  }
 
-    DispatchTokens(layout_.dtype, [&](auto type) { RunGrads<decltype(type)>(context_, params); });
-
+  // Adds up what the gradient kernel's blocks have left.
+  void SumBlocks(const GradParams& params) {
+    const TokenView bias_grads[] = {w_.grads.q_bias, w_.grads.k_bias};
     for (int i = 0; i < 2; ++i)
-      SumInto(context_, params.bias_parts[i], bias_rows, bias_width, bias_grads[i]);
-
-    if (has_key_parts) {
+      SumInto(context_, params.bias_parts[i], BiasRows(), w_.heads * w_.WidthOf(kQBias),
+              bias_grads[i]);
+    if (is_mimo_ || params.splits > 1) {
       backend_.ForEach(w_.batch_size * rows_.seq_len * w_.groups * w_.key_dim / 2,
                        SumKeyGrads{layout_,
                                    uint32_t(rows_.seq_len),
                                    uint32_t(params.groups),
                                    uint32_t(params.splits),
                                    {params.key_grads[0], params.key_grads[1]},
-                                   {key_grads[0], key_grads[1]}});
+                                   {w_.grads.q, w_.grads.k}});
     }
-    if (has_angle_parts) {
-      backend_.ForEach(Tokens() * w_.angles,
-                       SumParts<float, 1>{params.angle_grads.At<float>({}), parts, w_.angles,
-                                          w_.grads.angles.values});
+    if (HasAngleParts(params)) {
+      backend_.ForEach(Tokens() * w_.angles, SumParts<float, 1>{params.angle_grads.At<float>({}),
+                                                                params.groups * params.splits,
+                                                                w_.angles, w_.grads.angles.values});
     }
   }
 
   // A block takes all heads of a group, unless that leaves too few blocks to fill the GPU.
-  void SplitGroups(GradParams& params) const {
+  void SplitGroups(GradParams& params, int64_t slots) const {
     constexpr int kBlocksPerMultiprocessor = 3, kFewestHeads = 4;
-    const int wanted = kBlocksPerMultiprocessor *
-                       DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
-    const int64_t splits = CeilDiv(wanted, Slots() * w_.groups * layout_.key_blocks);
+    const int64_t splits = CeilDiv(kBlocksPerMultiprocessor * Multiprocessors(),
+                                   slots * w_.groups * layout_.key_blocks);
     params.groups = w_.groups;
     params.heads_per_split =
         std::max<int64_t>(CeilDiv(layout_.heads_per_group, splits), kFewestHeads);
@@ -263,10 +294,27 @@ class Launcher {
 
   int64_t Tokens() const { return w_.batch_size * w_.seq_len; }
   int64_t Slots() const { return rows_.Slots(kChunk); }
+  int64_t BiasRows() const { return Slots() * layout_.slices; }
+  bool NeedsOut() const { return is_mimo_ || w_.in.z; }
+  Spans PresentRows() const { return {rows_.bounds, end_, rows_.seq_len}; }
 
-  char* NewCheckpoints(int64_t count) const {
-    return context_.Workspace<char>(count * w_.heads * layout_.slices *
-                                    CheckpointBytes(keys_, element_bytes_));
+  bool HasAngleParts(const GradParams& params) const {
+    return w_.grads.angles && params.shares_angles && params.groups * params.splits > 1;
+  }
+
+  int Multiprocessors() const {
+    return DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
+  }
+
+  int CheckpointSize() const {
+    const bool has_tail = saved_ || layout_.dtype == DType::kFloat16;
+    return CheckpointBytes(keys_, element_bytes_) - (has_tail ? 0 : kTailBytes);
+  }
+
+  // For the slots from `first` to before `end`. The address is that which slot 0 would have.
+  char* NewCheckpoints(int64_t first, int64_t end) const {
+    const int64_t bytes = w_.heads * layout_.slices * CheckpointSize();
+    return context_.Workspace<char>((end - first) * bytes) - first * bytes;
   }
 
   TokenView NewFloats(int64_t rows, int64_t heads, int64_t channels) const {
@@ -292,7 +340,8 @@ class Launcher {
   int stages_ = kMostStages;  // 0 if shared memory is too small
   char* saved_ = nullptr;
   Spans rows_;
-  TokenView q_, k_, v_;  // with rows
+  int64_t first_ = 0, end_ = 0;  // the present sequences
+  TokenView q_, k_, v_;          // with rows
 };
 
 }  // namespace

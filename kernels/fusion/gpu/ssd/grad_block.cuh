@@ -36,7 +36,7 @@ class GradBlock {
     const unsigned other = is_uneven ? blockIdx.x % others : blockIdx.x / layout.key_blocks;
     key_block = is_uneven ? blockIdx.x / others : blockIdx.x % layout.key_blocks;
     part = other % parts;
-    slot_ = other / parts;
+    slot_ = params.first_slot + other / parts;
     group_ = part / params.splits;
     first_head = group_ * layout.heads_per_group + part % params.splits * params.heads_per_split;
     end_head = min(first_head + params.heads_per_split, (group_ + 1) * layout.heads_per_group);

@@ -386,8 +386,8 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
 
 template <typename T>
 void RunGrads(const Context& context, const GradParams& params) {
-  const int64_t blocks =
-      params.spans.Slots(kChunk) * params.groups * params.splits * params.layout.key_blocks;
+  const int64_t blocks = (params.spans.Slots(kChunk) - params.first_slot) * params.groups *
+                         params.splits * params.layout.key_blocks;
   Launch(context, GradKernel<T>,
          {GridOf(blocks), dim3(kWarpgroupSize), size_t(GradSharedBytes(sizeof(T)))}, params);
 }

@@ -23,16 +23,18 @@ struct StateParams {
   // `first_checkpoints`, [sequences, heads, slices].
   char *checkpoints, *saved, *first_checkpoints;
   StateView initial;
-  int stages;
+  int checkpoint_bytes, stages;
+  int first_sequence;  // the kernel leaves out those before it
 };
 
 struct GradParams {
   Layout layout;
   Spans spans;
   TokenView q, k, v, out_grad;
-  const char *states, *saved, *first_states;  // as in StateParams
-  const char* state_grads;
+  char *states, *saved, *first_states;  // as in StateParams
+  char* state_grads;
   int checkpoint_bytes;
+  int first_slot;  // the kernel leaves out those before it
 
   // A group's heads may be split among several blocks, which then write float32 parts.
   int groups, splits, heads_per_split;

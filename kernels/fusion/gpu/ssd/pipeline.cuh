@@ -1,5 +1,5 @@
-// The state kernel's ring of stages in shared memory, and the producer warpgroup that fills it. The
-// producer does all that does not depend on the state: it loads, rotates q and k, and finds M.
+// The state kernel's ring of stages in shared memory, and the producer warpgroups that take turns
+// to fill it. They do all that does not depend on the state: they load, rotate q and k, and find M.
 #pragma once
 
 #include "kernels/funcs/ptx/mbarrier.cuh"
@@ -13,11 +13,17 @@ namespace seqfuse::gpu::ssd {
 
 template <typename T, int kKeys>
 struct Shape {
-  static constexpr int kChunk = ssd::kChunk, kSliceRows = kSlice, kThreads = 2 * kWarpgroupSize;
+  static constexpr int kChunk = ssd::kChunk, kSliceRows = kSlice;
   static constexpr int kCheckpointVectors = CheckpointBytes(kKeys, sizeof(T)) / 16;
 
   // A segment takes the state to `decay state + X`. Its summary is each thread's X and the decay.
   static constexpr int kSummaryFloats = kSlice * kKeys + kWarpgroupSize;
+
+  // A producer needs up to three times the consumer's time for a chunk. There is room for several
+  // only where the consumer can take over their registers.
+  static constexpr int kProducers = !kHasWgmma || sizeof(T) == 4 ? 1 : kKeys == 256 ? 2 : 3;
+  static constexpr int kProducerRegisters = kProducers == 3 ? 104 : 136;
+  static constexpr int kConsumerRegisters = kProducers == 3 ? 200 : 232;
 };
 
 template <typename T, int kKeys>
@@ -31,7 +37,7 @@ struct Stage {
   __device__ Matrix<T> Scores() const { return Of(kValues).From(kSlice); }  // M, or backward M^T
 };
 
-// What both warpgroups know of the block's work. Shared memory holds the stages' matrices, then
+// What all warpgroups know of the block's work. Shared memory holds the stages' matrices, then
 // their vectors, and then the PipelineMemory.
 template <typename T, int kKeys>
 class Pipeline : public WorkTile<Shape<T, kKeys>> {
@@ -50,8 +56,9 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
         first_slot_(pass.segments.spans.FirstSlot(span.sequence, kChunk) +
                     (span.begin - span.first) / kChunk) {}
 
-  // The whole block calls it.
-  __device__ void Start() const {
+  // Returns false if the block has nothing to do. The whole block calls it.
+  __device__ bool Start() const {
+    if (!this->HasWork()) return false;
     if (threadIdx.x < kMostStages) {
       Full(threadIdx.x).Init(kWarpgroupSize);
       Empty(threadIdx.x).Init(kWarpgroupSize);
@@ -65,6 +72,7 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
     }
     if (pass.checkpoints && !pass.summarising) this->ClearLastCheckpoint();
     __syncthreads();
+    return true;
   }
 
   __device__ Mbarrier Full(int stage) const { return {SharedAddress(shared.full + stage)}; }
@@ -100,31 +108,26 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
   const int first_slot_;
 };
 
-// The block's first warpgroup.
 template <typename T, int kKeys>
 class Producer {
  public:
   __device__ explicit Producer(const Pipeline<T, kKeys>& pipeline)
       : pipeline_(pipeline), layout_(pipeline.layout) {}
 
-  // While the consumer has one stage, the producer prepares the next and the others load.
-  __device__ __forceinline__ void Run() {
-    const int stages = pipeline_.params.stages, ahead = max(stages - 1, 1);
-    if (pipeline_.chunks == 0) return;
-    LoadThetas(0, 0);
-    PipelineState loading;
-    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(stages)) {
-#pragma unroll 1
-      for (; loading.step < at.step + ahead; loading.Advance(stages)) {
-        if (loading.step < pipeline_.chunks) Load(loading);
-        CpAsyncCommitGroup();
-      }
-      static_assert(kMostStages == 4);
-      ahead == 3 ? CpAsyncWaitGroup<2>() : ahead == 2 ? CpAsyncWaitGroup<1>() : CpAsyncWaitAll();
+  __device__ __forceinline__ void Run(int index) const {
+    // With more producers than stages, one could be two phases ahead of an mbarrier.
+    const int stages = pipeline_.params.stages;
+    const int producers = min(Shape<T, kKeys>::kProducers, stages);
+    if (index >= producers) return;
+    for (PipelineState at{index, index}; at.step < pipeline_.chunks;
+         at.Advance(stages, producers)) {
+      Load(at);
+      const Thetas<T> thetas = LoadThetas(at.step, 0);
+      CpAsyncWaitAll();
       const Stage<T, kKeys> stage = pipeline_.StageAt(at.stage);
       if (layout_.biases) {
         SyncWarpgroup();
-        PrepareKeys(stage, at.step);
+        PrepareKeys(stage, at.step, thetas);
       }
       FenceProxyAsync();
       SyncWarpgroup();
@@ -143,14 +146,15 @@ class Producer {
     const RowLoader rows(chunk, pipeline_.length, layout_.Skipped(pipeline_.ChunkHead(chunk)));
     const TokenIterator* iterators = pipeline_.shared.iterators;
     if (at.phase > 0) pipeline_.Empty(at.stage).Wait(at.phase - 1);
-    LoadStruct(stage.vectors->scalars, layout_.scalars[pipeline_.ChunkHead(chunk)]);
+    LoadStruct(stage.vectors->scalars, layout_.scalars[pipeline_.ChunkHead(chunk)],
+               ThreadInGroup());
     rows.Load<kKeys>(stage.Of(pipeline_.Writers()), iterators[pipeline_.Writers()]);
     rows.Load<kSlice>(stage.Of(kValues), iterators[kValues]);
     if (!pipeline_.has_outputs) return;
     rows.Load<kKeys>(stage.Of(pipeline_.Readers()), iterators[pipeline_.Readers()]);
 
     // The consumer reads z and dy straight into its registers.
-    const TokenIterator& gates = iterators[kZ + threadIdx.x / kChunk];
+    const TokenIterator& gates = iterators[kZ + ThreadInGroup() / kChunk];
     const uint32_t row = chunk * kChunk + threadIdx.x % kChunk;
 #pragma unroll
     for (int panel = 0; panel < kSlice / Matrix<T>::kPanelColumns; ++panel) {
@@ -159,26 +163,26 @@ class Producer {
     }
   }
 
-  __device__ __forceinline__ void LoadThetas(int step, int block) {
-    if (block >= layout_.angle_blocks || step >= pipeline_.chunks) return;
+  __device__ __forceinline__ Thetas<T> LoadThetas(int step, int block) const {
+    if (block >= layout_.angle_blocks) return {};
     const int64_t chunk_head = pipeline_.ChunkHead(pipeline_.ChunkAt(step));
-    thetas_ = Thetas<T>::Load(layout_.FirstThetasOf(chunk_head, block),
-                              layout_.ThetasOf<Turns<T>>(chunk_head, block), layout_.rank_bits);
+    return Thetas<T>::Load(layout_.FirstThetasOf(chunk_head, block),
+                           layout_.ThetasOf<Turns<T>>(chunk_head, block), layout_.rank_bits);
   }
 
   // Without outputs the readers' matrix is unset, and no one reads what becomes of it.
-  __device__ __forceinline__ void PrepareKeys(const Stage<T, kKeys>& stage, int step) {
+  __device__ __forceinline__ void PrepareKeys(const Stage<T, kKeys>& stage, int step,
+                                              Thetas<T> thetas) const {
 #pragma unroll 1
     for (int block = 0; block < layout_.key_blocks; ++block) {
       const QueriesAndKeys<T> both{stage.Of(kQ).From(block * kKeyBlock),
                                    stage.Of(kK).From(block * kKeyBlock)};
       const Biases biases = Biases::Load(layout_, layout_.BiasesOf(pipeline_.head, block));
       if (block < layout_.angle_blocks) {
-        AddBiasesAndRotate<true>(biases, thetas_, both, both);
-        const bool is_last = block + 1 == layout_.angle_blocks;
-        LoadThetas(step + is_last, is_last ? 0 : block + 1);
+        AddBiasesAndRotate<true>(biases, thetas, both, both);
+        thetas = LoadThetas(step, block + 1);
       } else {
-        AddBiasesAndRotate<false>(biases, thetas_, both, both);
+        AddBiasesAndRotate<false>(biases, thetas, both, both);
       }
     }
   }
@@ -187,31 +191,27 @@ class Producer {
     static_assert(kWarpgroupSize == 2 * kChunk);
     const ChunkScalars& scalars = vectors.scalars;
     const int row = threadIdx.x % kChunk;
-    const bool of_keys = threadIdx.x >= kChunk;
+    const bool of_keys = ThreadInGroup() >= kChunk;
     (of_keys == pipeline_.pass.backward ? vectors.read_factors : vectors.write_factors)[row] =
         of_keys ? scalars.ToEnd(row) * scalars.factor[row] : scalars.FromStart(row);
   }
 
   __device__ __forceinline__ void FindScores(const Stage<T, kKeys>& stage) const {
     const ChunkScalars& scalars = stage.vectors->scalars;
-    Rows scores, weights;
+    Rows scores;
     Batch::Arrive(scores);
     LowerMma<kKeys>(scores, stage.Of(kQ), stage.Of(kK));
     Batch::Commit();
-    const auto column = [](int i) { return i / 8 * 16 + Accumulator::Column(i % 8); };
-    const auto token_start = [&](int i) { return RowOf(i % 8) - layout_.RankOf(RowOf(i % 8)); };
+    Batch::Wait(scores);
 #pragma unroll
     for (int i = 0; i < Rows::kValues; ++i) {
-      const int r = RowOf(i % 8), s = column(i);
+      const int r = RowOf(i % 8), s = i / 8 * 16 + Accumulator::Column(i % 8);
+      const int token_start = r - layout_.RankOf(r);
       const float earlier = scalars.Between<T>(s, r) * scalars.factor[s], own = scalars.gamma[r];
-      weights[i] = s < token_start(i) ? earlier : own;
+      const float weighted = scores[i] * (s < token_start ? earlier : own);
+      // A later key that is not finite must give 0 too.
+      scores[i] = s < token_start + (1 << layout_.rank_bits) ? weighted : 0;
     }
-    Batch::Wait(scores);
-    // A later key that is not finite must give 0 too.
-#pragma unroll
-    for (int i = 0; i < Rows::kValues; ++i)
-      scores[i] =
-          column(i) < token_start(i) + (1 << layout_.rank_bits) ? scores[i] * weights[i] : 0;
     const auto rounded = Fragments<T, 4>::Of(scores.tiles);
     if (pipeline_.pass.backward) {
       stage.Scores().StoreColumns(rounded, WarpInGroup());
@@ -225,7 +225,6 @@ class Producer {
 
   const Pipeline<T, kKeys>& pipeline_;
   const Layout& layout_;
-  Thetas<T> thetas_ = {};  // of the next key block that rotates
 };
 
 }  // namespace seqfuse::gpu::ssd

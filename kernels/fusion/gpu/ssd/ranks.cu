@@ -346,7 +346,7 @@ TileParams ParamsOf(const Work<float>& w, const Layout& layout, const TokenView&
 template <typename KernelOf>
 void LaunchTiles(const Context& context, const Work<float>& w, const TileParams& params,
                  const KernelOf& kernel_of) {
-  DispatchTokens(w.dtype, [&](auto type) {
+  DispatchFloating</*kWithDouble=*/false>(w.dtype, [&](auto type) {
     const bool has_wide_rows = params.layout.dtype == DType::kFloat32;
     Launch(context, has_wide_rows ? kernel_of(type, float{}) : kernel_of(type, type),
            {GridOf(w.batch_size * params.tiles * w.heads), dim3(kThreads)}, params);
@@ -368,7 +368,7 @@ TokenView Ranks::KeyRows(const RankedView& keys) const {
   const int64_t rows = w_.seq_len << layout_.rank_bits;
   const int64_t count = w_.batch_size * rows * w_.groups * w_.key_dim / kWidth;
   void* data = context_.Workspace<char>(count * kWidth * SizeOf(layout_.dtype));
-  DispatchTokens(layout_.dtype, [&](auto type) {
+  DispatchFloating</*kWithDouble=*/false>(layout_.dtype, [&](auto type) {
     using T = decltype(type);
     Backend{context_}.ForEach(count, ArrangeKeys<T>{keys, layout_, uint32_t(w_.groups),
                                                     uint32_t(rows), static_cast<Packed<T>*>(data)});
@@ -383,11 +383,9 @@ TokenView Ranks::NewValueRows() const {
   return TokenView::Dense({data, layout_.dtype}, rows, w_.heads, w_.value_dim);
 }
 
-TokenView Ranks::ValueRows() const {
-  const TokenView rows = NewValueRows();
+void Ranks::StoreValueRows(const TokenView& rows) const {
   LaunchTiles(context_, w_, ParamsOf(w_, layout_, rows, w_.in.v, {}),
               [](auto token, auto row) { return ExpandValues<decltype(token), decltype(row)>; });
-  return rows;
 }
 
 void Ranks::StoreY(const TokenView& out) const {

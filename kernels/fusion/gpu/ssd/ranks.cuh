@@ -19,7 +19,7 @@ class Ranks {
   TokenView KeyRows(const RankedView& keys) const;
 
   // v times mimo_v.
-  TokenView ValueRows() const;
+  void StoreValueRows(const TokenView& rows) const;
   TokenView NewValueRows() const;
 
   // Takes o through the norm and the gate, and sums it into y.

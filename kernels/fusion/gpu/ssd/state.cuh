@@ -105,9 +105,6 @@ class Consumer {
     Batch::Wait(out);
 
     // Phase 2: the weights of that product, and the term with d.
-    const uint32_t kept = Copy::KeptOf(stage_.vectors->scalars.skipped);
-    Gates gates;
-    if (kLoadsGatesEarly) gates = LoadGates(chunk, 0, kept);
     out.ScaleColumns(stage_.vectors->read_factors);
 #pragma unroll
     for (int tile = 0; tile < 4; ++tile) {
@@ -126,8 +123,12 @@ class Consumer {
     Mma<kTransposed>(state_, update, stage_.Of(pipeline_.Writers()));
     Batch::Commit();
     Batch::template Wait<1>(out);
+    const Values rounded = Values::Of(out.tiles);
+    const uint32_t kept = Copy::KeptOf(stage_.vectors->scalars.skipped);
+    Gates gates;
+    if (kLoadsGatesEarly) gates = LoadGates(chunk, 0, kept);
     SyncWarpgroup();
-    stage_.Scores().StoreColumns(Values::Of(out.tiles), WarpInGroup());
+    stage_.Scores().StoreColumns(rounded, WarpInGroup());
     SyncWarpgroup();
     Batch::Wait(state_);
 
@@ -247,8 +248,7 @@ class Consumer {
   }
 
   __device__ char* CheckpointAt(char* checkpoints, int64_t index) const {
-    return checkpoints +
-           (index * pass_.slices + pipeline_.slice) * CheckpointBytes(kKeys, sizeof(T));
+    return checkpoints + (index * pass_.slices + pipeline_.slice) * params_.checkpoint_bytes;
   }
 
   // The power of two by which the state is divided as it is rounded, so that it fills float16's
@@ -272,7 +272,7 @@ class Consumer {
       unit = __int_as_float(max(exponent - kLargestExponent, 127 - 64) << 23);
     }
     static_assert(kTailBytes == kWarpgroupSize * sizeof(float2));
-    if (checkpoint)
+    if (checkpoint && params_.checkpoint_bytes > Matrix<T>::Bytes(kKeys))
       reinterpret_cast<float2*>(checkpoint + Matrix<T>::Bytes(kKeys))[ThreadInGroup()] = {unit,
                                                                                           unit};
     return unit;
@@ -377,17 +377,22 @@ class Consumer {
 };
 
 template <typename T, int kKeys>
-__global__ void __launch_bounds__(2 * kWarpgroupSize, 1)
+__global__ void __launch_bounds__((Shape<T, kKeys>::kProducers + 1) * kWarpgroupSize, 1)
     StateKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
   static_assert(StateSharedBytes(kKeys, sizeof(T), 1) ==
                 Stage<T, kKeys>::kBytes + sizeof(StageVectors) + sizeof(PipelineMemory));
-  const Pipeline<T, kKeys> pipeline(pass, params);
-  if (!pipeline.HasWork()) return;
-  pipeline.Start();
-  if (__shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0) == 0) {
-    Producer<T, kKeys>(pipeline).Run();
+  using S = Shape<T, kKeys>;
+  // Each branch has a pipeline of its own, since values that pass a change of registers are
+  // spilled.
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
+  if (warpgroup < S::kProducers) {
+    if constexpr (S::kProducers > 1) SetMaxRegisters<S::kProducerRegisters, false>();
+    const Pipeline<T, kKeys> pipeline(pass, params);
+    if (pipeline.Start()) Producer<T, kKeys>(pipeline).Run(warpgroup);
   } else {
-    Consumer<T, kKeys>(pipeline).Run();
+    if constexpr (S::kProducers > 1) SetMaxRegisters<S::kConsumerRegisters, true>();
+    const Pipeline<T, kKeys> pipeline(pass, params);
+    if (pipeline.Start()) Consumer<T, kKeys>(pipeline).Run();
   }
 }
 
@@ -396,7 +401,7 @@ void RunPaddedStates(Context& context, const Spans& spans, bool backward,
                      const StateParams& params) {
   const auto kernel = StateKernel<T, kKeys>;
   const Layout& layout = params.layout;
-  const LaunchShape shape{dim3(1), dim3(2 * kWarpgroupSize),
+  const LaunchShape shape{dim3(1), dim3(AttributesOf(kernel).maxThreadsPerBlock),
                           size_t(StateSharedBytes(kKeys, sizeof(T), params.stages))};
   // In a short call, two segments would not pay for one more launch.
   const double least = spans.seq_len < 32 * kChunk ? 3 : 1.7;
@@ -404,6 +409,7 @@ void RunPaddedStates(Context& context, const Spans& spans, bool backward,
                            ResidentBlocks(context, kernel, shape), least),
             layout.heads, layout.slices, layout.slices, backward};
   pass.checkpoints = reinterpret_cast<uint4*>(params.saved);
+  pass.first_slot = spans.bounds ? 0 : spans.FirstSlot(params.first_sequence, pass.segments.length);
   LaunchPass<Shape<T, kKeys>>(context, kernel, shape, pass, params, [](const Pass&) {});
 }
 

@@ -46,18 +46,21 @@ struct Token {
   const int64_t own;
   Memory& memory;
 
-  // The first warps take a pair each, and the others the rows.
+  // A task is one rank of a pair, or of a row. With one rank the first warps take the pairs, and
+  // the others the rows.
   __device__ __forceinline__ void Prepare(float dt, float decay) const {
-    constexpr int kPairs = kColumns > 128 ? kColumns / 2 : 64;
-    if (threadIdx.x < kPairs) {
-      if (2 * threadIdx.x < p.key_dim) PreparePair(threadIdx.x, dt);
-      return;
-    }
-    for (int row = threadIdx.x - kPairs; row < p.value_dim; row += kThreads - kPairs)
-      PrepareRow(row, dt, decay);
+    constexpr int kForPairs = kIsMimo ? 0 : kColumns > 128 ? kColumns / 2 : 64;
+    static_assert(kColumns / 2 * kRanks <= kThreads);
+    const int task = threadIdx.x / kRanks, rank = threadIdx.x % kRanks;
+    if (2 * task < p.key_dim) PreparePair(task, rank, dt);
+    if (task < kForPairs) return;
+    for (int row = task - kForPairs; row < p.value_dim; row += kThreads / kRanks - kForPairs)
+      PrepareRow(row, rank, dt, decay);
   }
 
  private:
+  static constexpr int kRanks = Memory::kRanks;
+
   __device__ T Read(const TokenView& view, const Coord& at, int i) const {
     return view.At<T>(at)[i * view.channel_stride];
   }
@@ -66,70 +69,93 @@ struct Token {
     return view.At<float>(own, coord.head, rank, i);
   }
 
-  __device__ __forceinline__ void PreparePair(int pair, float dt) const {
+  // Replaces a value that the threads of all ranks have read.
+  __device__ void Replace(float& shared, int rank, float value) const {
+    if (kIsMimo) __syncwarp(((1 << kRanks) - 1) << (threadIdx.x % kWarpSize - rank));
+    if (rank == 0) shared = value;
+  }
+
+  // A rank that does not exist repeats the last one, and the mainloop leaves it out.
+  __device__ __forceinline__ void PreparePair(int pair, int slot, float dt) const {
     const Inputs& in = p.in;
     const Coord group = p.InGroup(coord);
+    const int rank = kIsMimo ? min(slot, p.ranks - 1) : 0;
     const int columns[2] = {kIsMimo ? pair : 2 * pair,
                             kIsMimo ? pair + int(p.key_dim) / 2 : 2 * pair + 1};
     const bool rotates = !kIsMamba2 && pair < p.angles;
     const float angle = rotates ? in.angles.At<float>(coord)[pair * in.angles.channel_stride] : 0;
     const float before = rotates ? At(p.initial.theta, pair) : 0;
-    float q[Memory::kRanks][2] = {}, k[Memory::kRanks][2] = {}, k_prev[Memory::kRanks][2] = {};
-    const auto for_channels = [&](const auto& action) {
+    float q[2], k[2], k_prev[2] = {}, biases[2][2] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * Memory::kRanks; ++i) {
-        if (!kIsMimo || i / 2 < p.ranks) action(i / 2, i % 2, columns[i % 2]);
-      }
-    };
-    for_channels([&](int rank, int i, int column) {
-      q[rank][i] = Read(in.q.Rank(rank), group, column);
-      k[rank][i] = Read(in.k.Rank(rank), group, column);
-      if (!kIsMamba2) k_prev[rank][i] = At(p.initial.k, column, rank);
-    });
-    for_channels([&](int rank, int i, int column) {
-      if (kIsMamba2) return;
-      q[rank][i] += in.q_bias.Rank(rank).Load<float>(coord, column);
-      k[rank][i] += in.k_bias.Rank(rank).Load<float>(coord, column);
-    });
+    for (int i = 0; i < 2; ++i) {
+      q[i] = Read(in.q.Rank(rank), group, columns[i]);
+      k[i] = Read(in.k.Rank(rank), group, columns[i]);
+      if (!kIsMamba2 && rank == slot) k_prev[i] = At(p.initial.k, columns[i], rank);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 && !kIsMamba2; ++i) {
+      biases[0][i] = in.q_bias.Rank(rank).Load<float>(coord, columns[i]);
+      biases[1][i] = in.k_bias.Rank(rank).Load<float>(coord, columns[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 && !kIsMamba2; ++i) {
+      q[i] += biases[0][i];
+      k[i] += biases[1][i];
+    }
     if (rotates) {
       const double theta = Wrapped(before + M_PI * tanhf(angle) * dt);
       const Rotation<float> rotation = RotationBy<float>(theta, false);
-#pragma unroll
-      for (int rank = 0; rank < Memory::kRanks; ++rank) {
-        rotation.Apply(q[rank][0], q[rank][1]);
-        rotation.Apply(k[rank][0], k[rank][1]);
-      }
-      At(p.last.theta, pair) = theta;
+      rotation.Apply(q[0], q[1]);
+      rotation.Apply(k[0], k[1]);
+      Replace(At(p.last.theta, pair), slot, theta);
     }
-    for_channels([&](int rank, int i, int column) {
-      memory.q[rank][column] = q[rank][i];
-      memory.k[rank][column] = k[rank][i];
-      if (kIsMamba2) return;
-      memory.k_prev[rank][column] = k_prev[rank][i];
-      At(p.last.k, column, rank) = k[rank][i];
-    });
+#pragma unroll
+    for (int i = 0; i < 2 && rank == slot; ++i) {
+      memory.q[rank][columns[i]] = q[i];
+      memory.k[rank][columns[i]] = k[i];
+      if (kIsMamba2) continue;
+      memory.k_prev[rank][columns[i]] = k_prev[i];
+      At(p.last.k, columns[i], rank) = k[i];
+    }
   }
 
-  __device__ __forceinline__ void PrepareRow(int row, float dt, float decay) const {
+  __device__ __forceinline__ void PrepareRow(int row, int slot, float dt, float decay) const {
     const Inputs& in = p.in;
+    const int rank = kIsMimo ? min(slot, p.ranks - 1) : 0;
+    const auto weight = [&](const TokenView& view) {
+      return kIsMimo && view ? view.Load<float>(coord, row) : 1;
+    };
+    const float by = weight(in.mimo_v.Rank(rank)), by_z = weight(in.mimo_z.Rank(rank));
+    const float by_out = weight(in.mimo_out.Rank(rank)), by_norm = weight(in.norm_weight);
     const float v = Read(in.v, coord, row), z = in.z ? float(Read(in.z, coord, row)) : 0;
     const float v_prev = kIsMamba2 ? 0 : At(p.initial.v, row);
     const Trapezoid<float> trapezoid =
         kIsMamba2 ? Trapezoid<float>(dt) : Trapezoid<float>(in.trap.Load<float>(coord, 0), dt);
-    const float d = in.d.Load<float>(coord, row);
-    for (int rank = 0; rank < (kIsMimo ? p.ranks : 1); ++rank) {
-      const auto weight = [&](const TokenView& view) {
-        return kIsMimo && view ? view.Load<float>(coord, row) : 1;
-      };
-      const float by = weight(in.mimo_v.Rank(rank));
-      const float gate = in.z ? Gate<float>(z * weight(in.mimo_z.Rank(rank))).value : 1;
-      memory.rows[rank][row] = {decay * trapezoid.ForEarlier() * v_prev * by,
-                                trapezoid.Gamma() * v * by, d * v * by,
-                                gate * weight(in.mimo_out.Rank(rank)) * weight(in.norm_weight)};
-    }
-    if (!kIsMamba2) At(p.last.v, row) = v;
+    const float d = in.d.Load<float>(coord, row), gate = in.z ? Gate<float>(z * by_z).value : 1;
+    memory.rows[slot][row] = {decay * trapezoid.ForEarlier() * v_prev * by,
+                              trapezoid.Gamma() * v * by, d * v * by, gate * by_out * by_norm};
+    if (!kIsMamba2) Replace(At(p.last.v, row), slot, v);
   }
 };
+
+// Sums each value over a group of kLanes. Lane i gets the sum of value number i % kCount.
+template <int kLanes, int kCount>
+__device__ __forceinline__ float SumEach(float (&values)[kCount]) {
+#pragma unroll
+  for (int distance = kCount / 2; distance > 0; distance /= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= distance) continue;
+      const float low = values[i], high = values[i + distance];
+      values[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, distance);
+    }
+  }
+#pragma unroll
+  for (int distance = kCount; distance < kLanes; distance *= 2)
+    values[0] += __shfl_xor_sync(~0u, values[0], distance);
+  return values[0];
+}
 
 // Normalises each rank's o, and sums over the ranks. The whole block calls it.
 template <typename T, typename Memory>
@@ -157,7 +183,7 @@ __device__ __forceinline__ void JoinRanks(const Problem& p, Memory& memory, T* y
 
 // The grid is [heads, batch_size].
 template <typename T, Form kForm, int kColumns>
-__global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 2 : 5)
+__global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 3 : 5)
     StepKernel(const __grid_constant__ Problem p) {
   using Vector = AlignedVector<float, kWidth>;
   using Memory = StepMemory<kForm, kColumns>;
@@ -214,17 +240,15 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 2 : 5)
   for (int left = rows; left > 0; left -= Memory::kRowsAtOnce, first += Memory::kRowsAtOnce) {
     if (left < rows) load(first);
     CpAsyncWaitAll();
-    float results[kRanks] = {};  // of the lane's row, among the group's
+    float result = 0;  // of the lane's row, among the group's
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = first + i * kGroups;
-      float2 by[kRanks] = {};
+      float2 by[kRanks];
       float sums[kRanks] = {};
 #pragma unroll
-      for (int rank = 0; rank < kRanks; ++rank) {
-        if (rank < ranks && row < rows)
-          by[rank] = {memory.rows[rank][row].earlier, memory.rows[rank][row].own};
-      }
+      for (int rank = 0; rank < kRanks; ++rank)  // a row past the end is not stored
+        by[rank] = {memory.rows[rank][row].earlier, memory.rows[rank][row].own};
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector) {
         float state[kWidth];
@@ -244,20 +268,13 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 2 : 5)
         if (const int column = column_of(vector); column < columns && row < rows)
           StoreGlobal(to + row * columns + column, BitCast<uint4>(state));
       }
-#pragma unroll
-      for (int rank = 0; rank < kRanks; ++rank) {
-        const float sum = GroupSum(sums[rank], kLanes);
-        if (lane == i) results[rank] = sum;
-      }
+      const float sum = SumEach<kLanes>(sums);
+      if (!kIsMimo && lane == i) result = sum;
+      if (kIsMimo && lane < kRanks && row < rows) memory.rows[lane][row].out += sum;
     }
     const int row = first + lane * kGroups;
-    if (lane >= kRows || row >= rows) continue;
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank) {
-      auto& held = memory.rows[rank][row];
-      if (!kIsMimo) y[row] = T((results[rank] + held.out) * held.gate);
-      if (kIsMimo && rank < ranks) held.out += results[rank];
-    }
+    if (!kIsMimo && lane < kRows && row < rows)
+      y[row] = T((result + memory.rows[0][row].out) * memory.rows[0][row].gate);
   }
 
   // Phase 3.

@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kChunkWarps* kWarpSize)
   }
   __syncwarp();
 
-  // Phase 2: the running sums. A bad angle spoils the later tokens through their decays.
+  // Phase 2: the running sums. A bad angle turns the later tokens to NaN through their decays.
   const int first_bad = AddSteps<Word>(w, layout, at, index, skipped, steps[WarpIndex()]);
   double total = 0;
 #pragma unroll

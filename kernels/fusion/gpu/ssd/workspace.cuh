@@ -106,19 +106,11 @@ struct Layout {
 
 // A checkpoint is a slice of W before a chunk, or of G' after it, in T. It lies as matrices of
 // 8 x 8, [key tiles, warps, quarters], so that a warp stores whole lines. Its tail repeats a float,
-// the unit of its values.
+// the unit of its values. Only float16 and the layout of `saved` need one.
 inline constexpr int kTailBytes = 1024;
 
 SEQFUSE_HOST_DEVICE constexpr int CheckpointBytes(int keys, int element_bytes) {
   return kSlice * keys * element_bytes + kTailBytes;
-}
-
-// Calls `function(T{})` for the type of the tokens or the rows.
-template <typename Function>
-void DispatchTokens(DType dtype, const Function& function) {
-  dtype == DType::kFloat32   ? function(float{})
-  : dtype == DType::kFloat16 ? function(Float16{})
-                             : function(BFloat16{});
 }
 
 // Sums [rows, width] into a parameter's gradient, if there is one.
