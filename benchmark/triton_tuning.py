@@ -37,6 +37,7 @@ def _compile_share(family: str, share: int, shares: int) -> None:
         # A kernel that comes again finds each configuration in the same process.
         first = firsts.setdefault(tuner, sum(len(_candidates(each)) for each in firsts))
         for index, config in enumerate(_candidates(tuner), first):
+            tuner.best_config = config  # mamba_ssm reads it after a call
             if index % shares == share:
                 with contextlib.suppress(Exception):  # the tuner passes over these too
                     tuner.fn.run(*arguments, **{**options, **config.all_kwargs(), "warmup": True})
@@ -100,8 +101,8 @@ def borrowed() -> Iterator[None]:
         ]
         # The same head size comes first.
         own.sort(key=lambda item: item[0].split()[-1] != name.split()[-1])
-        frugal = min(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
-        for config in [*(by_text[text] for _, text in own[:1]), frugal]:
+        frugal = sorted(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
+        for config in [*(by_text[text] for _, text in own[:1]), *frugal]:
             try:
                 return _run_with([config], original, tuner, *arguments, **options)
             except OutOfResources as error:

@@ -34,15 +34,11 @@ on_the_gpu = pytest.mark.runners(hosts=["torch"], devices=["gpu"])
 
 @pytest.fixture
 def untuned():
-    """Any configuration of a Triton kernel will do here."""
-    tuner = pytest.importorskip("triton.runtime.autotuner").Autotuner
-    original = tuner.run
+    """Any configuration of a Triton kernel that fits will do here."""
+    pytest.importorskip("triton")
+    from benchmark import triton_tuning
 
-    def run(self, *arguments, **options):
-        self.configs = [min(self.configs, key=lambda config: abs(config.num_warps - 4))]
-        return original(self, *arguments, **options)
-
-    with mock.patch.object(tuner, "run", run):
+    with triton_tuning.borrowed():
         yield
 
 
