@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
 from .paddle_registrations import registrations
-from .spec import Attr, Op
+from .spec import Attr, Input, Op, Output, array_of
 from .wrappers import Function, binding_parameters, public_functions, wrapper_files
 
 NOTICE = "Generated from yaml/ by codegen/. Do not edit."
@@ -39,15 +40,23 @@ def _cpp_default(attr: Attr) -> str:
     return f"{attr.type.cpp}{{{', '.join(json.dumps(v) for v in values if v is not None)}}}"
 
 
+def _fields(tensors: Sequence[Input | Output]) -> list[tuple[str, int, bool]]:
+    """Each C++ field's name, the index of its first tensor, and whether it is an array."""
+    firsts: dict[str, int] = {}
+    for index, tensor in enumerate(tensors):
+        firsts.setdefault(array_of(tensor.name) or tensor.name, index)
+    return [(name, index, name != tensors[index].name) for name, index in firsts.items()]
+
+
 def _op_table(ops: dict[str, Op]) -> dict[str, str]:
     """The declarations that InferMeta and the kernels implement, and the table that calls them."""
     # A step shares its pool variant's structs, and its own calls leave state_indices absent.
     pooled = {op.variant_of for op in ops.values()}
     declared = [op for op in ops.values() if op.order < 2 and op.name not in pooled]
     return {
-        "generated/ops.h": _render("ops.h", ops=declared),
+        "generated/ops.h": _render("ops.h", ops=declared, fields=_fields),
         "generated/ops.cc": _render(
-            "ops.cc", ops=ops.values(), declared=declared, cpp_default=_cpp_default
+            "ops.cc", ops=ops.values(), declared=declared, cpp_default=_cpp_default, fields=_fields
         ),
     }
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import yaml
 
-from .spec import ATTR_TYPES, Attr, Default
+from .spec import ATTR_TYPES, Attr, Default, array_of, element_name
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _ARGUMENT = re.compile(r"(\S+)\s+(\w+)(?:\s*=\s*(.+))?", re.DOTALL)
 _TOP_LEVEL_COMMA = re.compile(r",(?![^{]*})(?=(?:[^\"]*\"[^\"]*\")*[^\"]*$)")
+_ARRAY = re.compile(r"Tensor\[([1-9]\d*)\]")
 _SCALARS = {"bool": (bool,), "int64_t": (int,), "double": (int, float), "str": (str,)}
 
 
@@ -41,6 +42,12 @@ def _hint(word: str, choices: Collection[str]) -> str:
         return "the op has nothing of the kind that this field names"
     close = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean '{close[0]}'?" if close else f"expected one of: {', '.join(choices)}"
+
+
+def _elements(kind: str, name: str) -> list[str]:
+    """An array such as `Tensor[8]` stands for that many tensors."""
+    array = _ARRAY.fullmatch(kind)
+    return [element_name(name, index) for index in range(int(array[1]))] if array else [name]
 
 
 class Entry:
@@ -112,23 +119,23 @@ class Entry:
                 raise self.error("args", f"'{item.strip()}' is not 'type name [= default]'")
             kind, name, default = match.groups()
             self._checked_name("args", name, [*tensors, *(attr.name for attr in attrs)])
-            self.split("args", kind, ["Tensor", *ATTR_TYPES])
-            if kind != "Tensor":
+            self.split("args", _ARRAY.sub("Tensor", kind), ["Tensor", *ATTR_TYPES])
+            if kind in ATTR_TYPES:
                 value = None if default is None else self._default(kind, name, default)
                 attrs.append(Attr(name, ATTR_TYPES[kind], value))
             elif attrs or default:
                 raise self.error("args", f"tensor {name} must precede attributes, with no default")
             else:
-                tensors.append(name)
+                tensors += _elements(kind, name)
         return tensors, attrs
 
     def outputs(self, taken: Collection[str]) -> list[str]:
         names: list[str] = []
         for item in self.text("output").split(","):
-            match = re.fullmatch(r"Tensor\s*\((\w+)\)", item.strip())
+            match = re.fullmatch(r"(Tensor(?:\[[1-9]\d*\])?)\s*\((\w+)\)", item.strip())
             if not match:
                 raise self.error("output", f"'{item.strip()}' is not 'Tensor(name)'")
-            names.append(self._checked_name("output", match[1], [*taken, *names]))
+            names += _elements(match[1], self._checked_name("output", match[2], [*taken, *names]))
         return names
 
     def pairs(
@@ -148,14 +155,20 @@ class Entry:
         spelling = name[:1].lower() + name[1:] if field in ("args", "output") else name
         if not _NAME.fullmatch(spelling) or keyword.iskeyword(name):
             raise self.error(field, f"'{name}' must be a lower_case name and no Python keyword")
-        if name in taken:
+        if field in ("args", "output") and array_of(name):
+            raise self.error(field, f"'{name}' must not end in a number, as an array's tensors do")
+        if name in taken or name in map(array_of, taken):
             raise self.error(field, f"the name '{name}' is used twice")
         return name
 
     def split(self, field: str, text: object, choices: Collection[str]) -> tuple[str, ...]:
         if isinstance(text, list):
             text = ",".join(map(str, text))
-        names = tuple(name.strip() for name in str(text).split(",") if name.strip())
+        names = tuple(
+            name
+            for given in filter(None, map(str.strip, str(text).split(",")))
+            for name in [each for each in choices if array_of(each) == given] or [given]
+        )
         for name in names:
             if name not in choices:
                 raise self.error(field, f"'{name}' is unknown here; {_hint(name, choices)}")

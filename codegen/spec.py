@@ -5,6 +5,7 @@ Source, Gradient and Axis reach run time as their `repr`, which python/_runtime/
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -127,6 +128,18 @@ class Op:
 
     def input_index(self, name: str) -> int:
         return [tensor.name for tensor in self.inputs].index(name)
+
+
+def element_name(array: str, index: int) -> str:
+    """Of an array's tensor: `weight_3`, or for its gradient `weight_3_grad`."""
+    stem = array.removesuffix("_grad")
+    return f"{stem}_{index}{array.removeprefix(stem)}"
+
+
+def array_of(name: str) -> str:
+    """The array that a tensor belongs to, or else an empty string."""
+    array, count = re.subn(r"_\d+(?=(_grad)?$)", "", name)
+    return array if count else ""
 
 
 def camel_case(name: str) -> str:

@@ -9,7 +9,8 @@ namespace {
 
 struct LayerDims {
   bool time_major;
-  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, hidden{"hidden_size"}, output{"hidden_size"};
+  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, input_size{"input_size"};
+  Dim gate_width{""}, hidden{"hidden_size"}, output{"proj_size"};
   Dim packed{"batch_size"};  // the sequences that x's one row holds, if it is packed
 
   Dim& sequences() { return packed.known() ? packed : batch_size; }
@@ -35,43 +36,102 @@ Dim CheckPacking(const Args& args) {
   if (args.sequence_length) throw ValueError("sequence_length must be None with packing");
   const std::vector<rnn::Stretch> stretches = rnn::StretchesOf(args.packing);
   LayerDims packed{args.time_major, {"1", 1}, {"tokens", stretches.back().EndRow(), "packing"}};
-  Dim input_size{"input_size"};
-  ExpectShape(args.x, {packed.outer(), packed.inner(), input_size});
+  ExpectShape(args.x, {packed.outer(), packed.inner(), packed.input_size});
   return {"batch_size", stretches.front().batch_size, "packing"};
+}
+
+struct Weights {
+  const Tensor &ih, &hh, &bias_ih, &bias_hh, &ho;
+};
+
+// Sets the hidden and the output size, or checks against them.
+void CheckWeights(const Weights& weights, rnn::Cell cell, const Tensor& x, Dim& input_size,
+                  LayerDims& dims) {
+  for (const Tensor* tensor :
+       {&weights.ih, &weights.hh, &weights.bias_ih, &weights.bias_hh, &weights.ho})
+    ExpectDTypeOrFloat32(*tensor, x);
+  const int gates = rnn::GatesOf(cell);
+  Dim& gate_width = dims.gate_width;
+  gate_width.name = gates == 4 ? "4 * hidden_size" : "3 * hidden_size";
+  ExpectShape(weights.ih, {gate_width, input_size});
+  if (gate_width.known()) {
+    if (gate_width.size == 0 || gate_width.size % gates != 0) {
+      throw ValueError(weights.ih.name, " must have ", gate_width.name,
+                       " rows, with hidden_size > 0, but has ", gate_width.size);
+    }
+    dims.hidden = {"hidden_size", gate_width.size / gates, gate_width.source};
+  }
+  if (!weights.ho) dims.output = dims.hidden;
+  ExpectShape(weights.ho, {dims.output, dims.hidden});
+  ExpectShape(weights.hh, {gate_width, dims.output});
+  ExpectShape(weights.bias_ih, {gate_width});
+  ExpectShape(weights.bias_hh, {gate_width});
+}
+
+// All but the weights, and the states' shapes.
+template <typename Args>
+LayerDims CheckSequences(const Args& args, const Tensor& initial_c) {
+  rnn::PrecisionOf(args.x.dtype, args.precision);
+  ExpectFloating(args.x);
+  ExpectDTypeOrFloat32(args.initial_h, args.x);
+  ExpectDTypeOrFloat32(initial_c, args.x);
+  LayerDims dims{args.time_major};
+  ExpectShape(args.x, {dims.outer(), dims.inner(), dims.input_size});
+  if (!args.packing.empty()) dims.packed = CheckPacking(args);
+  ExpectIndices(args.sequence_length);
+  ExpectShape(args.sequence_length, {dims.sequences()});
+  return dims;
 }
 
 template <typename Args>
 LayerDims CheckLayer(const Args& args, rnn::Cell cell, const Tensor& weight_ho,
                      const Tensor& initial_c) {
-  rnn::PrecisionOf(args.x.dtype, args.precision);
-  ExpectFloating(args.x);
-  for (const Tensor* tensor : {&args.weight_ih, &args.weight_hh, &args.bias_ih, &args.bias_hh,
-                               &weight_ho, &args.initial_h, &initial_c}) {
-    ExpectDTypeOrFloat32(*tensor, args.x);
+  LayerDims dims = CheckSequences(args, initial_c);
+  CheckWeights({args.weight_ih, args.weight_hh, args.bias_ih, args.bias_hh, weight_ho}, cell,
+               args.x, dims.input_size, dims);
+  ExpectShape(args.initial_h, {dims.sequences(), dims.output});
+  ExpectShape(initial_c, {dims.sequences(), dims.hidden});
+  return dims;
+}
+
+Dim Times(const char* name, int64_t factor, const Dim& dim) {
+  return {name, dim.known() ? factor * dim.size : kUnknown, dim.source};
+}
+
+struct StackDims : LayerDims {
+  bool is_lstm;
+  Dim count{""}, joined{""}, cells{""}, saved{""};
+};
+
+template <typename Args>
+StackDims CheckStack(const Args& args) {
+  const rnn::Cell cell = rnn::CellNamed(args.cell);
+  StackDims dims{CheckSequences(args, args.initial_c), cell == rnn::Cell::kLstm};
+  const int count = rnn::CountGiven(args.weight_ih), directions = 1 + args.bidirectional;
+  if (count == 0 || count % directions != 0) {
+    throw ValueError("weights must have ", directions, " of its items for each layer, but has ",
+                     count);
   }
-  LayerDims dims{args.time_major};
-  const int gates = rnn::GatesOf(cell);
-  Dim input_size{"input_size"}, gate_width{gates == 4 ? "4 * hidden_size" : "3 * hidden_size"};
-  ExpectShape(args.x, {dims.outer(), dims.inner(), input_size});
-  ExpectShape(args.weight_ih, {gate_width, input_size});
-  if (gate_width.known()) {
-    if (gate_width.size == 0 || gate_width.size % gates != 0) {
-      throw ValueError("weight_ih must have ", gate_width.name,
-                       " rows, with hidden_size > 0, but has ", gate_width.size);
-    }
-    dims.hidden = {"hidden_size", gate_width.size / gates, "weight_ih"};
+  if (!dims.is_lstm && (args.initial_c || args.weight_ho[0] || args.return_cells))
+    throw ValueError("a GRU has no initial_c, weight_ho or return_cells");
+  for (int i = 0; i < count; ++i) {
+    if (!args.weight_hh[i])
+      throw TypeError(args.weight_hh[i].name, " must be a tensor, but is None");
+    if (bool(args.weight_ho[i]) != bool(args.weight_ho[0]))
+      throw ValueError("weight_ho must be given for all layers and directions, or for none");
+    CheckWeights(
+        {args.weight_ih[i], args.weight_hh[i], args.bias_ih[i], args.bias_hh[i], args.weight_ho[i]},
+        cell, args.x, i < directions ? dims.input_size : dims.joined, dims);
+    dims.joined = Times("directions * output_size", directions, dims.output);
   }
-  dims.output = weight_ho ? Dim{"proj_size"} : dims.hidden;
-  ExpectShape(weight_ho, {dims.output, dims.hidden});
-  ExpectShape(args.weight_hh, {gate_width, dims.output});
-  ExpectShape(args.bias_ih, {gate_width});
-  ExpectShape(args.bias_hh, {gate_width});
-  if (!args.packing.empty()) dims.packed = CheckPacking(args);
-  Dim& sequences = dims.sequences();
-  ExpectShape(args.initial_h, {sequences, dims.output});
-  ExpectShape(initial_c, {sequences, dims.hidden});
-  ExpectIndices(args.sequence_length);
-  ExpectShape(args.sequence_length, {sequences});
+  dims.count = {"num_layers * directions", count, "the weights"};
+  dims.cells = Times("num_layers * directions * hidden_size", count, dims.hidden);
+  const bool known = dims.hidden.known() && dims.output.known();
+  dims.saved = {
+      "saved",
+      known ? rnn::SavedWidth(count, directions, dims.hidden.size, dims.output.size) : kUnknown};
+  ExpectShape(args.initial_h, {dims.count, dims.sequences(), dims.output});
+  ExpectShape(args.initial_c, {dims.count, dims.sequences(), dims.hidden});
   return dims;
 }
 
@@ -120,6 +180,29 @@ void FusedLstmGradInferMeta(const FusedLstmGradArgs& args, FusedLstmGradOuts&) {
   ExpectDTypeOrFloat32(args.c_grad, args.x);
   ExpectShape(args.c_grad, {dims.sequences(), dims.hidden});
   dims.ExpectSequence(args.cells_grad, dims.hidden, args.x);
+}
+
+void FusedRnnStackInferMeta(const FusedRnnStackArgs& args, FusedRnnStackOuts& outs) {
+  StackDims dims = CheckStack(args);
+  const int64_t count = dims.count.size, sequences = dims.sequences().size;
+  dims.SetSequence(outs.y, dims.joined.size, args.x.dtype);
+  SetMeta(outs.h, {count, sequences, dims.output.size}, FinalDType(args.x, args.float32_h));
+  if (dims.is_lstm)
+    SetMeta(outs.c, {count, sequences, dims.hidden.size}, FinalDType(args.x, args.float32_c));
+  if (args.return_cells) dims.SetSequence(outs.cells, dims.cells.size, args.x.dtype);
+  if (args.save) dims.SetSequence(outs.saved, dims.saved.size, args.x.dtype);
+}
+
+void FusedRnnStackGradInferMeta(const FusedRnnStackGradArgs& args, FusedRnnStackGradOuts&) {
+  StackDims dims = CheckStack(args);
+  dims.ExpectSequence(args.saved, dims.saved, args.x);
+  dims.ExpectSequence(args.y, dims.joined, args.x);
+  dims.ExpectSequence(args.y_grad, dims.joined, args.x);
+  dims.ExpectSequence(args.cells_grad, dims.cells, args.x);
+  ExpectDTypeOrFloat32(args.h_grad, args.x);
+  ExpectDTypeOrFloat32(args.c_grad, args.x);
+  ExpectShape(args.h_grad, {dims.count, dims.sequences(), dims.output});
+  ExpectShape(args.c_grad, {dims.count, dims.sequences(), dims.hidden});
 }
 
 }  // namespace seqfuse

@@ -22,7 +22,7 @@ void CopyToHost(void*, const void*, int64_t, void*) { throw NoKernels(); }
 bool IsCapturing(void*) { throw NoKernels(); }
 std::string DescribeBuild() { return ""; }
 std::vector<std::string> DescribeDevices() { throw NoKernels(); }
-bool RnnRunsPersistently(int, rnn::Cell, int64_t, int64_t, bool, DType, const std::string&) {
+bool RnnRunsPersistently(int, rnn::Cell, int64_t, int64_t, DType, const std::string&) {
   throw NoKernels();
 }
 

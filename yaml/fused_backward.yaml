@@ -136,6 +136,20 @@
     func : fused_qkv_rope_grad
     data_type : out_q_grad, out_k_grad, out_v_grad
 
+- backward_op : fused_rnn_stack_grad
+  forward : fused_rnn_stack
+  args : (Tensor x, Tensor initial_h, Tensor initial_c, Tensor sequence_length, Tensor[8] weight_ih,
+          Tensor[8] weight_hh, Tensor[8] bias_ih, Tensor[8] bias_hh, Tensor[8] weight_ho, Tensor y,
+          Tensor saved, Tensor y_grad, Tensor h_grad, Tensor c_grad, Tensor cells_grad)
+  output : Tensor(x_grad), Tensor(initial_h_grad), Tensor(initial_c_grad),
+           Tensor[8](weight_ih_grad), Tensor[8](weight_hh_grad), Tensor[8](bias_ih_grad),
+           Tensor[8](bias_hh_grad), Tensor[8](weight_ho_grad)
+  infer_meta :
+    func : FusedRnnStackGradInferMeta
+  kernel :
+    func : fused_rnn_stack_grad
+    data_type : x
+
 - backward_op : fused_rope_grad
   forward : fused_rope
   args : (Tensor q, Tensor k, Tensor inv_freq, Tensor position_ids, Tensor offsets,

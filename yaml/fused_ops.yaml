@@ -32,7 +32,7 @@
         ddt: Like dt.
         dtrap: Like trap.
 
-# `packing` is for the PyTorch layers, and is no argument of the public functions. With it x is one
+# `packing` is for the layers, and is no argument of the public functions. With it x is one
 # row of tokens, laid out as kernels/fusion/common/rnn/packing.h describes. `float32_h` and
 # `float32_c` ask for final states in float32 beside a half x, and the wrappers set them.
 - op : fused_gru
@@ -465,6 +465,52 @@
         q: `[batch_size, seq_len, num_heads, head_dim]`.
         k: `[batch_size, seq_len, num_kv_heads, head_dim]`.
         v: `[batch_size, seq_len, num_kv_heads, head_dim]`.
+
+# The wrapper spreads `weights` over the arrays. `packing` and the last two attributes are as in
+# fused_lstm.
+- op : fused_rnn_stack
+  args : (Tensor x, Tensor initial_h, Tensor initial_c, Tensor sequence_length, Tensor[8] weight_ih,
+          Tensor[8] weight_hh, Tensor[8] bias_ih, Tensor[8] bias_hh, Tensor[8] weight_ho,
+          str cell = "lstm", bool bidirectional = false, bool time_major = false,
+          str precision = "tf32", bool return_cells = false, bool save = true,
+          int64_t[] packing = {}, bool float32_h = false, bool float32_c = false)
+  output : Tensor(y), Tensor(h), Tensor(c), Tensor(cells), Tensor(saved)
+  optional : initial_h, initial_c, sequence_length, weight_ih, weight_hh, bias_ih, bias_hh,
+             weight_ho, c, cells, saved
+  intermediate : saved
+  infer_meta :
+    func : FusedRnnStackInferMeta
+  kernel :
+    func : fused_rnn_stack
+    data_type : x
+  save_attr : save
+  sharding :
+    batch_size :
+      1 if time_major else 0 : x, y, cells, saved
+      1 : initial_h, initial_c, h, c
+      0 : sequence_length
+  backward : fused_rnn_stack_grad
+  doc : |
+    Run several layers of an LSTM or a GRU, in one direction or in both.
+
+    On the GPU the two directions run at once. The other arguments, and the dtypes, are those of
+    `fused_lstm`. Below, count is `num_layers * directions`, which is at most 8.
+
+    Args:
+        x: `[batch_size, seq_len, input_size]`.
+        weights: For each layer and then each direction, `(weight_ih, weight_hh, bias_ih, bias_hh,
+            weight_ho)`. The last three may be None or left out. All have one hidden_size and one
+            output_size, and the later layers have `directions * output_size` inputs.
+        initial_h: `[count, batch_size, output_size]`, or None for zeros.
+        initial_c: `[count, batch_size, hidden_size]`, or None for zeros. A GRU has none.
+        cell: `"lstm"` or `"gru"`.
+        bidirectional: Whether each layer has a second direction, which runs in reverse.
+
+    Returns:
+        y: `[batch_size, seq_len, directions * output_size]`, from the last layer.
+        h: `[count, batch_size, output_size]`.
+        c: `[count, batch_size, hidden_size]`, or None for a GRU.
+        cells: `[batch_size, seq_len, count * hidden_size]`, or None without `return_cells`.
 
 - op : fused_rope
   args : (Tensor q, Tensor k, Tensor inv_freq, Tensor position_ids, Tensor offsets,

@@ -63,9 +63,10 @@ def _contender(name: str, stack: Stack, dtype: torch.dtype, training: bool) -> R
     """Each starts from PyTorch's own layer, with its default settings."""
     seq_len, batch_size, input_size, hidden_size = stack.sizes
     options = {"proj_size": stack.proj_size} if stack.proj_size else {}
-    layer = getattr(torch.nn, stack.cell)(
-        input_size, hidden_size, stack.layers, bidirectional=stack.bidirectional, **options
-    )
+    with torch.device("cuda"):
+        layer = getattr(torch.nn, stack.cell)(
+            input_size, hidden_size, stack.layers, bidirectional=stack.bidirectional, **options
+        )
     output_size = (stack.proj_size or hidden_size) * (1 + stack.bidirectional)
     x, y_grad = (
         torch.randn(seq_len, batch_size, size, device="cuda", dtype=dtype)
@@ -106,21 +107,28 @@ def _wall_clock(stack: Stack, dtype: torch.dtype, training: bool) -> dict[str, s
     return {**cells, "Speed-up": speedup_cell(times[CUDNN] / times[OURS])}
 
 
+def row_for(table: str, stack: Stack, dtype: torch.dtype, training: bool) -> Row:
+    setting = stack, dtype, training
+    in_turn = stack.layers if stack.bidirectional else 1  # layers in one direction could overlap
+    return Row(
+        table,
+        str(stack),
+        {name: partial(_contender, name, *setting) for name in (OURS, CUDNN, GRAPH)},
+        _TOLERANCE,
+        latency=_step_limit(stack) * stack.sizes[0] * (1 + training) * in_turn,
+        exact=(partial(_exact, *setting), ()),
+    )
+
+
+def _step_limit(stack: Stack) -> float:
+    """A layer of up to 128 units needs no exchange, and so has no such limit."""
+    return EXCHANGE if stack.sizes[3] > 128 else 0
+
+
 def rows() -> Iterator[Row | Figures]:
     for (mode, dtype), training in itertools.product(_DTYPES.items(), [False, True]):
         table = f"Stacks, {mode}, {'training' if training else 'inference'}"
         for stack in STACKS:
-            setting = stack, dtype, training
-            yield Row(
-                table,
-                str(stack),
-                {name: partial(_contender, name, *setting) for name in (OURS, CUDNN, GRAPH)},
-                _TOLERANCE,
-                # Layers that run in one direction could overlap.
-                latency=EXCHANGE
-                * stack.sizes[0]
-                * (1 + training)
-                * (stack.layers if stack.bidirectional else 1),
-                exact=(partial(_exact, *setting), ()),
-            )
-            yield Figures(f"{table}, by the wall clock", str(stack), partial(_wall_clock, *setting))
+            yield row_for(table, stack, dtype, training)
+            by_the_wall = partial(_wall_clock, stack, dtype, training)
+            yield Figures(f"{table}, by the wall clock", str(stack), by_the_wall)

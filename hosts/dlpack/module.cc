@@ -119,11 +119,10 @@ py::list InferOp(const OpDef& op, const py::sequence& inputs, const py::sequence
   return outputs;
 }
 
-bool RnnRunsPersistently(int device, bool lstm, int64_t batch_size, int64_t hidden, bool projects,
+bool RnnRunsPersistently(int device, bool lstm, int64_t batch_size, int64_t hidden,
                          const std::string& dtype, const std::string& precision) {
   const rnn::Cell cell = lstm ? rnn::Cell::kLstm : rnn::Cell::kGru;
-  return gpu::RnnRunsPersistently(device, cell, batch_size, hidden, projects, DTypeNamed(dtype),
-                                  precision);
+  return gpu::RnnRunsPersistently(device, cell, batch_size, hidden, DTypeNamed(dtype), precision);
 }
 
 void TranslateError(std::exception_ptr thrown) {

@@ -123,3 +123,37 @@ def fused_gru(
 
     (h,), (y,) = _layer(call, step, [(initial_h, weight_hh.shape[1])], **layer)
     return y, h
+
+
+def fused_rnn_stack(
+    call: Call,
+    x: Tensor,
+    initial_h: Tensor,
+    initial_c: Tensor,
+    cell: str,
+    bidirectional: bool,
+    return_cells: bool,
+    **others: Any,
+) -> Tensors:
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_ho"
+    count = sum([key.startswith("weight_ih") for key in others])
+    weights = [{name: others.pop(f"{name}_{index}") for name in names} for index in range(count)]
+    concat, directions = call.xp.concat, 2 if bidirectional else 1
+    results: list[Tensors] = []
+    for index, own in enumerate(weights):
+        if own["weight_ih"] is None:
+            break
+        own.update(others, x=x, reverse=index % directions == 1)
+        own["initial_h"] = None if initial_h is None else initial_h[index]
+        if cell == "lstm":
+            own["initial_c"] = None if initial_c is None else initial_c[index]
+            results.append(fused_lstm(call, return_cells=return_cells, **own))
+        else:
+            del own["weight_ho"]
+            results.append(fused_gru(call, **own))
+        if len(results) % directions == 0:
+            x = concat([each[0] for each in results[-directions:]], 2)
+    h = concat([each[1][None] for each in results], 0)
+    c = concat([each[2][None] for each in results], 0) if cell == "lstm" else None
+    cells = concat([each[3] for each in results], 2) if return_cells else None
+    return x, h, c, cells

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._runtime import attributes
+from .rnn_padding import Results, RowOps, repays_packing, run_packed
 
 Tensor = Any  # the framework's
-Weights = Mapping[str, Tensor]  # the fused op's keyword arguments for one layer and direction
-
+Weights = Sequence[Tensor | None]  # of one layer and direction, as fused_rnn_stack takes them
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")  # all but the projection
+_MOST_IN_A_CALL = 8  # layers times directions
 
 
 def check_precision(layer: str, precision: object) -> None:
@@ -39,12 +43,13 @@ def split_states(layer: str, is_tensor: Callable[[object], bool], states: Any) -
 
 class TensorOps(NamedTuple):
     functional: Any  # SeqFuse's
-    concat: Callable[[list[Tensor], int], Tensor]
+    rows: RowOps
     stack: Callable[[list[Tensor], int], Tensor]
-    select: Callable[[Tensor, int], Tensor]  # along the first axis
+    cut: Callable[[Tensor, int, int], Tensor]  # a range of the first axis
     dropout: Callable[[Tensor, float], Tensor]
     call: Callable[..., Sequence[Tensor]]  # an op, with its arguments
-    swap_leading: Callable[[Tensor], Tensor]  # swaps the first two of three axes
+    # For x and its lengths: their values if that needs no wait, and whether x is on a GPU.
+    read_lengths: Callable[[Tensor, Any], tuple[NDArray[np.int64], bool] | None]
 
 
 class Stack(NamedTuple):
@@ -89,7 +94,7 @@ class Stack(NamedTuple):
         lengths: Tensor | None,
         training: bool,
         save: bool | None = None,
-    ) -> tuple[Tensor, list[Tensor], Tensor | None]:
+    ) -> Results:
         """Returns y, the final states, and for LSTM_fullc the cells."""
         for state in states:
             if len(state.shape) != 3 or state.shape[0] not in (-1, len(weights)):
@@ -97,36 +102,78 @@ class Stack(NamedTuple):
                     f"{self.name}: an initial state must be [num_layers * directions = "
                     f"{len(weights)}, batch_size, size], but its shape is {list(state.shape)}"
                 )
-        options = {
-            "sequence_length": lengths,
-            "time_major": self.time_major,
-            "precision": self.precision,
-            "save": save,
-        }
-        functional = ops.functional
-        op = functional.fused_gru if self.name == "GRU" else functional.fused_lstm
-        if self.name == "LSTM_fullc":
-            options["return_cells"] = True
 
-        results: list[Sequence[Tensor]] = []
-        for layer in range(self.num_layers):
-            if layer and training and self.dropout:
-                x = ops.dropout(x, self.dropout)
-            for direction in range(self.directions):
-                given = dict(weights[len(results)])
-                if training and self.drop_connect:
-                    given["weight_hh"] = ops.dropout(given["weight_hh"], self.drop_connect)
-                for index, state in enumerate(states):
-                    given[("initial_h", "initial_c")[index]] = ops.select(state, len(results))
-                results.append(ops.call(op, x, reverse=direction == 1, **given, **options))
-            ys = [result[0] for result in results[-self.directions :]]
-            x = ys[0] if len(ys) == 1 else ops.concat(ys, -1)
+        if (values := self._lengths_to_pack(ops, x, states, lengths)) is None:
+            y, finals, cells = self._run_layers(ops, weights, x, states, lengths, training, save)
+        else:
 
-        count = 1 if self.name == "GRU" else 2
-        finals = [ops.stack([result[1 + i] for result in results], 0) for i in range(count)]
-        if self.name != "LSTM_fullc":
-            return x, finals, None
-        cells = [result[3] for result in results]
+            def run(tokens: Tensor, initial: list[Tensor], packing: list[int]) -> Results:
+                packed = ops.functional.rnn.Packing(packing)
+                return self._run_layers(ops, weights, tokens, initial, packed, training, save)
+
+            y, finals, cells = run_packed(ops.rows, run, x, states, values, self.time_major)
+        if cells is None:
+            return y, finals, None
         if not self.time_major:
-            cells = [ops.swap_leading(each) for each in cells]
-        return x, finals, ops.stack(cells, 1)
+            cells = ops.rows.swap_leading(cells)
+        size = self.hidden_size
+        each = [cells[:, :, index * size : (index + 1) * size] for index in range(len(weights))]
+        return y, finals, ops.stack(each, 1)
+
+    def _lengths_to_pack(
+        self, ops: TensorOps, x: Tensor, states: list[Tensor], lengths: Any
+    ) -> NDArray[np.int64] | None:
+        if lengths is None or not (read := ops.read_lengths(x, lengths)) or len(x.shape) != 3:
+            return None
+        shape = x.shape[:2][:: -1 if self.time_major else 1]
+        if any(state.shape[1] != shape[0] for state in states):
+            return None
+        width = (3 if self.name == "GRU" else 4) * self.hidden_size
+        work = self.num_layers * self.directions * width * (self.input_size + self.hidden_size)
+        return read[0] if repays_packing(read[0], shape, work, read[1]) else None
+
+    def _run_layers(
+        self,
+        ops: TensorOps,
+        weights: Sequence[Weights],
+        x: Tensor,
+        states: list[Tensor],
+        lengths: Any,
+        training: bool,
+        save: bool | None,
+    ) -> Results:
+        """The framework draws the dropout between two layers, so that each is then a call."""
+        drops = training and self.dropout
+        at_once = self.directions if drops else _MOST_IN_A_CALL
+        results: list[Sequence[Tensor]] = []
+        for first in range(0, len(weights), at_once):
+            own, initial = weights[first : first + at_once], states
+            if first and drops:
+                x = ops.dropout(x, self.dropout)
+            if training and self.drop_connect:
+                own = [(w[0], ops.dropout(w[1], self.drop_connect), *w[2:]) for w in own]
+            if len(own) < len(weights):
+                initial = [ops.cut(state, first, first + len(own)) for state in states]
+            results.append(
+                ops.call(
+                    ops.functional.fused_rnn_stack,
+                    x,
+                    own,
+                    *initial,
+                    cell="gru" if self.name == "GRU" else "lstm",
+                    bidirectional=self.directions == 2,
+                    sequence_length=lengths,
+                    time_major=self.time_major,
+                    precision=self.precision,
+                    return_cells=self.name == "LSTM_fullc",
+                    save=save,
+                )
+            )
+            x = results[-1][0]
+
+        def joined(index: int, axis: int) -> Tensor:
+            parts = [result[index] for result in results]
+            return parts[0] if len(parts) == 1 else ops.rows.concat(parts, axis)
+
+        finals = [joined(1, 0)] if self.name == "GRU" else [joined(1, 0), joined(2, 0)]
+        return x, finals, joined(3, 2) if self.name == "LSTM_fullc" else None

@@ -26,6 +26,10 @@ def rnn_path(
     for argument, size in (("batch_size", batch_size), ("hidden_size", hidden_size)):
         if size < 1:
             raise ValueError(f"rnn_path: {argument} must be at least 1, but is {size}")
-    shape = batch_size, hidden_size, proj_size > 0
+    if not 0 <= proj_size < hidden_size:
+        raise ValueError(
+            f"rnn_path: proj_size must be from 0 to hidden_size - 1, but is {proj_size}"
+        )
+    shape = batch_size, hidden_size
     persistent = _core.rnn_runs_persistently(gpu, cell == "lstm", *shape, name, precision)
     return "persistent" if persistent else "stepwise"

@@ -239,6 +239,7 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_mamba3_scan": (_MAMBA3, _packed),
     "fused_mamba3_step": (_MAMBA3, _step),
     "fused_qkv_rope": ("qkv out_q out_k out_v", _rope),
+    "fused_rnn_stack": ("x y cells", _rnn),
     "fused_rope": ("q k out_q out_k", _rope),
     "fused_rotary_position_embedding": ("q k v out_q out_k out_v", _rope_by_tables),
     "fused_rwkv7_key": ("k rate out_k a b", _pointwise),

@@ -16,7 +16,7 @@ _Shapes = Mapping[str, Sequence[int]]  # of the inputs that are given
 
 
 def _rnn(shapes: _Shapes) -> int:
-    weights = [shapes[name] for name in ("weight_ih", "weight_hh", "weight_ho") if name in shapes]
+    weights = [shape for name, shape in shapes.items() if name.startswith("weight")]
     return math.prod(shapes["x"][:2]) * sum(map(math.prod, weights))
 
 
@@ -54,6 +54,7 @@ _FORWARD: dict[str, Callable[[_Shapes], int]] = {
     "fused_mamba3_mimo_step": _mamba3_mimo,
     "fused_mamba3_scan": _mamba3,
     "fused_mamba3_step": _mamba3,
+    "fused_rnn_stack": _rnn,
     "generalized_delta_rule": _delta_rule,
     "generalized_delta_rule_step": _delta_rule,
     "gated_delta_rule": _gated_delta,

@@ -301,7 +301,7 @@ def test_bad_input_raises_what_pytorch_raises(kind, fault):
 
 @each_kind
 def test_weights_on_the_meta_device_are_named(kind):
-    with pytest.raises(ValueError, match="weight_ih must be on cpu like x, but is on meta"):
+    with pytest.raises(ValueError, match=r"weight_ih(_0)? must be on cpu like x, but is on meta"):
         getattr(nn, kind)(4, 6, device="meta")(tokens(kind))
 
 

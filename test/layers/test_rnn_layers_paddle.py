@@ -264,3 +264,19 @@ def test_the_gru_of_g2p_en_gives_its_phonemes():
     for word, row in zip(words, np.hstack(steps[1:]), strict=True):
         phonemes = [theirs.idx2p[index] for index in row]
         assert phonemes[: phonemes.index("</s>")] == theirs.predict(word)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM_fullc"])
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_lengths_on_the_cpu_skip_the_padding(kind, time_major, has_states, monkeypatch):
+    layer, lengths = getattr(nn, kind)(4, 6, 2, "bidirect", time_major), [3, 0, 11, 1, 6, 0, 3]
+    x = tensor(12, 7, 4) if time_major else tensor(7, 12, 4)
+    h, c = tensor(4, 7, 6), tensor(4, 7, 6)
+    states = (h if kind == "GRU" else (h, c)) if has_states else None
+    op = mock.Mock(wraps=nn.functional.fused_rnn_stack)
+    monkeypatch.setattr(nn.functional, "fused_rnn_stack", op)
+    padded = outputs_and_grads(layer, x, states, lengths)
+    monkeypatch.setattr("seqfuse._layers.rnn_padding._COST", {False: 0, True: 0})
+    assert_same(outputs_and_grads(layer, x, states, lengths), padded)
+    assert [np.prod(call.args[0].shape[:2]) for call in op.call_args_list] == [7 * 12, 24]

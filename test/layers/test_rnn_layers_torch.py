@@ -115,7 +115,9 @@ def test_packed_batches_equal_pytorchs(eager, cell, proj_size, fallback):
         ("slim", "bfloat16", "tf32", 650),
         ("bulk", "float32", "tf32", 650),
         ("stepwise", "float16", "tf32", 650),
-        ("wide", "float32", "fp32", 1301),
+        ("grid", "float32", "fp32", 1301),
+        ("narrow", "float32", "tf32", 128),
+        ("narrow", "bfloat16", "tf32", 50),
     ],
 )
 def test_each_kernel_on_a_packed_batch(eager, cell, path, dtype, precision, hidden, monkeypatch):
@@ -162,6 +164,44 @@ def test_a_packed_batch_equals_a_padded_one(eager, mode):
             results.append(outputs_and_grads(each, x, states, prepare))
     assert [each.dtype for each in results[0]] == [each.dtype for each in results[1]]
     assert_same(*results, 2e-2 if mode == "autocast" else 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM_fullc"])
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_lengths_on_the_cpu_skip_the_padding(eager, kind, batch_first, has_states, monkeypatch):
+    options = {"device": eager.place, "batch_first": batch_first, "precision": "fp32"}
+    layer = getattr(nn, kind)(4, 6, 2, bidirectional=True, **options)
+    lengths = torch.tensor([3, 0, 11, 1, 6, 0, 3], dtype=torch.int32)
+    x = torch.randn((7, 12, 4) if batch_first else (12, 7, 4), device=eager.place).requires_grad_()
+    h, c = (torch.randn(4, 7, 6, device=eager.place, requires_grad=True) for _ in range(2))
+    states = (h if kind == "GRU" else (h, c)) if has_states else None
+
+    def run(x, states):
+        with runners.torch_runner.RecordCalls() as recorded:
+            outputs = layer(x, states, lengths)
+        tokens.append(recorded.calls[0][1][0].shape[:2].numel())
+        assert all(each.is_contiguous() for each in tree_leaves(outputs))
+        return outputs
+
+    run.parameters, tokens = layer.parameters, []
+    padded = outputs_and_grads(run, x, states)
+    monkeypatch.setattr("seqfuse._layers.rnn_padding._COST", {False: 0, True: 0})
+    assert_same(outputs_and_grads(run, x, states), padded)
+    assert tokens == [7 * 12, 24]
+    lengths[0] = 13
+    monkeypatch.setenv("SEQFUSE_CHECK", "1")
+    with pytest.raises(ValueError, match="sequence_length must be from 0 to seq_len = 12"):
+        layer(x, states, lengths)
+
+
+@each_cell
+def test_a_stack_too_deep_for_one_call(eager, cell):
+    ours, theirs = pair(cell, 4, 6, 5, bidirectional=True, device=eager.place)
+    x = torch.randn(7, 3, 4, device=eager.place, requires_grad=True)
+    h, c = (torch.randn(10, 3, 6, device=eager.place, requires_grad=True) for _ in range(2))
+    states = h if cell == "GRU" else (h, c)
+    assert_same(outputs_and_grads(ours, x, states), outputs_and_grads(theirs, x, states), 2e-5)
 
 
 def test_a_packed_batch_saves_no_padding(eager):
@@ -286,12 +326,13 @@ def test_two_layers_on_two_streams_beside_a_long_kernel(eager):
 
 @on_the_gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["persistent", "stepwise"])
-def test_more_than_2_to_the_31_elements(eager, path, monkeypatch):
+@pytest.mark.parametrize(("path", "hidden"), [("narrow", 128), ("bulk", 512), ("stepwise", 512)])
+def test_more_than_2_to_the_31_elements(eager, path, hidden, monkeypatch):
     monkeypatch.setenv("SEQFUSE_RNN_PATH", path)
-    layer = nn.LSTM(8, 512, batch_first=True, device="cuda", dtype=torch.float16)
-    x = torch.randn(512, 2100, 8, device="cuda", dtype=torch.float16)
-    assert 512 * 2100 * 4 * 512 > 2**31
+    options = {"batch_first": True, "bidirectional": path == "narrow"}
+    layer = nn.LSTM(8, hidden, **options, device="cuda", dtype=torch.float16)
+    x = torch.randn(2**18 // hidden, 2100, 8, device="cuda", dtype=torch.float16)
+    assert len(x) * 2100 * 4 * hidden > 2**31
 
     def last_row(x):
         y = layer(x.requires_grad_())[0]
@@ -304,12 +345,12 @@ def test_more_than_2_to_the_31_elements(eager, path, monkeypatch):
 def test_asking_for_the_path(eager, monkeypatch):
     assert seqfuse.rnn_path("lstm", 16, 300) == "persistent"
     assert seqfuse.rnn_path("gru", 16, 8192, dtype=torch.bfloat16) == "stepwise"
-    assert seqfuse.rnn_path("lstm", 16, 300, proj_size=8) == "stepwise"
+    assert seqfuse.rnn_path("lstm", 16, 300, proj_size=8) == "persistent"
     monkeypatch.setenv("SEQFUSE_RNN_PATH", "stepwise")
     assert seqfuse.rnn_path("lstm", 16, 300) == "stepwise"
     monkeypatch.setenv("SEQFUSE_RNN_PATH", "persistent")
-    with pytest.raises(ValueError, match=r"no such kernel .* with a projection"):
-        nn.LSTM(4, 6, proj_size=2, device="cuda")(torch.zeros(1, 1, 4, device="cuda"))
+    with pytest.raises(ValueError, match=r"no such kernel .* hidden_size 4000"):
+        nn.GRU(4, 4000, device="cuda")(torch.zeros(1, 1, 4, device="cuda"))
 
 
 def test_inference_saves_nothing(eager):

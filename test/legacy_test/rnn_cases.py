@@ -1,4 +1,4 @@
-"""What the tests of fused_lstm and fused_gru share."""
+"""What the tests of fused_lstm, fused_gru and fused_rnn_stack share."""
 
 import numpy as np
 import pytest
@@ -10,9 +10,12 @@ GATES = {"lstm": 4, "gru": 3}
 PRECISION_TOLERANCES = {"fp32": TOLERANCES["float32"], "tf32": 2e-3, "bf16": TOLERANCES["bfloat16"]}
 BIASES = ("bias_ih", "bias_hh")
 STATES = {"lstm": ("initial_h", "initial_c"), "gru": ("initial_h",)}
-HOPPER_KERNELS = ("cluster", "slim", "bulk")  # which have no "fp32" mode
+WEIGHTS = ("weight_ih", "weight_hh", *BIASES, "weight_ho")
+HOPPER_KERNELS = ("cluster", "slim", "bulk")
+KERNELS = ("narrow", "grid", *HOPPER_KERNELS)  # the persistent ones
 HIDDEN_SIZES = {  # of the random cases, by the kernel that they must fit
     None: [5, 8, 17, 33, 64, 100, 150],
+    "narrow": [6, 8, 18, 34, 64, 100, 128],
     "cluster": [6, 8, 18, 34, 64, 100, 150],
     "bulk": [6, 8, 18, 34, 64, 100, 150],
     "slim": [257, 300, 333],
@@ -57,6 +60,31 @@ def make_case(cell, sizes, optional=None, lengths=None, proj_size=0, random=_ran
     return Case({"x": x.swapaxes(0, 1).copy() if attrs.get("time_major") else x, **inputs}, attrs)
 
 
+def make_stack(cell, sizes, layers, *options, bidirectional=False, **attrs):
+    """It takes `make_case`'s arguments too. The weights have their numbers in their names."""
+    directions, cases = 1 + bidirectional, []
+    for index in range(layers * directions):
+        if index == directions:
+            sizes = (*sizes[:2], directions * cases[0].inputs["weight_hh"].shape[1], sizes[3])
+        cases.append(make_case(cell, sizes, *options, **attrs))
+    inputs = {name: x for name, x in cases[0].inputs.items() if name not in WEIGHTS}
+    for name in inputs.keys() & STATES[cell]:
+        inputs[name] = np.stack([case.inputs[name] for case in cases])
+    for index, case in enumerate(cases):
+        inputs |= {f"{name}_{index}": x for name, x in case.inputs.items() if name in WEIGHTS}
+    return Case(inputs, {**cases[0].attrs, "cell": cell, "bidirectional": bidirectional})
+
+
+def call_stack(F, **arguments):
+    count = sum([name.startswith("weight_ih") for name in arguments])
+    weights = [[arguments.pop(f"{name}_{i}", None) for name in WEIGHTS] for i in range(count)]
+    return F.fused_rnn_stack(weights=weights, **arguments)
+
+
+def precisions_of(kernel):
+    return ["tf32", "bf16"] if kernel in ("narrow", *HOPPER_KERNELS) else [*PRECISION_TOLERANCES]
+
+
 def random_case(cell, random, kernel=None):
     """With a `kernel`, the case fits that one."""
 
@@ -68,10 +96,6 @@ def random_case(cell, random, kernel=None):
     )
     seq_len = int(random.choice([0, 1, 2, 5, 11], p=[0.04, 0.16, 0.2, 0.3, 0.3]))
     hidden = int(random.choice(HIDDEN_SIZES.get(kernel, HIDDEN_SIZES[None])))
-    precisions = ["tf32", "bf16"] if kernel in HOPPER_KERNELS else list(PRECISION_TOLERANCES)
-    if kernel == "wide":
-        batch_size, precisions = min(batch_size, 64), ["fp32"]
-    projects = cell == "lstm" and kernel in (None, "stepwise")
     names = [name for name in (*BIASES, *STATES[cell]) if chance(0.7)]
     lengths = random.integers(0, seq_len + 1, batch_size).astype(random.choice(["int32", "int64"]))
     case = make_case(
@@ -79,11 +103,11 @@ def random_case(cell, random, kernel=None):
         (batch_size, seq_len, int(random.choice([4, 7, 32])), hidden),
         names,
         lengths if chance(0.5) else None,
-        proj_size=4 if projects and chance(0.15) else 0,
+        proj_size=4 if cell == "lstm" and chance(0.15) else 0,
         random=random,
         reverse=chance(0.5),
         time_major=chance(0.5),
-        precision=str(random.choice(precisions)),
+        precision=str(random.choice(precisions_of(kernel))),
         save=chance(0.8),
         **({"return_cells": chance(0.5)} if cell == "lstm" else {}),
     )

@@ -139,6 +139,14 @@ CASES = {
         _at(1, "x") | _at(0, "initial_h initial_c sequence_length"),
         {},
     ),
+    "rnn_stack": Sharded(
+        lambda F, **x: rnn_cases.call_stack(F, **x, bidirectional=True, return_cells=True),
+        rnn_cases.make_stack(
+            "lstm", (4, 5, 3, 6), 2, None, [5, 2, 0, 4], bidirectional=True
+        ).inputs,
+        _at(0, "x sequence_length") | _at(1, "initial_h initial_c"),
+        {},
+    ),
     "gru": Sharded(
         _op("fused_gru"), rnn_cases.make_case("gru", (4, 5, 3, 6)).inputs, _at(0, "x initial_h"), {}
     ),

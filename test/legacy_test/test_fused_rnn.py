@@ -14,8 +14,7 @@ from runners import kernels_in_paddle_and_torch
 
 MASTER_WEIGHTS = dict.fromkeys(["weight_ih", "weight_hh", "bias_ih", "initial_h", 1], "float32")
 each_kernel = pytest.mark.parametrize(
-    ("path", "dtype"),
-    [*product(["stepwise", "cluster", "grid", "slim", "bulk"], GPU_DTYPES), ("wide", "float32")],
+    ("path", "dtype"), list(product(["stepwise", *rnn_cases.KERNELS], GPU_DTYPES))
 )
 
 
@@ -37,8 +36,7 @@ class RnnTest(OpTest):
     def test_each_kernel_repeats_bit_for_bit(self, eager, path, dtype, monkeypatch):
         force_kernel(monkeypatch, path)
         cell, lengths = self.op.removeprefix("fused_"), 7 - np.arange(37) % 8
-        precision = "fp32" if path == "wide" else "tf32"
-        case = make_case(cell, (37, 7, 8, 300), None, lengths, precision=precision)
+        case = make_case(cell, (37, 7, 8, 100 if path == "narrow" else 300), None, lengths)
         self.check_twice(eager, dtype, case)
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -148,8 +146,9 @@ def test_the_tolerance_holds_over_4096_steps(eager, cell, dtype, precision):
     ],
     ids=["ragged", "unsaved", "projected"],
 )
-def test_a_small_half_lstm_that_runs_forward_in_float32(eager, dtype, options):
-    case = make_case("lstm", (3, 40, 7, 21), **options)
+@pytest.mark.parametrize("hidden", [21, 22])
+def test_a_small_half_lstm_whose_forward_pass_is_exact(eager, dtype, options, hidden):
+    case = make_case("lstm", (3, 40, 7, hidden), **options)
     TESTS["lstm"].check(eager, dtype, case)
     TESTS["lstm"].check(eager, dtype, replace(case, dtypes=MASTER_WEIGHTS))
 
@@ -174,6 +173,8 @@ def test_a_small_half_lstm_that_runs_forward_in_float32(eager, dtype, options):
         ("bfloat16", "tf32", 512, 512),
         ("float16", "tf32", 72, 1727),
         ("float16", "tf32", 16, 1024),
+        ("float16", "tf32", 64, 2048),
+        ("float32", "tf32", 64, 2048),
     ],
 )
 def test_large_layers_run_persistently(
@@ -220,6 +221,7 @@ def test_each_kernel_with_several_chunks(
         ("float32", 32, 1024),
         ("float16", 9, 1281),
         ("bfloat16", 41, 1792),
+        ("float32", 3, 2001),
     ],
 )
 def test_each_width_of_the_slim_kernel(eager, cell, dtype, batch_size, hidden, monkeypatch):
@@ -229,27 +231,42 @@ def test_each_width_of_the_slim_kernel(eager, cell, dtype, batch_size, hidden, m
     TESTS[cell].check(eager, dtype, make_case(cell, (batch_size, 9, 8, hidden), None, lengths))
 
 
+@pytest.mark.runners(hosts=["torch"], devices=["gpu"])
+@each_mode
+@pytest.mark.parametrize(("hidden", "proj_size"), [(100, 33), (1024, 320)])
+def test_a_projected_layer_runs_persistently(
+    eager, dtype, precision, hidden, proj_size, monkeypatch
+):
+    require_h100()
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", "persistent")
+    options = {"reverse": True, "precision": precision}
+    case = make_case(
+        "lstm", (13, 30, 24, hidden), None, 30 - np.arange(13) * 5 % 31, proj_size, **options
+    )
+    TESTS["lstm"].check(eager, dtype, case)
+
+
 @each_cell
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize("path", ["cluster", "grid", "slim", "bulk"])
+@pytest.mark.parametrize("path", rnn_cases.KERNELS)
 def test_tf32_has_more_range_than_float16(eager, cell, path, monkeypatch):
     """One row starts from a huge h, which tiny weights bring down. The others lose nothing."""
     force_kernel(monkeypatch, path)
-    case = make_case(cell, (3, 4, 8, 320))
+    case = make_case(cell, (3, 4, 8, 100 if path == "narrow" else 320))
     case.inputs["initial_h"][1] *= 1e12
     case.inputs["weight_hh"] *= 1e-12
     TESTS[cell].check(eager, "float32", case)
 
 
 @pytest.mark.runners(hosts=["torch"], devices=["gpu"])
-@pytest.mark.parametrize("path", ["cluster", "slim", "bulk", "wide", "token"])
+@pytest.mark.parametrize("path", ["narrow", "cluster", "slim", "bulk", "token"])
 def test_only_a_test_insists_on_its_kernel(eager, path, monkeypatch):
-    case = make_case("gru", (2, 5, 4, 7), precision="tf32")
+    case = make_case("gru", (2, 9, 4, 7), precision="tf32")
     monkeypatch.setenv("SEQFUSE_TEST_PATH", path)
     with pytest.raises(ValueError, match=f"SEQFUSE_TEST_PATH is '{path}', but this GPU has no"):
         TESTS["gru"].check(eager, "float32", case)
     monkeypatch.setenv("SEQFUSE_TEST_PATH", "chunked")  # a scan's
-    monkeypatch.setenv("SEQFUSE_RNN_PATH", path if path in rnn_cases.HOPPER_KERNELS else "")
+    monkeypatch.setenv("SEQFUSE_RNN_PATH", path if path in rnn_cases.KERNELS else "")
     TESTS["gru"].check(eager, "float32", case)
 
 

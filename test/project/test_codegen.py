@@ -44,6 +44,19 @@ def generate_from(folder, old="", new=""):
     return generate(folder)
 
 
+def test_an_array_stands_for_its_tensors(tmp_path):
+    (tmp_path / "fused_ops.yaml").write_text(FORWARD.replace("Tensor bias", "Tensor[2] bias"))
+    (tmp_path / "fused_backward.yaml").write_text(BACKWARD.replace("Tensor(bias", "Tensor[2](bias"))
+    forward, backward = read_ops(tmp_path).values()
+    assert [x.name for x in forward.inputs if x.optional] == ["bias_0", "bias_1"]
+    assert [y.name for y in backward.outputs] == ["x_grad", "bias_0_grad", "bias_1_grad"]
+    header = generate(tmp_path)["generated/ops.h"]
+    assert "const Tensor* bias;" in header
+    assert "Tensor* bias_grad;" in header
+    with pytest.raises(YamlError, match="'bias_1' must not end in a number"):
+        generate_from(tmp_path, "Tensor bias", "Tensor bias_1")
+
+
 def test_a_new_op_appears_everywhere(tmp_path):
     files = generate_from(tmp_path)
     signature = (

@@ -39,8 +39,10 @@ inline int BlasSize(int64_t size) {
 
 namespace cpu {
 
-// out = a b. The operands are both float32 or both float64, and `out` is not transposed.
-void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
+// out = a b, or with `adds` out += a b. The operands are both float32 or both float64, and `out` is
+// not transposed.
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b,
+          bool adds = false);
 
 }  // namespace cpu
 
@@ -51,8 +53,9 @@ class Gemm {
   // With `tf32`, float32 operands are rounded to TF32.
   Gemm(Context& context, bool tf32, size_t workspace_bytes);
 
-  // out = a b. The operands share a dtype; `out` has it too or float32, and is not transposed.
-  void operator()(const Matrix& out, const Matrix& a, const Matrix& b);
+  // out = a b, or with `adds` out += a b. The operands share a dtype; `out` has it too or float32,
+  // and is not transposed.
+  void operator()(const Matrix& out, const Matrix& a, const Matrix& b, bool adds = false);
 
   // b in its quickest layout for the next products, which have this many rows between them.
   Matrix Share(const Matrix& b, int64_t rows);
@@ -63,7 +66,7 @@ class Gemm {
   // b with zeros up to this many columns, each of which is dense.
   Matrix ByColumns(const Matrix& b, int64_t columns);
 
-  void Call(const Matrix& out, const Matrix& a, const Matrix& b) const;
+  void Call(const Matrix& out, const Matrix& a, const Matrix& b, bool adds) const;
 
   // A dense matrix like this one but for its size, in a new workspace.
   Matrix Resized(const Matrix& matrix, int64_t rows, int64_t columns);

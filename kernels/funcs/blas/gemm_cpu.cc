@@ -47,7 +47,8 @@ void TouchBuffers(const Context& context, GemmFunction<T>* gemm) {
 }
 
 template <typename T>
-void Multiply(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b) {
+void Multiply(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b,
+              bool adds) {
   static const auto gemm =
       OpenBlas().Find<GemmFunction<T>>(sizeof(T) == 4 ? "scipy_cblas_sgemm" : "scipy_cblas_dgemm");
   TouchBuffers(context, gemm);
@@ -69,20 +70,22 @@ void Multiply(const Context& context, const Matrix& out, const Matrix& a, const 
     if (a.columns > 0) {
       gemm(kRowMajor, a.transposed ? kTransposed : kPlain, right.transposed ? kTransposed : kPlain,
            rows, columns, depth, 1, static_cast<const T*>(a.Rows(row, rows).data), a_pitch,
-           static_cast<const T*>(right.data), b_pitch, 0,
+           static_cast<const T*>(right.data), b_pitch, direct && adds,
            direct ? static_cast<T*>(block.data) : wide.data(), direct ? out_pitch : columns);
     }
     const FloatPointer to{block.data, block.dtype};
-    for (size_t i = 0; i < wide.size(); ++i)
-      to.Store(i / columns * out.pitch + i % columns, wide[i]);
+    for (size_t i = 0; i < wide.size(); ++i) {
+      const int64_t at = i / columns * out.pitch + i % columns;
+      to.Store(at, adds ? to.Load<T>(at) + wide[i] : wide[i]);
+    }
   });
 }
 
 }  // namespace
 
-void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b) {
-  a.dtype == DType::kFloat64 ? Multiply<double>(context, out, a, b)
-                             : Multiply<float>(context, out, a, b);
+void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b, bool adds) {
+  a.dtype == DType::kFloat64 ? Multiply<double>(context, out, a, b, adds)
+                             : Multiply<float>(context, out, a, b, adds);
 }
 
 }  // namespace seqfuse::cpu

@@ -20,6 +20,8 @@ constexpr size_t kWorkspaceAlignment = 256;
 // has this many terms, and no side is short. The result passes through a buffer that stays in L2.
 constexpr int64_t kTermsForCopies = int64_t{1} << 28, kFewRows = 32, kShortSide = 128,
                   kStagingBytes = 24 << 20;
+// Nor do its others split a long inner dimension, as that of a small layer's weight gradients.
+constexpr int64_t kLongDepth = 1024;
 // Its TF32 kernels are up to twice as quick if b's columns are dense. That repays a transposing
 // copy from these sizes on.
 constexpr int64_t kTermsForTransposing = int64_t{1} << 32, kRowsForTransposing = 1536;
@@ -151,8 +153,8 @@ Matrix Gemm::Share(const Matrix& b, int64_t rows) {
   return RepaysTransposing(b, rows) && b.columns % 4 == 0 ? ByColumns(b, b.columns) : b;
 }
 
-void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
-  if (out.rows == 0 || out.columns == 0) return;
+void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b, bool adds) {
+  if (out.rows == 0 || out.columns == 0 || (adds && a.columns == 0)) return;
   if (a.columns == 0) {
     const size_t size = SizeOf(out.dtype);
     return Check(cudaMemset2DAsync(out.data, out.pitch * size, 0, out.columns * size, out.rows,
@@ -160,10 +162,11 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
                  "filling memory");
   }
   const bool on_tensor_cores = tf32_ || a.dtype != DType::kFloat32;
-  if (!on_tensor_cores || out.rows < kFewRows || std::min(out.columns, a.columns) < kShortSide ||
-      double(out.rows) * out.columns * a.columns < kTermsForCopies) {
-    return Call(out, a, b);
-  }
+  const bool is_large = std::min(out.columns, a.columns) >= kShortSide &&
+                        double(out.rows) * out.columns * a.columns >= kTermsForCopies;
+  const bool is_long = a.columns >= kLongDepth && a.transposed && !tf32_;
+  if (!on_tensor_cores || out.rows < kFewRows || !(is_large || is_long))
+    return Call(out, a, b, adds);
   // A side is padded with zeros if some matrix has it along its rows in memory.
   const int64_t whole = 16 / SizeOf(a.dtype);
   const auto padded = [&](int64_t side, bool inner) {
@@ -189,30 +192,32 @@ void Gemm::operator()(const Matrix& out, const Matrix& a, const Matrix& b) {
   const Matrix left = widens ? a.Rows(-lead, rows).Columns(0, depth) : operand(a, rows, depth);
   const Matrix right =
       RepaysTransposing(b, rows) ? ByColumns(b, columns) : operand(b, depth, columns);
-  if (suits(out, rows, columns)) return Call(out, left, right);
+  if (suits(out, rows, columns)) return Call(out, left, right, adds);
   const int64_t passes = CeilDiv(rows * columns * SizeOf(out.dtype), kStagingBytes);
   const int64_t step = CeilDiv(rows, passes * kShortSide) * kShortSide;
   const Matrix staging = Resized(out, std::min(step, rows), columns);
   for (int64_t first = 0; first < end; first += step) {
     const int64_t count = std::min(step, rows - first);
-    Call(staging.Rows(0, count), left.Rows(first, count), right);
     const int64_t from = std::max(first, lead), kept = std::min(first + step, end) - from;
-    Copy(context_, out.Rows(from - lead, kept), staging.Rows(from - first, kept));
+    const Matrix part = out.Rows(from - lead, kept), staged = staging.Rows(from - first, kept);
+    if (adds) Copy(context_, staged, part);
+    Call(staging.Rows(0, count), left.Rows(first, count), right, adds);
+    Copy(context_, part, staged);
   }
 }
 
-void Gemm::Call(const Matrix& out, const Matrix& a, const Matrix& b) const {
+void Gemm::Call(const Matrix& out, const Matrix& a, const Matrix& b, bool adds) const {
   static Cublas cublas;
   const std::lock_guard lock(cublas.mutex);
   void* handle = cublas.HandleFor(context_.device.index);
   CheckBlas(cublas.set_stream(handle, context_.stream), "setting its stream");
   CheckBlas(cublas.set_workspace(handle, workspace_, workspace_bytes_), "setting its workspace");
-  const float one = 1, zero = 0;
+  const float one = 1, kept = adds;
   const int compute = tf32_ && a.dtype == DType::kFloat32 ? kComputeTf32 : kComputeFloat;
   // cuBLAS is column-major, so it computes the transpose: b^T a^T.
   CheckBlas(cublas.gemm(handle, b.transposed, a.transposed, BlasSize(out.columns),
                         BlasSize(out.rows), BlasSize(a.columns), &one, b.data, TypeOf(b),
-                        BlasSize(b.pitch), a.data, TypeOf(a), BlasSize(a.pitch), &zero, out.data,
+                        BlasSize(b.pitch), a.data, TypeOf(a), BlasSize(a.pitch), &kept, out.data,
                         TypeOf(out), BlasSize(out.pitch), compute, kDefaultAlgorithm),
             "multiplying matrices");
 }

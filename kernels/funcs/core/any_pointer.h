@@ -31,6 +31,11 @@ struct FloatPointer {
 
   SEQFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  // A null pointer stays one.
+  FloatPointer operator+(int64_t offset) const {
+    return data ? FloatPointer{static_cast<char*>(data) + offset * SizeOf(dtype), dtype} : *this;
+  }
+
   template <typename Value>
   SEQFUSE_HOST_DEVICE Value Load(int64_t at) const {
     if (dtype == DType::kFloat32) return static_cast<const float*>(data)[at];

@@ -7,8 +7,10 @@
 #include "kernels/funcs/core/arithmetic.h"
 #include "kernels/funcs/core/parallel.h"
 #include "kernels/funcs/core/simd.h"
+#include "kernels/fusion/common/rnn/float32_forward.h"
 #include "kernels/fusion/common/rnn/layer.h"
-#include "kernels/fusion/common/rnn/passes.h"
+#include "kernels/fusion/common/rnn/one_token.h"
+#include "kernels/fusion/common/rnn/stack.h"
 
 namespace seqfuse::cpu {
 namespace {
@@ -71,7 +73,9 @@ struct Team {
 struct Backend {
   Context& context;
 
-  void Gemm(const Matrix& out, const Matrix& a, const Matrix& b) { cpu::Gemm(context, out, a, b); }
+  void Gemm(const Matrix& out, const Matrix& a, const Matrix& b, bool adds = false) {
+    cpu::Gemm(context, out, a, b, adds);
+  }
   void Gemm(const Matrix& out, const Matrix& a, const Held& b) { Gemm(out, a, b.whole); }
 
   Held Hold(const Matrix& b, int64_t products) {
@@ -96,7 +100,7 @@ struct Backend {
   Matrix Share(const Matrix& b, int64_t) const { return b; }
 
   // In tokens of padding: each span packs the weights again.
-  int64_t CutCost(const rnn::Sizes&) const { return 64; }
+  int64_t CutCost(const rnn::Problem&) const { return 64; }
 
   template <typename Task>
   void ForRows(int64_t rows, int64_t columns, const Task& task) {
@@ -106,25 +110,42 @@ struct Backend {
     });
   }
 
+  template <typename Body>
+  void ForBoth(const Body& body) {
+    for (int direction = 0; direction < 2; ++direction) body(*this, direction);
+  }
+
+  bool Folds(const rnn::Problem&) const { return false; }
+  bool WantsInputSums(const rnn::Problem&) const { return false; }
+
   template <typename Recurrence>
-  bool RunPersistent(const Recurrence&, const rnn::Problem&) {
+  bool RunPersistent(const Recurrence&, const rnn::View&, const rnn::View&, bool) {
     return false;
   }
 };
 
-void RunRnn(Context& context, const rnn::Problem& problem) {
+template <typename T>
+void RunPass(Backend& backend, const rnn::Stack& stack) {
+  using Acc = AccumulatorOf<T>;
+  if (rnn::IsOneToken(stack.problems[0])) {
+    for (const rnn::Problem& p : stack.problems) rnn::Decode<Acc>(backend, p);
+    return;
+  }
+  const auto forward = [&](const rnn::Directions<Acc>& layer) {
+    rnn::RunLayer<Acc, Acc>(backend, layer);
+  };
+  rnn::RunLayers<Acc>(backend, stack, [&](const rnn::Directions<Acc>& layer) {
+    if (layer[0].backward) return rnn::RunLayer<T, Acc>(backend, layer);
+    if constexpr (sizeof(T) == 2) return rnn::ForwardInFloat32<T>(backend, layer, forward);
+    forward(layer);
+  });
+}
+
+void RunRnn(Context& context, const rnn::Stack& stack) {
   Backend backend{context};
-  DispatchFloating(problem.dtype, [&](auto type) {
-    using T = decltype(type);
-    using Acc = AccumulatorOf<T>;
-    const auto forward = [&](const rnn::Problem& p) {
-      rnn::Layer<Backend, Acc, Acc> layer(backend, p);
-      rnn::IsOneToken(p) ? layer.Decode() : layer.Forward();
-    };
-    rnn::RunWithSaved(context, problem, [&](const rnn::Problem& p) {
-      if (p.backward) return rnn::Layer<Backend, T, Acc>(backend, p).Backward();
-      if constexpr (sizeof(T) == 2) return rnn::ForwardInFloat32<T>(backend, p, forward);
-      forward(p);
+  DispatchFloating(stack.problems[0].dtype, [&](auto type) {
+    rnn::RunConnected(backend, stack, [&](const rnn::Stack& connected) {
+      RunPass<decltype(type)>(backend, connected);
     });
   });
 }
@@ -133,5 +154,6 @@ void RunRnn(Context& context, const rnn::Problem& problem) {
 
 SEQFUSE_DEFINE_KERNELS(FusedGru, RunRnn, rnn::Describe)
 SEQFUSE_DEFINE_KERNELS(FusedLstm, RunRnn, rnn::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRnnStack, RunRnn, rnn::Describe)
 
 }  // namespace seqfuse::cpu

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._layers.rnn_stack import WEIGHTS, Stack, TensorOps, repr_suffix, split_states
+from ..._layers.rnn_padding import RowOps
+from ..._layers.rnn_stack import Stack, TensorOps, Weights, repr_suffix, split_states
 from ..._layers.stand_in import StandIn
 from ..._runtime.attributes import cannot_capture, wrong_type
 from .. import _host, functional
@@ -16,30 +20,38 @@ from . import _drop_in, _packed
 from ._script import ScriptedGRU, ScriptedLSTM, reordered
 
 
-def _stack(tensors: list[Tensor], axis: int) -> Tensor:
-    """The result is no view, which `detach_` would refuse. A lone state needs no copy for that."""
-    if len(tensors) > 1 or axis or torch.compiler.is_compiling() or _host.is_tracing():
-        return torch.stack(tensors, axis)
-    return _unsafe_view(tensors[0], (1, *tensors[0].shape))  # type: ignore[no-any-return]
+def _call(op: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
+    lengths = options["sequence_length"]
+    if isinstance(lengths, Tensor) and lengths.device != x.device:
+        options["sequence_length"] = lengths.to(x.device)
+    return _drop_in.twice_differentiable(op(x, *arguments, **options))
 
 
-def _call(op: Any, x: Tensor, **options: Any) -> Any:
-    return _drop_in.twice_differentiable(op(x, **options))
+def _take(tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device, non_blocking=True))
 
 
-def _swap_leading(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)
+def _put(tensor: Tensor, rows: NDArray[np.int64], count: int) -> Tensor:
+    indices = torch.from_numpy(rows).to(tensor.device, non_blocking=True)
+    return tensor.new_zeros(count, *tensor.shape[1:]).index_copy_(0, indices, tensor)
 
 
-_unsafe_view = torch.ops.aten._unsafe_view.default
+def _read_lengths(x: Tensor, lengths: Any) -> tuple[NDArray[np.int64], bool] | None:
+    """A compiled or traced graph must serve other lengths too."""
+    if torch.compiler.is_compiling() or _host.is_tracing() or _host.is_transformed():
+        return None
+    is_plain = type(lengths) is Tensor and lengths.is_cpu and not lengths.is_floating_point()
+    return (lengths.numpy(), x.is_cuda) if is_plain and type(x) is Tensor else None
+
+
 _TORCH = TensorOps(
     functional,
-    torch.cat,
-    _stack,
-    Tensor.__getitem__,
+    RowOps(_take, _put, lambda tensor: tensor.transpose(0, 1).contiguous(), torch.cat),
+    torch.stack,
+    lambda tensor, start, stop: tensor[start:stop],
     torch.nn.functional.dropout,
     _call,
-    _swap_leading,
+    _read_lengths,
 )
 
 
@@ -131,7 +143,7 @@ class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
             None if cells is None else cells.squeeze(2),
         )
 
-    def _weights(self) -> list[dict[str, Tensor]]:
+    def _weights(self) -> Sequence[Weights]:
         """A reparametrisation or a hook may have replaced any of them since the last call."""
         if torch.compiler.is_compiling():
             flat = [getattr(self, name) for name in self._flat_weights_names]
@@ -139,19 +151,14 @@ class _Recurrent(torch.nn.RNNBase, metaclass=StandIn):
             self._update_flat_weights()
             flat = self._flat_weights
         count = len(self._all_weights[0])
-        keys = [*WEIGHTS[: 4 if self.bias else 2], "weight_ho"]
-        return [
-            {keys[index]: flat[first + index] for index in range(count)}
-            for first in range(0, len(flat), count)
-        ]
+        groups = [flat[first : first + count] for first in range(0, len(flat), count)]
+        return groups if self.bias else [[*each[:2], None, None, *each[2:]] for each in groups]
 
     def _run_padded(
         self, x: Tensor, states: list[Tensor], lengths: Any, time_major: bool
     ) -> tuple[Tensor, list[Tensor], Any]:
-        if isinstance(lengths, Tensor) and lengths.device != x.device:
-            if _host.is_capturing(x):
-                raise cannot_capture(self._kind, "sequence_length")
-            lengths = lengths.to(x.device)
+        if isinstance(lengths, Tensor) and lengths.device != x.device and _host.is_capturing(x):
+            raise cannot_capture(self._kind, "sequence_length")
         stack = self._settings(time_major)
         return stack.run(_TORCH, self._weights(), x, states, lengths, self.training)
 

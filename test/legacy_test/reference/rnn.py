@@ -90,3 +90,40 @@ def fused_lstm(return_cells=False, precision=None, save=None, **arguments):
 def fused_gru(precision=None, save=None, **arguments):
     outputs, backward = _layer(_gru_cell, 3, **arguments)
     return outputs[:2], backward
+
+
+def fused_rnn_stack(
+    x, cell="lstm", bidirectional=False, return_cells=False, precision=None, save=None, **given
+):
+    """The weights come by name and number, as in `weight_ih_0`."""
+    directions, is_lstm = 1 + bidirectional, cell == "lstm"
+    states = [name for name in ("initial_h", "initial_c") if name in given]
+    shared = {name: given[name] for name in ("sequence_length", "time_major") if name in given}
+    results = []
+    for index in range(sum(name.startswith("weight_ih") for name in given)):
+        own = {name[:-2]: each for name, each in given.items() if name.endswith(f"_{index}")}
+        own |= {name: given[name][index] for name in states}
+        step, gates = (_lstm_cell, 4) if is_lstm else (_gru_cell, 3)
+        results.append(_layer(step, gates, x=x, reverse=index % directions, **own, **shared))
+        if len(results) % directions == 0:
+            x = np.concatenate([outputs[0] for outputs, _ in results[-directions:]], -1)
+    _, h, c, cells = zip(*(outputs for outputs, _ in results), strict=True)
+    count = len(results)
+
+    def backward(y_grad, h_grad, c_grad, cells_grad):
+        grads = {name: np.zeros_like(given[name]) for name in states}
+        for first in reversed(range(0, count, directions)):
+            y_grads, y_grad = np.split(y_grad, directions, -1), 0
+            for index, seed in enumerate(y_grads, first):
+                of_cells = np.split(cells_grad, count, -1)[index] if return_cells else None
+                own = results[index][1](
+                    seed, h_grad[index], c_grad[index] if is_lstm else None, of_cells
+                )
+                y_grad = y_grad + own.pop("x")
+                for name in states:
+                    grads[name][index] = own.pop(name)
+                grads |= {f"{name}_{index}": grad for name, grad in own.items()}
+        return {"x": y_grad, **grads}
+
+    cells = np.concatenate(cells, -1) if return_cells else None
+    return (x, np.stack(h), np.stack(c) if is_lstm else None, cells), backward

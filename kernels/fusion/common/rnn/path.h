@@ -9,6 +9,6 @@
 namespace seqfuse::gpu {
 
 SEQFUSE_API bool RnnRunsPersistently(int device, rnn::Cell cell, int64_t batch_size, int64_t hidden,
-                                     bool projects, DType dtype, const std::string& precision);
+                                     DType dtype, const std::string& precision);
 
 }  // namespace seqfuse::gpu

@@ -25,7 +25,107 @@ void CheckLengths(const Context& context, const Tensor& lengths, int64_t seq_len
   }
 }
 
+// A stack op has an array of tensors where the others have one.
+const Tensor& Item(const Tensor& tensor, int) { return tensor; }
+const Tensor& Item(const Tensor* array, int index) { return array[index]; }
+
+// It also has one more axis in its states.
+View StateOf(const Tensor& states, int index) { return ViewOf(states) + index * states.stride(0); }
+
+template <typename Args>
+constexpr bool kIsStack =
+    std::is_same_v<Args, FusedRnnStackArgs> || std::is_same_v<Args, FusedRnnStackGradArgs>;
+
+template <typename Args>
+constexpr bool kIsGru =
+    std::is_same_v<Args, FusedGruArgs> || std::is_same_v<Args, FusedGruGradArgs>;
+
+template <typename Args>
+constexpr bool kIsBackward =
+    std::is_same_v<Args, FusedGruGradArgs> || std::is_same_v<Args, FusedLstmGradArgs> ||
+    std::is_same_v<Args, FusedRnnStackGradArgs>;
+
+template <typename Args>
+Sizes SizesOf(const Args& args) {
+  Sizes sizes{};
+  sizes.cell = kIsGru<Args> ? Cell::kGru : Cell::kLstm;
+  sizes.time_major = args.time_major;
+  sizes.batch_size = args.x.dim(args.time_major);
+  sizes.seq_len = args.x.dim(!args.time_major);
+  if constexpr (kIsStack<Args>) {
+    sizes.cell = CellNamed(args.cell);
+  } else {
+    sizes.reverse = args.reverse;
+  }
+  sizes.hidden = Item(args.weight_hh, 0).dim(0) / GatesOf(sizes.cell);
+  sizes.output = Item(args.weight_hh, 0).dim(1);
+  if (args.packing.empty()) return sizes;
+  const std::vector<Stretch> stretches = StretchesOf(args.packing);
+  sizes.batch_size = stretches.front().batch_size;
+  sizes.seq_len = stretches.back().EndStep();
+  sizes.packed_rows = stretches.back().EndRow();
+  return sizes;
+}
+
+template <typename Args, typename Outs>
+Problem ProblemOf(const Args& args, const Outs& outs, const Sizes& sizes, int index) {
+  const auto state = [&](const Tensor& states) { return StateOf(states, index); };
+  const auto output = [&](const auto& tensors) { return FloatPointer::To(Item(tensors, index)); };
+  Problem problem{};
+  problem.sizes = sizes;
+  problem.input_size = Item(args.weight_ih, index).dim(1);
+  problem.dtype = args.x.dtype;
+  problem.precision = PrecisionOf(args.x.dtype, args.precision);
+  problem.packing = &args.packing;
+  problem.x = SequenceOf(args.x, args);
+  problem.weight_ih = ViewOf(Item(args.weight_ih, index));
+  problem.weight_hh = ViewOf(Item(args.weight_hh, index));
+  problem.bias_ih = ViewOf(Item(args.bias_ih, index));
+  problem.bias_hh = ViewOf(Item(args.bias_hh, index));
+  problem.initial_h = state(args.initial_h);
+  problem.lengths = IndexPointer::To(args.sequence_length);
+  problem.lengths_stride = args.sequence_length.stride(0);
+  if constexpr (!kIsGru<Args>) {
+    problem.projects = static_cast<bool>(Item(args.weight_ho, index));
+    problem.weight_ho = ViewOf(Item(args.weight_ho, index));
+    problem.initial_c = state(args.initial_c);
+  }
+  if constexpr (kIsBackward<Args>) {
+    problem.backward = true;
+    problem.final_h_grad = state(args.h_grad);
+    problem.weight_ih_grad = output(outs.weight_ih_grad);
+    problem.weight_hh_grad = output(outs.weight_hh_grad);
+    problem.bias_ih_grad = output(outs.bias_ih_grad);
+    problem.bias_hh_grad = output(outs.bias_hh_grad);
+    problem.initial_h_grad = state(outs.initial_h_grad).values;
+    if constexpr (!kIsGru<Args>) {
+      problem.final_c_grad = state(args.c_grad);
+      problem.cells_grad = SequenceOf(args.cells_grad, args).From(index * sizes.hidden);
+      problem.weight_ho_grad = output(outs.weight_ho_grad);
+      problem.initial_c_grad = state(outs.initial_c_grad).values;
+    }
+  } else {
+    problem.final_h = state(outs.h).values;
+    if constexpr (!kIsGru<Args>) {
+      problem.final_c = state(outs.c).values;
+      problem.cells = SequenceOf(outs.cells, args).From(index * sizes.hidden);
+    }
+  }
+  return problem;
+}
+
 }  // namespace
+
+Cell CellNamed(const std::string& name) {
+  if (name == "lstm" || name == "gru") return name == "lstm" ? Cell::kLstm : Cell::kGru;
+  throw ValueError("cell must be 'lstm' or 'gru', but is '", name, "'");
+}
+
+int CountGiven(const Tensor* array) {
+  int count = 0;
+  while (count < kMostProblems && array[count]) ++count;
+  return count;
+}
 
 Precision PrecisionOf(DType dtype, const std::string& name) {
   if (name != "tf32" && name != "fp32" && name != "bf16") {
@@ -37,77 +137,36 @@ Precision PrecisionOf(DType dtype, const std::string& name) {
 }
 
 template <typename Args, typename Outs>
-Problem Describe(const Context& context, const Args& args, const Outs& outs) {
-  constexpr bool kLstm =
-      std::is_same_v<Args, FusedLstmArgs> || std::is_same_v<Args, FusedLstmGradArgs>;
-  constexpr bool kBackward =
-      std::is_same_v<Args, FusedGruGradArgs> || std::is_same_v<Args, FusedLstmGradArgs>;
-  const Cell cell = kLstm ? Cell::kLstm : Cell::kGru;
-  Problem problem{};
-  problem.sizes = {cell,
-                   args.reverse,
-                   args.time_major,
-                   args.x.dim(args.time_major),
-                   args.x.dim(!args.time_major),
-                   args.weight_hh.dim(0) / GatesOf(cell),
-                   args.weight_hh.dim(1)};
-  problem.packing = &args.packing;
-  if (!args.packing.empty()) {
-    const std::vector<Stretch> stretches = StretchesOf(args.packing);
-    problem.sizes.batch_size = stretches.front().batch_size;
-    problem.sizes.seq_len = stretches.back().EndStep();
-    problem.sizes.packed_rows = stretches.back().EndRow();
+Stack Describe(const Context& context, const Args& args, const Outs& outs) {
+  Sizes sizes = SizesOf(args);
+  CheckLengths(context, args.sequence_length, sizes.seq_len);
+  Stack stack{};
+  int count = 1;
+  if constexpr (kIsStack<Args>) {
+    count = CountGiven(args.weight_ih);
+    stack.directions += args.bidirectional;
   }
-  problem.input_size = args.x.dim(2);
-  problem.dtype = args.x.dtype;
-  problem.precision = PrecisionOf(args.x.dtype, args.precision);
-  problem.x = SequenceOf(args.x, args);
-  problem.weight_ih = ViewOf(args.weight_ih);
-  problem.weight_hh = ViewOf(args.weight_hh);
-  problem.bias_ih = ViewOf(args.bias_ih);
-  problem.bias_hh = ViewOf(args.bias_hh);
-  problem.initial_h = ViewOf(args.initial_h);
-  CheckLengths(context, args.sequence_length, problem.sizes.seq_len);
-  problem.lengths = IndexPointer::To(args.sequence_length);
-  problem.lengths_stride = args.sequence_length.stride(0);
-  if constexpr (kLstm) {
-    problem.projects = static_cast<bool>(args.weight_ho);
-    problem.weight_ho = ViewOf(args.weight_ho);
-    problem.initial_c = ViewOf(args.initial_c);
+  for (int index = 0; index < count; ++index) {
+    if (stack.directions == 2) sizes.reverse = index % 2;
+    stack.problems.push_back(ProblemOf(args, outs, sizes, index));
   }
-  if constexpr (kBackward) {
-    problem.backward = true;
-    problem.y = SequenceOf(args.y, args);
-    problem.saved = SequenceOf(args.saved, args);
-    problem.y_grad = SequenceOf(args.y_grad, args);
-    problem.final_h_grad = ViewOf(args.h_grad);
-    problem.x_grad = FloatPointer::To(outs.x_grad);
-    problem.weight_ih_grad = FloatPointer::To(outs.weight_ih_grad);
-    problem.weight_hh_grad = FloatPointer::To(outs.weight_hh_grad);
-    problem.bias_ih_grad = FloatPointer::To(outs.bias_ih_grad);
-    problem.bias_hh_grad = FloatPointer::To(outs.bias_hh_grad);
-    problem.initial_h_grad = FloatPointer::To(outs.initial_h_grad);
-    if constexpr (kLstm) {
-      problem.final_c_grad = ViewOf(args.c_grad);
-      problem.cells_grad = SequenceOf(args.cells_grad, args);
-      problem.weight_ho_grad = FloatPointer::To(outs.weight_ho_grad);
-      problem.initial_c_grad = FloatPointer::To(outs.initial_c_grad);
-    }
+  if constexpr (kIsBackward<Args>) {
+    stack.y = SequenceOf(args.y, args);
+    stack.saved = SequenceOf(args.saved, args);
+    stack.y_grad = SequenceOf(args.y_grad, args);
+    stack.x_grad = FloatPointer::To(outs.x_grad);
   } else {
-    problem.y = SequenceOf(outs.y, args);
-    problem.saved = SequenceOf(outs.saved, args);
-    problem.final_h = FloatPointer::To(outs.h);
-    if constexpr (kLstm) {
-      problem.final_c = FloatPointer::To(outs.c);
-      problem.cells = FloatPointer::To(outs.cells);
-    }
+    stack.y = SequenceOf(outs.y, args);
+    stack.saved = SequenceOf(outs.saved, args);
   }
-  return problem;
+  return stack;
 }
 
-template Problem Describe(const Context&, const FusedGruArgs&, const FusedGruOuts&);
-template Problem Describe(const Context&, const FusedGruGradArgs&, const FusedGruGradOuts&);
-template Problem Describe(const Context&, const FusedLstmArgs&, const FusedLstmOuts&);
-template Problem Describe(const Context&, const FusedLstmGradArgs&, const FusedLstmGradOuts&);
+template Stack Describe(const Context&, const FusedGruArgs&, const FusedGruOuts&);
+template Stack Describe(const Context&, const FusedGruGradArgs&, const FusedGruGradOuts&);
+template Stack Describe(const Context&, const FusedLstmArgs&, const FusedLstmOuts&);
+template Stack Describe(const Context&, const FusedLstmGradArgs&, const FusedLstmGradOuts&);
+template Stack Describe(const Context&, const FusedRnnStackArgs&, const FusedRnnStackOuts&);
+template Stack Describe(const Context&, const FusedRnnStackGradArgs&, const FusedRnnStackGradOuts&);
 
 }  // namespace seqfuse::rnn

@@ -1,4 +1,4 @@
-// One layer and direction of an LSTM or a GRU, as the four ops hand it to the kernels.
+// The layers and directions of an LSTM or a GRU, as the ops hand them to the kernels.
 #pragma once
 
 #include <string>
@@ -6,6 +6,7 @@
 
 #include "generated/ops.h"
 #include "kernels/funcs/core/any_pointer.h"
+#include "kernels/funcs/core/arithmetic.h"
 #include "kernels/fusion/common/rnn/cell.h"
 
 namespace seqfuse::rnn {
@@ -16,6 +17,25 @@ enum class Precision { kFloat32, kTf32, kBFloat16, kFloat16 };
 // Raises unless `name` is "tf32", "fp32" or "bf16". Half tensors use their own type.
 Precision PrecisionOf(DType dtype, const std::string& name);
 
+// Raises unless `name` is "lstm" or "gru".
+Cell CellNamed(const std::string& name);
+
+inline constexpr int kMostProblems = 8;  // of a stack: the size of the op's arrays
+
+// The tensors at the front of such an array that are given.
+int CountGiven(const Tensor* array);
+
+// A token's saved values are those of each problem, and then the outputs of all layers but the
+// last. With several problems, zeros round them up to whole vectors.
+inline int64_t SavedValues(int count, int directions, int64_t hidden, int64_t output) {
+  return count * kSaved * hidden + (count - directions) * output;
+}
+
+inline int64_t SavedWidth(int count, int directions, int64_t hidden, int64_t output) {
+  const int64_t whole = count == 1 ? 1 : 8;
+  return CeilDiv(SavedValues(count, directions, hidden, output), whole) * whole;
+}
+
 // A sequence's tokens are its rows, in the order of x's first two axes, or as packing.h describes.
 struct Sizes {
   Cell cell;
@@ -23,7 +43,7 @@ struct Sizes {
   int64_t batch_size, seq_len, hidden;
   int64_t output;  // proj_size, or else hidden
 
-  // A packed batch's number of tokens, and each step's first row, which only a layer fills in.
+  // A packed batch's number of tokens, and each step's first row, which stack.h fills in.
   int64_t packed_rows = 0;
   const int64_t* starts = nullptr;
 
@@ -76,8 +96,21 @@ struct View {
     if (!values) return 0;
     return values.Load<Acc>(row * row_stride + time * time_stride + column * column_stride);
   }
+
+  // It starts this many elements further on.
+  View operator+(int64_t offset) const {
+    return {values + offset, row_stride, time_stride, column_stride};
+  }
+  View From(int64_t column) const { return *this + column * column_stride; }
+
+  // From row to row of an output with this many columns. An axis of size 1 has a stride of 0.
+  SEQFUSE_HOST_DEVICE int64_t Pitch(int64_t columns) const {
+    const bool by_row = row_stride && (!time_stride || row_stride < time_stride);
+    return by_row ? row_stride : time_stride ? time_stride : columns;
+  }
 };
 
+// One layer and direction.
 struct Problem {
   Sizes sizes;
   int64_t input_size;
@@ -90,8 +123,8 @@ struct Problem {
   const std::vector<int64_t>* packing;  // the attribute
 
   // The forward op's outputs, and the backward op's inputs. `saved` is [rows, kSaved, hidden].
-  View y, saved;
-  FloatPointer final_h, final_c, cells;
+  View y, saved, cells;
+  FloatPointer final_h, final_c;
 
   bool backward;
   View y_grad, final_h_grad, final_c_grad, cells_grad;
@@ -99,8 +132,17 @@ struct Problem {
   FloatPointer initial_h_grad, initial_c_grad;
 };
 
-// For the arguments and outputs of any of the four ops.
+// The problems' y, `saved` and gradients of x and y, and x after the first layer, are left for
+// stack.h to set.
+struct Stack {
+  std::vector<Problem> problems;  // [layers, directions]
+  int directions = 1;
+  View y, saved, y_grad;
+  FloatPointer x_grad;
+};
+
+// For the arguments and outputs of any of the ops.
 template <typename Args, typename Outs>
-Problem Describe(const Context& context, const Args& args, const Outs& outs);
+Stack Describe(const Context& context, const Args& args, const Outs& outs);
 
 }  // namespace seqfuse::rnn

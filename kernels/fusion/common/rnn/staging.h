@@ -45,51 +45,6 @@ struct StageSequence {
   }
 };
 
-// Fills the lengths, h and the state by batch row, and in one row more the biases.
-// A sequence with a bad length runs to the end from a state of NaN.
-template <typename T, typename O>
-struct LoadStates {
-  using Acc = AccumulatorOf<T>;
-  Recurrence<T, O> r;
-  IndexPointer lengths;
-  int64_t lengths_stride;
-  View h, state, bias_ih, bias_hh;
-
-  template <typename Loop>
-  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
-    if (batch == r.batch_size) {
-      return loop(r.GateWidth(), [&](int64_t i) {
-        r.biases[i] = bias_ih.At<Acc>(0, i);
-        r.biases[r.GateWidth() + i] = bias_hh.At<Acc>(0, i);
-      });
-    }
-    const int64_t length = lengths ? lengths[batch * lengths_stride] : r.seq_len;
-    const bool valid = length >= 0 && length <= r.seq_len;
-    loop(1, [&](int64_t) { r.lengths[batch] = valid ? length : r.seq_len; });
-    loop(r.output,
-         [&](int64_t i) { r.h[batch * r.output + i] = valid ? h.At<Acc>(batch, i) : NAN; });
-    loop(r.hidden,
-         [&](int64_t i) { r.state[batch * r.hidden + i] = valid ? state.At<Acc>(batch, i) : NAN; });
-  }
-};
-
-template <typename T, typename O>
-struct StoreStates {
-  Recurrence<T, O> r;
-  FloatPointer h, state;  // either may be null
-  bool sum;               // whether h gets the sum of the two
-
-  template <typename Loop>
-  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
-    loop(h ? r.output : 0, [&](int64_t i) {
-      const int64_t at = batch * r.output + i;
-      h.Store(at, r.h[at] + (sum ? r.state[at] : 0));
-    });
-    loop(state ? r.hidden : 0,
-         [&](int64_t i) { state.Store(batch * r.hidden + i, r.state[batch * r.hidden + i]); });
-  }
-};
-
 // Zeroes what follows the first `columns` of each row.
 template <typename O>
 struct ClearMargins {

@@ -2,8 +2,7 @@
 // CPU, and on the GPU whatever the persistent kernels cannot. staging.h describes the tasks' form.
 #pragma once
 
-#include "kernels/funcs/blas/gemm.h"
-#include "kernels/fusion/common/rnn/staging.h"
+#include "kernels/fusion/common/rnn/operands.h"
 
 namespace seqfuse::rnn {
 
@@ -36,9 +35,12 @@ struct Step : Recurrence<T, O> {
   }
 };
 
+// The pitch is by default the width.
 template <typename Value, typename Loop>
-SEQFUSE_HOST_DEVICE void ZeroRow(Value* rows, int64_t row, int64_t width, const Loop& loop) {
-  if (rows && row >= 0) loop(width, [&](int64_t i) { rows[row * width + i] = Value(0); });
+SEQFUSE_HOST_DEVICE void ZeroRow(Value* rows, int64_t row, int64_t width, const Loop& loop,
+                                 int64_t pitch = 0) {
+  if (!rows || row < 0) return;
+  loop(width, [&](int64_t i) { rows[row * (pitch ? pitch : width) + i] = Value(0); });
 }
 
 template <typename T, typename O, Cell kCell>
@@ -51,14 +53,14 @@ struct StepCells {
     const auto site = s.SiteOf(batch);
     if (!site.active) {
       ZeroRow(s.narrow_operand, batch, s.hidden, loop);
-      ZeroRow(s.cells, site.row, s.hidden, loop);
-      ZeroRow(s.save ? s.gates : nullptr, site.row, s.gate_pitch, loop);
-      return ZeroRow(s.y, site.row, s.output, loop);
+      ZeroRow(s.cells, site.row, s.hidden, loop, s.cell_pitch);
+      ZeroRow(s.save ? s.gates : nullptr, site.row, kSaved * s.hidden, loop, s.gate_pitch);
+      return ZeroRow(s.y, site.row, s.output, loop, s.y_pitch);
     }
     s.save ? Run<true>(batch, site.row, loop) : Run<false>(batch, site.row, loop);
     const Acc *state = s.state + batch * s.hidden, *h = s.product + batch * s.GateWidth();
     if (T* cells = s.cells) {
-      loop(s.hidden, [&](int64_t i) { cells[site.row * s.hidden + i] = T(state[i]); });
+      loop(s.hidden, [&](int64_t i) { cells[site.row * s.cell_pitch + i] = T(state[i]); });
     }
     if (!s.narrow_operand) return Emit(s, batch, site.row, h, loop);
     loop(s.hidden, [&](int64_t i) { s.narrow_operand[batch * s.hidden + i] = O(h[i]); });
@@ -69,7 +71,7 @@ struct StepCells {
                                        const Acc* from, const Loop& loop) {
     Acc* h = s.h + batch * s.output;
     O* operand = s.operand + batch * s.output;
-    T* y = s.y + row * s.output;
+    T* y = s.y + row * s.y_pitch;
     loop(s.output, [=](int64_t i) {
       h[i] = from[i];
       operand[i] = O(from[i]);
@@ -181,11 +183,6 @@ struct KeepInitialGrad {
          [&](int64_t i) { s.h[first + i] = s.product[first + i]; });
   }
 };
-
-template <typename Value>
-Matrix Dense(Value* data, int64_t rows, int64_t columns) {
-  return {data, DTypeOf<Value>(), rows, columns, columns};
-}
 
 // A pass's first step, with new buffers. Backward, operands and products swap their widths.
 template <typename T, typename O>

@@ -8,12 +8,12 @@
 #include "kernels/fusion/gpu/rnn/bulk/plan.h"
 #include "kernels/fusion/gpu/rnn/cluster/plan.h"
 #include "kernels/fusion/gpu/rnn/grid/plan.h"
+#include "kernels/fusion/gpu/rnn/narrow/plan.h"
 #include "kernels/fusion/gpu/rnn/slim/plan.h"
-#include "kernels/fusion/gpu/rnn/wide/plan.h"
 
 namespace seqfuse::gpu::persistent {
 
-using AnyPlan = std::variant<cluster::Plan, grid::Plan, slim::Plan, bulk::Plan, wide::Plan>;
+using AnyPlan = std::variant<narrow::Plan, cluster::Plan, grid::Plan, slim::Plan, bulk::Plan>;
 
 // A user's SEQFUSE_RNN_PATH picks a kernel wherever it fits. A test's SEQFUSE_TEST_PATH, if it
 // names an RNN kernel, allows no other.
@@ -23,11 +23,12 @@ struct ForcedRnnPath {
 
   static ForcedRnnPath Get();
   bool Allows(std::string_view kernel) const { return !by_test || name == kernel; }
-  Error DoesNotFit(const rnn::Sizes& sizes, bool projects) const;
+  Error DoesNotFit(const rnn::Sizes& sizes) const;
 };
 
-// The quickest that fits the current device, unless another is forced. None means stepwise.
+// The quickest that fits the current device, unless another is forced. None means stepwise. With
+// two directions, it takes half the GPU unless they are quicker in turns.
 std::optional<AnyPlan> ChooseRnn(int device, const rnn::Sizes& sizes, rnn::Precision precision,
-                                 bool projects, bool backward);
+                                 bool backward, int directions);
 
 }  // namespace seqfuse::gpu::persistent

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle.nn.layer.rnn import RNNBase
 
+from ...._layers.rnn_padding import RowOps
 from ...._layers.rnn_stack import WEIGHTS, Stack, TensorOps, repr_suffix, split_states
 from ...._layers.stand_in import StandIn
 from ...._paddle import host
@@ -21,19 +24,52 @@ def _stack(tensors: list[Tensor], axis: int) -> Tensor:
         return paddle.stack(tensors, axis)
 
 
-def _select(tensor: Tensor, index: int) -> Tensor:
+def _cut(tensor: Tensor, start: int, stop: int) -> Tensor:
     with host.without_autocast():
-        return tensor[index]
+        return tensor[start:stop]
+
+
+def _concat(tensors: list[Tensor], axis: int) -> Tensor:
+    with host.without_autocast():
+        return paddle.concat([each.astype(tensors[0].dtype) for each in tensors], axis)
+
+
+def _swap_leading(tensor: Tensor) -> Tensor:
+    with host.without_autocast():
+        return tensor.transpose([1, 0, 2])
+
+
+def _take(tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    with host.without_autocast():
+        return paddle.gather(tensor, paddle.to_tensor(rows, place=tensor.place))
+
+
+def _put(tensor: Tensor, rows: NDArray[np.int64], count: int) -> Tensor:
+    with host.without_autocast():
+        zeros = paddle.zeros([count, *tensor.shape[1:]], tensor.dtype)
+        return paddle.scatter(zeros, paddle.to_tensor(rows, place=tensor.place), tensor)
+
+
+def _read_lengths(x: Tensor, lengths: Any) -> tuple[NDArray[np.int64], bool] | None:
+    """A static program must serve other lengths too. Paddle's CPU cannot gather half types."""
+    if not (paddle.in_dynamic_mode() and host.is_tensor(lengths) and host.is_tensor(x)):
+        return None
+    if not (lengths.place.is_cpu_place() or lengths.place.is_cuda_pinned_place()):
+        return None
+    on_gpu = x.place.is_gpu_place()
+    if host.is_capturing(x) or (not on_gpu and (host.is_half(x) or host.autocasting())):
+        return None
+    return lengths.numpy(), on_gpu
 
 
 _PADDLE = TensorOps(
     functional,
-    paddle.concat,
+    RowOps(_take, _put, _swap_leading, _concat),
     _stack,
-    _select,
+    _cut,
     paddle.nn.functional.dropout,
-    lambda op, x, **options: op(x, **options),
-    lambda tensor: tensor.transpose([1, 0, 2]),
+    lambda op, *arguments, **options: op(*arguments, **options),
+    _read_lengths,
 )
 _DIRECTIONS = {"forward": 1, "bidirect": 2, "bidirectional": 2}
 
@@ -52,7 +88,7 @@ def _run_stack(
     states = split_states(stack.name, host.is_tensor, initial_states)
     if host.is_tensor(lengths) and list(lengths.shape[1:]) == [1]:
         lengths = lengths.squeeze(1)
-    given = [keywords_for(each) for each in weights]
+    given = [list(keywords_for(each).values()) for each in weights]
     y, finals, cells = stack.run(
         _PADDLE, given, x, states, lengths, training, should_save(training)
     )

@@ -1,3 +1,5 @@
+#include <map>
+
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/wgmma.cuh"
 #include "kernels/fusion/gpu/rnn/bulk/plan.h"
@@ -34,14 +36,16 @@ double Plan::Cost() const {
 }
 
 bool RunsWgmma(int device) {
-  return AttributesOf(ProbeKernel).maxThreadsPerBlock == kThreads &&
-         DeviceAttribute(cudaDevAttrCooperativeLaunch, device);
+  thread_local std::map<int, bool> known;
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  return known[device] = AttributesOf(ProbeKernel).maxThreadsPerBlock == kThreads &&
+                         DeviceAttribute(cudaDevAttrCooperativeLaunch, device);
 }
 
-std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
+std::optional<Plan> MakePlan(Share share, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward) {
-  if (precision == Precision::kFloat32 || !RunsWgmma(device)) return {};
-  const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
+  if (precision == Precision::kFloat32 || !RunsWgmma(share.device)) return {};
+  const int processors = share.Multiprocessors();
   std::optional<Plan> best;
   for (int units : {16, 32}) {
     Plan plan{{units}, backward, int(CeilDiv(hidden, kTeam * units)) * kTeam};
@@ -50,7 +54,8 @@ std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size
     plan.chunks = CeilDiv(batch_size, processors / plan.blocks * kRows);
     plan.group_rows = plan.chunks * kRows;
     plan.groups = CeilDiv(batch_size, plan.group_rows);
-    if (Complete(plan, SharedLimit(device)) && (!best || plan.Cost() < best->Cost())) best = plan;
+    if (Complete(plan, SharedLimit(share.device)) && (!best || plan.Cost() < best->Cost()))
+      best = plan;
   }
   return best;
 }

@@ -56,7 +56,7 @@ struct Plan : Shape {
 bool RunsWgmma(int device);
 
 // The fastest plan that fits, if the device runs Hopper's own instructions.
-std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
+std::optional<Plan> MakePlan(Share share, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);
 
 template <typename T, typename O, Precision kPrecision>

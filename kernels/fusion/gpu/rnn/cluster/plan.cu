@@ -24,16 +24,16 @@ int ClustersAtOnce(int device, int blocks) {
              RunsHopperCode(ProbeKernel) ? ResidentClusters(device, ProbeKernel, shape) : 0;
 }
 
-std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden) {
+std::optional<Plan> MakePlan(Share share, Precision precision, int64_t batch_size, int64_t hidden) {
   if (precision == Precision::kFloat32 || hidden > kMostBlocks * kUnits || hidden % 2) return {};
   // `StAsync` is undefined in a cluster of one, so a tiny layer gets a second block with no units.
   Plan plan{std::max(int(CeilDiv(hidden, kUnits)), 2)};
-  const int clusters = ClustersAtOnce(device, plan.blocks);
+  const int clusters = ClustersAtOnce(share.device, plan.blocks) / share.parts;
   if (clusters == 0) return {};
   plan.group_rows = CeilDiv(batch_size, clusters);
   plan.groups = CeilDiv(batch_size, plan.group_rows);
   plan.chunks = CeilDiv(plan.group_rows, kRows);
-  if (plan.SharedBytes(/*backward=*/true) > size_t(SharedLimit(device))) return {};
+  if (plan.SharedBytes(/*backward=*/true) > size_t(SharedLimit(share.device))) return {};
   return plan;
 }
 

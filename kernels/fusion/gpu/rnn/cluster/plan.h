@@ -53,7 +53,7 @@ struct Plan {
 int ClustersAtOnce(int device, int blocks);
 
 // A plan, if the device has clusters and the layer fits one. hidden must be even.
-std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden);
+std::optional<Plan> MakePlan(Share share, Precision precision, int64_t batch_size, int64_t hidden);
 
 template <typename T, typename O, Precision kPrecision>
 void LaunchKernel(const Pass<T, O, kPrecision>& pass, const Plan& plan);

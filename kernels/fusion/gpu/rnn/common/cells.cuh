@@ -238,8 +238,8 @@ class CellWarp {
     for (int i = 0; i < kCount; ++i) {
       if (site.active) State(site.chunk, i) = state[i];
     }
-    units_.Store(has_row, Place(r_.y, site, hidden_), h_of);
-    units_.Store(has_row & (r_.cells != nullptr), Place(r_.cells, site, hidden_),
+    units_.Store(has_row, Place(r_.y, site, r_.y_pitch), h_of);
+    units_.Store(has_row & (r_.cells != nullptr), Place(r_.cells, site, r_.cell_pitch),
                  [&](int i) { return site.active ? state[i] : 0; });
     if (r_.save) {
       T* gates = Place(r_.gates, site, r_.gate_pitch);

@@ -27,6 +27,13 @@ inline constexpr int kMmaThreads = 32 * kWarps, kWarpgroupThreads = 128;
 // partial sums. The grid kernel's teams have a block for each gate instead.
 inline constexpr int kTeam = 4;
 
+// What a plan may take of a GPU: all of it, or half while the other direction runs.
+struct Share {
+  int device, parts;
+
+  int Multiprocessors() const;
+};
+
 // What a block keeps about each row of the batch.
 struct Row {
   int length;

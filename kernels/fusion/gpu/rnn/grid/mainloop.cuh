@@ -16,19 +16,19 @@ class MmaWarp {
       : plan_(plan),
         slots_(plan, buffers),
         count_((plan.tiles - static_cast<int>(threadIdx.x) / 32 + kWarps - 1) / kWarps),
-        shared_weights_(Storage::Weights() + threadIdx.x - kRegisterTiles * kTileWords) {
-    const uint2* packed = buffers.weights + blockIdx.x * plan.warp_tiles * kTileWords + threadIdx.x;
+        shared_weights_(Storage::Weights() + threadIdx.x - kRegisterTiles * kTileWords),
+        packed_(buffers.weights + blockIdx.x * plan.warp_tiles * kTileWords + threadIdx.x) {
 #pragma unroll
     for (int tile = 0; tile < kRegisterTiles; ++tile) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        weights_[tile][piece] = tile < plan.warp_tiles ? packed[IndexOf(tile, piece)] : uint2{};
+        weights_[tile][piece] = tile < plan.warp_tiles ? packed_[IndexOf(tile, piece)] : uint2{};
       }
     }
     for (int tile = kRegisterTiles; tile < kRegisterTiles + plan.shared_tiles; ++tile) {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece)
-        shared_weights_[IndexOf(tile, piece)] = packed[IndexOf(tile, piece)];
+        shared_weights_[IndexOf(tile, piece)] = packed_[IndexOf(tile, piece)];
     }
   }
 
@@ -88,6 +88,12 @@ class MmaWarp {
     return tile * kTileWords + piece * kMmaThreads;
   }
 
+  // Those that are not in registers.
+  __device__ uint2 LaterWeights(int tile, int piece) const {
+    const bool streams = kShape.MayStream() && tile >= kRegisterTiles + plan_.shared_tiles;
+    return (streams ? packed_ : shared_weights_)[IndexOf(tile, piece)];
+  }
+
   __device__ void Request(const Source& source) {
 #pragma unroll
     for (int i = 0; i < kWindow; ++i) {
@@ -104,13 +110,13 @@ class MmaWarp {
       if (first > 0 && first >= plan_.warp_tiles) return;
       MultiplyWindow(source, first, sums, [&](int tile, int piece) {
         return tile < kRegisterTiles ? weights_[tile % kRegisterTiles][piece]
-                                     : shared_weights_[IndexOf(tile, piece)];
+                                     : LaterWeights(tile, piece);
       });
     }
 #pragma unroll 1
     for (int first = kUnrolled; first < plan_.warp_tiles; first += kWindow) {
       MultiplyWindow(source, first, sums,
-                     [&](int tile, int piece) { return shared_weights_[IndexOf(tile, piece)]; });
+                     [&](int tile, int piece) { return LaterWeights(tile, piece); });
     }
   }
 
@@ -174,6 +180,7 @@ class MmaWarp {
   Slots slots_;
   const int count_;              // of this warp's tiles
   uint2* const shared_weights_;  // in shared memory, indexed like the packed weights
+  const uint2* const packed_;
   uint2 weights_[kRegisterTiles][kPieces];
   uint4 window_[kWindow];
 };

@@ -6,6 +6,8 @@
 namespace seqfuse::gpu::persistent::grid {
 namespace {
 
+constexpr int kMostStreamingRows = 64;  // with more, cuBLAS's product is quicker
+
 // Completes a plan that has its shape and its groups' rows. Returns false if it does not fit.
 bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   const Shape& shape = plan.shape;
@@ -16,6 +18,8 @@ bool Complete(Plan& plan, int64_t batch_size, int shared_limit) {
   const int64_t fixed = (1 + kWarps * shape.SumsPerWarp()) * sizeof(float4) + states;
   const int tile_bytes = shape.Pieces() * kMmaThreads * sizeof(uint2);
   plan.shared_tiles = std::max(plan.warp_tiles - shape.RegisterTiles(), 0);
+  if (shape.MayStream() && batch_size <= kMostStreamingRows)
+    plan.shared_tiles = std::min<int64_t>(plan.shared_tiles, (shared_limit - fixed) / tile_bytes);
   const int64_t bytes = fixed + int64_t{plan.shared_tiles} * tile_bytes;
   plan.shared_bytes = bytes;
   return bytes <= shared_limit;
@@ -31,17 +35,18 @@ double Plan::Cost() const {
   const Fit& fit = kFits[shape.units / 8];
   const double filled = std::min(1.0, double(group_rows) / kChunkRows);
   const double passes = shape.precision == Precision::kFloat32 ? 2.5 : 1;
-  const double product = fit.per_tile * tiles * passes * (0.8 + 0.2 * filled);
+  const int streamed = std::max(warp_tiles - shape.RegisterTiles() - shared_tiles, 0);
+  const double product = fit.per_tile * tiles * passes * (0.8 + 0.2 * filled) + 0.3 * streamed;
   if (chunks == 1) return fit.latency + product;
   return std::max(fit.latency + product + 0.3,
                   chunks * std::max(fit.least_per_chunk, product + 0.4));
 }
 
-std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
+std::optional<Plan> MakePlan(Share share, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden) {
-  const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, device);
-  const int shared_limit = SharedLimit(device);
-  if (!DeviceAttribute(cudaDevAttrCooperativeLaunch, device)) return {};
+  const int processors = share.Multiprocessors();
+  const int shared_limit = SharedLimit(share.device);
+  if (!DeviceAttribute(cudaDevAttrCooperativeLaunch, share.device)) return {};
 
   std::optional<Plan> best;
   const int gates = rnn::GatesOf(cell);

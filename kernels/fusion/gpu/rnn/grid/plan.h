@@ -35,6 +35,11 @@ struct Shape {
     return units == 4 ? kWindow : 32 / Pieces();
   }
 
+  // Whether the weights that do not fit on chip may be read from L2 in every step.
+  SEQFUSE_HOST_DEVICE constexpr bool MayStream() const {
+    return precision == Precision::kFloat32 && units == 16;
+  }
+
   // A cell thread has this many neighbouring units of one row.
   SEQFUSE_HOST_DEVICE constexpr int ThreadUnits() const { return units > 8 ? 2 : 1; }
   SEQFUSE_HOST_DEVICE constexpr int CellThreads() const {
@@ -70,7 +75,7 @@ struct Plan {
 };
 
 // The fastest plan that fits the current device, if there is one. `precision` is the exchange's.
-std::optional<Plan> MakePlan(int device, rnn::Cell cell, Precision precision, int64_t batch_size,
+std::optional<Plan> MakePlan(Share share, rnn::Cell cell, Precision precision, int64_t batch_size,
                              int64_t hidden);
 
 template <typename T, typename O, Precision kPrecision>

@@ -11,19 +11,19 @@ double Plan::Cost() const {
   return std::max(latency, Strips() * strip);
 }
 
-std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
+std::optional<Plan> MakePlan(Share share, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward) {
   if (precision == Precision::kFloat32 || hidden > kMostTiles * kWarps * 2 * kUnits ||
-      !bulk::RunsWgmma(device))
+      !bulk::RunsWgmma(share.device))
     return {};
   Plan plan{backward, int(CeilDiv(hidden, kTeam * kUnits)) * kTeam};
-  const int room = DeviceAttribute(cudaDevAttrMultiProcessorCount, device) / plan.blocks;
+  const int room = share.Multiprocessors() / plan.blocks;
   if (room == 0 || plan.WarpTiles() < kFewestTiles) return {};
   plan.group_rows = CeilDiv(batch_size, room * kRows) * kRows;
   plan.groups = CeilDiv(batch_size, plan.group_rows);
-  plan.clustered =
-      backward && plan.groups * plan.blocks <= kTeam * cluster::ClustersAtOnce(device, kTeam);
-  if (plan.SharedBytes() > size_t(SharedLimit(device))) return {};
+  plan.clustered = backward && share.parts * plan.groups * plan.blocks <=
+                                   kTeam * cluster::ClustersAtOnce(share.device, kTeam);
+  if (plan.SharedBytes() > size_t(SharedLimit(share.device))) return {};
   return plan;
 }
 

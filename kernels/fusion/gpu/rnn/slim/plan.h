@@ -12,7 +12,7 @@ inline constexpr int kCellWarpgroups = 2;  // which take the strips in turn
 inline constexpr int kCellThreads = kCellWarpgroups * kWarpgroupThreads;
 inline constexpr int kThreads = kMmaThreads + kCellThreads;
 inline constexpr int kTileVectors = 8;                  // of weights, for an MMA thread
-inline constexpr int kFewestTiles = 2, kMostTiles = 7;  // of a warp
+inline constexpr int kFewestTiles = 2, kMostTiles = 8;  // of a warp
 inline constexpr int kSumPitch = kUnits + 1;
 static_assert(kRows * kUnits == kWarpgroupThreads, "a cell thread has one unit of a strip");
 
@@ -71,7 +71,7 @@ struct Plan {
 };
 
 // A plan, if the device runs Hopper's own instructions and the layer fits.
-std::optional<Plan> MakePlan(int device, Precision precision, int64_t batch_size, int64_t hidden,
+std::optional<Plan> MakePlan(Share share, Precision precision, int64_t batch_size, int64_t hidden,
                              bool backward);
 
 template <typename T, typename O, Precision kPrecision>

@@ -8,6 +8,7 @@
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/common/rnn/one_token.h"
+#include "kernels/fusion/gpu/rnn/narrow/plan.h"
 #include "kernels/fusion/gpu/rnn/token/kernel.h"
 
 namespace seqfuse::gpu::token {
@@ -20,6 +21,9 @@ constexpr int kStages = 3, kStageBytes = 512, kPitch = kStageBytes + 16;
 constexpr int kRowTiles = 4, kMostUnits = 16;  // of a block; a tile has 16 rows
 constexpr int kMostRows = 128;                 // with more, cuBLAS's products are quicker
 
+constexpr int kMostSteps = 6, kMostRowsOfSteps = 32;  // with more, a persistent kernel is quicker
+constexpr int kBiases = 2 * 4 * kMostUnits;
+
 // x and its weights, or h and its. Sizes are in bytes.
 struct Factors {
   const char *values, *weights;
@@ -27,18 +31,22 @@ struct Factors {
   int width;
 };
 
-// A stage is [4 * units + rows][kPitch]. The warps' sums then take the stages' place.
+// A stage is [4 * units + rows][kPitch]. The warps' sums then take the stages' place. After both
+// come the biases, as [units][2][4].
 struct Plan {
   Factors factors[2];
   int units, rows;  // of a block
   int stages;
-  int restart;  // the stage after which the fourth sums go back to 0, if any
+  int restart;        // the stage after which the fourth sums go back to 0, if any
+  bool follows_step;  // whether the kernel before is the step before, which writes only the state
 
   SEQFUSE_HOST_DEVICE int StageBytes() const { return (4 * units + rows) * kPitch; }
   SEQFUSE_HOST_DEVICE int SumPitch() const { return 4 * units | 8; }
-  size_t SharedBytes() const {
-    return std::max<size_t>(kStages * StageBytes(), kWarps * rows * SumPitch() * sizeof(float));
+  SEQFUSE_HOST_DEVICE int BiasOffset() const {
+    const int stages = kStages * StageBytes(), sums = kWarps * rows * SumPitch() * sizeof(float);
+    return stages > sums ? stages : sums;
   }
+  size_t SharedBytes() const { return BiasOffset() + kBiases * sizeof(float); }
 };
 
 // The two kinds of warps come here from different places.
@@ -77,6 +85,10 @@ __device__ __forceinline__ void Produce(const rnn::Sizes& sizes, const Plan& pla
   };
 #pragma unroll
   for (int recurrent = 0; recurrent < 2; ++recurrent) {
+    if (recurrent) {
+      GridDependencySync();
+      LaunchDependents();
+    }
     const Factors& factors = plan.factors[recurrent];
     const char* weights =
         factors.weights + ((gated ? 2 : sum) * sizes.hidden + unit) * factors.weight_pitch;
@@ -178,6 +190,8 @@ __device__ __forceinline__ void Multiply(const Plan& plan) {
 template <typename Operand>
 __global__ void __launch_bounds__(kThreads)
     Kernel(const __grid_constant__ rnn::Problem p, const __grid_constant__ Plan plan, int access) {
+  float* const biases = reinterpret_cast<float*>(DynamicShared() + plan.BiasOffset());
+  if (!plan.follows_step) GridDependencySync();
   if (threadIdx.x >= 32 * kWarps) {
     // Producer warps: cp.async fills the stages.
     access == 16  ? Produce<16>(p.sizes, plan)
@@ -185,7 +199,15 @@ __global__ void __launch_bounds__(kThreads)
                   : Produce<4>(p.sizes, plan);
     BarrierSync();
   } else {
-    // MMA warps: the mainloop.
+    // MMA warps: the biases, while the first stage loads, and then the mainloop.
+    static_assert(kBiases <= 32 * kWarps);
+    const int gate = threadIdx.x % 4, place = threadIdx.x / 8,
+              unit = blockIdx.x * plan.units + place;
+    if (place < plan.units) {
+      const bool exists = gate < rnn::GatesOf(p.sizes.cell) && unit < p.sizes.hidden;
+      const rnn::View& bias = threadIdx.x / 4 % 2 ? p.bias_hh : p.bias_ih;
+      biases[threadIdx.x] = exists ? bias.At<float>(0, gate * p.sizes.hidden + unit) : 0;
+    }
     static_assert(kMostUnits == 16 && kStageBytes % (32 * kWarps) == 0);
     plan.units == 4    ? Multiply<Operand, 1>(plan)
     : plan.units == 8  ? Multiply<Operand, 2>(plan)
@@ -195,13 +217,15 @@ __global__ void __launch_bounds__(kThreads)
   BarrierSync();
 
   // Epilogue: add up the warps' partial sums, and run the cell.
+  GridDependencySync();
   const float* const parts = reinterpret_cast<float*>(DynamicShared());
   const int pitch = plan.SumPitch();
   for (int at = threadIdx.x; at < plan.rows * plan.units; at += kThreads) {
     const int row = at / plan.units, place = at % plan.units;
     const int batch = blockIdx.y * plan.rows + row, unit = blockIdx.x * plan.units + place;
     if (batch >= p.sizes.batch_size || unit >= p.sizes.hidden) continue;
-    float totals[2][4] = {};
+    float totals[2][4];
+    memcpy(totals, biases + 8 * place, sizeof(totals));
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
       const float4 part =
@@ -211,20 +235,20 @@ __global__ void __launch_bounds__(kThreads)
       totals[0][2] += part.z;
       totals[0][3] += part.w;
     }
-    if (p.sizes.cell == rnn::Cell::kGru) totals[1][2] = totals[0][3];
+    if (p.sizes.cell == rnn::Cell::kGru) totals[1][2] += totals[0][3];
     rnn::FinishOneToken(p, batch, unit, totals);
   }
 }
 
-}  // namespace
-
-bool Run(const Context& context, const rnn::Problem& p) {
+// `is_first` holds for the call's first launch.
+bool RunStep(const Context& context, const rnn::Problem& p, bool follows_step, bool is_first) {
   const rnn::Sizes& sizes = p.sizes;
   if (p.precision == rnn::Precision::kBFloat16 && p.dtype == DType::kFloat32) return false;
   if (sizes.batch_size < 1 || sizes.batch_size > kMostRows) return false;
   if (std::max(sizes.hidden, p.input_size) > (1 << 24)) return false;
 
   Plan plan{};
+  plan.follows_step = follows_step;
   const int size = SizeOf(p.dtype);
   uintptr_t offsets = 16;
   const auto describe = [&](Factors& factors, const rnn::View& values, const rnn::View& weights,
@@ -242,8 +266,10 @@ bool Run(const Context& context, const rnn::Problem& p) {
   const int access = offsets & -offsets;
   if (access < 4) return false;
 
-  const int groups = CeilDiv(sizes.batch_size, 16 * kRowTiles),
-            processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, context.device.index);
+  const int groups = CeilDiv(sizes.batch_size, 16 * kRowTiles);
+  int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, context.device.index);
+  // The next step multiplies its x meanwhile, on the other half.
+  if (sizes.seq_len > 1 && sizes.hidden <= processors / 2 * kMostUnits) processors /= 2;
   const int64_t waves = CeilDiv(CeilDiv(sizes.hidden, kMostUnits) * groups, processors);
   if (waves > 1 && sizes.batch_size > 32 && access == 16) return false;  // x is read too often
   plan.units = 4 * CeilDiv(CeilDiv(sizes.hidden, 4) * groups, waves * processors);
@@ -257,7 +283,48 @@ bool Run(const Context& context, const rnn::Problem& p) {
                       : p.dtype == DType::kFloat16         ? Kernel<Float16>
                                                            : Kernel<BFloat16>;
   const dim3 grid(CeilDiv(sizes.hidden, plan.units), groups);
-  Launch(context, kernel, {grid, dim3(kThreads), plan.SharedBytes()}, p, plan, access);
+  const LaunchShape shape{grid, dim3(kThreads), plan.SharedBytes()};
+  is_first ? Launch(context, kernel, shape, p, plan, access)
+           : LaunchDependent(context, kernel, shape, p, plan, access);
+  return true;
+}
+
+// h passes from step to step in y, and the state in `state`.
+rnn::Problem ProblemOfStep(rnn::Problem p, int64_t step, const rnn::View& state) {
+  const int64_t steps = p.sizes.seq_len, time = p.sizes.TimeOf(step, steps);
+  if (step > 0) {
+    p.initial_h = p.y + p.sizes.TimeOf(step - 1, steps) * p.y.time_stride;
+    p.initial_c = state;
+  }
+  if (step < steps - 1) {
+    p.final_h = {};
+    p.final_c = state.values;
+  }
+  for (rnn::View* view : {&p.x, &p.y, &p.saved, &p.cells}) *view = *view + time * view->time_stride;
+  return p;
+}
+
+}  // namespace
+
+bool Run(Context& context, const rnn::Stack& stack) {
+  const rnn::Problem& first = stack.problems[0];
+  const rnn::Sizes& sizes = first.sizes;
+  if (first.backward || first.projects || first.lengths || sizes.seq_len == 0) return false;
+  const Context::Scope scope(context);
+  rnn::View state;
+  if (sizes.seq_len > 1) {
+    if (sizes.seq_len > kMostSteps || sizes.batch_size > kMostRowsOfSteps || sizes.packed_rows)
+      return false;
+    if (sizes.seq_len > 2 && persistent::narrow::MakePlan(first.precision, sizes.hidden))
+      return false;
+    state = rnn::ViewOf(rnn::NewMatrix<float>(context, sizes.batch_size, sizes.hidden));
+  }
+  for (const rnn::Problem& p : stack.problems) {
+    for (int64_t step = 0; step < sizes.seq_len; ++step) {
+      if (!RunStep(context, ProblemOfStep(p, step, state), step > 0, &p == &first && step == 0))
+        return false;
+    }
+  }
   return true;
 }
 

@@ -1,11 +1,11 @@
-// A whole one-token call in one launch.
+// A call of a few tokens, with one launch for each token of each layer and direction.
 #pragma once
 
 #include "kernels/fusion/common/rnn/problem.h"
 
 namespace seqfuse::gpu::token {
 
-// Returns false if it declines, and leaves the products to cuBLAS.
-bool Run(const Context& context, const rnn::Problem& problem);
+// Returns false if it declines, perhaps after some launches. They have changed no input.
+bool Run(Context& context, const rnn::Stack& stack);
 
 }  // namespace seqfuse::gpu::token
