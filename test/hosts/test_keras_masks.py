@@ -93,6 +93,12 @@ def gru(t, **options):
     return [y], [h]
 
 
+def stack(t):
+    weights = [(normal(9, inputs, seed=i), normal(9, 3)) for i, inputs in enumerate((8, 8, 6, 6))]
+    y, h = F.fused_rnn_stack(t["x"], weights, cell="gru", bidirectional=True)
+    return [y], [ops.transpose(h, (1, 0, 2))]
+
+
 def conv(t, function=F.causal_conv1d, **options):
     if function is F.causal_conv1d:
         options |= {"initial_state": t["window"], "output_final_state": True}
@@ -114,6 +120,7 @@ CASES = {
     "lstm_reverse": lambda t: lstm(t, reverse=True),
     "gru": gru,
     "gru_reverse": lambda t: gru(t, reverse=True),
+    "stack": stack,
     "delta_rule": delta_rule,
     "gated_delta": gated_delta,
     "mamba3": lambda t: mamba3(t, initial_state=mamba3_state(t), output_final_state=True),

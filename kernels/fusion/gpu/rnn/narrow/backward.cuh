@@ -67,8 +67,8 @@ class Backward {
 #pragma unroll
     for (int gate = 0; gate < rnn::kGateGrads; ++gate) {
       units_.Store(exists & (r_.gate_grad_sums != nullptr),
-                      sequence_.Own(r_.gate_grad_sums, rnn::kGateGrads) + gate * sequence_.hidden,
-                      [&](int i) { return grad_sums_[i][gate]; });
+                   sequence_.Own(r_.gate_grad_sums, rnn::kGateGrads) + gate * sequence_.hidden,
+                   [&](int i) { return grad_sums_[i][gate]; });
     }
     sequence_.ClearPadding(r_.gate_grads, r_.grad_pitch, rnn::kGateGrads);
   }
@@ -158,7 +158,8 @@ class Backward {
     for (int value = 0; value < rnn::kSaved; ++value)
       to.Copy(value, saved + value * sequence_.hidden, next_.active);
     to.Copy(kYGrad, r_.y_grad.At(sequence_.batch, next_.position) + FirstUnit(), next_.active);
-    to.Copy(kCellsGrad, r_.cells_grad.At(sequence_.batch, next_.position) + FirstUnit(), next_.active);
+    to.Copy(kCellsGrad, r_.cells_grad.At(sequence_.batch, next_.position) + FirstUnit(),
+            next_.active);
     CpAsyncCommitGroup();
     next_ = sequence_.At(step - 1);
   }
@@ -167,8 +168,7 @@ class Backward {
     O* to = sequence_.Place(r_.gate_grads, row_, r_.grad_pitch);
 #pragma unroll
     for (int gate = 0; gate < rnn::kGateGrads; ++gate) {
-      units_.Store(active_, to + gate * sequence_.hidden,
-                      [&](int i) { return grads_[i][gate]; });
+      units_.Store(active_, to + gate * sequence_.hidden, [&](int i) { return grads_[i][gate]; });
       for (int i = 0; i < 2; ++i) {
         if (active_) grad_sums_[i][gate] += grads_[i][gate];
       }

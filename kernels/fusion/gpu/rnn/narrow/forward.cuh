@@ -158,7 +158,8 @@ class Forward {
     const unsigned row = to.rows[threadIdx.x] = sequence_.RowAt(next_);
     const Input* all =
         kExact ? reinterpret_cast<Input*>(r_.input_sums) : reinterpret_cast<Input*>(r_.gates);
-    const Input* from = sequence_.Place(all, row, kExact ? kGates * sequence_.hidden : r_.gate_pitch);
+    const Input* from =
+        sequence_.Place(all, row, kExact ? kGates * sequence_.hidden : r_.gate_pitch);
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate)
       to.Copy(gate, from + gate * sequence_.hidden, next_.active);
@@ -168,12 +169,10 @@ class Forward {
 
   template <rnn::Cell kCell, bool kSaves>
   __device__ __forceinline__ void StoreOutputs() {
-    units_.Store(active_, sequence_.Place(r_.y, row_, r_.y_pitch),
-                    [&](int i) { return h_[i]; });
+    units_.Store(active_, sequence_.Place(r_.y, row_, r_.y_pitch), [&](int i) { return h_[i]; });
     if constexpr (kCell == rnn::Cell::kLstm) {
-      units_.Store(active_ & (r_.cells != nullptr),
-                      sequence_.Place(r_.cells, row_, r_.cell_pitch),
-                      [&](int i) { return state_[i]; });
+      units_.Store(active_ & (r_.cells != nullptr), sequence_.Place(r_.cells, row_, r_.cell_pitch),
+                   [&](int i) { return state_[i]; });
     }
     if constexpr (kSaves) {
       T* gates = sequence_.Place(r_.gates, row_, r_.gate_pitch);
@@ -182,7 +181,7 @@ class Forward {
 #pragma unroll
       for (int value = 0; value < rnn::kSaved; ++value) {
         units_.Store(active_, gates + value * sequence_.hidden,
-                        [&](int i) { return saved_[i][value]; });
+                     [&](int i) { return saved_[i][value]; });
       }
     }
   }

@@ -2,8 +2,8 @@
 // the B fragments, which the warps hand each other through shared memory.
 //
 // Lane 4 g + q of warp w has units 16 w + 2 g and the next, of the block's row q. These are rows g
-// and g + 8 of its accumulators, and both columns 2 q and 2 q + 1 belong to that row. So a lane gets
-// the whole sums of its own cells.
+// and g + 8 of its accumulators, and both columns 2 q and 2 q + 1 belong to that row. So a lane
+// gets the whole sums of its own cells.
 #pragma once
 
 #include "kernels/funcs/core/aligned_vector.h"
@@ -94,7 +94,9 @@ class Weights {
         const auto packed = [&](int word) {
           float values[2][2];
           for (int i = 0; i < 2; ++i) squares[2 * tile + word / 2][i].Widen(values[i]);
-          const auto at = [&](int i) { return kBackward ? values[i][word % 2] : values[word % 2][i]; };
+          const auto at = [&](int i) {
+            return kBackward ? values[i][word % 2] : values[word % 2][i];
+          };
           const bool exists = (FirstUnit() < hidden) & (16 * tile + word / 2 * 8 + first < hidden);
           return PackPair<OperandOf<kPrecision>>(scale * at(0), scale * at(1)) & -uint32_t{exists};
         };

@@ -9,7 +9,8 @@ namespace seqfuse::gpu::persistent::narrow {
 template <typename Mainloop, int kTiles, typename Recurrence>
 __global__ void __launch_bounds__(32 * kTiles, kMostWarps / kTiles)
     Kernel(const __grid_constant__ Recurrence r, FloatPointer weight) {
-  Mainloop mainloop(r, weight, *reinterpret_cast<typename Mainloop::SharedStorage*>(DynamicShared()));
+  Mainloop mainloop(r, weight,
+                    *reinterpret_cast<typename Mainloop::SharedStorage*>(DynamicShared()));
   r.cell == rnn::Cell::kLstm ? mainloop.template Run<rnn::Cell::kLstm>()
                              : mainloop.template Run<rnn::Cell::kGru>();
 }
@@ -27,8 +28,9 @@ template <int kTiles, typename T, typename O, Precision kPrecision>
 void LaunchPadded(const Pass<T, O, kPrecision>& pass, const Plan& plan) {
   constexpr bool kMayBeExact = sizeof(T) == 2;
   if (pass.backward) return LaunchMainloop<Backward<T, O, kPrecision, kTiles>, kTiles>(pass, plan);
-  pass.r.input_sums ? LaunchMainloop<Forward<T, O, kPrecision, kTiles, kMayBeExact>, kTiles>(pass, plan)
-                    : LaunchMainloop<Forward<T, O, kPrecision, kTiles, false>, kTiles>(pass, plan);
+  pass.r.input_sums
+      ? LaunchMainloop<Forward<T, O, kPrecision, kTiles, kMayBeExact>, kTiles>(pass, plan)
+      : LaunchMainloop<Forward<T, O, kPrecision, kTiles, false>, kTiles>(pass, plan);
 }
 
 template <typename T, typename O, Precision kPrecision>

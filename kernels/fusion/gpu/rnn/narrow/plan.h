@@ -1,4 +1,5 @@
-// How the narrow kernel divides a layer. A block holds all the weights, for a few rows of the batch.
+// How the narrow kernel divides a layer. A block holds all the weights, for a few rows of the
+// batch.
 #pragma once
 
 #include "kernels/fusion/gpu/rnn/common/plan.h"

@@ -63,7 +63,9 @@ class Sequence {
     return {Has(step), position};
   }
 
-  __device__ unsigned RowAt(const Site& site) const { return site.position * time_rows_ + first_row_; }
+  __device__ unsigned RowAt(const Site& site) const {
+    return site.position * time_rows_ + first_row_;
+  }
 
   template <typename Value>
   __device__ static Value* Place(Value* matrix, unsigned row, unsigned pitch) {
