@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from seqfuse.torch import nn
 
@@ -39,8 +39,7 @@ STEPWISE = [
 LENGTHS = [1000, *[20 + 3 * index for index in range(63)]]
 
 
-def _training(layer: torch.nn.Module, x: Tensor, *arguments: object) -> Run:
-    """`x` may be a PackedSequence."""
+def _training(layer: torch.nn.Module, x: Tensor | PackedSequence, *arguments: object) -> Run:
     data = (x if isinstance(x, Tensor) else x.data).requires_grad_()
 
     def run() -> Sequence[Tensor]:
