@@ -95,7 +95,7 @@ def gru(t, **options):
 
 def stack(t):
     weights = [(normal(9, inputs, seed=i), normal(9, 3)) for i, inputs in enumerate((8, 8, 6, 6))]
-    y, h = F.fused_rnn_stack(t["x"], weights, cell="gru", bidirectional=True)
+    y, h, _, _ = F.fused_rnn_stack(t["x"], weights, cell="gru", bidirectional=True)
     return [y], [ops.transpose(h, (1, 0, 2))]
 
 
