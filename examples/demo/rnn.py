@@ -38,8 +38,21 @@ def fused(gates: int, *inputs: Tensor) -> list[Tensor]:
     return [op(*inputs, precision="fp32")[0]]
 
 
+def loop_both_ways(x: Tensor, *weights: Tensor) -> list[Tensor]:
+    (forward,), (reverse,) = loop(4, x, *weights[:3]), loop(4, x.flip(1), *weights[3:])
+    return [paddle.concat([forward, reverse.flip(1)], -1)]
+
+
+def fused_both_ways(x: Tensor, *weights: Tensor) -> list[Tensor]:
+    directions = [weights[:3], weights[3:]]
+    return [F.fused_rnn_stack(x, directions, bidirectional=True, precision="fp32")[0]]
+
+
 def shows() -> Iterator[Show]:
     for name, gates in (("fused_lstm", 4), ("fused_gru", 3)):
         weight = [gates * HIDDEN, HIDDEN]
         shapes = [[BATCH_SIZE, SEQ_LEN, HIDDEN], weight, weight, weight[:1]]
         yield Show(name, shapes, partial(fused, gates), partial(loop, gates), spread=0.05)
+    weight = [4 * HIDDEN, HIDDEN]
+    shapes = [[BATCH_SIZE, SEQ_LEN, HIDDEN], *2 * [weight, weight, weight[:1]]]
+    yield Show("fused_rnn_stack", shapes, fused_both_ways, loop_both_ways, spread=0.05)
