@@ -15,7 +15,6 @@ Tensor = Any  # the framework's
 Weights = Sequence[Tensor | None]  # of one layer and direction, as fused_rnn_stack takes them
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")  # all but the projection
-_MOST_IN_A_CALL = 8  # layers times directions
 
 
 def check_precision(layer: str, precision: object) -> None:
@@ -144,7 +143,7 @@ class Stack(NamedTuple):
     ) -> Results:
         """The framework draws the dropout between two layers, so that each is then a call."""
         drops = training and self.dropout
-        at_once = self.directions if drops else _MOST_IN_A_CALL
+        at_once = self.directions if drops else ops.functional.rnn.MOST_WEIGHTS
         results: list[Sequence[Tensor]] = []
         for first in range(0, len(weights), at_once):
             own, initial = weights[first : first + at_once], states

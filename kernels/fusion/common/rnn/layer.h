@@ -10,8 +10,8 @@
 //   Hold(b, products)                 prepares a b that is used again and again
 //   Share(b, rows)                    does so for the next few large products
 //   ForRows(rows, widest_loop, task)
-//   ForSteps(sizes, body)             calls `body(team)`, which has `ForRows` and a `Gemm` of held
-//   b ForBoth(body)                     calls `body(backend, direction)` for both, perhaps at once
+//   ForSteps(sizes, body)             calls `body(team)`, with `ForRows` and a `Gemm` of a held b
+//   ForBoth(body)                     calls `body(backend, direction)` for both, perhaps at once
 //   CutCost(problem)                  in tokens of a packed batch's padding
 //   Folds(problem)                    whether to run a projected layer as folding.h does
 //   WantsInputSums(problem)           see Recurrence
