@@ -50,13 +50,17 @@ def _fields(tensors: Sequence[Input | Output]) -> list[tuple[str, int, bool]]:
 
 def _op_table(ops: dict[str, Op]) -> dict[str, str]:
     """The declarations that InferMeta and the kernels implement, and the table that calls them."""
-    # A step shares its pool variant's structs, and its own calls leave state_indices absent.
-    pooled = {op.variant_of for op in ops.values()}
-    declared = [op for op in ops.values() if op.order < 2 and op.name not in pooled]
+    declared = [op for op in ops.values() if op.order < 2 and not op.variant_of]
+    served = {op.variant_of for op in ops.values()}
     return {
-        "generated/ops.h": _render("ops.h", ops=declared, fields=_fields),
+        "generated/ops.h": _render("ops.h", ops=declared, served=served, fields=_fields),
         "generated/ops.cc": _render(
-            "ops.cc", ops=ops.values(), declared=declared, cpp_default=_cpp_default, fields=_fields
+            "ops.cc",
+            ops=ops.values(),
+            declared=declared,
+            served=served,
+            cpp_default=_cpp_default,
+            fields=_fields,
         ),
     }
 

@@ -6,6 +6,7 @@ Saved programs record the names made here: they never change.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .spec import Op
@@ -27,11 +28,20 @@ class Registration:
 
 
 def registrations(op: Op, ops: dict[str, Op]) -> list[Registration]:
-    """Paddle saves whatever a backward op names, so `only_with` brings a second, lean form."""
+    """The first is the one to call.
+
+    Paddle saves whatever a backward op names, so `only_with` brings a second, lean form. An op with
+    `added` inputs has a new name, and its released one opens the programs that lack them.
+    """
+    added = [tensor.name for tensor in op.inputs if tensor.name in op.added]
+    forms: list[tuple[str, Sequence[str]]] = [("", added)]
+    if added:
+        forms.insert(0, (f"__{'_'.join(added)}", ()))
+    if op.gradient and any(source.only_with for source in op.gradient.sources):
+        forms.append((forms[0][0] + LEAN, ()))
     found = []
-    has_lean = op.gradient and any(source.only_with for source in op.gradient.sources)
-    for suffix in ("", LEAN) if has_lean else ("",):
-        found.append(_forward(op, ops, suffix))
+    for suffix, left_out in forms:
+        found.append(_forward(op, ops, suffix, left_out))
         while op.gradient and found[-1].order < 2:
             found.append(_derivative(found[-1], ops))
         if not op.gradient:
@@ -39,7 +49,7 @@ def registrations(op: Op, ops: dict[str, Op]) -> list[Registration]:
     return found
 
 
-def _forward(op: Op, ops: dict[str, Op], suffix: str) -> Registration:
+def _forward(op: Op, ops: dict[str, Op], suffix: str, left_out: Sequence[str]) -> Registration:
     # A gradient is named after its tensor, so that name must also allow for an absent gradient.
     may_lack_gradient = set()
     if op.gradient:
@@ -48,6 +58,7 @@ def _forward(op: Op, ops: dict[str, Op], suffix: str) -> Registration:
     inputs = {
         tensor.name + OPTIONAL * (tensor.optional or index in may_lack_gradient): index
         for index, tensor in enumerate(op.inputs)
+        if tensor.name not in left_out
     }
     outputs = {x.name + OPTIONAL * x.optional: index for index, x in enumerate(op.outputs)}
     return Registration(f"seqfuse_{op.name}{suffix}", 0, op.name, inputs, outputs)
@@ -88,7 +99,8 @@ def _derivative(of: Registration, ops: dict[str, Op]) -> Registration:
         {
             names[source.kind][source.position]: index
             for index, source in sources
-            if not (source.only_with and of.name.endswith(LEAN))
+            if source.position in names[source.kind]
+            and not (source.only_with and of.name.endswith(LEAN))
         },
         {
             f"{inputs[target]}@GRAD": index

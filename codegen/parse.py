@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .entry import Entry, read_entries
+from .serving import serving_variants
 from .sharding import read_splits
 from .spec import ATTR_TYPES, Gradient, Input, Op, Output, Source, camel_case
 
@@ -14,7 +15,9 @@ FORWARD_FIELDS = (
     "op",
     *_SHARED,
     "intermediate",
+    "added",
     "pool",
+    "serving",
     "data_transform.skip_transform",
     "dynamic_attrs",
     "learnable",
@@ -43,7 +46,7 @@ def read_ops(folder: Path) -> dict[str, Op]:
     for entry in forwards.values():
         forward = _forward(entry)
         if "pool" in entry:
-            ops.append(_pool_variant(entry, forward))
+            ops += serving_variants(entry, forward)
         names = entry.names("backward", backwards)
         if names and names != (f"{entry.name}_grad",):
             raise entry.error("backward", f"must be {entry.name}_grad")
@@ -84,32 +87,10 @@ def _forward(entry: Entry) -> Op:
         tuple(Output(name, name in optional, name in intermediate) for name in outputs),
         *_functions(entry),
         doc=entry.text("doc"),
+        added=entry.names("added", [*optional, "save_indices"]),
         save_attr="".join(entry.names("save_attr", flags)[:1]),
         learnable=tuple(map(tensors.index, entry.names("learnable", tensors))),
         splits=read_splits(entry, tensors, outputs, flags),
-    )
-
-
-def _pool_variant(entry: Entry, step: Op) -> Op:
-    """The step on pools of states: it also takes `state_indices`, and updates them in place."""
-    if not step.name.endswith("_step"):
-        raise entry.error("pool", "needs an op whose name ends in '_step'")
-    required = [tensor.name for tensor in step.inputs if not tensor.optional]
-    pairs = entry.pairs("pool", required, [output.name for output in step.outputs])
-    pools = {output: step.input_index(pool) for output, pool in pairs.items()}
-    return replace(
-        step,
-        name=f"{step.name.removesuffix('_step')}_pool_step",
-        inputs=(*step.inputs, Input("state_indices")),
-        outputs=tuple(replace(y, overwrites=pools.get(y.name, -1)) for y in step.outputs),
-        doc="",
-        variant_of=step.name,
-        # Any token may name any row, so the rows are never split. A pool never broadcasts either.
-        splits=tuple(
-            split | {pool: split[output] for output, pool in pairs.items()}
-            for split in step.splits
-            if all(split[output].plain != 0 for output in pairs)
-        ),
     )
 
 

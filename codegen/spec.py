@@ -98,7 +98,8 @@ class Op:
     gradient: Gradient | None = None
     order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
     doc: str = ""
-    variant_of: str = ""  # the step whose wrapper, InferMeta and kernel a pool variant shares
+    variant_of: str = ""  # the op whose wrapper, InferMeta and kernel a serving variant shares
+    added: tuple[str, ...] = ()  # the inputs that it has gained since its release
     save_attr: str = ""  # the bool attribute that asks for the intermediates
     learnable: tuple[int, ...] = ()  # the inputs that only the fallback differentiates
     splits: tuple[dict[str, Axis], ...] = ()  # for each dimension, by the forward op's tensors

@@ -91,7 +91,11 @@ DType StateDType(const Tensor& input) {
 
 void ExpectStateDType(const Tensor& state, const Tensor& input) {
   const DType wanted = StateDType(input);
-  if (wanted != DType::kUnknown) ExpectOneOf(state, {wanted}, NameOf(wanted));
+  if (state.is_pool && wanted == DType::kFloat32) {
+    ExpectOneOf(state, {wanted, DType::kBFloat16, DType::kFloat16}, "float32, bfloat16 or float16");
+  } else if (wanted != DType::kUnknown) {
+    ExpectOneOf(state, {wanted}, NameOf(wanted));
+  }
 }
 
 Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size) {
@@ -107,12 +111,6 @@ Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size) {
                      ", but has ", batch_size.size);
   }
   return {"num_sequences", bounds.known() ? bounds.size - 1 : kUnknown, cu_seqlens.name};
-}
-
-Dim ExpectStateRows(const Tensor& state_indices, Dim& batch_size) {
-  ExpectIndices(state_indices);
-  ExpectShape(state_indices, {batch_size});
-  return state_indices ? Dim{"pool_size"} : batch_size;
 }
 
 void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype) {

@@ -46,15 +46,12 @@ void ExpectDTypeOf(const Tensor& tensor, const Tensor& reference);
 // The tensor has the reference's dtype, or is float32 beside a half reference.
 void ExpectDTypeOrFloat32(const Tensor& tensor, const Tensor& reference);
 
-// A scan's states are float32, or float64 beside float64 inputs.
+// A scan's states are float32, or float64 beside float64 inputs. A pool may also be half.
 DType StateDType(const Tensor& input);
 void ExpectStateDType(const Tensor& state, const Tensor& input);
 
 // Checks `cu_seqlens` for a batch, and returns the number of sequences with it or without.
 Dim ExpectSequences(const Tensor& cu_seqlens, const Dim& batch_size);
-
-// Checks a step's `state_indices`, and returns the number of rows in its state: with them, a pool.
-Dim ExpectStateRows(const Tensor& state_indices, Dim& batch_size);
 
 void SetMeta(Tensor& output, std::initializer_list<int64_t> dims, DType dtype);
 

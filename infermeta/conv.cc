@@ -1,6 +1,7 @@
 // Shape and dtype rules of the causal convolution. A backward op shares its forward op's checks.
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "infermeta/serving.h"
 #include "kernels/fusion/common/conv/problem.h"
 
 namespace seqfuse {
@@ -55,7 +56,6 @@ class ConvDims {
 template <typename Args>
 Dim CheckSequences(const Args& args, ConvDims& dims) {
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size);
-  dims.ExpectState(args.initial_state, sequences);
   ExpectShape(args.mask, {dims.batch_size, dims.seq_len});
   ExpectMaskDType(args.mask);
   return sequences;
@@ -65,21 +65,25 @@ Dim CheckSequences(const Args& args, ConvDims& dims) {
 
 void CausalConv1dInferMeta(const CausalConv1dArgs& args, CausalConv1dOuts& outs) {
   ConvDims dims(args, /*is_step=*/false);
-  const Dim sequences = CheckSequences(args, dims);
+  Dim sequences = CheckSequences(args, dims);
+  Dim rows = ExpectStateRows(args.serving, sequences, dims.batch_size, dims.seq_len);
+  dims.ExpectState(args.initial_state, rows);
   SetLike(outs.y, args.x);
-  if (args.output_final_state) dims.SetState(outs.final_state, sequences);
+  if (args.output_final_state) dims.SetState(outs.final_state, rows);
+  SetSnapshots(args.serving, outs.snapshots, {&outs.final_state}, dims.batch_size, dims.seq_len);
 }
 
 void CausalConv1dGradInferMeta(const CausalConv1dGradArgs& args, CausalConv1dGradOuts&) {
   ConvDims dims(args, /*is_step=*/false);
   Dim sequences = CheckSequences(args, dims);
+  dims.ExpectState(args.initial_state, sequences);
   dims.ExpectTokens(args.y_grad);
   dims.ExpectState(args.final_state_grad, sequences);
 }
 
 void CausalConv1dStepInferMeta(const CausalConv1dStepArgs& args, CausalConv1dStepOuts& outs) {
-  ConvDims dims(args, /*is_step=*/true);
-  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
+  ConvDims dims(args, TakesOneToken(args.serving));
+  Dim rows = ExpectStateRows(args.serving, dims.batch_size, dims.batch_size, dims.seq_len);
   dims.ExpectState(args.state, rows);
   SetLike(outs.y, args.x);
   dims.SetState(outs.new_state, rows);

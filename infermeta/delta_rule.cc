@@ -2,6 +2,7 @@
 // checks.
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "infermeta/serving.h"
 #include "kernels/fusion/common/rwkv7/problem.h"
 
 namespace seqfuse {
@@ -67,7 +68,6 @@ class RuleDims {
 template <typename Args>
 Dim CheckScan(const Args& args, RuleDims& dims) {
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size), one{"1", 1};
-  dims.ExpectState(args.initial_state, OrOne(sequences));
   ExpectAnyShape(args.mask,
                  {{dims.batch_size, dims.seq_len}, {dims.batch_size, dims.seq_len, one, one}});
   ExpectMaskDType(args.mask);
@@ -79,9 +79,12 @@ Dim CheckScan(const Args& args, RuleDims& dims) {
 void GeneralizedDeltaRuleInferMeta(const GeneralizedDeltaRuleArgs& args,
                                    GeneralizedDeltaRuleOuts& outs) {
   RuleDims dims(args, /*is_step=*/false);
-  const Dim sequences = CheckScan(args, dims);
+  Dim sequences = CheckScan(args, dims);
+  Dim rows = ExpectStateRows(args.serving, sequences, dims.batch_size, dims.seq_len);
+  dims.ExpectState(args.initial_state, {rows, /*or_one=*/!args.serving.state_indices});
   SetLike(outs.y, args.v);
-  if (args.output_final_state) dims.SetState(outs.final_state, sequences);
+  if (args.output_final_state) dims.SetState(outs.final_state, rows);
+  SetSnapshots(args.serving, outs.snapshots, {&outs.final_state}, dims.batch_size, dims.seq_len);
   if (args.save) {
     SetMeta(outs.saved,
             {dims.batch_size.size, dims.heads.size, dims.seq_len.size, dims.SavedWidth().size},
@@ -93,6 +96,7 @@ void GeneralizedDeltaRuleGradInferMeta(const GeneralizedDeltaRuleGradArgs& args,
                                        GeneralizedDeltaRuleGradOuts&) {
   RuleDims dims(args, /*is_step=*/false);
   Dim sequences = CheckScan(args, dims), width = dims.SavedWidth();
+  dims.ExpectState(args.initial_state, OrOne(sequences));
   dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
   ExpectDTypeOf(args.saved, args.r);
   ExpectShape(args.saved, {dims.batch_size, dims.heads, dims.seq_len, width});
@@ -100,9 +104,9 @@ void GeneralizedDeltaRuleGradInferMeta(const GeneralizedDeltaRuleGradArgs& args,
 
 void GeneralizedDeltaRuleStepInferMeta(const GeneralizedDeltaRuleStepArgs& args,
                                        GeneralizedDeltaRuleStepOuts& outs) {
-  RuleDims dims(args, /*is_step=*/true);
-  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
-  dims.ExpectState(args.state, {rows, /*or_one=*/!args.state_indices});
+  RuleDims dims(args, TakesOneToken(args.serving));
+  Dim rows = ExpectStateRows(args.serving, dims.batch_size, dims.batch_size, dims.seq_len);
+  dims.ExpectState(args.state, {rows, /*or_one=*/!args.serving.state_indices});
   SetLike(outs.y, args.v);
   dims.SetState(outs.new_state, rows);
 }

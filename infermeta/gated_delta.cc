@@ -1,6 +1,7 @@
 // Shape and dtype rules of the gated delta rule. A backward op shares its forward op's checks.
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "infermeta/serving.h"
 #include "kernels/fusion/common/gated_delta/problem.h"
 
 namespace seqfuse {
@@ -126,7 +127,6 @@ class GatedDims {
 template <typename Args>
 Dim CheckScan(const Args& args, GatedDims& dims) {
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size);
-  dims.ExpectState(args.initial_state, sequences);
   ExpectShape(args.mask, {dims.batch_size, dims.seq_len});
   ExpectMaskDType(args.mask);
   return sequences;
@@ -136,23 +136,27 @@ Dim CheckScan(const Args& args, GatedDims& dims) {
 
 void GatedDeltaRuleInferMeta(const GatedDeltaRuleArgs& args, GatedDeltaRuleOuts& outs) {
   GatedDims dims(args, /*is_step=*/false);
-  const Dim sequences = CheckScan(args, dims);
+  Dim sequences = CheckScan(args, dims);
+  Dim rows = ExpectStateRows(args.serving, sequences, dims.batch_size, dims.seq_len);
+  dims.ExpectState(args.initial_state, rows);
   SetLike(outs.y, args.v);
-  if (args.output_final_state) dims.SetState(outs.final_state, sequences);
+  if (args.output_final_state) dims.SetState(outs.final_state, rows);
+  SetSnapshots(args.serving, outs.snapshots, {&outs.final_state}, dims.batch_size, dims.seq_len);
   if (args.save) dims.SetSaved(outs.saved);
 }
 
 void GatedDeltaRuleGradInferMeta(const GatedDeltaRuleGradArgs& args, GatedDeltaRuleGradOuts&) {
   GatedDims dims(args, /*is_step=*/false);
   Dim sequences = CheckScan(args, dims);
+  dims.ExpectState(args.initial_state, sequences);
   dims.ExpectOutputGrads(args.y_grad, args.final_state_grad, sequences);
   dims.ExpectSaved(args.saved);
 }
 
 // `per_channel` only tells sharding where g has its heads. The kernels go by g's rank.
 void GatedDeltaRuleStepInferMeta(const GatedDeltaRuleStepArgs& args, GatedDeltaRuleStepOuts& outs) {
-  GatedDims dims(args, /*is_step=*/true);
-  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
+  GatedDims dims(args, TakesOneToken(args.serving));
+  Dim rows = ExpectStateRows(args.serving, dims.batch_size, dims.batch_size, dims.seq_len);
   dims.ExpectState(args.state, rows);
   SetLike(outs.y, args.v);
   dims.SetState(outs.new_state, rows);

@@ -1,6 +1,7 @@
 // Shape and dtype rules of Mamba-2's scan and step. A backward op shares its forward op's checks.
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "infermeta/serving.h"
 #include "infermeta/ssd.h"
 
 namespace seqfuse {
@@ -39,7 +40,6 @@ class Mamba2Dims : public SsdDims {
 template <typename Args>
 Dim CheckScan(const Args& args, Mamba2Dims& dims) {
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size);
-  dims.ExpectS(args.initial_states, sequences);
   dims.ExpectMask(args.mask);
   return sequences;
 }
@@ -48,23 +48,27 @@ Dim CheckScan(const Args& args, Mamba2Dims& dims) {
 
 void FusedMamba2ScanInferMeta(const FusedMamba2ScanArgs& args, FusedMamba2ScanOuts& outs) {
   Mamba2Dims dims(args, /*is_step=*/false);
-  const Dim sequences = CheckScan(args, dims);
+  Dim sequences = CheckScan(args, dims);
+  Dim rows = ExpectStateRows(args.serving, sequences, dims.batch_size, dims.seq_len);
+  dims.ExpectS(args.initial_states, rows);
   SetLike(outs.y, args.x);
-  if (args.return_final_states) dims.SetS(outs.final_states, sequences);
+  if (args.return_final_states) dims.SetS(outs.final_states, rows);
+  SetSnapshots(args.serving, outs.snapshots, {&outs.final_states}, dims.batch_size, dims.seq_len);
   if (args.save) dims.SetSaved(outs.saved);
 }
 
 void FusedMamba2ScanGradInferMeta(const FusedMamba2ScanGradArgs& args, FusedMamba2ScanGradOuts&) {
   Mamba2Dims dims(args, /*is_step=*/false);
   Dim sequences = CheckScan(args, dims);
+  dims.ExpectS(args.initial_states, sequences);
   dims.ExpectSaved(args.saved);
   dims.ExpectYGrad(args.y_grad);
   dims.ExpectS(args.final_states_grad, sequences);
 }
 
 void FusedMamba2StepInferMeta(const FusedMamba2StepArgs& args, FusedMamba2StepOuts& outs) {
-  Mamba2Dims dims(args, /*is_step=*/true);
-  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
+  Mamba2Dims dims(args, TakesOneToken(args.serving));
+  Dim rows = ExpectStateRows(args.serving, dims.batch_size, dims.batch_size, dims.seq_len);
   dims.ExpectS(args.state, rows);
   SetLike(outs.y, args.x);
   dims.SetS(outs.new_state, rows);

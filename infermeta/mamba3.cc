@@ -3,6 +3,7 @@
 
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "infermeta/serving.h"
 #include "infermeta/ssd.h"
 
 namespace seqfuse {
@@ -114,8 +115,13 @@ template <bool kMimo, typename Args, typename Outs>
 Mamba3Dims<kMimo> InferScan(const Args& args, Outs& outs) {
   Mamba3Dims<kMimo> dims(args, /*is_step=*/false);
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size);
-  dims.ExpectInitialState(args, sequences);
-  dims.SetResults(outs, sequences, args.output_final_state);
+  Dim rows = ExpectStateRows(args.serving, sequences, dims.batch_size, dims.seq_len);
+  dims.ExpectInitialState(args, rows);
+  dims.ExpectMask(args.mask);
+  dims.SetResults(outs, rows, args.output_final_state);
+  SetSnapshots(args.serving, outs.snapshots,
+               {&outs.new_theta, &outs.new_s, &outs.new_k_prev, &outs.new_v_prev}, dims.batch_size,
+               dims.seq_len);
   return dims;
 }
 
@@ -124,13 +130,14 @@ Mamba3Dims<kMimo> CheckScanGrad(const Args& args) {
   Mamba3Dims<kMimo> dims(args, /*is_step=*/false);
   Dim sequences = ExpectSequences(args.cu_seqlens, dims.batch_size);
   dims.ExpectBackwardInputs(args, sequences);
+  dims.ExpectMask(args.mask);
   return dims;
 }
 
 template <bool kMimo, typename Args, typename Outs>
 void InferStep(const Args& args, Outs& outs) {
-  Mamba3Dims<kMimo> dims(args, /*is_step=*/true);
-  Dim rows = ExpectStateRows(args.state_indices, dims.batch_size);
+  Mamba3Dims<kMimo> dims(args, TakesOneToken(args.serving));
+  Dim rows = ExpectStateRows(args.serving, dims.batch_size, dims.batch_size, dims.seq_len);
   dims.ExpectInitialState(args, rows);
   dims.SetResults(outs, rows, /*with_state=*/true);
 }
@@ -162,12 +169,12 @@ void FusedMamba3StepGradInferMeta(const FusedMamba3StepGradArgs& args, FusedMamb
 
 void FusedMamba3MimoScanInferMeta(const FusedMamba3MimoScanArgs& args,
                                   FusedMamba3MimoScanOuts& outs) {
-  InferScan</*kMimo=*/true>(args, outs).ExpectMask(args.mask);
+  InferScan</*kMimo=*/true>(args, outs);
 }
 
 void FusedMamba3MimoScanGradInferMeta(const FusedMamba3MimoScanGradArgs& args,
                                       FusedMamba3MimoScanGradOuts&) {
-  CheckScanGrad</*kMimo=*/true>(args).ExpectMask(args.mask);
+  CheckScanGrad</*kMimo=*/true>(args);
 }
 
 void FusedMamba3MimoStepInferMeta(const FusedMamba3MimoStepArgs& args,

@@ -3,6 +3,7 @@
 
 #include "generated/ops.h"
 #include "infermeta/check.h"
+#include "infermeta/serving.h"
 
 namespace seqfuse {
 namespace {

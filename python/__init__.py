@@ -9,12 +9,14 @@ The ops are in `seqfuse.incubate.nn.functional` for Paddle, and in `seqfuse.torc
 from . import _core
 from ._fallback import force_fallback
 from ._layers.conversion import convert, revert
+from ._runtime.invariance import batch_invariant
 from ._runtime.libraries import library_folders as _library_folders
 from ._runtime.rnn_path import rnn_path
 from ._version import __version__
 
 __all__ = [
     "__version__",
+    "batch_invariant",
     "convert",
     "force_fallback",
     "install",

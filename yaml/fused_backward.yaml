@@ -93,7 +93,7 @@
   forward : fused_mamba3_scan
   args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
           Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
-          Tensor v_prev, Tensor cu_seqlens, Tensor saved,
+          Tensor v_prev, Tensor mask, Tensor cu_seqlens, Tensor saved,
           Tensor new_theta, Tensor new_s, Tensor new_k_prev, Tensor y_grad, Tensor new_theta_grad,
           Tensor new_s_grad, Tensor new_k_prev_grad, Tensor new_v_prev_grad)
   output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad), Tensor(adt_grad), Tensor(dt_grad),
@@ -203,8 +203,8 @@
 - backward_op : fused_token_shift_grad
   forward : fused_token_shift
   args : (Tensor x, Tensor mu0, Tensor mu1, Tensor mu2, Tensor mu3, Tensor mu4, Tensor mu5,
-          Tensor previous, Tensor cu_seqlens, Tensor last_grad, Tensor out0_grad, Tensor out1_grad,
-          Tensor out2_grad, Tensor out3_grad, Tensor out4_grad, Tensor out5_grad)
+          Tensor previous, Tensor mask, Tensor cu_seqlens, Tensor last_grad, Tensor out0_grad,
+          Tensor out1_grad, Tensor out2_grad, Tensor out3_grad, Tensor out4_grad, Tensor out5_grad)
   output : Tensor(x_grad), Tensor(mu0_grad), Tensor(mu1_grad), Tensor(mu2_grad), Tensor(mu3_grad),
            Tensor(mu4_grad), Tensor(mu5_grad), Tensor(previous_grad)
   infer_meta :

@@ -132,6 +132,8 @@
   output : Tensor(y), Tensor(final_states), Tensor(saved)
   optional : D, z, dt_bias, initial_states, mask, cu_seqlens, final_states, saved
   intermediate : saved
+  pool : (initial_states -> final_states)
+  serving : has_initial_state, snapshot_every
   infer_meta :
     func : FusedMamba2ScanInferMeta
   kernel :
@@ -182,6 +184,11 @@
             seq_len, each of which starts afresh. batch_size must be 1.
         save: Whether to keep checkpoints for a backward pass, which otherwise computes them again.
             By default, whenever an input needs a gradient and the chunked kernel may run.
+        state_indices: `[num_sequences]`, int32 or int64: each sequence's row of initial_states, which is
+            then a pool that is updated in place. At -1 the sequence is skipped.
+        has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
+        snapshot_every: A multiple of 64, which adds a last result: the state after each whole
+            stretch of this many tokens. With any of these three the op has no gradient.
 
     Returns:
         y: Like x. Without `return_final_states` it is returned alone.
@@ -193,6 +200,7 @@
   output : Tensor(y), Tensor(new_state)
   optional : D, z, dt_bias
   pool : (state -> new_state)
+  serving : save_indices
   infer_meta :
     func : FusedMamba2StepInferMeta
   kernel :
@@ -218,6 +226,8 @@
             any number of rows, which is updated in place.
         state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
             come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices`: the step takes up to 8 tokens,
+            and writes the state after each to these rows instead, or at -1 nowhere.
 
     Returns:
         y: Like x.
@@ -231,6 +241,8 @@
   output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
   optional : mimo_z, d, z, norm_weight, theta, s, k_prev, v_prev, mask, cu_seqlens, new_theta,
              new_s, new_k_prev, new_v_prev
+  pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
+  serving : has_initial_state, snapshot_every
   infer_meta :
     func : FusedMamba3MimoScanInferMeta
   kernel :
@@ -275,8 +287,6 @@
         norm_weight: `[num_heads, value_dim]`: the weight of an RMS norm over value_dim, or None for no
             norm.
         norm_eps: Added to that norm's mean square.
-        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the inputs are ignored, the
-            state stays and y is 0.
 
     Returns:
         y: Like v.
@@ -290,6 +300,7 @@
   output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
   optional : mimo_z, d, z, norm_weight
   pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
+  serving : save_indices
   infer_meta :
     func : FusedMamba3MimoStepInferMeta
   kernel :
@@ -315,6 +326,8 @@
             pools with any number of rows, which are updated in place.
         state_indices: `[batch_size]`, int32 or int64: each token's row in the pools. No row may
             come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices`: the step takes up to 8 tokens,
+            and writes the state after each to these rows instead, or at -1 nowhere.
 
     Returns:
         y: Like v.
@@ -323,12 +336,16 @@
 - op : fused_mamba3_scan
   args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
           Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
-          Tensor v_prev, Tensor cu_seqlens, bool output_final_state = false, bool save = true)
+          Tensor v_prev, Tensor mask, Tensor cu_seqlens, bool output_final_state = false,
+          bool save = true)
   output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev),
            Tensor(saved)
-  optional : d, z, theta, s, k_prev, v_prev, cu_seqlens, new_theta, new_s, new_k_prev, new_v_prev,
-             saved
+  optional : d, z, theta, s, k_prev, v_prev, mask, cu_seqlens, new_theta, new_s, new_k_prev,
+             new_v_prev, saved
   intermediate : saved
+  added : mask
+  pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
+  serving : has_initial_state, snapshot_every
   infer_meta :
     func : FusedMamba3ScanInferMeta
   kernel :
@@ -337,7 +354,7 @@
   save_attr : save
   sharding :
     batch_size :
-      0 : q, k, v, adt, dt, trap, angles, z, theta, s, k_prev, v_prev, y, new_theta, new_s,
+      0 : q, k, v, adt, dt, trap, angles, z, theta, s, k_prev, v_prev, mask, y, new_theta, new_s,
           new_k_prev, new_v_prev, saved
     num_heads :
       -2 : q, k, v, angles, z, y
@@ -383,6 +400,13 @@
             seq_len. batch_size must be 1.
         save: Whether to keep checkpoints for a backward pass, which otherwise computes them again.
             By default, whenever an input needs a gradient and the chunked kernel may run.
+        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the inputs are ignored, the
+            state stays and y is 0.
+        state_indices: `[num_sequences]`, int32 or int64: each sequence's row of initial_state, which is
+            then a pool that is updated in place. At -1 the sequence is skipped.
+        has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
+        snapshot_every: A multiple of 64, which adds a last result: the state after each whole
+            stretch of this many tokens. With any of these three the op has no gradient.
 
     Returns:
         y: Like v.
@@ -395,6 +419,8 @@
   output : Tensor(y), Tensor(new_theta), Tensor(new_s), Tensor(new_k_prev), Tensor(new_v_prev)
   optional : d, z
   pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
+  serving : save_indices
+  added : save_indices
   infer_meta :
     func : FusedMamba3StepInferMeta
   kernel :
@@ -420,6 +446,8 @@
             pools with any number of rows, which are updated in place.
         state_indices: `[batch_size]`, int32 or int64: each token's row in the pools. No row may
             come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices`: the step takes up to 8 tokens,
+            and writes the state after each to these rows instead, or at -1 nowhere.
 
     Returns:
         y: Like v.
@@ -698,10 +726,13 @@
 
 - op : fused_token_shift
   args : (Tensor x, Tensor mu0, Tensor mu1, Tensor mu2, Tensor mu3, Tensor mu4, Tensor mu5,
-          Tensor previous, Tensor cu_seqlens)
+          Tensor previous, Tensor mask, Tensor cu_seqlens)
   output : Tensor(last), Tensor(out0), Tensor(out1), Tensor(out2), Tensor(out3), Tensor(out4),
            Tensor(out5)
-  optional : mu1, mu2, mu3, mu4, mu5, previous, cu_seqlens, out1, out2, out3, out4, out5
+  optional : mu1, mu2, mu3, mu4, mu5, previous, mask, cu_seqlens, out1, out2, out3, out4, out5
+  added : mask
+  pool : (previous -> last)
+  serving : has_initial_state, snapshot_every, save_indices
   infer_meta :
     func : FusedTokenShiftInferMeta
   kernel :
@@ -709,7 +740,7 @@
     data_type : x
   sharding :
     batch_size :
-      0 : x, previous, last, out0, out1, out2, out3, out4, out5
+      0 : x, previous, mask, last, out0, out1, out2, out3, out4, out5
     channels :
       -1 : x, mu0, mu1, mu2, mu3, mu4, mu5, previous, last, out0, out1, out2, out3, out4, out5
   backward : fused_token_shift_grad
@@ -722,6 +753,15 @@
         previous: `[num_sequences, channels]`, of any floating-point dtype: the token before each
             sequence. By default zeros.
         cu_seqlens: `[num_sequences + 1]`, as in `generalized_delta_rule`.
+        mask: `[batch_size, seq_len]`, of bools or numbers. Where it is 0 the token is skipped, so that
+            the next one is mixed with the one before it, and the outputs are 0.
+        state_indices: `[num_sequences]`, int32 or int64: each sequence's row of previous, which is
+            then a pool that is updated in place. At -1 the sequence is skipped.
+        has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
+        snapshot_every: A multiple of 64, which adds a last result: the state after each whole
+            stretch of this many tokens. With any of these three the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices` and up to 8 tokens: each token is
+            written to its row here instead, or at -1 nowhere.
 
     Returns:
         mixed: Like x, or for a list of mu a tuple of these.
@@ -765,6 +805,8 @@
   output : Tensor(y), Tensor(final_state), Tensor(saved)
   optional : initial_state, mask, cu_seqlens, final_state, saved
   intermediate : saved
+  pool : (initial_state -> final_state)
+  serving : has_initial_state, snapshot_every
   infer_meta :
     func : GeneralizedDeltaRuleInferMeta
   kernel :
@@ -807,6 +849,11 @@
             seq_len. batch_size must be 1.
         save: Whether to keep checkpoints for a backward pass, which otherwise computes them again.
             By default, whenever an input needs a gradient and the chunked kernel may run.
+        state_indices: `[num_sequences]`, int32 or int64: each sequence's row of initial_state, which is
+            then a pool that is updated in place. At -1 the sequence is skipped.
+        has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
+        snapshot_every: A multiple of 64, which adds a last result: the state after each whole
+            stretch of this many tokens. With any of these three the op has no gradient.
 
     Returns:
         y: Like v. Without `output_final_state` it is returned alone.
@@ -817,6 +864,8 @@
           bool head_first = false, str decay = "double_exp", double scale = 1.0)
   output : Tensor(y), Tensor(new_state)
   pool : (state -> new_state)
+  serving : save_indices
+  added : save_indices
   infer_meta :
     func : GeneralizedDeltaRuleStepInferMeta
   kernel :
@@ -840,6 +889,8 @@
             with any number of rows, which is updated in place.
         state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
             come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices`: the step takes up to 8 tokens,
+            and writes the state after each to these rows instead, or at -1 nowhere.
 
     Returns:
         y: Like v.
@@ -854,6 +905,8 @@
   output : Tensor(y), Tensor(final_state), Tensor(saved)
   optional : A_log, dt_bias, initial_state, mask, cu_seqlens, final_state, saved
   intermediate : saved
+  pool : (initial_state -> final_state)
+  serving : has_initial_state, snapshot_every
   infer_meta :
     func : GatedDeltaRuleInferMeta
   kernel :
@@ -911,6 +964,11 @@
             seq_len. batch_size must be 1.
         chunk_size: Ignored, as are `chunk_indices`, `cu_seqlens_cpu`, `safe_gate` and
             `disable_recompute`.
+        state_indices: `[num_sequences]`, int32 or int64: each sequence's row of initial_state, which is
+            then a pool that is updated in place. At -1 the sequence is skipped.
+        has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
+        snapshot_every: A multiple of 64, which adds a last result: the state after each whole
+            stretch of this many tokens. With any of these three the op has no gradient.
 
     Returns:
         y: Like v.
@@ -925,6 +983,7 @@
   output : Tensor(y), Tensor(new_state)
   optional : A_log, dt_bias
   pool : (state -> new_state)
+  serving : save_indices
   infer_meta :
     func : GatedDeltaRuleStepInferMeta
   kernel :
@@ -952,6 +1011,8 @@
             updated in place.
         state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
             come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices`: the step takes up to 8 tokens,
+            and writes the state after each to these rows instead, or at -1 nowhere.
 
     Returns:
         y: Like v.
@@ -962,6 +1023,8 @@
           Tensor cu_seqlens, str activation = "none", bool output_final_state = false)
   output : Tensor(y), Tensor(final_state)
   optional : bias, initial_state, mask, cu_seqlens, final_state
+  pool : (initial_state -> final_state)
+  serving : has_initial_state, snapshot_every
   infer_meta :
     func : CausalConv1dInferMeta
   kernel :
@@ -994,6 +1057,11 @@
             the window, and y is 0.
         cu_seqlens: `[num_sequences + 1]`, int32 or int64: the bounds of the sequences packed along
             seq_len. batch_size must be 1.
+        state_indices: `[num_sequences]`, int32 or int64: each sequence's row of initial_state, which is
+            then a pool that is updated in place. At -1 the sequence is skipped.
+        has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
+        snapshot_every: A multiple of 64, which adds a last result: the state after each whole
+            stretch of this many tokens. With any of these three the op has no gradient.
 
     Returns:
         y: Like x.
@@ -1004,6 +1072,7 @@
   output : Tensor(y), Tensor(new_state)
   optional : bias
   pool : (state -> new_state)
+  serving : save_indices
   infer_meta :
     func : CausalConv1dStepInferMeta
   kernel :
@@ -1026,6 +1095,8 @@
             with any number of rows, which is updated in place.
         state_indices: `[batch_size]`, int32 or int64: each token's row in the pool. No row may
             come twice. At -1 no state changes and y is 0. With it the op has no gradient.
+        save_indices: `[batch_size, seq_len]`, with `state_indices`: the step takes up to 8 tokens,
+            and writes the state after each to these rows instead, or at -1 nowhere.
 
     Returns:
         y: Like x.

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <optional>
 
+#include "infermeta/check.h"
 #include "kernels/funcs/core/gpu_runtime.h"
 
 namespace seqfuse {
@@ -15,7 +16,14 @@ void CheckAndInfer(Call& call) {
       throw TypeError(call.inputs[i].name, " must be a tensor, but is None or holds no data");
     }
   }
+  for (const OpDef::Output& output : call.op.outputs) {
+    if (output.overwrites >= 0) call.inputs[output.overwrites].is_pool = true;
+  }
   call.op.infer_meta(call);
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    if (const int pool = call.op.outputs[i].overwrites; pool >= 0)
+      SetLike(call.outputs[i], call.inputs[pool]);
+  }
 }
 
 void CheckDevices(const Call& call, const Tensor& primary) {

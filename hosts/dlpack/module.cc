@@ -7,6 +7,7 @@
 #include "hosts/dlpack/dlpack.h"
 #include "kernels/funcs/blas/shared_library.h"
 #include "kernels/funcs/core/gpu_runtime.h"
+#include "kernels/funcs/core/options.h"
 #include "kernels/funcs/sequence/scan_path.h"
 #include "kernels/fusion/common/rnn/path.h"
 
@@ -149,6 +150,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("all_ops", AllOps, py::return_value_policy::reference);
   module.def("set_library_folders", SetLibraryFolders);
   module.def("rnn_runs_persistently", RnnRunsPersistently);
+  module.def("set_batch_invariant", SetBatchInvariant);
   module.def("last_scan_path", LastScanPath);
   module.def("describe_build", gpu::DescribeBuild);
   module.def("describe_devices", gpu::DescribeDevices);

@@ -33,14 +33,17 @@ _HAS_MESHES = hasattr(core, "dtensor_to_local")
 
 
 class Op:
-    def __init__(self, name: str, input_slots: list[str], output_slots: list[str]) -> None:
-        """codegen/paddle_registrations.py makes the slots' names, and explains the lean form."""
+    def __init__(
+        self, name: str, registered: str, input_slots: list[str], output_slots: list[str]
+    ) -> None:
+        """codegen/paddle_registrations.py makes the names, and explains the lean form."""
         self._core = _core.find_op(name)
         self._spec = spec = SPECS[name]
         self._name, self._data_inputs = spec.public_name, spec.data_inputs
         self._differentiable = spec.differentiable
         sources = spec.gradient.sources if spec.gradient else ()
         self._costly = sum({1 << index for source in sources for index in source.only_with})
+        self._registered = registered
         self._input_slots = input_slots
         self._output_slots = output_slots
         may_lack = [index for index, slot in enumerate(output_slots) if "@" in slot]
@@ -95,7 +98,7 @@ class Op:
 
     def _custom_op(self, absent: int) -> str:
         lean = self._costly and not self._costly & ~absent
-        return f"seqfuse_{self._spec.name}{'__lean' if lean else ''}"
+        return self._registered + ("__lean" if lean else "")
 
     def _append_op(self, given: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
         """hosts/paddle/adapter.cc explains the placeholders."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from seqfuse._wrappers import _serving
+
 from . import _ops
 from ._ops import Tensor, host, wrapper
 
@@ -19,12 +21,18 @@ def causal_conv1d(
     output_final_state: bool = False,
     mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    state: Any = None if initial_state is None else host.autocast(initial_state)
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
+) -> Any:
+    state = initial_state if state_indices is not None else host.autocast(initial_state)
+    tensors: list[Any] = [host.autocast(x), weight, bias, state, mask, cu_seqlens]
     name = "none" if activation is None else activation
-    return _ops.causal_conv1d(
-        host.autocast(x), weight, bias, state, mask, cu_seqlens, name, output_final_state
-    )
+    serving = state_indices, has_initial_state, snapshot_every
+    if not _serving.is_served(*serving):
+        return _ops.causal_conv1d(*[*tensors, name, output_final_state])
+    y, state, snapshots = _serving.prefill(_ops, "causal_conv1d", tensors, [name, True], *serving)
+    return _serving.results(y, state, output_final_state or state_indices is not None, snapshots)
 
 
 @wrapper
@@ -36,9 +44,11 @@ def causal_conv1d_step(
     state: Tensor,
     activation: str | None = None,
     state_indices: Tensor | None = None,
+    save_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     name = "none" if activation is None else activation
     if state_indices is None:
+        _serving.refuse_saves("causal_conv1d_step", save_indices)
         return _ops.causal_conv1d_step(host.autocast(x), weight, bias, host.autocast(state), name)
-    x = host.autocast(x) if host.is_half(state) else x  # a pool cannot be cast
-    return _ops.causal_conv1d_pool_step(x, weight, bias, state, state_indices, name)
+    x = host.autocast(x)
+    return _ops.causal_conv1d_pool_step(x, weight, bias, state, state_indices, save_indices, name)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from seqfuse._wrappers import _serving
+
 from . import _ops
 from ._ops import Tensor, host, wrapper
 
@@ -47,16 +49,29 @@ def gated_delta_rule(
     state_v_first: bool = False,
     mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
     chunk_size: int | None = None,
     chunk_indices: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     safe_gate: bool = False,
     disable_recompute: bool = False,
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     tensors = _tensors(q, k, v, g, beta, use_gate_in_kernel, A_log, dt_bias)
-    tensors += [host.upcast(initial_state), mask, cu_seqlens]
+    tensors += [
+        host.upcast(initial_state) if state_indices is None else initial_state,
+        mask,
+        cu_seqlens,
+    ]
     flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
+    serving = state_indices, has_initial_state, snapshot_every
+    if _serving.is_served(*serving):
+        attrs = [True, *options, False]
+        y, state, snapshots = _serving.prefill(_ops, "gated_delta_rule", tensors, attrs, *serving)
+        returns_state = output_final_state or state_indices is not None
+        return _serving.results(y, state, returns_state, snapshots)
     arguments: list[Any] = [*tensors, output_final_state, *options, host.expects_backward(tensors)]
     return _ops.gated_delta_rule(*arguments)
 
@@ -71,6 +86,7 @@ def gated_delta_rule_step(
     state: Tensor,
     *,
     state_indices: Tensor | None = None,
+    save_indices: Tensor | None = None,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     use_gate_in_kernel: bool = False,
@@ -85,8 +101,11 @@ def gated_delta_rule_step(
     per_channel = host.is_tensor(g) and host.is_tensor(q) and len(g.shape) == len(q.shape)
     flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
-    tensors += [host.upcast(state)] if state_indices is None else [state, state_indices]
+    tensors += (
+        [host.upcast(state)] if state_indices is None else [state, state_indices, save_indices]
+    )
     arguments: list[Any] = [*tensors, per_channel, *options]
     if state_indices is None:
+        _serving.refuse_saves("gated_delta_rule_step", save_indices)
         return _ops.gated_delta_rule_step(*arguments)
     return _ops.gated_delta_rule_pool_step(*arguments)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from seqfuse._wrappers import _serving
+
 from . import _ops
 from ._ops import Tensor, host, wrapper
 
@@ -35,9 +37,18 @@ def fused_mamba2_scan(
     return_final_states: bool = False,
     mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
     save: bool | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    tensors = [*_cast(x, dt, A, B, C, D, z, dt_bias), host.upcast(initial_states)]
+) -> Any:
+    state: Any = host.upcast(initial_states) if state_indices is None else initial_states
+    tensors = [*_cast(x, dt, A, B, C, D, z, dt_bias), state]
+    serving = state_indices, has_initial_state, snapshot_every
+    if _serving.is_served(*serving):
+        tensors, attrs = [*tensors, mask, cu_seqlens], [dt_limit, dt_softplus, True, False]
+        y, state, snapshots = _serving.prefill(_ops, "fused_mamba2_scan", tensors, attrs, *serving)
+        return _serving.short_results(y, state, return_final_states, snapshots)
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(tensors[0])
     arguments: list[Any] = [mask, cu_seqlens, dt_limit, dt_softplus, return_final_states, save]
@@ -58,12 +69,14 @@ def fused_mamba2_step(
     *,
     state: Tensor,
     state_indices: Tensor | None = None,
+    save_indices: Tensor | None = None,
     dt_softplus: bool = False,
     dt_limit: Sequence[float] = (0.0, math.inf),
 ) -> tuple[Tensor, Tensor]:
     tensors = _cast(x, dt, A, B, C, D, z, dt_bias)
     options: list[Any] = [dt_limit, dt_softplus]
     if state_indices is None:
+        _serving.refuse_saves("fused_mamba2_step", save_indices)
         return _ops.fused_mamba2_step(*[*tensors, host.upcast(state), *options])
-    tensors += [state, state_indices]
+    tensors += [state, state_indices, save_indices]
     return _ops.fused_mamba2_pool_step(*tensors, *options)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from seqfuse._wrappers import _serving
+
 from . import _ops
 from ._ops import Tensor, attributes, host, wrapper
 
@@ -30,10 +32,20 @@ def _parts(op: str, name: str, state: Any) -> list[Any]:
     return list(state)
 
 
-def _initial(op: str, state: Any) -> list[Any]:
+def _initial(op: str, state: Any, state_indices: Any) -> list[Any]:
     if state is None:
         return [None] * 4
-    return [host.upcast(part) for part in _parts(op, "initial_state", state)]
+    parts = _parts(op, "initial_state", state)
+    return [host.upcast(part) for part in parts] if state_indices is None else parts
+
+
+def _prefill(
+    op: str, tensors: list[Any], attrs: list[Any], output_final_state: bool, *serving: Any
+) -> Any:
+    y, *others = _serving.prefill(_ops, op, tensors, [True, *attrs], *serving)
+    snapshots = None if others[4] is None else tuple(others[4:])
+    returns_state = output_final_state or serving[0] is not None
+    return _serving.results(y, tuple(others[:4]), returns_state, snapshots)
 
 
 @wrapper
@@ -53,13 +65,20 @@ def fused_mamba3_scan(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     *,
+    mask: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
     save: bool | None = None,
-) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+) -> Any:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
-    tensors += _initial("fused_mamba3_scan", initial_state)
+    tensors += [*_initial("fused_mamba3_scan", initial_state, state_indices), mask, cu_seqlens]
+    serving = state_indices, has_initial_state, snapshot_every
+    if _serving.is_served(*serving):
+        return _prefill("fused_mamba3_scan", tensors, [False], output_final_state, *serving)
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(tensors[2])
-    arguments: list[Any] = [*tensors, cu_seqlens, output_final_state, save]
+    arguments: list[Any] = [*tensors, output_final_state, save]
     outputs: Any = _ops.fused_mamba3_scan(*arguments)
     return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
 
@@ -80,13 +99,15 @@ def fused_mamba3_step(
     *,
     state: Sequence[Tensor],
     state_indices: Tensor | None = None,
+    save_indices: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
     parts = _parts("fused_mamba3_step", "state", state)
     if state_indices is None:
+        _serving.refuse_saves("fused_mamba3_step", save_indices)
         outputs = _ops.fused_mamba3_step(*tensors, *[host.upcast(part) for part in parts])
     else:
-        outputs = _ops.fused_mamba3_pool_step(*[*tensors, *parts, state_indices])
+        outputs = _ops.fused_mamba3_pool_step(*[*tensors, *parts, state_indices, save_indices])
     return outputs[0], tuple(outputs[1:])
 
 
@@ -113,9 +134,16 @@ def fused_mamba3_mimo_scan(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-5,
     mask: Tensor | None = None,
-) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
+) -> Any:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, mimo_v, mimo_z, mimo_out, angles, d, z)
-    tensors += [norm_weight, *_initial("fused_mamba3_mimo_scan", initial_state), mask, cu_seqlens]
+    state = _initial("fused_mamba3_mimo_scan", initial_state, state_indices)
+    tensors += [norm_weight, *state, mask, cu_seqlens]
+    serving = state_indices, has_initial_state, snapshot_every
+    if _serving.is_served(*serving):
+        return _prefill("fused_mamba3_mimo_scan", tensors, [norm_eps], output_final_state, *serving)
     arguments: list[Any] = [*tensors, output_final_state, norm_eps]
     outputs: Any = _ops.fused_mamba3_mimo_scan(*arguments)
     return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
@@ -140,6 +168,7 @@ def fused_mamba3_mimo_step(
     *,
     state: Sequence[Tensor],
     state_indices: Tensor | None = None,
+    save_indices: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-5,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -147,9 +176,10 @@ def fused_mamba3_mimo_step(
     tensors.append(norm_weight)
     parts = _parts("fused_mamba3_mimo_step", "state", state)
     if state_indices is None:
+        _serving.refuse_saves("fused_mamba3_mimo_step", save_indices)
         arguments: list[Any] = [*tensors, *[host.upcast(part) for part in parts], norm_eps]
         outputs = _ops.fused_mamba3_mimo_step(*arguments)
     else:
-        arguments = [*tensors, *parts, state_indices, norm_eps]
+        arguments = [*tensors, *parts, state_indices, save_indices, norm_eps]
         outputs = _ops.fused_mamba3_mimo_pool_step(*arguments)
     return outputs[0], tuple(outputs[1:])

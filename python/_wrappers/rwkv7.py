@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from seqfuse._wrappers import _serving
+
 from . import _ops
 from ._ops import Tensor, attributes, host, wrapper
 
@@ -33,10 +35,19 @@ def generalized_delta_rule(
     decay: str = "double_exp",
     scale: float = 1.0,
     cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
     save: bool | None = None,
 ) -> Any:
     r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
-    tensors = r, w, k, v, a, b, host.upcast(initial_state)
+    state: Any = host.upcast(initial_state) if state_indices is None else initial_state
+    tensors = r, w, k, v, a, b, state
+    serving = state_indices, has_initial_state, snapshot_every
+    if _serving.is_served(*serving):
+        inputs, attrs = [*tensors, mask, cu_seqlens], [True, head_first, decay, scale, False]
+        outputs = _serving.prefill(_ops, "generalized_delta_rule", inputs, attrs, *serving)
+        return _serving.short_results(outputs[0], outputs[1], output_final_state, outputs[2])
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(r)
     y, state = _ops.generalized_delta_rule(
@@ -56,6 +67,7 @@ def generalized_delta_rule_step(
     state: Tensor,
     *,
     state_indices: Tensor | None = None,
+    save_indices: Tensor | None = None,
     head_first: bool = False,
     decay: str = "double_exp",
     scale: float = 1.0,
@@ -63,8 +75,11 @@ def generalized_delta_rule_step(
     r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
     options = head_first, decay, scale
     if state_indices is None:
+        _serving.refuse_saves("generalized_delta_rule_step", save_indices)
         return _ops.generalized_delta_rule_step(r, w, k, v, a, b, host.upcast(state), *options)
-    return _ops.generalized_delta_rule_pool_step(r, w, k, v, a, b, state, state_indices, *options)
+    return _ops.generalized_delta_rule_pool_step(
+        r, w, k, v, a, b, state, state_indices, save_indices, *options
+    )
 
 
 @wrapper
@@ -96,7 +111,13 @@ def fused_token_shift(
     mu: Tensor | Sequence[Tensor],
     previous: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Any, Tensor]:
+    *,
+    mask: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    snapshot_every: int | None = None,
+    save_indices: Tensor | None = None,
+) -> Any:
     several = isinstance(mu, (list, tuple))
     mus: list[Any] = list(mu) if several else [mu]
     if not 1 <= len(mus) <= _MOST_MIXES:
@@ -106,6 +127,13 @@ def fused_token_shift(
             raise attributes.wrong_type(
                 "fused_token_shift", "mu", "a tensor or a list of them", each
             )
-    arguments: list[Any] = [x, *mus, *[None] * (_MOST_MIXES - len(mus)), previous, cu_seqlens]
-    last, *mixed = _ops.fused_token_shift(*arguments)
-    return tuple(mixed[: len(mus)]) if several else mixed[0], last
+    tensors: list[Any] = [x, *mus, *[None] * (_MOST_MIXES - len(mus)), previous, mask, cu_seqlens]
+    serving = state_indices, has_initial_state, snapshot_every, save_indices
+    snapshots = None
+    if _serving.is_served(*serving):
+        last, *mixed, snapshots = _serving.prefill(_ops, "fused_token_shift", tensors, [], *serving)
+    else:
+        last, *mixed = _ops.fused_token_shift(*tensors)
+    return _serving.results(
+        tuple(mixed[: len(mus)]) if several else mixed[0], last, True, snapshots
+    )

@@ -1,5 +1,6 @@
 #include "kernels/funcs/core/options.h"
 
+#include <atomic>
 #include <charconv>
 #include <cstring>
 
@@ -9,6 +10,8 @@ extern char** environ;
 
 namespace seqfuse {
 namespace {
+
+std::atomic<bool> is_batch_invariant = false;
 
 int64_t WholeNumber(std::string_view name, std::string_view text, int64_t most) {
   int64_t value = 0;
@@ -24,6 +27,7 @@ int64_t WholeNumber(std::string_view name, std::string_view text, int64_t most) 
 // One pass over the environment costs as much as a single getenv.
 Options Options::Get() {
   Options options;
+  options.batch_invariant = is_batch_invariant;
   for (char** entry = environ; *entry; ++entry) {
     if (**entry != 'S' || std::strncmp(*entry, "SEQFUSE_", 8) != 0) continue;
     const std::string_view line = *entry;
@@ -33,6 +37,7 @@ Options Options::Get() {
     if (name == "SEQFUSE_CHECK") options.check = value != "0";
     if (name == "SEQFUSE_NUM_THREADS") options.threads = WholeNumber(name, value, 4096);
     if (name == "SEQFUSE_RNN_PATH") options.rnn_path = value;
+    if (name == "SEQFUSE_BATCH_INVARIANT") options.batch_invariant |= value != "0";
     if (name == "SEQFUSE_POISON") options.poison = value != "0";
     if (name == "SEQFUSE_SEGMENT_CHUNKS") {
       options.segment_chunks = WholeNumber(name, value, int64_t{1} << 40);
@@ -42,6 +47,8 @@ Options Options::Get() {
   }
   return options;
 }
+
+bool SetBatchInvariant(bool enabled) { return is_batch_invariant.exchange(enabled); }
 
 void RefuseIfTestForces(std::string_view kernel) {
   if (Options::Get().test_path != kernel) return;

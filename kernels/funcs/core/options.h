@@ -4,12 +4,15 @@
 #include <cstdint>
 #include <string_view>
 
+#include "kernels/funcs/core/macros.h"
+
 namespace seqfuse {
 
 struct Options {
-  bool check = false;         // SEQFUSE_CHECK
-  int threads = 0;            // SEQFUSE_NUM_THREADS
-  std::string_view rnn_path;  // SEQFUSE_RNN_PATH
+  bool check = false;            // SEQFUSE_CHECK
+  int threads = 0;               // SEQFUSE_NUM_THREADS
+  std::string_view rnn_path;     // SEQFUSE_RNN_PATH
+  bool batch_invariant = false;  // SEQFUSE_BATCH_INVARIANT, or SetBatchInvariant
 
   // For tests.
   bool poison = false;         // SEQFUSE_POISON
@@ -21,6 +24,9 @@ struct Options {
   // As the environment is now.
   static Options Get();
 };
+
+// For all threads. Returns the setting before.
+SEQFUSE_API bool SetBatchInvariant(bool enabled);
 
 // For a call that does not fit this kernel, before it takes another one.
 void RefuseIfTestForces(std::string_view kernel);

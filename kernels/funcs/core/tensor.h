@@ -34,6 +34,7 @@ struct Tensor {
 
   const char* name = "";
   bool defined = false;  // false for an absent optional tensor and an unused output's gradient
+  bool is_pool = false;  // an input that the op updates in place
   DType dtype = DType::kUnknown;
   int rank = kUnknown;
   int64_t dims[kMaxRank] = {};

@@ -1,4 +1,5 @@
-// Sequences packed along one axis and delimited by `cu_seqlens`.
+// Sequences packed along one axis and delimited by `cu_seqlens`. Tokens behind the last one are
+// padding.
 #pragma once
 
 #include "kernels/funcs/core/any_pointer.h"

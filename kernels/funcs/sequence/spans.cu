@@ -6,7 +6,7 @@ namespace {
 
 // Bad bounds are replaced by those of one sequence with all tokens, and empty ones after it.
 __global__ void CheckBounds(const PackedSequences packed, int64_t* bounds) {
-  bool bad = packed.Start(0) != 0 || packed.Start(packed.count) != packed.tokens;
+  bool bad = packed.Start(0) != 0 || packed.Start(packed.count) > packed.tokens;
   for (int64_t i = threadIdx.x; i < packed.count; i += blockDim.x) {
     bad |= packed.Start(i + 1) < packed.Start(i);
   }
@@ -22,9 +22,6 @@ __global__ void CheckBounds(const PackedSequences packed, int64_t* bounds) {
 Spans SpansOf(Context& context, const PackedSequences& packed, int64_t batch_size,
               int64_t seq_len) {
   if (!packed) return {nullptr, batch_size, seq_len};
-  if (packed.count == 0 && seq_len > 0) {
-    throw ValueError("cu_seqlens must end at seq_len = ", seq_len, ", but holds no sequence");
-  }
   int64_t* bounds = context.Workspace<int64_t>(packed.count + 2);
   Launch(context, CheckBounds, {dim3(1), dim3(256)}, packed, bounds);
   return {bounds, packed.count, seq_len};

@@ -39,7 +39,15 @@ struct Spans {
     return {sequence, 0, first, last, first, last};
   }
 
-  // The sequence that holds a token.
+  // The tokens behind a packed batch's last sequence.
+  SEQFUSE_HOST_DEVICE Span Padding() const {
+    const int64_t first = bounds ? bounds[count] : seq_len;
+    return {count, 0, first, seq_len, first, seq_len};
+  }
+
+  SEQFUSE_HOST_DEVICE bool IsPadding(int64_t step) const { return bounds && step >= bounds[count]; }
+
+  // The sequence that holds a token, or for padding the last one.
   SEQFUSE_HOST_DEVICE Span Around(int64_t batch, int64_t step) const {
     int64_t low = bounds ? 0 : batch;
     for (int64_t high = bounds ? count : 0; high - low > 1;) {

@@ -114,16 +114,19 @@ struct TokenView {
   }
 };
 
-// [sequences, heads, rows, columns], in the type that the op accumulates in. One sequence
-// broadcasts.
+// [sequences, heads, rows, columns]. One sequence broadcasts. Only a pool has another type than
+// the one that the op accumulates in.
 struct StateView {
   void* data = nullptr;
   int64_t sequence_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;
+  DType dtype = DType::kUnknown;  // which stands for that type
+  const int64_t* rows = nullptr;  // as in StateRows: each sequence's place along the first axis
 
   // A tensor with three axes has no rows.
   static StateView Of(const Tensor& tensor) {
-    return {tensor.data, tensor.stride(0), tensor.stride(1),
-            tensor.rank == 4 ? tensor.stride(2) : 0, tensor.stride(-1)};
+    return {tensor.data,       tensor.stride(0),
+            tensor.stride(1),  tensor.rank == 4 ? tensor.stride(2) : 0,
+            tensor.stride(-1), tensor.dtype};
   }
 
   static StateView Dense(void* data, int64_t heads, int64_t rows, int64_t columns) {
@@ -131,25 +134,53 @@ struct StateView {
   }
 
   StateView Transposed() const {
-    return {data, sequence_stride, head_stride, column_stride, row_stride};
+    return {data, sequence_stride, head_stride, column_stride, row_stride, dtype, rows};
   }
 
   SEQFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
-
-  template <typename Acc>
-  SEQFUSE_HOST_DEVICE Acc& At(int64_t sequence, int64_t head, int64_t row, int64_t column) const {
-    return static_cast<Acc*>(data)[sequence * sequence_stride + head * head_stride +
-                                   row * row_stride + column * column_stride];
+  SEQFUSE_HOST_DEVICE bool IsHalf() const {
+    return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
   }
 
-  // An absent state reads as zeros.
+  // Negative if the sequence has none.
+  SEQFUSE_HOST_DEVICE int64_t PlaceOf(int64_t sequence) const {
+    return !data ? -1 : rows && sequence >= 0 ? rows[sequence] : sequence;
+  }
+
+  SEQFUSE_HOST_DEVICE int64_t Offset(int64_t place, int64_t head, int64_t row,
+                                     int64_t column) const {
+    return place * sequence_stride + head * head_stride + row * row_stride + column * column_stride;
+  }
+
+  // It knows nothing of `rows` and `dtype`.
+  template <typename T>
+  SEQFUSE_HOST_DEVICE T& At(int64_t place, int64_t head, int64_t row, int64_t column) const {
+    return static_cast<T*>(data)[Offset(place, head, row, column)];
+  }
+
+  // A state that has no place reads as zeros, and is not written.
   template <typename Acc>
   SEQFUSE_HOST_DEVICE Acc Load(int64_t sequence, int64_t head, int64_t row, int64_t column) const {
-    return data ? At<Acc>(sequence, head, row, column) : 0;
+    const int64_t place = PlaceOf(sequence);
+    if (place < 0) return 0;
+    if (!IsHalf()) return At<Acc>(place, head, row, column);
+    return dtype == DType::kFloat16 ? Acc(At<Float16>(place, head, row, column))
+                                    : Acc(At<BFloat16>(place, head, row, column));
   }
 
+  template <typename Acc>
+  SEQFUSE_HOST_DEVICE void Store(int64_t sequence, int64_t head, int64_t row, int64_t column,
+                                 Acc value) const {
+    const int64_t place = PlaceOf(sequence);
+    if (place < 0) return;
+    if (!IsHalf()) At<Acc>(place, head, row, column) = value;
+    if (dtype == DType::kFloat16) At<Float16>(place, head, row, column) = Float16(value);
+    if (dtype == DType::kBFloat16) At<BFloat16>(place, head, row, column) = BFloat16(value);
+  }
+
+  // Whether its rows split into aligned vectors of 16 bytes, if their length does.
   bool HasVectors() const {
-    const int64_t strides = (sequence_stride | head_stride | row_stride) * sizeof(float);
+    const int64_t strides = (sequence_stride | head_stride | row_stride) * (IsHalf() ? 2 : 4);
     return !data || (column_stride == 1 && (reinterpret_cast<uintptr_t>(data) | strides) % 16 == 0);
   }
 };

@@ -42,7 +42,7 @@ class Strip {
   }
 
   void Forward(const Span& span) {
-    const int64_t state = p_.pool[span.sequence];
+    const int64_t state = p_.pool.At(span.sequence);
     if (state == PoolIndices::kSkipped) return Store(p_.y, span.batch, 0, kZeros);
     const TileRows rows(kept_, span, halo_);
     LoadTile(span, rows, state, halo_ + rows.own);

@@ -30,14 +30,14 @@ class Head {
         states_(scratch + kVectors * pitch_) {}
 
   void Forward() {
-    const int64_t row = p_.pool[span_.sequence];
-    if (row >= 0) Copy(p_.initial, row, states_);
+    Copy(p_.initial, span_.sequence, states_);
     for (int64_t step = span_.begin; step < span_.end; ++step) {
       std::fill_n(Vector(kY), p_.value_dim, 0);
-      if (row >= 0 && Read(step)) StepForward(states_, states_);
+      if (Read(step)) StepForward(states_, states_);
       p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
+      Copy(states_, p_.snapshots, p_.rows.After(span_, step));
     }
-    if (row >= 0) Copy(states_, p_.last, row);
+    Copy(states_, p_.last, span_.sequence);
   }
 
   void Backward(const InnerGrads<Acc>& inner) {
@@ -95,8 +95,8 @@ class Head {
   }
 
   void Copy(const Acc* from, const StateView& to, int64_t sequence) const {
-    for (int64_t i = 0; to && i < p_.key_dim; ++i) {
-      for (int64_t j = 0; j < p_.value_dim; ++j) to.At<Acc>(sequence, head_, j, i) = *from++;
+    for (int64_t i = 0; to.PlaceOf(sequence) >= 0 && i < p_.key_dim; ++i) {
+      for (int64_t j = 0; j < p_.value_dim; ++j) to.Store(sequence, head_, j, i, *from++);
     }
   }
 
@@ -209,8 +209,7 @@ void SumTokens(const Context& context, const Problem& p, const Acc* terms, int64
 }
 
 template <typename Acc>
-void RunIn(Context& context, const Problem& p) {
-  const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
+void RunIn(Context& context, const Problem& p, const Spans& spans) {
   const auto inner = p.backward ? InnerGrads<Acc>::Allocate(context, p) : InnerGrads<Acc>{};
   ParallelForWithScratch<Acc>(
       context, spans.count * p.heads, Head<Acc>::ScratchSize(p), [&](int64_t task, Acc* scratch) {
@@ -219,15 +218,17 @@ void RunIn(Context& context, const Problem& p) {
       });
   if (!p.backward) return;
   ParallelFor(context, p.batch_size * p.seq_len * p.key_heads,
-              [&](int64_t index) { inner.Finish(p, index, /*blank=*/0); });
+              [&](int64_t index) { inner.Finish(p, spans, index); });
   SumTokens(context, p, inner.beta, 1, p.grads.a_log);
   SumTokens(context, p, inner.log_decay, p.GateDim(), p.grads.dt_bias);
 }
 
-void RunGatedDelta(Context& context, const Problem& problem) {
-  problem.ClearSaved(context);
-  problem.dtype == DType::kFloat64 ? RunIn<double>(context, problem)
-                                   : RunIn<float>(context, problem);
+void RunGatedDelta(Context& context, Problem p) {
+  const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
+  p.UseRows(RowsOf(context, p.serving, spans));
+  p.ClearSaved(context);
+  p.dtype == DType::kFloat64 ? RunIn<double>(context, p, spans) : RunIn<float>(context, p, spans);
+  FillPadding(context, p, spans, FillSpans);
 }
 
 }  // namespace

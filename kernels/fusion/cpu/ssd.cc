@@ -70,16 +70,20 @@ void ScanHead(const LinearScan<Acc>& scan, const Span& span, int64_t head, Acc* 
     Acc* checkpoint = scan.CheckpointAt(span, step, head);
     if (checkpoint && !scan.reverse) std::copy_n(state, rows * columns, checkpoint);
     const int64_t token = scan.Token(span, step);
+    if (const int64_t snapshot = scan.state_rows.After(span, step); snapshot >= 0) {
+      for_elements([&](Acc value, int64_t row, int64_t i) {
+        scan.StoreSnapshot(snapshot, token, head, row, i, value);
+      });
+    }
     // The compiler drops the loops over one rank.
     scan.ranks == 1 ? ScanToken(scan, 1, token, head, state)
                     : ScanToken(scan, scan.ranks, token, head, state);
     if (checkpoint && scan.reverse) std::copy_n(state, rows * columns, checkpoint);
   }
-  if (const int64_t own = scan.pool[span.sequence]; scan.to && own >= 0) {
-    for_elements([&](Acc value, int64_t row, int64_t i) {
-      scan.to.template At<Acc>(own, head, row, i) = value;
-    });
-  }
+  if (!scan.to) return;
+  for_elements([&](Acc value, int64_t row, int64_t i) {
+    scan.to.Store(span.sequence, head, row, i, value);
+  });
 }
 
 struct Backend {
@@ -111,11 +115,13 @@ struct Backend {
   }
 };
 
-void RunSsd(Context& context, const Problem& problem) {
+void RunSsd(Context& context, Problem problem) {
   Backend backend{context};
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
+  problem.UseRows(RowsOf(context, problem.serving, spans));
   problem.dtype == DType::kFloat64 ? RunGeneral<double>(backend, problem, spans)
                                    : RunGeneral<float>(backend, problem, spans);
+  FillPadding(context, problem, spans, FillSpans);
 }
 
 }  // namespace

@@ -69,7 +69,7 @@ Problem Describe(const Context& context, const CausalConv1dGradArgs& args,
 Problem Describe(const Context& context, const CausalConv1dStepArgs& args,
                  const CausalConv1dStepOuts& outs) {
   Problem problem = DescribeTensors(args, args.state, outs.y, outs.new_state);
-  problem.pool = PoolIndices::From(context, args.state_indices, args.state.dim(0));
+  problem.pool = Serving::From(context, args.serving, args.state).pool;
   return problem;
 }
 

@@ -79,10 +79,39 @@ Gate GateOf(const std::string& name) {
   throw ValueError("gate must be 'none', 'softplus' or 'bounded', but is '", name, "'");
 }
 
+void Problem::UseRows(const StateRows& found) {
+  rows = found;
+  rows.Apply(initial, last, snapshots);
+}
+
+TokenOutputs Problem::Snapshots() const {
+  return {TokenOutput::OfSnapshots(snapshots, rows, heads * value_dim, key_dim)};
+}
+
+TokenOutputs Problem::Outputs() const {
+  if (backward) {
+    return {{grads.q, key_heads, key_dim},
+            {grads.k, key_heads, key_dim},
+            {grads.v, heads, value_dim},
+            {grads.g, heads, GateDim()},
+            {grads.beta, heads, 1}};
+  }
+  TokenOutputs outputs{{y, heads, value_dim}};
+  TokenView plane = saved.Values(DType::kFloat32);
+  for (const int64_t bytes : {saved.value_bytes, saved.prepared_bytes, saved.checkpoint_bytes}) {
+    plane.step_stride = bytes / sizeof(float);
+    outputs.push_back({plane, heads, plane.step_stride});
+    plane.values = plane.values + seq_len * plane.step_stride;
+  }
+  return outputs;
+}
+
 Problem Describe(const Context& context, const GatedDeltaRuleArgs& args,
                  const GatedDeltaRuleOuts& outs) {
   Problem problem = DescribeInputs(args, outs.y, args.initial_state, outs.final_state);
   AddScan(context, args, outs.saved, problem);
+  problem.serving = Serving::From(context, args.serving, args.initial_state);
+  if (args.serving.snapshot_every) problem.snapshots = ViewOf(*outs.snapshots, args.state_v_first);
   return problem;
 }
 
@@ -97,7 +126,8 @@ Problem Describe(const Context& context, const GatedDeltaRuleGradArgs& args,
 Problem Describe(const Context& context, const GatedDeltaRuleStepArgs& args,
                  const GatedDeltaRuleStepOuts& outs) {
   Problem problem = DescribeInputs(args, outs.y, args.state, outs.new_state);
-  problem.pool = PoolIndices::From(context, args.state_indices, args.state.dim(0));
+  problem.is_step = true;
+  problem.serving = Serving::From(context, args.serving, args.state);
   return problem;
 }
 

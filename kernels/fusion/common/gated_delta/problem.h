@@ -17,7 +17,7 @@
 #include "kernels/funcs/core/arithmetic.h"
 #include "kernels/funcs/sequence/mask.h"
 #include "kernels/funcs/sequence/packed_sequences.h"
-#include "kernels/funcs/sequence/pool_indices.h"
+#include "kernels/funcs/sequence/padding.h"
 #include "kernels/fusion/common/gated_delta/saved.h"
 
 namespace seqfuse::gated_delta {
@@ -65,7 +65,7 @@ struct Inputs {
 
 struct Problem {
   DType dtype;  // of q, k, v and y
-  bool backward = false;
+  bool backward = false, is_step = false;
   int64_t batch_size, seq_len, key_heads, heads, key_dim, value_dim;
 
   double scale, lower_bound;
@@ -79,12 +79,18 @@ struct Problem {
   // Whatever order the caller's states have, a row of these views is a value channel.
   StateView initial;
   StateView last;  // the final state, or in the backward pass its gradient
+  StateView snapshots;
   StateView initial_grad;
   Saved saved;
 
   Mask mask;
   PackedSequences packed;
-  PoolIndices pool;
+  Serving serving;
+  StateRows rows;  // once UseRows has been called
+
+  void UseRows(const StateRows& found);
+  TokenOutputs Outputs() const;
+  TokenOutputs Snapshots() const;
 
   SEQFUSE_HOST_DEVICE int HeadsPerKey() const { return heads / key_heads; }
   SEQFUSE_HOST_DEVICE int64_t GateDim() const { return per_channel ? key_dim : 1; }

@@ -53,11 +53,12 @@ struct InnerGrads {
 
   // Stores the gradients of q, k, g and beta for one of the batch_size * seq_len * key_heads. It
   // leaves the token's terms of dt_bias's gradient in `log_decay`, and those of A_log's in `beta`.
-  // `blank` is added to all: 0, or NaN.
-  SEQFUSE_HOST_DEVICE void Finish(const Problem& p, int64_t index, Acc blank) const {
+  SEQFUSE_HOST_DEVICE void Finish(const Problem& p, const Spans& spans, int64_t index) const {
+    const Acc blank = spans.NanIfInvalid();
     const int64_t token = index / p.key_heads;
     const Coord keys{token / p.seq_len, token % p.seq_len, index % p.key_heads};
-    const bool kept = blank == 0 && p.mask.Keeps(keys.batch, keys.step);
+    const bool kept =
+        blank == 0 && !spans.IsPadding(keys.step) && p.mask.Keeps(keys.batch, keys.step);
     Coord coord{keys.batch, keys.step, keys.head * p.HeadsPerKey()};
     FinishKeys(p, keys, p.in.q, p.grads.q, kept ? At(p, coord).q : nullptr, blank);
     FinishKeys(p, keys, p.in.k, p.grads.k, kept ? At(p, coord).k : nullptr, blank);

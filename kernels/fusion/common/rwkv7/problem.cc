@@ -51,10 +51,30 @@ DecayForm DecayFormOf(const std::string& name) {
   throw ValueError("decay must be 'double_exp', 'log' or 'logit', but is '", name, "'");
 }
 
+void Problem::UseRows(const StateRows& found) {
+  rows = found;
+  rows.Apply(initial, last, snapshots);
+}
+
+TokenOutputs Problem::Snapshots() const {
+  return {TokenOutput::OfSnapshots(snapshots, rows, heads * value_dim, key_dim)};
+}
+
+TokenOutputs Problem::Outputs() const {
+  if (backward) {
+    TokenOutputs outputs;
+    for (int i = 0; i < kInputs; ++i) outputs.push_back({grads[i], heads, WidthOf(i)});
+    return outputs;
+  }
+  return {{y, heads, value_dim}};
+}
+
 Problem Describe(const Context& context, const GeneralizedDeltaRuleArgs& args,
                  const GeneralizedDeltaRuleOuts& outs) {
   Problem problem = DescribeInputs(args, outs.y, args.initial_state, outs.final_state);
   AddScan(context, args, outs.saved, problem);
+  problem.serving = Serving::From(context, args.serving, args.initial_state);
+  if (args.serving.snapshot_every) problem.snapshots = StateView::Of(*outs.snapshots);
   return problem;
 }
 
@@ -69,7 +89,8 @@ Problem Describe(const Context& context, const GeneralizedDeltaRuleGradArgs& arg
 Problem Describe(const Context& context, const GeneralizedDeltaRuleStepArgs& args,
                  const GeneralizedDeltaRuleStepOuts& outs) {
   Problem problem = DescribeInputs(args, outs.y, args.state, outs.new_state);
-  problem.pool = PoolIndices::From(context, args.state_indices, args.state.dim(0));
+  problem.is_step = true;
+  problem.serving = Serving::From(context, args.serving, args.state);
   return problem;
 }
 

@@ -19,7 +19,7 @@
 #include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/sequence/mask.h"
 #include "kernels/funcs/sequence/packed_sequences.h"
-#include "kernels/funcs/sequence/pool_indices.h"
+#include "kernels/funcs/sequence/padding.h"
 #include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::rwkv7 {
@@ -77,21 +77,27 @@ struct Problem {
   DType dtype;
   DecayForm decay;
   double scale;
-  bool backward = false;
+  bool backward = false, is_step = false;
   int64_t batch_size, seq_len, heads, key_dim, value_dim;
 
   TokenView inputs[kInputs];
   TokenView y;  // or in the backward pass its gradient
   TokenView grads[kInputs];
   StateView initial;
-  StateView last;           // the final state, or in the backward pass its gradient
+  StateView last;  // the final state, or in the backward pass its gradient
+  StateView snapshots;
   StateView initial_grad;   // dense
   bool broadcasts = false;  // whether one initial state serves a number of sequences other than 1
   FloatPointer saved;       // dense; null if absent, or if a backward op gets it in another layout
 
   Mask mask;
   PackedSequences packed;
-  PoolIndices pool;
+  Serving serving;
+  StateRows rows;  // once UseRows has been called
+
+  void UseRows(const StateRows& found);
+  TokenOutputs Outputs() const;
+  TokenOutputs Snapshots() const;
 
   int64_t Sequences() const { return packed ? packed.count : batch_size; }
   SEQFUSE_HOST_DEVICE int64_t StateSize() const { return value_dim * key_dim; }

@@ -7,52 +7,68 @@
 
 namespace seqfuse::ssd {
 
+// An element of a state's last outer product, but for the factor v_prev.
+template <typename Acc>
+SEQFUSE_HOST_DEVICE Acc KeysByRank(const Problem& p, const State& state, int64_t sequence,
+                                   int64_t head, int64_t row, int64_t column) {
+  Acc sum = 0;
+  for (int rank = 0; rank < p.ranks; ++rank)
+    sum += p.ValueWeight<Acc>(head, rank, row) * state.k.Load<Acc>(sequence, head, rank, column);
+  return sum;
+}
+
 // Sets one row of `folded_initial`.
 struct FoldInitialState {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const SpanTask& at, const Team& team) {
-    const int64_t own = w.pool[at.sequence], row = at.part;
+    const int64_t row = at.part;
     const State& state = w.initial;
     const Acc weight =
-        own < 0 ? 0 : w.WeightForEarlier(at, at.first) * state.v.Load<Acc>(own, at.head, 0, row);
+        w.WeightForEarlier(at, at.first) * state.v.Load<Acc>(at.sequence, at.head, 0, row);
     for (int64_t i = team.lane; i < w.key_dim; i += Team::kSize) {
-      Acc sum = own < 0 ? 0 : state.s.At<Acc>(own, at.head, row, i);
-      for (int rank = 0; own >= 0 && rank < w.ranks; ++rank) {
-        sum += weight * w.template ValueWeight<Acc>(at.head, rank, row) *
-               state.k.Load<Acc>(own, at.head, rank, i);
-      }
-      w.folded_initial.template At<Acc>(at.sequence, at.head, row, i) = sum;
+      w.folded_initial.template At<Acc>(at.sequence, at.head, row, i) =
+          state.s.Load<Acc>(at.sequence, at.head, row, i) +
+          weight * KeysByRank<Acc>(w, state, at.sequence, at.head, row, i);
     }
   }
 };
 
-// Sets the final k_prev and v_prev, once theta is there.
+// Stores all but s of the state after a task's tokens. `theta_of(pair)` gives its angles.
+template <typename Acc, typename Team, typename ThetaOf>
+SEQFUSE_HOST_DEVICE void StoreAllButS(const Work<Acc>& w, const SpanTask& at, const State& to,
+                                      int64_t row, const ThetaOf& theta_of, const Team& team) {
+  const State& initial = w.initial;
+  const Inputs& in = w.in;
+  const Coord coord = at.At(w.PreviousKept(at, at.end - 1));
+  const bool is_empty = coord.step < at.first;
+  const Acc nan_if_invalid = w.spans.NanIfInvalid();
+  for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
+    const Acc theta = pair < w.angles ? theta_of(pair) : 0;
+    if (pair < w.angles) to.theta.Store(row, at.head, 0, pair, theta);
+    const Rotation<Acc> rotation = RotationBy<Acc>(theta, false);
+    for (int rank = 0; rank < w.ranks; ++rank) {
+      const Pair<Acc> k = is_empty ? PairOf<Acc>(w, initial.k, at.sequence, at.head, rank, pair)
+                                   : Rotated(w, in.k, in.k_bias, coord, rank, pair, rotation);
+      SetPair(w, pair, k, [&](int64_t i, Acc value) {
+        to.k.Store(row, at.head, rank, i, value + nan_if_invalid);
+      });
+    }
+  }
+  for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
+    const Acc v =
+        is_empty ? initial.v.Load<Acc>(at.sequence, at.head, 0, i) : in.v.Load<Acc>(coord, i);
+    to.v.Store(row, at.head, 0, i, v + nan_if_invalid);
+  }
+}
+
+// Completes the final state, once `final_theta` is there.
 struct StorePrevious {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const SpanTask& at, const Team& team) {
-    const int64_t own = w.pool[at.sequence];
-    if (own < 0) return;
-    const State &initial = w.initial, &last = w.last;
-    const Inputs& in = w.in;
-    const Coord coord = at.At(w.PreviousKept(at, at.last - 1));
-    const bool is_empty = coord.step < at.first;
-    const Acc nan_if_invalid = w.spans.NanIfInvalid();
-    for (int64_t pair = team.lane; 2 * pair < w.key_dim; pair += Team::kSize) {
-      const Acc theta = pair < w.angles ? last.theta.At<Acc>(own, at.head, 0, pair) : 0;
-      const Rotation<Acc> rotation = RotationBy<Acc>(theta, false);
-      for (int rank = 0; rank < w.ranks; ++rank) {
-        const Pair<Acc> k = is_empty ? PairOf<Acc>(w, initial.k, own, at.head, rank, pair)
-                                     : Rotated(w, in.k, in.k_bias, coord, rank, pair, rotation);
-        SetPair(w, pair, k, [&](int64_t i, Acc value) {
-          last.k.At<Acc>(own, at.head, rank, i) = value + nan_if_invalid;
-        });
-      }
-    }
-    for (int64_t i = team.lane; i < w.value_dim; i += Team::kSize) {
-      last.v.At<Acc>(own, at.head, 0, i) =
-          nan_if_invalid +
-          (is_empty ? initial.v.Load<Acc>(own, at.head, 0, i) : in.v.Load<Acc>(coord, i));
-    }
+    const auto theta_of = [&](int64_t pair) {
+      return w.final_theta.template At<Acc>(at.sequence, at.head, 0, pair);
+    };
+    StoreAllButS(w, at, w.last, at.sequence, theta_of, team);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "kernels/fusion/common/ssd/decay_grads.h"
 #include "kernels/fusion/common/ssd/prologue_epilogue.h"
+#include "kernels/fusion/common/ssd/snapshots.h"
 #include "kernels/fusion/common/ssd/token_grads.h"
 
 namespace seqfuse::ssd {
@@ -20,8 +21,11 @@ struct LinearScan {
   const Decay<Acc>* decay;
   Acc* out;
   StateView from, to;  // either may be null
-  PoolIndices pool;    // of `to`
   Acc* checkpoints;    // null, or [slots, heads, rows, columns]: X where each chunk starts
+
+  StateRows state_rows{};
+  StateView snapshots{};
+  const Acc* snapshot_gain = nullptr;  // with which the last token enters a snapshot
 
   SEQFUSE_HOST_DEVICE int64_t Token(const Span& span, int64_t step) const {
     return span.batch * spans.seq_len + step;
@@ -37,6 +41,18 @@ struct LinearScan {
     if (!checkpoints || (step - span.first) % kChunk != 0) return nullptr;
     const int64_t slot = spans.FirstSlot(span.sequence, kChunk) + (step - span.first) / kChunk;
     return checkpoints + (slot * heads + head) * rows * columns;
+  }
+
+  // Stores an element of the snapshot after a token, from that of X before it.
+  SEQFUSE_HOST_DEVICE void StoreSnapshot(int64_t snapshot, int64_t token, int64_t head, int64_t row,
+                                         int64_t column, Acc x) const {
+    Acc sum = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const int64_t index = Index(token, rank, head);
+      sum += left[index * rows + row] * right[index * columns + column];
+    }
+    const int64_t at = token * heads + head;
+    snapshots.Store(snapshot, head, row, column, decay[at].MultiplyAdd(x, snapshot_gain[at] * sum));
   }
 
   // The scan of X^T, which stores nothing but its results.
@@ -65,6 +81,7 @@ General<Acc> WithWorkspaces(Context& context, const Work<Acc>& work) {
   w.out = context.Workspace<Acc>(rows * w.value_dim);
   w.theta = context.Workspace<Acc>(tokens * w.angles);
   w.factor = context.Workspace<Acc>(tokens);
+  w.gamma = context.Workspace<Acc>(tokens);
   w.decay_value = context.Workspace<Acc>(tokens);
   w.decay = context.Workspace<Decay<Acc>>(tokens);
   w.chunk_theta = context.Workspace<double>(chunks * w.angles);
@@ -89,23 +106,39 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
   }
   ForSpans<PrepareTokens>(backend, w, kFewTokens);
   const StateView last = p.backward ? StateView{} : p.last.s;
-  const LinearScan<Acc> ahead{
-      spans, p.heads,  p.value_dim, p.key_dim, p.ranks,          false, w.v,    w.k,
-      w.q,   w.factor, w.decay,     w.out,     w.folded_initial, last,  p.pool, w.states};
+  const LinearScan<Acc> ahead{spans,
+                              p.heads,
+                              p.value_dim,
+                              p.key_dim,
+                              p.ranks,
+                              false,
+                              w.v,
+                              w.k,
+                              w.q,
+                              w.factor,
+                              w.decay,
+                              w.out,
+                              w.folded_initial,
+                              last,
+                              w.states,
+                              p.rows,
+                              p.snapshots.s,
+                              p.rows.saves ? w.gamma : w.factor};
   backend.Scan(ahead);
   // The gradients of the multi-input form's weights have a part for each chunk.
   ForSpans<GateTokens>(backend, w, p.backward && p.form == Form::kMimo ? kChunk : kFewTokens);
   if (p.backward) {
     const LinearScan<Acc> back{
-        spans, p.heads,      p.value_dim,   p.key_dim, p.ranks,  true,          w.out,
-        w.q,   w.k,          w.decay_value, w.decay,   w.v_grad, p.last_grad.s, p.initial_grad.s,
-        {},    w.state_grads};
+        spans,        p.heads, p.value_dim,   p.key_dim, p.ranks,  true,          w.out,
+        w.q,          w.k,     w.decay_value, w.decay,   w.v_grad, p.last_grad.s, p.initial_grad.s,
+        w.state_grads};
     backend.Scan(back);
     backend.Scan(ahead.Transposed(w.out, w.q_parts));
     backend.Scan(back.Transposed(w.v, w.k_parts));
     ForSpans<FinishTokens>(backend, w, kChunk);
     if (p.form == Form::kMamba2) ForSpans<SumDecayGrads>(backend, w, kChunk);
   }
+  CompleteSnapshots(backend, w);
   ends.Finish();
 }
 

@@ -22,11 +22,6 @@ Problem OfValues(Form form, const Tensor& v, const Tensor& k, const Tensor& y) {
 template <typename Args>
 Problem WithSequences(const Context& context, Problem problem, const Args& args) {
   problem.packed = PackedSequences::From(context, args.cu_seqlens, problem.seq_len);
-  return problem;
-}
-
-template <typename Args>
-Problem WithMask(Problem problem, const Args& args) {
   problem.mask = Mask::Of(args.mask);
   return problem;
 }
@@ -36,8 +31,9 @@ Problem WithSaved(Problem problem, const Tensor& saved) {
   return problem;
 }
 
-Problem WithPool(const Context& context, Problem problem, const Tensor& indices, const Tensor& s) {
-  problem.pool = PoolIndices::From(context, indices, s.dim(0));
+Problem AsStep(const Context& context, Problem problem, const ServingArgs& args, const Tensor& s) {
+  problem.is_step = true;
+  problem.serving = Serving::From(context, args, s);
   return problem;
 }
 
@@ -156,6 +152,15 @@ Problem Mamba3Forward(const Args& args, const Outs& outs) {
 }
 
 template <Form kForm, typename Args, typename Outs>
+Problem Mamba3Scan(const Context& context, const Args& args, const Outs& outs) {
+  Problem problem = Mamba3Forward<kForm>(args, outs);
+  problem.serving = Serving::From(context, args.serving, args.s);
+  if (const Tensor* parts = outs.snapshots; args.serving.snapshot_every)
+    problem.snapshots = StateOf(parts[0], parts[1], parts[2], parts[3]);
+  return WithSequences(context, problem, args);
+}
+
+template <Form kForm, typename Args, typename Outs>
 Problem Mamba3Backward(const Args& args, const Outs& outs) {
   Problem problem = Mamba3Inputs<kForm>(args, args.y_grad);
   problem.backward = true;
@@ -177,23 +182,58 @@ Problem Mamba3Backward(const Args& args, const Outs& outs) {
 
 }  // namespace
 
+void Problem::UseRows(const StateRows& found) {
+  rows = found;
+  for (const auto part : {&State::theta, &State::s, &State::k, &State::v})
+    rows.Apply(initial.*part, last.*part, snapshots.*part);
+}
+
+TokenOutputs Problem::Outputs() const {
+  if (!backward) {
+    const int64_t width = SavedWidth(key_dim, value_dim);
+    const int64_t slices = width > 1 ? CeilDiv(value_dim, kSlice) : 1;
+    return {{y, heads, value_dim},
+            TokenOutput::OfHeadsFirst(saved, heads * slices, seq_len, width / slices)};
+  }
+  const auto dense = [&](const TokenView& view, int64_t rows, int64_t columns) {
+    return TokenOutput{TokenView::Dense(view.values, seq_len, rows, columns), rows, columns};
+  };
+  return {dense(grads.q, ranks * groups, key_dim),
+          dense(grads.k, ranks * groups, key_dim),
+          {grads.v, heads, value_dim},
+          {grads.z, heads, value_dim},
+          {grads.adt, heads, 1},
+          {grads.dt, heads, 1},
+          {grads.trap, heads, 1},
+          {grads.angles, angle_heads, angles}};
+}
+
+TokenOutputs Problem::Snapshots() const {
+  return {TokenOutput::OfSnapshots(snapshots.theta, rows, heads, angles),
+          TokenOutput::OfSnapshots(snapshots.s, rows, heads * value_dim, key_dim),
+          TokenOutput::OfSnapshots(snapshots.k, rows, ranks * heads, key_dim),
+          TokenOutput::OfSnapshots(snapshots.v, rows, heads, value_dim)};
+}
+
 Problem Describe(const Context& context, const FusedMamba2ScanArgs& args,
                  const FusedMamba2ScanOuts& outs) {
-  const Problem problem = Mamba2Forward(args, outs.y, args.initial_states, outs.final_states);
-  return WithSaved(WithMask(WithSequences(context, problem, args), args), outs.saved);
+  Problem problem = Mamba2Forward(args, outs.y, args.initial_states, outs.final_states);
+  problem.serving = Serving::From(context, args.serving, args.initial_states);
+  if (args.serving.snapshot_every) problem.snapshots.s = StateView::Of(*outs.snapshots);
+  return WithSaved(WithSequences(context, problem, args), outs.saved);
 }
 
 Problem Describe(const Context& context, const FusedMamba2ScanGradArgs& args,
                  const FusedMamba2ScanGradOuts& outs) {
   const Problem problem = Mamba2Backward(args, outs, args.initial_states, args.final_states_grad,
                                          outs.initial_states_grad);
-  return WithSaved(WithMask(WithSequences(context, problem, args), args), args.saved);
+  return WithSaved(WithSequences(context, problem, args), args.saved);
 }
 
 Problem Describe(const Context& context, const FusedMamba2StepArgs& args,
                  const FusedMamba2StepOuts& outs) {
   const Problem problem = Mamba2Forward(args, outs.y, args.state, outs.new_state);
-  return WithPool(context, problem, args.state_indices, args.state);
+  return AsStep(context, problem, args.serving, args.state);
 }
 
 Problem Describe(const Context&, const FusedMamba2StepGradArgs& args,
@@ -203,8 +243,7 @@ Problem Describe(const Context&, const FusedMamba2StepGradArgs& args,
 
 Problem Describe(const Context& context, const FusedMamba3ScanArgs& args,
                  const FusedMamba3ScanOuts& outs) {
-  const Problem problem = Mamba3Forward<Form::kMamba3>(args, outs);
-  return WithSaved(WithSequences(context, problem, args), outs.saved);
+  return WithSaved(Mamba3Scan<Form::kMamba3>(context, args, outs), outs.saved);
 }
 
 Problem Describe(const Context& context, const FusedMamba3ScanGradArgs& args,
@@ -215,7 +254,7 @@ Problem Describe(const Context& context, const FusedMamba3ScanGradArgs& args,
 
 Problem Describe(const Context& context, const FusedMamba3StepArgs& args,
                  const FusedMamba3StepOuts& outs) {
-  return WithPool(context, Mamba3Forward<Form::kMamba3>(args, outs), args.state_indices, args.s);
+  return AsStep(context, Mamba3Forward<Form::kMamba3>(args, outs), args.serving, args.s);
 }
 
 Problem Describe(const Context&, const FusedMamba3StepGradArgs& args,
@@ -225,17 +264,17 @@ Problem Describe(const Context&, const FusedMamba3StepGradArgs& args,
 
 Problem Describe(const Context& context, const FusedMamba3MimoScanArgs& args,
                  const FusedMamba3MimoScanOuts& outs) {
-  return WithMask(WithSequences(context, Mamba3Forward<Form::kMimo>(args, outs), args), args);
+  return Mamba3Scan<Form::kMimo>(context, args, outs);
 }
 
 Problem Describe(const Context& context, const FusedMamba3MimoScanGradArgs& args,
                  const FusedMamba3MimoScanGradOuts& outs) {
-  return WithMask(WithSequences(context, Mamba3Backward<Form::kMimo>(args, outs), args), args);
+  return WithSequences(context, Mamba3Backward<Form::kMimo>(args, outs), args);
 }
 
 Problem Describe(const Context& context, const FusedMamba3MimoStepArgs& args,
                  const FusedMamba3MimoStepOuts& outs) {
-  return WithPool(context, Mamba3Forward<Form::kMimo>(args, outs), args.state_indices, args.s);
+  return AsStep(context, Mamba3Forward<Form::kMimo>(args, outs), args.serving, args.s);
 }
 
 Problem Describe(const Context&, const FusedMamba3MimoStepGradArgs& args,

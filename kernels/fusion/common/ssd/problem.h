@@ -28,7 +28,7 @@
 
 #include "kernels/funcs/core/arithmetic.h"
 #include "kernels/funcs/sequence/mask.h"
-#include "kernels/funcs/sequence/pool_indices.h"
+#include "kernels/funcs/sequence/padding.h"
 #include "kernels/fusion/common/mamba3/trapezoid.h"
 
 namespace seqfuse::ssd {
@@ -94,7 +94,7 @@ struct StepSize {
 struct Problem {
   Form form;
   DType dtype;
-  bool backward = false;
+  bool backward = false, is_step = false;
   int64_t batch_size, seq_len, heads, groups, angle_heads, key_dim, value_dim, angles;
   int64_t d_width = 1;  // or value_dim
   int ranks = 1;
@@ -104,12 +104,17 @@ struct Problem {
 
   Inputs in, grads;
   TokenView y;  // or in the backward pass its gradient
-  State initial, last, initial_grad, last_grad;
+  State initial, last, snapshots, initial_grad, last_grad;
   FloatPointer saved;  // dense; null if absent, or if a backward op gets it in another layout
 
   Mask mask;
   PackedSequences packed;
-  PoolIndices pool;
+  Serving serving;
+  StateRows rows;  // once UseRows has been called
+
+  void UseRows(const StateRows& found);
+  TokenOutputs Outputs() const;
+  TokenOutputs Snapshots() const;
 
   SEQFUSE_HOST_DEVICE int64_t StateSize() const { return value_dim * key_dim; }
 

@@ -64,7 +64,9 @@ void BeginSequences(Backend& backend, Work<Acc>& work) {
                             columns);
   };
   work.folded_initial = work.initial.s;
-  if (work.initial.k || work.pool.indices) {
+  work.final_theta =
+      work.rows.targets && work.angles > 0 ? new_states(1, work.angles) : work.last.theta;
+  if (work.initial.k) {
     work.folded_initial = new_states(work.value_dim, work.key_dim);
     ForSequences<FoldInitialState>(backend, work, work.value_dim);
   }

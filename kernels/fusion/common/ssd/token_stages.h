@@ -14,7 +14,7 @@ struct General : Work<Acc> {
   // later do.
   Acc *q, *k, *v, *out, *v_grad;
   // [batch_size, seq_len, heads, ...]. `theta` counts from the chunk's start.
-  Acc *theta, *factor, *decay_value;
+  Acc *theta, *factor, *gamma, *decay_value;
   Decay<Acc>* decay;
   // [slots, heads, ...]
   double* chunk_theta;  // each chunk's sum, and later theta at its start
@@ -32,13 +32,23 @@ struct General : Work<Acc> {
     return rows + Row(coord, rank) * this->value_dim;
   }
 
+  // At a token that is not masked. Before a sequence's first one it is the initial theta.
+  SEQFUSE_HOST_DEVICE double ThetaAt(const SpanTask& at, int64_t step, int64_t pair) const {
+    const bool is_before = step < at.first;
+    const int64_t chunk = is_before ? 0 : (step - at.first) / kChunk;
+    const int64_t slot = this->spans.FirstSlot(at.sequence, kChunk) + chunk;
+    return chunk_theta[(slot * this->heads + at.head) * this->angles + pair] +
+           (is_before ? 0 : theta[Index(at.At(step)) * this->angles + pair]);
+  }
+
+  SEQFUSE_HOST_DEVICE Acc ThetaAfter(const SpanTask& at, int64_t, int64_t pair) const {
+    return Wrapped(ThetaAt(at, this->PreviousKept(at, at.end - 1), pair));
+  }
+
   SEQFUSE_HOST_DEVICE Rotation<Acc> RotationAt(const SpanTask& at, int64_t step, int64_t pair,
                                                bool backward) const {
     if (pair >= this->angles) return {1, 1, 0, 0};
-    const int64_t slot = this->spans.FirstSlot(at.sequence, kChunk) + (step - at.first) / kChunk;
-    return RotationBy<Acc>(chunk_theta[(slot * this->heads + at.head) * this->angles + pair] +
-                               theta[Index(at.At(step)) * this->angles + pair],
-                           backward);
+    return RotationBy<Acc>(ThetaAt(at, step, pair), backward);
   }
 
  private:
@@ -79,17 +89,17 @@ struct AddAngles {
 struct ChainAngles {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
-    const int64_t own = w.pool[at.sequence], first = w.spans.FirstSlot(at.sequence, kChunk);
-    const StateView &from = w.initial.theta, &to = w.last.theta;
+    const int64_t first = w.spans.FirstSlot(at.sequence, kChunk);
+    const StateView &from = w.initial.theta, &to = w.final_theta;
     for (int64_t pair = team.lane; pair < w.angles; pair += Team::kSize) {
-      double theta = w.spans.NanIfInvalid() + (own < 0 ? 0 : from.Load<Acc>(own, at.head, 0, pair));
+      double theta = w.spans.NanIfInvalid() + from.Load<Acc>(at.sequence, at.head, 0, pair);
       for (int64_t chunk = 0; chunk < CeilDiv(at.last - at.first, kChunk); ++chunk) {
         double& held = w.chunk_theta[((first + chunk) * w.heads + at.head) * w.angles + pair];
         const double after = Wrapped(theta + held);
         held = theta;
         theta = after;
       }
-      if (to && own >= 0 && !w.backward) to.At<Acc>(own, at.head, 0, pair) = theta;
+      if (to && !w.backward) to.At<Acc>(at.sequence, at.head, 0, pair) = theta;
     }
   }
 };
@@ -132,8 +142,8 @@ struct PrepareTokens {
       const int64_t index = w.Index(coord);
       w.decay[index] = Decay<Acc>::Of(kept ? w.template AdtAt<Acc>(coord) : 0);
       w.decay_value[index] = w.decay[index].Value();
-      w.factor[index] =
-          kept ? w.template TrapezoidAt<Acc>(coord).Gamma() + w.WeightForEarlier(at, step + 1) : 0;
+      w.gamma[index] = kept ? w.template TrapezoidAt<Acc>(coord).Gamma() : 0;
+      w.factor[index] = kept ? w.gamma[index] + w.WeightForEarlier(at, step + 1) : 0;
     }
   }
 };
@@ -143,12 +153,11 @@ struct PrepareTokens {
 struct GateTokens {
   template <typename Acc, typename Team>
   SEQFUSE_HOST_DEVICE static void Run(const General<Acc>& w, const SpanTask& at, const Team& team) {
-    const int64_t own = w.pool[at.sequence];
-    const Acc blank = own == PoolIndices::kBad ? Acc(NAN) : Acc(w.spans.NanIfInvalid());
+    const Acc blank = w.spans.NanIfInvalid();
     const TokenView result = w.backward ? w.grads.z : w.y;
     for (int64_t step = at.begin; step < at.end; ++step) {
       const Coord coord = at.At(step);
-      const bool kept = own >= 0 && w.mask.Keeps(at.batch, step);
+      const bool kept = w.mask.Keeps(at.batch, step);
       // Each rank's share of the result. The backward pass has no other use for `v_grad` yet.
       Acc* const shares = w.backward ? w.v_grad : w.out;
       for (int rank = 0; rank < w.ranks; ++rank) {

@@ -31,6 +31,7 @@ struct Work : Problem {
 
   Spans spans;
   StateView folded_initial;  // W before each sequence; null without an initial state
+  StateView final_theta;     // `last.theta`, or a workspace beside a pool, which kernels still read
 
   // The rest is for the backward pass, which may split a head's rows into slices, and a sequence
   // into spans of `span_length`. Each gives a part of the gradients that they share.
@@ -64,6 +65,11 @@ struct Work : Problem {
                                   int64_t head) const {
     return parameter_parts[parameter] +
            ((slot * slices + slice) * heads + head) * WidthOf(parameter);
+  }
+
+  // Where a kernel has stored it in the snapshot.
+  SEQFUSE_HOST_DEVICE Acc ThetaAfter(const SpanTask& at, int64_t snapshot, int64_t pair) const {
+    return snapshots.theta.At<Acc>(snapshot, at.head, 0, pair);
   }
 
   // The sequence's first token from `step` on that is not masked, or else its `last`.

@@ -28,17 +28,17 @@ class Head {
         states_(scratch + kVectors * pitch_) {}
 
   void Forward() {
-    const int64_t row = p_.pool[span_.sequence];
-    if (row >= 0) Copy(p_.initial, row, states_);
+    Copy(p_.initial, span_.sequence, states_);
     for (int64_t step = span_.begin; step < span_.end; ++step) {
-      if (row >= 0 && Read(step)) {
+      if (Read(step)) {
         StepForward(states_, states_);
       } else {
         std::fill_n(Vector(kY), p_.value_dim, 0);
       }
       p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
+      Copy(states_, p_.snapshots, p_.rows.After(span_, step));
     }
-    if (row >= 0) Copy(states_, p_.last, row);
+    Copy(states_, p_.last, span_.sequence);
   }
 
   void Backward() {
@@ -92,8 +92,8 @@ class Head {
   }
 
   void Copy(const Acc* from, const StateView& to, int64_t sequence) const {
-    for (int64_t row = 0; to && row < p_.value_dim; ++row) {
-      for (int64_t i = 0; i < p_.key_dim; ++i) to.At<Acc>(sequence, head_, row, i) = *from++;
+    for (int64_t row = 0; to.PlaceOf(sequence) >= 0 && row < p_.value_dim; ++row) {
+      for (int64_t i = 0; i < p_.key_dim; ++i) to.Store(sequence, head_, row, i, *from++);
     }
   }
 
@@ -165,6 +165,7 @@ class Head {
 template <typename Acc>
 void RunIn(Context& context, Problem problem) {
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
+  problem.UseRows(RowsOf(context, problem.serving, spans));
   const int64_t state_size = problem.heads * problem.StateSize();
   Acc* const shared_grad = static_cast<Acc*>(problem.initial_grad.data);
   if (problem.broadcasts) {
@@ -177,6 +178,7 @@ void RunIn(Context& context, Problem problem) {
         Head<Acc> head(problem, spans.Whole(task / problem.heads), task % problem.heads, scratch);
         WithWidestVectors([&](auto) { problem.backward ? head.Backward() : head.Forward(); });
       });
+  FillPadding(context, problem, spans, FillSpans);
   if (problem.broadcasts) {
     SumRows(static_cast<Acc*>(problem.initial_grad.data), spans.count, state_size, state_size,
             {shared_grad, DTypeOf<Acc>()});
