@@ -71,6 +71,8 @@ struct Team {
 };
 
 struct Backend {
+  static constexpr int kUnits = 1;  // the compiler vectorises the loops
+
   Context& context;
 
   void Gemm(const Matrix& out, const Matrix& a, const Matrix& b, bool adds = false) {

@@ -4,7 +4,7 @@
 //   backward   the recurrence, which gives the gates' gradients dg for all steps, and then
 //              dx = dg W_ih,  dW_ih = dg^T x,  dW_hh = dg^T (each step's previous h)
 //
-// A backend has `context`, and these:
+// A backend has `context`, `kUnits`, the number of units in its widest access, and these:
 //
 //   Gemm(out, a, b, adds)
 //   Hold(b, products)                 prepares a b that is used again and again

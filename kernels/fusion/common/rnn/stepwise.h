@@ -2,6 +2,7 @@
 // CPU, and on the GPU whatever the persistent kernels cannot. staging.h describes the tasks' form.
 #pragma once
 
+#include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/fusion/common/rnn/operands.h"
 
 namespace seqfuse::rnn {
@@ -11,10 +12,10 @@ template <typename T, typename O>
 struct Step : Recurrence<T, O> {
   using Acc = AccumulatorOf<T>;
   int64_t step;
-  O* operand;         // of U: h, or backward the recurrent sums' gradients
-  Acc* product;       // of U
-  O* narrow_operand;  // the same for the projection, or null
-  Acc* narrow_product;
+  O* operand;           // of U: h, or backward the recurrent sums' gradients
+  Acc* product;         // of U
+  O* narrow_operand;    // the same for the projection, or null
+  Acc* narrow_product;  // only backward: forward, that product is `operand`
 
   struct Site {
     bool active, last;
@@ -22,7 +23,9 @@ struct Step : Recurrence<T, O> {
     int64_t row;  // -1 past a packed sequence's end
   };
 
-  SEQFUSE_HOST_DEVICE Site SiteOf(int64_t batch) const {
+  SEQFUSE_HOST_DEVICE Site SiteOf(int64_t batch) const { return SiteOf(batch, step); }
+
+  SEQFUSE_HOST_DEVICE Site SiteOf(int64_t batch, int64_t step) const {
     const int64_t length = this->lengths[batch], time = this->TimeOf(step, length);
     if (this->starts && step >= length) return {false, false, 0, -1};
     const int64_t position = this->PositionOf(time);
@@ -43,7 +46,45 @@ SEQFUSE_HOST_DEVICE void ZeroRow(Value* rows, int64_t row, int64_t width, const 
   loop(width, [&](int64_t i) { rows[row * (pitch ? pitch : width) + i] = Value(0); });
 }
 
-template <typename T, typename O, Cell kCell>
+// The values of some neighbouring units, which move in one access.
+template <typename Acc, int kUnits>
+struct Units {
+  Acc of[kUnits];
+
+  template <typename T>
+  SEQFUSE_HOST_DEVICE static Units Load(const T* from) {
+    Units units;
+    if constexpr (kUnits == 1) units.of[0] = Acc(*from);
+    if constexpr (kUnits > 1) AlignedVector<T, kUnits>::Load(from).Widen(units.of);
+    return units;
+  }
+
+  template <typename T>
+  SEQFUSE_HOST_DEVICE void Store(T* to) const {
+    if constexpr (kUnits == 1) *to = T(of[0]);
+    if constexpr (kUnits > 1) AlignedVector<T, kUnits>::Round(of).Store(to);
+  }
+};
+
+// Stores the projected h of the step before.
+template <typename T, typename O>
+struct EmitProjection {
+  Step<T, O> s;
+
+  template <typename Loop>
+  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
+    if (s.step == 0) return;
+    const auto site = s.SiteOf(batch, s.step - 1);
+    if (!site.active) return;
+    const O* from = s.operand + batch * s.output;
+    auto* h = s.h + batch * s.output;
+    T* y = s.y + site.row * s.y_pitch;
+    loop(s.output, [=](int64_t i) { y[i] = T(h[i] = from[i]); });
+  }
+};
+
+// A turn of its loop takes kUnits.
+template <typename T, typename O, Cell kCell, bool kProjects, int kUnits>
 struct StepCells {
   using Acc = AccumulatorOf<T>;
   Step<T, O> s;
@@ -51,65 +92,56 @@ struct StepCells {
   template <typename Loop>
   SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
     const auto site = s.SiteOf(batch);
-    if (!site.active) {
+    if (site.active) {
+      s.save ? Run<true>(batch, site.row, loop) : Run<false>(batch, site.row, loop);
+      const Acc* state = s.state + batch * s.hidden;
+      if (T* cells = s.cells) {
+        loop(s.hidden, [&](int64_t i) { cells[site.row * s.cell_pitch + i] = T(state[i]); });
+      }
+    } else {
       ZeroRow(s.narrow_operand, batch, s.hidden, loop);
       ZeroRow(s.cells, site.row, s.hidden, loop, s.cell_pitch);
       ZeroRow(s.save ? s.gates : nullptr, site.row, kSaved * s.hidden, loop, s.gate_pitch);
-      return ZeroRow(s.y, site.row, s.output, loop, s.y_pitch);
+      ZeroRow(s.y, site.row, s.output, loop, s.y_pitch);
     }
-    s.save ? Run<true>(batch, site.row, loop) : Run<false>(batch, site.row, loop);
-    const Acc *state = s.state + batch * s.hidden, *h = s.product + batch * s.GateWidth();
-    if (T* cells = s.cells) {
-      loop(s.hidden, [&](int64_t i) { cells[site.row * s.cell_pitch + i] = T(state[i]); });
-    }
-    if (!s.narrow_operand) return Emit(s, batch, site.row, h, loop);
-    loop(s.hidden, [&](int64_t i) { s.narrow_operand[batch * s.hidden + i] = O(h[i]); });
+    if (kProjects) EmitProjection<T, O>{s}(batch, loop);
   }
 
-  template <typename Loop>
-  SEQFUSE_HOST_DEVICE static void Emit(const Step<T, O>& s, int64_t batch, int64_t row,
-                                       const Acc* from, const Loop& loop) {
-    Acc* h = s.h + batch * s.output;
-    O* operand = s.operand + batch * s.output;
-    T* y = s.y + row * s.y_pitch;
-    loop(s.output, [=](int64_t i) {
-      h[i] = from[i];
-      operand[i] = O(from[i]);
-      y[i] = T(from[i]);
-    });
-  }
-
-  // Leaves h in the first gate's place in the product.
   template <bool kSave, typename Loop>
   SEQFUSE_HOST_DEVICE void Run(int64_t batch, int64_t row, const Loop& loop) const {
     const int64_t hidden = s.hidden;
     const Acc *bias_ih = s.biases, *bias_hh = s.biases + s.GateWidth();
-    Acc *product = s.product + batch * s.GateWidth(), *state = s.state + batch * hidden;
-    T* gates = s.gates + row * s.gate_pitch;
-    loop(hidden, [=](int64_t unit) {
-      Acc input[4], recurrent[4], saved[kSaved];
+    const Acc* product = s.product + batch * s.GateWidth();
+    Acc *state = s.state + batch * hidden, *h = s.h + batch * s.output;
+    O* operand = (kProjects ? s.narrow_operand : s.operand) + batch * hidden;
+    T *gates = s.gates + row * s.gate_pitch, *y = s.y + row * s.y_pitch;
+    loop(hidden / kUnits, [=](int64_t turn) {
+      using Some = Units<Acc, kUnits>;
+      const int64_t unit = turn * kUnits;
+      Acc input[kUnits][4], recurrent[kUnits][4];
       for (int gate = 0; gate < GatesOf(kCell); ++gate) {
         const int64_t at = gate * hidden + unit;
-        input[gate] = Acc(gates[at]) + bias_ih[at];
-        recurrent[gate] = product[at] + bias_hh[at];
+        const Some x = Some::Load(gates + at), of_x = Some::Load(bias_ih + at);
+        const Some u = Some::Load(product + at), of_u = Some::Load(bias_hh + at);
+        for (int i = 0; i < kUnits; ++i) {
+          input[i][gate] = x.of[i] + of_x.of[i];
+          recurrent[i][gate] = u.of[i] + of_u.of[i];
+        }
       }
-      product[unit] = CellForward(kCell, input, recurrent, state[unit], saved);
-      if (kSave) EncodeSaved<T>(kCell, saved);
-      for (int i = 0; kSave && i < kSaved; ++i) gates[i * hidden + unit] = T(saved[i]);
+      Some states = Some::Load(state + unit), output, saved[kSaved];
+      SEQFUSE_UNROLL
+      for (int i = 0; i < kUnits; ++i) {
+        Acc own[kSaved];
+        output.of[i] = CellForward(kCell, input[i], recurrent[i], states.of[i], own);
+        if (kSave) EncodeSaved<T>(kCell, own);
+        for (int j = 0; j < kSaved; ++j) saved[j].of[i] = own[j];
+      }
+      states.Store(state + unit);
+      output.Store(operand + unit);
+      if (!kProjects) output.Store(h + unit);
+      if (!kProjects) output.Store(y + unit);
+      for (int j = 0; kSave && j < kSaved; ++j) saved[j].Store(gates + j * hidden + unit);
     });
-  }
-};
-
-template <typename T, typename O>
-struct EmitProjection {
-  Step<T, O> s;
-
-  template <typename Loop>
-  SEQFUSE_HOST_DEVICE void operator()(int64_t batch, const Loop& loop) const {
-    const auto site = s.SiteOf(batch);
-    if (!site.active) return;
-    StepCells<T, O, Cell::kLstm>::Emit(s, batch, site.row, s.narrow_product + batch * s.output,
-                                       loop);
   }
 };
 
@@ -193,8 +225,20 @@ Step<T, O> FirstStep(Context& context, const Recurrence<T, O>& r, bool projects,
   s.operand = context.Workspace<O>(backward ? gates : h);
   s.product = context.Workspace<Acc>(backward ? h : gates);
   if (projects) s.narrow_operand = context.Workspace<O>(backward ? h : rows * r.hidden);
-  if (projects) s.narrow_product = context.Workspace<Acc>(backward ? rows * r.hidden : h);
+  if (projects && backward) s.narrow_product = context.Workspace<Acc>(rows * r.hidden);
   return s;
+}
+
+template <int kUnits, typename Team, typename T, typename O>
+void RunCells(Team& team, const Step<T, O>& s) {
+  const int64_t turns = s.hidden / kUnits;
+  if (s.narrow_operand) {
+    team.ForRows(s.batch_size, turns, StepCells<T, O, Cell::kLstm, true, kUnits>{s});
+  } else if (s.cell == Cell::kLstm) {
+    team.ForRows(s.batch_size, turns, StepCells<T, O, Cell::kLstm, false, kUnits>{s});
+  } else {
+    team.ForRows(s.batch_size, turns, StepCells<T, O, Cell::kGru, false, kUnits>{s});
+  }
 }
 
 // `projection` is null without one.
@@ -210,16 +254,15 @@ void StepForward(Backend& backend, const Recurrence<T, O>& r, const Matrix& weig
   const auto narrow = projection ? backend.Hold(projection->Transposed(), r.seq_len) : weight;
   if (!has_initial_h) backend.context.Fill(first.product, 0, rows * r.GateWidth() * sizeof(Acc));
   backend.ForSteps(r, [&](auto& team) {
-    for (Step<T, O> s = first; s.step < r.seq_len; ++s.step) {
+    Step<T, O> s = first;
+    for (; s.step < r.seq_len; ++s.step) {
+      const Matrix operand = Dense(s.operand, rows, r.output);
       if (s.step > 0 || has_initial_h)
-        team.Gemm(Dense(s.product, rows, r.GateWidth()), Dense(s.operand, rows, r.output), weight);
-      r.cell == Cell::kLstm ? team.ForRows(rows, r.hidden, StepCells<T, O, Cell::kLstm>{s})
-                            : team.ForRows(rows, r.hidden, StepCells<T, O, Cell::kGru>{s});
-      if (!projection) continue;
-      team.Gemm(Dense(s.narrow_product, rows, r.output), Dense(s.narrow_operand, rows, r.hidden),
-                narrow);
-      team.ForRows(rows, r.output, EmitProjection<T, O>{s});
+        team.Gemm(Dense(s.product, rows, r.GateWidth()), operand, weight);
+      r.hidden % Backend::kUnits == 0 ? RunCells<Backend::kUnits>(team, s) : RunCells<1>(team, s);
+      if (projection) team.Gemm(operand, Dense(s.narrow_operand, rows, r.hidden), narrow);
     }
+    if (projection) team.ForRows(rows, r.output, EmitProjection<T, O>{s});
   });
 }
 

@@ -98,6 +98,8 @@ bool NeedsExactForward(const rnn::Problem& p) {
 
 template <Precision kPrecision>
 struct Backend : RowRunner {
+  static constexpr int kUnits = 4;
+
   gpu::Gemm Gemm;
   int directions;
 
