@@ -56,12 +56,14 @@ bool RunsHopperCode(Kernel kernel) {
   return AttributesOf(kernel).ptxVersion == 90;
 }
 
-// A kernel that wants more than 48 KB must say so. It asks for all, which no other thread can undo.
+// A kernel that wants more than 48 KB must say so, and its static part, of up to 16 KB, counts too.
+// It asks for all, which no other thread can undo.
 template <typename Kernel>
 void AllowSharedMemory(int device, Kernel kernel, const LaunchShape& shape) {
-  if (shape.shared_bytes <= 48 << 10) return;
+  if (shape.shared_bytes <= 32 << 10) return;
+  const int all = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
+                             all - AttributesOf(kernel).sharedSizeBytes),
         "reserving shared memory");
 }
 

@@ -21,6 +21,25 @@ __device__ __forceinline__ T GroupSum(T value, int lanes = kWarpSize) {
   return value;
 }
 
+// Sums each value over a group of kLanes. Lane i gets the sum of value number i % kCount.
+template <int kLanes, int kCount>
+__device__ __forceinline__ float SumEach(float (&values)[kCount]) {
+#pragma unroll
+  for (int distance = kCount / 2; distance > 0; distance /= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= distance) continue;
+      const float low = values[i], high = values[i + distance];
+      values[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, distance);
+    }
+  }
+#pragma unroll
+  for (int distance = kCount; distance < kLanes; distance *= 2)
+    values[0] += __shfl_xor_sync(~0u, values[0], distance);
+  return values[0];
+}
+
 template <int kCount>
 struct SumTargets {
   FloatPointer vectors[kCount];  // null ones are skipped

@@ -21,9 +21,6 @@ struct Serving {
   Mask has_initial_state;
   int64_t snapshot_every = 0;
 
-  // Whether a step kernel can find the rows by itself.
-  bool IsPlain() const { return !saves && !has_initial_state.data; }
-
   // Raises on bad indices wherever the context checks indices.
   static Serving From(const Context& context, const ServingArgs& args, const Tensor& pool);
 };

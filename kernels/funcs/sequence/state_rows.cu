@@ -37,7 +37,6 @@ __device__ bool SavesConflict(const Serving& serving, const Spans& spans, int64_
 // The grid is [sequences].
 __global__ void __launch_bounds__(kThreads)
     FindRows(const __grid_constant__ StateRowTables tables) {
-  LaunchDependents();
   const Serving& serving = tables.serving;
   const int64_t sequence = blockIdx.x;
   int64_t row = tables.spans.IsInvalid() ? PoolIndices::kBad : serving.pool.At(sequence);

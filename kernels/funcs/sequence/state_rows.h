@@ -72,7 +72,7 @@ struct StateRowTables {
   }
 
   StateRows Rows() const {
-    const int64_t every = serving.snapshot_every;
+    const int64_t every = serving.snapshot_every <= spans.seq_len ? serving.snapshot_every : 0;
     return {sources, targets, saves, every,
             Spans{snapshot_bounds, spans.count, every ? spans.seq_len / every : 0}};
   }

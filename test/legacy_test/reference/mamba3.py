@@ -171,14 +171,14 @@ def fused_mamba3_mimo_scan(
     return _scan(tensors, pairs, output_final_state, cu_seqlens, mask, norm_eps)
 
 
-def fused_mamba3_scan(output_final_state=False, cu_seqlens=None, save=None, **tensors):
+def fused_mamba3_scan(output_final_state=False, cu_seqlens=None, mask=None, save=None, **tensors):
     """One rank with weights of 1, whose rotation pairs neighbouring channels."""
     axes = {"q": 2, "k": 2, "q_bias": 1, "k_bias": 1, "k_prev": 1}
     ranked = {n: np.expand_dims(x, axes[n]) if n in axes else x for n, x in tensors.items()}
     ranked |= dict.fromkeys(WEIGHTS[:3], np.ones(tensors["v"].shape[2:])[:, None])
     end = 2 * tensors["angles"].shape[3]
     pairs = slice(0, end, 2), slice(1, end, 2)
-    outputs, ranked_backward = _scan(ranked, pairs, output_final_state, cu_seqlens)
+    outputs, ranked_backward = _scan(ranked, pairs, output_final_state, cu_seqlens, mask)
 
     def backward(*grads):
         grads = ranked_backward(*(g.reshape(y.shape) for g, y in zip(grads, outputs, strict=False)))

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   using Vector = typename Filter::Vector;
   const auto [batch, channel] = Place(strips, Filter::kWidth);
   if (batch >= p.batch_size) return;
-  int64_t row = p.pool[batch];
+  int64_t row = p.pool.At(batch);
   Vector tokens[kTaps] = {};
   if (channel < p.channels) {
     tokens[kTaps - 1] = Vector::LoadInput(p.x.At<T>({batch, 0, 0}) + channel);
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
     StepElements(const __grid_constant__ Problem p, FastDivisor strips) {
   const auto [batch, channel] = Place(strips, 1);
   if (batch >= p.batch_size) return;
-  const int64_t row = IfUnique(p, p.pool[batch], batch);
+  const int64_t row = IfUnique(p, p.pool.At(batch), batch);
   if (channel >= p.channels) return;
   if (row < 0) return p.y.Store({batch, 0, 0}, channel, OutputWithoutState(row));
   float z = p.bias.Load<float>({}, channel);
@@ -101,7 +101,6 @@ bool LaunchVectors(const Context& context, const Problem& p) {
 }  // namespace
 
 void RunConvStep(Context& context, Problem p) {
-  if (p.batch_size > kMostCheckedByWarps) p.pool = WithoutRepeats(context, p.pool, p.batch_size);
   DispatchTokens(p, [&](auto type) {
     using T = decltype(type);
     if (p.batch_size == 0 || LaunchVectors<T, 4>(context, p) || LaunchVectors<T, 3>(context, p) ||

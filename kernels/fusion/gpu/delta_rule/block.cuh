@@ -199,6 +199,10 @@ class Block : public AffineWorkTile<S> {
     Base::StoreState(state, SliceOf(pass.backward ? p.initial_grad : p.last), factor);
   }
 
+  __device__ void StoreSnapshot(int chunks, const State& state, float factor) const {
+    Base::SnapshotAfter(chunks, p.snapshots, p.value_dim, p.key_dim).Store(state, factor);
+  }
+
   const Problem& p;
 
  private:

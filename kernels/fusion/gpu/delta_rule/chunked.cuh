@@ -53,7 +53,11 @@ bool RunChunked(Context& context, const Problem& p, const Spans& spans) {
   if (has_compact && p.saved && !FitsShared<Scan<S>>(context, /*backward=*/true)) return false;
   const int64_t rows = CeilDiv(p.value_dim, S::kSliceRows) * S::kSliceRows;
   if (rows * kKeys / kChunk < SavedWidth(p.key_dim, p.value_dim)) p.ClearSaved(context);
-  return RunChunkedScan<Scan<S>>(context, p, spans);
+  if (!RunChunkedScan<Scan<S>>(context, p, spans)) return false;
+  if (!spans.bounds || p.backward) return true;
+  const int64_t slices = p.heads * rows / S::kSliceRows, width = S::kSliceRows * kKeys / kChunk;
+  FillSpans(context, spans, {}, {TokenOutput::OfHeadsFirst(p.saved, slices, p.seq_len, width)});
+  return true;
 }
 
 }  // namespace seqfuse::gpu::rwkv7

@@ -114,6 +114,7 @@ class Launcher {
                              ResidentBlocks(context_, kernel, shape), /*least=*/3),
               int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward};
     pass.slices_per_block = per_block;
+    pass.rows = p_.rows;
     LaunchPass<Sizes>(context_, kernel, shape, pass, params,
                       [&](const Pass& summarised) { LaunchChain<Sizes>(context_, summarised); });
   }

@@ -5,6 +5,17 @@
 namespace seqfuse::gpu::gated_delta {
 namespace {
 
+void RunScan(Context& context, const Problem& p, const Spans& spans) {
+  // Without tokens there are still states to hand on, and parameters' gradients to clear.
+  if (p.batch_size > 0 && p.seq_len > 0) {
+    if (!(p.is_step && p.serving.pool) && RunChunked(context, p, spans)) return NoteChunkedPath();
+    p.ClearSaved(context);
+    const double tokens = p.batch_size * p.seq_len * p.heads;
+    NoteRecurrentPath("the gated delta rule", tokens * p.key_dim * p.value_dim);
+  }
+  RunRecurrent(context, p, spans);
+}
+
 void Run(Context& context, Problem problem) {
   RejectFloat64(problem.dtype, "q");
   if (problem.key_dim > kLargestKeyDim) {
@@ -12,19 +23,13 @@ void Run(Context& context, Problem problem) {
                      problem.key_dim);
   }
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
-  // Without tokens there are still states to hand on, and parameters' gradients to clear.
-  if (problem.batch_size > 0 && problem.seq_len > 0) {
-    if (RunStep(context, problem)) {
-      problem.ClearSaved(context);
-      return NoteStepPath();
-    }
-    if (!problem.pool.indices && RunChunked(context, problem, spans)) return NoteChunkedPath();
+  if (RunStep(context, problem, spans)) {
     problem.ClearSaved(context);
-    const double tokens = problem.batch_size * problem.seq_len * problem.heads;
-    NoteRecurrentPath("the gated delta rule", tokens * problem.key_dim * problem.value_dim);
-    problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
+    return NoteStepPath();
   }
-  RunRecurrent(context, problem, spans);
+  problem.UseRows(RowsOf(context, problem.serving, spans));
+  RunScan(context, problem, spans);
+  FillPadding(context, problem, spans, FillSpans);
 }
 
 }  // namespace

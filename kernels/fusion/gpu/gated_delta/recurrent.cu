@@ -82,20 +82,21 @@ __global__ void __launch_bounds__(kThreads)
   if (WarpIndex() >= warps) return;
   const int64_t row = WarpIndex() % p.value_dim, task = WarpIndex() / p.value_dim;
   const Span span = params.spans.Whole(task / p.heads);
-  const int64_t head = task % p.heads, sequence = p.pool[span.sequence];
+  const int64_t head = task % p.heads;
   const int keys = p.key_dim;
   float* state = reinterpret_cast<float*>(DynamicShared()) + threadIdx.x / kWarpSize * keys;
-  const float blank = sequence == PoolIndices::kBad ? NAN : params.spans.NanIfInvalid();
   const StateView& source = kReverse ? p.last : p.initial;
-  for (int i = Lane(); i < keys; i += kWarpSize) {
-    state[i] = blank + (sequence >= 0 ? source.Load<float>(sequence, head, row, i) : 0);
-  }
+  for (int i = Lane(); i < keys; i += kWarpSize)
+    state[i] = params.spans.NanIfInvalid() + source.Load<float>(span.sequence, head, row, i);
+  const auto store = [&](const StateView& to, int64_t sequence) {
+    for (int i = Lane(); i < keys; i += kWarpSize) to.Store(sequence, head, row, i, state[i]);
+  };
 
   for (int64_t done = 0; done < span.end - span.begin; ++done) {
     const Coord coord{span.batch, kReverse ? span.end - 1 - done : span.begin + done, head};
     const int64_t at = params.IndexOf(coord);
     const Channel* channels = params.channels + at * keys;
-    const bool live = sequence != PoolIndices::kSkipped && p.mask.Keeps(coord.batch, coord.step);
+    const bool live = p.mask.Keeps(coord.batch, coord.step);
     const float input = live ? (kReverse ? p.y : p.in.v).Load<float>(coord, row) : 0;
     float sum = 0, result = 0;
     if constexpr (kReverse) {
@@ -129,15 +130,12 @@ __global__ void __launch_bounds__(kThreads)
         continue;
       }
       result = GroupSum(result);
+      if (p.rows.StoresOnTheWay()) store(p.snapshots, p.rows.After(span, coord.step));
     }
     if (Lane() == 0) (kReverse ? p.grads.v : p.y).Store(coord, row, live ? result : 0);
   }
 
-  const StateView& destination = kReverse ? p.initial_grad : p.last;
-  if (!destination || sequence < 0 || (p.backward && !kReverse)) return;
-  for (int i = Lane(); i < keys; i += kWarpSize) {
-    destination.At<float>(sequence, head, row, i) = state[i];
-  }
+  if (kReverse || !p.backward) store(kReverse ? p.initial_grad : p.last, span.sequence);
 }
 
 // A warp for each sequence, head and column. It takes 32 rows at a time, and adds up their sums.
@@ -218,7 +216,7 @@ __global__ void __launch_bounds__(kThreads)
       log_decay_grad += params.log_decay_grads[at * p.key_dim + i];
     params.inner.log_decay[at] = log_decay_grad;
   }
-  params.inner.Finish(p, index, params.spans.NanIfInvalid());
+  params.inner.Finish(p, params.spans, index);
 }
 
 }  // namespace

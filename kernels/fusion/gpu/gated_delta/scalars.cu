@@ -73,9 +73,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 8
   for (int i = threadIdx.x; i < p.value_dim * p.key_dim; i += kThreads) {
     const int near = i % inner, far = i / inner;
-    largest = fmaxf(largest, fabsf(p.initial.At<float>(blockIdx.x / p.heads, blockIdx.x % p.heads,
-                                                       rows_are_near ? near : far,
-                                                       rows_are_near ? far : near)));
+    largest = fmaxf(largest, fabsf(p.initial.Load<float>(blockIdx.x / p.heads, blockIdx.x % p.heads,
+                                                         rows_are_near ? near : far,
+                                                         rows_are_near ? far : near)));
   }
   const int exponent = __reduce_max_sync(~0u, (__float_as_int(largest) >> 23) - 127);
   if (LaneIndex() == 0) of_warps[WarpIndex()] = exponent;

@@ -43,7 +43,14 @@ class StateMainloop {
     } else if (pipeline_.params.w) {
       ForChunks([&](int chunk) { Forward<true, true>(chunk); });
     } else {
-      ForChunks([&](int chunk) { Forward<true, false>(chunk); });
+      PipelineState at;
+      do {
+        ForChunks([&](int chunk) { Forward<true, false>(chunk); }, at, pipeline_.NextStop(at.step));
+        if (pipeline_.TakesSnapshots()) {
+          pipeline_.SnapshotAfter(at.step, p.snapshots, p.value_dim, p.key_dim)
+              .Store(state_, 1 / factor_);
+        }
+      } while (at.step < pipeline_.chunks);
     }
     const StateView none;
     pipeline_.StoreState(state_,
@@ -77,8 +84,14 @@ class StateMainloop {
 
   template <typename Body>
   __device__ __forceinline__ void ForChunks(const Body& body) {
+    PipelineState at;
+    ForChunks(body, at, pipeline_.chunks);
+  }
+
+  template <typename Body>
+  __device__ __forceinline__ void ForChunks(const Body& body, PipelineState& at, int end) {
     const int stages = pipeline_.params.stages;
-    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(stages)) {
+    for (; at.step < end; at.Advance(stages)) {
       stage_ = pipeline_.StageAt(at.stage);
       pipeline_.Full(at.stage).Wait(at.phase);
       body(pipeline_.ChunkAt(at.step));

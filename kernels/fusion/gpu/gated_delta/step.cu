@@ -1,33 +1,34 @@
-// One token of the gated delta rule, whose time is that of reading and writing the state.
+// A step of the gated delta rule, whose time is that of reading and writing the states.
 //
 // A block holds all the keys of some values in registers. It starts the loads of that tile first,
 // and works out the token's operands while they are in flight, a thread for each channel. Both
 // products are taken of the old state, so that one reduction serves them:
 //
 //   u = beta (v - (S d) k),  y = scale ((S d) q + u k.q),  S' = S d + u k^T
-#include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/fusion/common/gated_delta/recurrence.h"
 #include "kernels/fusion/gpu/gated_delta/launch.h"
+#include "kernels/fusion/gpu/scan/step_rows.cuh"
 
 namespace seqfuse::gpu::gated_delta {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kVectors = 8;  // of a thread
-constexpr int kWidth = 4;    // of a vector
-constexpr int kTileSize = kThreads * kVectors * kWidth;
+constexpr int kWidth = 4;  // of a vector
 
 // Where element c of a thread's vector i lies in the tile. Vectors run along the state's inner
 // axis. A thread has `kSums` values, and `Sum` says to which of them an element belongs.
-template <int kKeys, bool kKeysInner>
+template <typename S, bool kSaves, int kKeyDim, bool kInner>
 struct Tile {
-  static constexpr int kValues = kTileSize / kKeys;
+  static constexpr int kKeys = kKeyDim;
+  static constexpr bool kKeysInner = kInner;
+  // Of a thread. For one token a half state stays packed, and so as many bytes are in flight.
+  static constexpr int kVectors = sizeof(S) == 2 && !kSaves && kKeys > 64 ? 16 : 8;
+  static constexpr int kValues = kThreads * kVectors * kWidth / kKeys;
   static constexpr int kLanes = kKeysInner ? 8 : kValues / kWidth;  // along the inner axis
   static constexpr int kAcross = kKeysInner ? kKeys / (kLanes * kWidth) : 1;  // vectors along it
   static constexpr int kSums = kKeysInner ? kVectors / kAcross : kWidth;
-  static constexpr int kBlocksPerSm = kKeysInner ? 3 : 4;  // the most without spills
+  static constexpr int kBlocksPerSm = kKeysInner || kSaves ? 3 : 4;  // the most without spills
   static_assert(kLanes <= kWarpSize && kVectors % kAcross == 0);
   static_assert(kKeys <= kThreads && kValues <= kThreads);
 
@@ -59,31 +60,33 @@ struct Element {
 // A TokenView in 16-bit words. Its loads do not branch, so that all can be in flight together.
 struct Source {
   const uint16_t* data;
-  int batch_stride, head_stride, channel_stride, wide;
+  int batch_stride, step_stride, head_stride, channel_stride, wide;
   DType dtype;
 
   static bool Fits(const TokenView& view) {
-    const int64_t strides[] = {view.batch_stride, view.head_stride, view.channel_stride};
+    const int64_t strides[] = {view.batch_stride, view.step_stride, view.head_stride,
+                               view.channel_stride};
     return (!view || view.values.dtype != DType::kFloat64) &&
-           std::all_of(strides, strides + 3, [](int64_t x) { return std::abs(x) < (1 << 30); });
+           std::all_of(strides, strides + 4, [](int64_t x) { return std::abs(x) < (1 << 30); });
   }
 
   // An absent view reads a word of `other`.
   static Source Of(const TokenView& view, const TokenView& other) {
     if (!view)
-      return {static_cast<const uint16_t*>(other.values.data), 0, 0, 0, 0, DType::kUnknown};
+      return {static_cast<const uint16_t*>(other.values.data), 0, 0, 0, 0, 0, DType::kUnknown};
     const int words = SizeOf(view.values.dtype) / 2;
     return {static_cast<const uint16_t*>(view.values.data),
             int(view.batch_stride) * words,
+            int(view.step_stride) * words,
             int(view.head_stride) * words,
             int(view.channel_stride) * words,
             words - 1,
             view.values.dtype};
   }
 
-  __device__ Element Load(int batch, int head, int channel) const {
-    const uint16_t* from = data + (int64_t{batch} * batch_stride + int64_t{head} * head_stride +
-                                   int64_t{channel} * channel_stride);
+  __device__ Element Load(int batch, int step, int head, int channel) const {
+    const uint16_t* from = data + (int64_t{batch} * batch_stride + int64_t{step} * step_stride +
+                                   int64_t{head} * head_stride + int64_t{channel} * channel_stride);
     return {from[0], from[wide], dtype};
   }
 };
@@ -101,16 +104,19 @@ struct alignas(16) Operands {
   float qq[kKeys / kWarpSize], kk[kKeys / kWarpSize], qk[kKeys / kWarpSize];  // by warp
   float beta;
 
-  __device__ void Load(const Problem& p, const Sources& in, int batch, int head, int first_value) {
+  __device__ void Load(const Problem& p, const Sources& in, int batch, int step, int head,
+                       int first_value) {
     const int own = threadIdx.x;
     if (own >= kKeys && own >= kValues) return;
     const int key = min(own, int(p.key_dim) - 1);
     const int value = min(first_value + own % kValues, int(p.value_dim) - 1);
     const int key_head = uint32_t(head) / uint32_t(in.heads_per_key);
-    const Element q_in = in.q.Load(batch, key_head, key), k_in = in.k.Load(batch, key_head, key);
-    const Element v_in = in.v.Load(batch, head, value), beta_in = in.beta.Load(batch, head, 0);
-    const Element g = in.g.Load(batch, head, key), bias = in.dt_bias.Load(0, head, key);
-    const Element a_log = in.a_log.Load(0, head, 0);
+    const Element q_in = in.q.Load(batch, step, key_head, key),
+                  k_in = in.k.Load(batch, step, key_head, key);
+    const Element v_in = in.v.Load(batch, step, head, value),
+                  beta_in = in.beta.Load(batch, step, head, 0);
+    const Element g = in.g.Load(batch, step, head, key), bias = in.dt_bias.Load(0, 0, head, key);
+    const Element a_log = in.a_log.Load(0, 0, head, 0);
 
     if (own < kValues) v[own] = v_in.Widen();
     if (own == 0) beta = Beta<float>(p.beta_reach, beta_in.Widen()).value;
@@ -141,10 +147,9 @@ __device__ float Total(const float (&terms)[kCount]) {
 }
 
 // Completes each thread's sums over the keys.
-template <int kKeys, bool kKeysInner>
+template <typename Layout>
 __device__ void SumOverKeys(float* recalled, float* read) {
-  using Layout = Tile<kKeys, kKeysInner>;
-  if constexpr (kKeysInner) {
+  if constexpr (Layout::kKeysInner) {
 #pragma unroll
     for (int s = 0; s < Layout::kSums; ++s) {
       recalled[s] = GroupSum(recalled[s], Layout::kLanes);
@@ -174,15 +179,15 @@ __device__ void SumOverKeys(float* recalled, float* read) {
   }
 }
 
-// The grid is [tiles, heads, batch_size].
-template <int kKeys, bool kKeysInner>
-__global__ void __launch_bounds__(kThreads, (Tile<kKeys, kKeysInner>::kBlocksPerSm))
+// S is the state's type. The grid is [tiles, heads, batch_size].
+template <typename S, bool kSaves, int kKeys, bool kKeysInner>
+__global__ void __launch_bounds__(kThreads, (Tile<S, kSaves, kKeys, kKeysInner>::kBlocksPerSm))
     StepKernel(const __grid_constant__ Problem p, const __grid_constant__ Sources sources) {
-  using Layout = Tile<kKeys, kKeysInner>;
-  using Vector = AlignedVector<float, kWidth>;
-  const Coord coord{blockIdx.z, 0, blockIdx.y};
-  int64_t sequence = p.pool[coord.batch];
-  const int first_value = blockIdx.x * Layout::kValues;
+  using Layout = Tile<S, kSaves, kKeys, kKeysInner>;
+  using Vector = AlignedVector<S, kWidth>;
+  constexpr int kVectors = Layout::kVectors;
+  StepRows<Problem> own(p, blockIdx.z, kSaves);
+  const int head = blockIdx.y, first_value = blockIdx.x * Layout::kValues;
   const int keys = p.key_dim, values = int(p.value_dim) - first_value;
   const int pitch = kKeysInner ? p.key_dim : p.value_dim;
   const int start = Layout::Outer(0) * pitch + Layout::Inner(0);
@@ -190,102 +195,117 @@ __global__ void __launch_bounds__(kThreads, (Tile<kKeys, kKeysInner>::kBlocksPer
     return (Layout::Outer(i) - Layout::Outer(0)) * pitch + Layout::Inner(i) - Layout::Inner(0);
   };
   const auto exists = [&](int i) {
-    return sequence >= 0 && Layout::Key(i, 0) < keys && Layout::Value(Layout::Sum(i, 0)) < values;
+    return Layout::Key(i, 0) < keys && Layout::Value(Layout::Sum(i, 0)) < values;
   };
 
   // Load.
-  const float* from = &p.initial.At<float>(sequence, coord.head, first_value, 0) + start;
+  const S* from = &p.initial.At<S>(own.Source(), head, first_value, 0) + start;
   Vector loaded[kVectors] = {};
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
-    if (exists(i)) loaded[i] = Vector::Load(from + offset(i));
+    if (exists(i) && own.Source() >= 0) loaded[i] = Vector::Load(from + offset(i));
   }
-  __shared__ Operands<kKeys, Layout::kValues> token;
-  token.Load(p, sources, blockIdx.z, blockIdx.y, first_value);
-  sequence = p.pool.IfUnique(sequence, coord.batch, gridDim.z);
+  auto* tokens = reinterpret_cast<Operands<kKeys, Layout::kValues>*>(DynamicShared());
+#pragma unroll 1
+  for (int step = 0; step < own.Tokens(); ++step)
+    tokens[step].Load(p, sources, blockIdx.z, step, head, first_value);
+  own.Check();
   __syncthreads();
+  float state[kVectors][kWidth];
+#pragma unroll
+  for (int i = 0; kSaves && i < kVectors; ++i) loaded[i].Widen(state[i]);
 
-  // Multiply the decayed state by k and q.
-  float state[kVectors][kWidth], recalled[Layout::kSums] = {}, read[Layout::kSums] = {};
+#pragma unroll 1
+  for (int step = 0; step < own.Tokens(); ++step) {
+    // Multiply the decayed state by k and q.
+    const auto& token = tokens[step];
+    const int64_t target = own.Target(step);
+    float recalled[Layout::kSums] = {}, read[Layout::kSums] = {};
 #pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-    loaded[i].Widen(state[i]);
+    for (int i = 0; i < kVectors; ++i) {
+      if (!kSaves) loaded[i].Widen(state[i]);
 #pragma unroll
-    for (int c = 0; c < kWidth; ++c) {
-      recalled[Layout::Sum(i, c)] += state[i][c] * token.decayed_k[Layout::Key(i, c)];
-      read[Layout::Sum(i, c)] += state[i][c] * token.decayed_q[Layout::Key(i, c)];
+      for (int c = 0; c < kWidth; ++c) {
+        recalled[Layout::Sum(i, c)] += state[i][c] * token.decayed_k[Layout::Key(i, c)];
+        read[Layout::Sum(i, c)] += state[i][c] * token.decayed_q[Layout::Key(i, c)];
+      }
     }
-  }
-  SumOverKeys<kKeys, kKeysInner>(recalled, read);
+    SumOverKeys<Layout>(recalled, read);
 
-  // Update and store. Here u also takes k's norm.
-  const float k_factor = NormFactor(p, Total(token.kk));
-  float u[Layout::kSums];
+    // Update and store. Here u also takes k's norm.
+    const float k_factor = NormFactor(p, Total(token.kk));
+    float u[Layout::kSums];
 #pragma unroll
-  for (int s = 0; s < Layout::kSums; ++s) {
-    u[s] = k_factor * token.beta * (token.v[Layout::Value(s)] - k_factor * recalled[s]);
-  }
-  float* to = &p.last.At<float>(sequence, coord.head, first_value, 0) + start;
-  asm volatile("" : "+l"(to));  // or it would be worked out again for each vector
-#pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-#pragma unroll
-    for (int c = 0; c < kWidth; ++c) {
-      const int key = Layout::Key(i, c);
-      const Decay<float> decay{token.whole[key], token.rest[key]};
-      state[i][c] = decay.MultiplyAdd(state[i][c], u[Layout::Sum(i, c)] * token.k[key]);
+    for (int s = 0; s < Layout::kSums; ++s) {
+      u[s] = k_factor * token.beta * (token.v[Layout::Value(s)] - k_factor * recalled[s]);
     }
-    if (exists(i)) StoreGlobal(to + offset(i), BitCast<uint4>(state[i]));
-  }
-
-  // Of the threads that share some values, each of the first stores one y.
-  const int own = kKeysInner ? threadIdx.x % Layout::kLanes : threadIdx.x / Layout::kLanes;
-  if (own >= Layout::kSums || Layout::Value(own) >= values) return;
-  float y = 0;
+    S* to = &p.last.At<S>(target, head, first_value, 0) + start;
+    asm volatile("" : "+l"(to));  // or it would be worked out again for each vector
 #pragma unroll
-  for (int s = 0; s < Layout::kSums; ++s) {
-    if (s == own) y = read[s] + u[s] * Total(token.qk);
+    for (int i = 0; i < kVectors; ++i) {
+      if constexpr (sizeof(S) == 2 && !kSaves) {  // or the wide values would be kept
+        asm volatile("" : "+r"(loaded[i].words[0]), "+r"(loaded[i].words[1]));
+        loaded[i].Widen(state[i]);
+      }
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) {
+        const int key = Layout::Key(i, c);
+        const Decay<float> decay{token.whole[key], token.rest[key]};
+        state[i][c] = decay.MultiplyAdd(state[i][c], u[Layout::Sum(i, c)] * token.k[key]);
+      }
+      if (exists(i) && target >= 0) StoreFour(to + offset(i), state[i]);
+    }
+
+    // Of the threads that share some values, each of the first stores one y.
+    const int sum = kKeysInner ? threadIdx.x % Layout::kLanes : threadIdx.x / Layout::kLanes;
+    if (sum >= Layout::kSums || Layout::Value(sum) >= values) continue;
+    float y = 0;
+#pragma unroll
+    for (int s = 0; s < Layout::kSums; ++s) {
+      if (s == sum) y = read[s] + u[s] * Total(token.qk);
+    }
+    y *= float(p.scale) * NormFactor(p, Total(token.qq));
+    p.y.Store({blockIdx.z, step, head}, first_value + Layout::Value(sum), own.OrBlank(y));
   }
-  y *= float(p.scale) * NormFactor(p, Total(token.qq));
-  if (sequence < 0) y = sequence == PoolIndices::kBad ? NAN : 0;
-  p.y.Store(coord, first_value + Layout::Value(own), y);
 }
 
-template <int kKeys>
-void LaunchStep(const Context& context, const Problem& p, bool keys_inner) {
-  const dim3 grid(CeilDiv(p.value_dim, kTileSize / kKeys), p.heads, p.batch_size);
+template <int kKeys, bool kKeysInner>
+void LaunchStep(Context& context, Problem& p, const Spans& spans) {
   const auto of = [&](const TokenView& view) { return Source::Of(view, p.in.q); };
   const Sources sources{of(p.in.q),    of(p.in.k),     of(p.in.v),       of(p.in.g),
                         of(p.in.beta), of(p.in.a_log), of(p.in.dt_bias), p.HeadsPerKey()};
-  Launch(context, keys_inner ? StepKernel<kKeys, true> : StepKernel<kKeys, false>,
-         {grid, dim3(kThreads)}, p, sources);
+  DispatchStep(context, p, spans, p.initial.dtype, [&](auto element, auto saves) {
+    using S = decltype(element);
+    constexpr bool kSaves = decltype(saves)::value;
+    constexpr int kValues = Tile<S, kSaves, kKeys, kKeysInner>::kValues;
+    const dim3 grid(CeilDiv(p.value_dim, kValues), p.heads, p.batch_size);
+    Launch(context, StepKernel<S, kSaves, kKeys, kKeysInner>,
+           {grid, dim3(kThreads), p.seq_len * sizeof(Operands<kKeys, kValues>)}, p, sources);
+  });
 }
 
-// Whether each head is dense, in whole vectors along the view's columns.
-bool IsTiled(const StateView& state, int64_t columns) {
-  return state && state.HasVectors() && state.row_stride == columns && columns % kWidth == 0;
+template <bool kKeysInner>
+bool RunInLayout(Context& context, Problem& p, const Spans& spans) {
+  for (const StateView& state : {p.initial, p.last}) {
+    if (kKeysInner ? !HasDenseHeads(state, p.key_dim)
+                   : !HasDenseHeads(state.Transposed(), p.value_dim))
+      return false;
+  }
+  (p.key_dim <= 64    ? LaunchStep<64, kKeysInner>
+   : p.key_dim <= 128 ? LaunchStep<128, kKeysInner>
+                      : LaunchStep<256, kKeysInner>)(context, p, spans);
+  return true;
 }
 
 }  // namespace
 
-bool RunStep(const Context& context, const Problem& p) {
-  if (p.seq_len != 1 || p.backward || p.packed || p.mask.data) return false;
-  if (p.key_dim > 256 || p.value_dim > (1 << 20) || std::max(p.heads, p.batch_size) > 65535) {
-    return false;
-  }
+bool RunStep(Context& context, Problem& p, const Spans& spans) {
+  if (!IsStep(p) || p.key_dim > 256 || p.value_dim > (1 << 20)) return false;
   for (const TokenView& view :
        {p.in.q, p.in.k, p.in.v, p.in.g, p.in.beta, p.in.a_log, p.in.dt_bias}) {
     if (!Source::Fits(view)) return false;
   }
-  const bool keys_inner = IsTiled(p.initial, p.key_dim) && IsTiled(p.last, p.key_dim);
-  const bool values_inner =
-      IsTiled(p.initial.Transposed(), p.value_dim) && IsTiled(p.last.Transposed(), p.value_dim);
-  if (!keys_inner && !values_inner) return false;
-  const auto launch = p.key_dim <= 64    ? LaunchStep<64>
-                      : p.key_dim <= 128 ? LaunchStep<128>
-                                         : LaunchStep<256>;
-  launch(context, p, keys_inner);
-  return true;
+  return RunInLayout<true>(context, p, spans) || RunInLayout<false>(context, p, spans);
 }
 
 }  // namespace seqfuse::gpu::gated_delta

@@ -20,13 +20,12 @@ bool RunChunkedIn(Context& context, const Problem& problem, const Spans& spans) 
   }
 }
 
-void RunScan(Context& context, Problem problem, const Spans& spans) {
-  if (RunStep(context, problem)) return NoteStepPath();
-  problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
+void RunScan(Context& context, const Problem& problem, const Spans& spans) {
   const auto run = problem.dtype == DType::kBFloat16  ? RunChunkedIn<BFloat16>
                    : problem.dtype == DType::kFloat16 ? RunChunkedIn<Float16>
                                                       : RunChunkedIn<float>;
-  if (!problem.pool.indices && run(context, problem, spans)) return NoteChunkedPath();
+  if (!(problem.is_step && problem.serving.pool) && run(context, problem, spans))
+    return NoteChunkedPath();
   const double tokens = problem.batch_size * problem.seq_len * problem.heads;
   NoteRecurrentPath("the generalized delta rule", tokens * problem.StateSize());
   problem.ClearSaved(context);
@@ -47,7 +46,10 @@ void Run(Context& context, Problem problem) {
     problem.initial_grad = StateView::Dense(context.Workspace<float>(spans.count * state_size),
                                             problem.heads, problem.value_dim, problem.key_dim);
   }
+  if (spans.count > 0 && RunStep(context, problem, spans)) return NoteStepPath();
+  problem.UseRows(RowsOf(context, problem.serving, spans));
   if (spans.count > 0) RunScan(context, problem, spans);
+  FillPadding(context, problem, spans, FillSpans);
   if (problem.broadcasts) {
     SumPartials(context, static_cast<const float*>(problem.initial_grad.data), spans.count,
                 state_size, SumTargets<1>{{shared_grad}});

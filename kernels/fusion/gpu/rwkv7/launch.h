@@ -10,8 +10,8 @@ using namespace seqfuse::rwkv7;
 
 inline constexpr int kLargestKeyDim = 2048;
 
-// One token with aligned heads. It returns false if it declines.
-bool RunStep(const Context& context, const Problem& problem);
+// One token, or a few with `save_indices`, with aligned heads. It returns false if it declines.
+bool RunStep(Context& context, Problem& problem, const Spans& spans);
 
 // On the tensor cores. It returns false if the call does not fit them. kCompact takes less shared
 // memory.

@@ -45,7 +45,6 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
   const int64_t row_blocks = CeilDiv(p.value_dim, block_rows), task = blockIdx.x / row_blocks;
   const int64_t head = task % p.heads, first_row = blockIdx.x % row_blocks * block_rows;
   const Span span = params.spans.Whole(task / p.heads);
-  const int64_t sequence = p.pool[span.sequence];
   const int local_row = threadIdx.x / params.lanes;
   const int64_t row = first_row + local_row;
   RowPart<kColumns> state{{}, int(threadIdx.x % params.lanes), params.lanes};
@@ -56,17 +55,20 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
       if (has_row && state.Column(i) < p.key_dim) action(state.values[i], state.Column(i));
     }
   };
-  const float nan_if_invalid = params.spans.IsInvalid() || sequence == PoolIndices::kBad ? NAN : 0;
+  const auto store = [&](const StateView& to, int64_t sequence) {
+    if (to.PlaceOf(sequence) < 0) return;
+    for_columns([&](float value, int column) { to.Store(sequence, head, row, column, value); });
+  };
   const StateView& source = kReverse ? p.last : p.initial;
   for_columns([&](float& value, int column) {
-    value = nan_if_invalid + (sequence >= 0 ? source.Load<float>(sequence, head, row, column) : 0);
+    value = params.spans.NanIfInvalid() + source.Load<float>(span.sequence, head, row, column);
   });
 
   // [stage][kVectors][pitch], then [stage][block_rows] of v, or in reverse of dy.
   float* vectors = reinterpret_cast<float*>(DynamicShared());
   float* scalars = vectors + params.stage * kVectors * pitch;
   const auto is_live = [&](int64_t step) {
-    return step < span.end && sequence != PoolIndices::kSkipped && p.mask.Keeps(span.batch, step);
+    return step < span.end && p.mask.Keeps(span.batch, step);
   };
   const int64_t stages = CeilDiv(span.end - span.begin, kChunk) * (kChunk / params.stage);
   const int64_t first_slot = params.spans.FirstSlot(span.sequence, kChunk);
@@ -135,6 +137,7 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
           continue;
         }
         result = float(p.scale) * state.Dot(vector(kR));
+        if (p.rows.StoresOnTheWay()) store(p.snapshots, p.rows.After(span, first + t));
       }
       if (!writes || first + t >= span.end) continue;
       (kReverse ? p.grads[kV] : p.y)
@@ -142,10 +145,7 @@ __global__ void __launch_bounds__(kThreads) RunRows(const __grid_constant__ Para
     }
   }
 
-  const StateView& destination = kReverse ? p.initial_grad : p.last;
-  if (!destination || sequence < 0 || (p.backward && !kReverse)) return;
-  for_columns(
-      [&](float value, int column) { destination.At<float>(sequence, head, row, column) = value; });
+  if (kReverse || !p.backward) store(kReverse ? p.initial_grad : p.last, span.sequence);
 }
 
 // The grid is [slots * heads, blocks of columns].

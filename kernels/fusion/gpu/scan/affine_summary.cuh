@@ -37,7 +37,10 @@ class AffineWorkTile : public WorkTile<Shape> {
     StateMatrix from = SummaryOf(slot + (pass.backward ? 1 : -1));
     if (pass.summarising) from.rows = 0;
     if (this->IsFirst()) from = first;
+    const bool copies = this->IsFirst() && this->CopiesPoolRow();
+    if (copies && !pass.summarising) from = SummaryOf(this->LastSlot());
     State state = from.Load<State>(factor, this->NanIfInvalid());
+    if (copies && pass.summarising) SummaryOf(this->LastSlot()).Store(state, 1 / factor);
 #pragma unroll
     for (int i = 0; i < State::kValues; ++i) {
       const auto [row, column] = State::Position(i);
@@ -55,7 +58,7 @@ class AffineWorkTile : public WorkTile<Shape> {
 
  private:
   __device__ StateMatrix SummaryOf(int of_slot) const {
-    return {this->Summary(of_slot), Shape::kKeys, 1, INT32_MAX, Shape::kKeys};
+    return {{this->Summary(of_slot), DType::kFloat32}, Shape::kKeys, 1, INT32_MAX, Shape::kKeys};
   }
 };
 

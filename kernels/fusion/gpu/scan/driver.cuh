@@ -52,6 +52,7 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
                            ResidentBlocks(context, kernel, shape), Scan::LeastSegments(p.backward)),
             int(p.heads), slices, slices + Scan::kExtraSummarySlices, p.backward};
   pass.checkpoints = static_cast<uint4*>(p.saved.data);
+  pass.rows = p.rows;
   Scan scan(context, p, pass);
   const bool has_few_blocks =
       !pass.segments.MayCut() &&

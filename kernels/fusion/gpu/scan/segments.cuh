@@ -22,8 +22,10 @@ struct Segments {
   // The GPU runs `resident` blocks at once. Cutting pays from about `least` segments on.
   static Segments Plan(const Spans& spans, int64_t heads, int chunk, int resident, double least) {
     const int64_t chunks = std::max<int64_t>(CeilDiv(spans.seq_len, chunk), 1);
-    if (const int64_t forced = Options::Get().segment_chunks)
+    const Options options = Options::Get();
+    if (const int64_t forced = options.segment_chunks)
       return {spans, forced * chunk, forced * chunk};
+    if (options.batch_invariant) return {spans, kInvariant, 4 * kInvariant};
     const int64_t rows = std::max<int64_t>((spans.bounds ? 1 : spans.count) * heads, 1);
     // The chain is serial, so there are no more segments than chunks in one.
     const int64_t most = std::clamp<int64_t>(resident / rows, 1, std::sqrt(chunks));
@@ -46,7 +48,8 @@ struct Segments {
   }
 
  private:
-  static constexpr int kShortest = 128;  // tokens
+  static constexpr int kShortest = 128;    // tokens
+  static constexpr int kInvariant = 2048;  // the length where the batch must not matter
 };
 
 }  // namespace seqfuse::gpu

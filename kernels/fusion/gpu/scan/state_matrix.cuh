@@ -1,6 +1,6 @@
-// Moves a float32 state between global memory and a block's accumulators.
+// Moves a state between global memory and a block's accumulators.
 //
-// This happens once in a kernel, so it stays out of line, and goes through local memory.
+// This is rare in a kernel, so it stays out of line, and goes through local memory.
 #pragma once
 
 #include "kernels/funcs/sequence/token_view.h"
@@ -10,9 +10,28 @@ namespace seqfuse::gpu {
 // Outside its rows and columns it reads as zeros, and is not written. `State` is an accumulator
 // with kValues in each lane, whose row and column are `Position(i)`.
 struct StateMatrix {
-  float* data;
+  FloatPointer values;
   int64_t row_stride, column_stride;
   int rows, columns;
+
+  // The part of a head's state from `first_row` on. `sequence` may be negative, for none.
+  __device__ static StateMatrix Of(const StateView& view, int64_t sequence, int head, int first_row,
+                                   int rows, int columns) {
+    const int64_t place = view.PlaceOf(sequence);
+    const StateMatrix all{{view.data, view.IsHalf() ? view.dtype : DType::kFloat32},
+                          view.row_stride,
+                          view.column_stride,
+                          place < 0 ? 0 : rows - first_row,
+                          columns};
+    return all.MovedBy(view.Offset(place, head, first_row, 0));
+  }
+
+  __device__ StateMatrix MovedBy(int64_t elements) const {
+    StateMatrix moved = *this;
+    moved.values.data =
+        static_cast<char*>(values.data) + elements * (values.dtype == DType::kFloat32 ? 4 : 2);
+    return moved;
+  }
 
   // Times `factor`, plus `shift`.
   template <typename State>
@@ -35,22 +54,36 @@ struct StateMatrix {
  private:
   template <bool kStores, typename State>
   __device__ __noinline__ static void Move(StateMatrix matrix, State& state) {
+    const bool is_bfloat16 = matrix.values.dtype == DType::kBFloat16;
+    if (matrix.values.dtype == DType::kFloat32) {
+      const auto same = [](float x) { return x; };
+      return matrix.MoveAs<kStores, float>(state, same, same);
+    }
+    matrix.MoveAs<kStores, uint16_t>(
+        state, [=](float x) { return is_bfloat16 ? BFloat16(x).bits : Float16(x).bits; },
+        [=](uint16_t x) -> float {
+          return is_bfloat16 ? float(BitCast<BFloat16>(x)) : float(BitCast<Float16>(x));
+        });
+  }
+
+  template <bool kStores, typename Word, typename State, typename Round, typename Widen>
+  __device__ __forceinline__ void MoveAs(State& state, Round round, Widen widen) const {
     constexpr int kBatch = 8;  // loads in flight
     static_assert(State::kValues % kBatch == 0);
-#pragma unroll 2
+#pragma unroll(sizeof(Word) / 2)
     for (int first = 0; first < State::kValues; first += kBatch) {
-      float values[kBatch];
+      Word words[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) values[i] = kStores ? state[first + i] : 0;
+      for (int i = 0; i < kBatch; ++i) words[i] = kStores ? round(state[first + i]) : 0;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const auto [row, column] = State::Position(first + i);
-        if (row >= matrix.rows || column >= matrix.columns) continue;
-        float& held = matrix.data[row * matrix.row_stride + column * matrix.column_stride];
-        (kStores ? held : values[i]) = kStores ? values[i] : held;
+        if (row >= rows || column >= columns) continue;
+        Word& held = static_cast<Word*>(values.data)[row * row_stride + column * column_stride];
+        (kStores ? held : words[i]) = kStores ? words[i] : held;
       }
 #pragma unroll
-      for (int i = 0; !kStores && i < kBatch; ++i) state[first + i] = values[i];
+      for (int i = 0; !kStores && i < kBatch; ++i) state[first + i] = widen(words[i]);
     }
   }
 };

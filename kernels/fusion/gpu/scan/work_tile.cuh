@@ -2,6 +2,7 @@
 // one segment of one sequence.
 #pragma once
 
+#include "kernels/funcs/sequence/state_rows.h"
 #include "kernels/fusion/gpu/scan/segments.cuh"
 #include "kernels/fusion/gpu/scan/state_matrix.cuh"
 
@@ -17,6 +18,7 @@ struct Pass {
 
   int slices_per_block = 1;
   int first_slot = 0;  // the grid leaves out those before it
+  StateRows rows{};    // of a serving call, which has no backward pass
 
   SEQFUSE_HOST_DEVICE int Slices() const { return summarising ? summary_slices : slices; }
   SEQFUSE_HOST_DEVICE unsigned BlocksPerHead() const {
@@ -57,9 +59,33 @@ class WorkTile : public Shape {
 
   // The block's slice of its sequence's state.
   __device__ StateMatrix SliceOf(const StateView& view, int value_dim, int key_dim) const {
-    return {&view.At<float>(span.sequence, head, slice * kSliceRows, 0), view.row_stride,
-            view.column_stride, view ? value_dim - slice * kSliceRows : 0, key_dim};
+    return StateMatrix::Of(view, span.sequence, head, slice * kSliceRows, value_dim, key_dim);
   }
+
+  // A mainloop stops for each snapshot. This is its next stop after so many chunks.
+  __device__ int NextStop(int chunks) const {
+    if (!TakesSnapshots()) return Chunks();
+    const uint32_t every = pass.rows.snapshot_every / kChunk;
+    const uint32_t before = (span.begin - span.first) / kChunk + chunks;
+    return min(Chunks(), int(chunks + every - before % every));
+  }
+
+  // The block's slice of the snapshot after so many chunks, which is empty if there is none.
+  __device__ StateMatrix SnapshotAfter(int chunks, const StateView& view, int value_dim,
+                                       int key_dim) const {
+    const int64_t row = pass.rows.After(span, span.begin + min(chunks * kChunk, length) - 1);
+    return StateMatrix::Of(view, row, head, slice * kSliceRows, value_dim, key_dim);
+  }
+
+  __device__ bool TakesSnapshots() const { return pass.rows.snapshot_every && !pass.summarising; }
+
+  // The last segment overwrites a pool's row, perhaps before the others have started. So the first
+  // one's summarising block copies that row to the last one's summary, which is free.
+  __device__ bool CopiesPoolRow() const { return pass.rows.targets && !(IsFirst() && IsLast()); }
+  __device__ int FirstSlot() const {
+    return pass.segments.spans.FirstSlot(span.sequence, pass.segments.length);
+  }
+  __device__ int LastSlot() const { return FirstSlot() + pass.segments.CountIn(span) - 1; }
 
   // That of the same head and slice in any segment.
   __device__ float* Summary(int64_t of_slot) const {

@@ -4,6 +4,7 @@
 // the gate's gradient, or if it has no checkpoints. Then it runs it backward, and last comes the
 // gradient kernel.
 #include "kernels/fusion/common/ssd/prologue_epilogue.h"
+#include "kernels/fusion/common/ssd/snapshots.h"
 #include "kernels/fusion/gpu/scan/driver.cuh"
 #include "kernels/fusion/gpu/ssd/backend.cuh"
 #include "kernels/fusion/gpu/ssd/params.cuh"
@@ -137,8 +138,12 @@ class Launcher {
     if (!is_mimo_) params.operands[kZ] = w_.in.z;
     params.to = w_.last.s;
     params.saved = saved_;
+    params.snapshots = w_.snapshots.s;
+    params.rows = w_.rows;
+    params.rows.snapshot_every <<= layout_.rank_bits;
     RunStateKernel(/*backward=*/false, params);
     if (is_mimo_) ranks_.StoreY(v_);
+    CompleteSnapshots(backend_, w_);
     EndSequences(backend_, w_);
   }
 
@@ -347,7 +352,7 @@ class Launcher {
 }  // namespace
 
 bool RunChunked(Context& context, const Problem& p, const Spans& spans) {
-  if (spans.count == 0 || p.seq_len == 0 || p.pool.indices) return false;
+  if (spans.count == 0 || p.seq_len == 0) return false;
   if ((p.key_dim | p.value_dim) % 8 != 0 || p.key_dim > 256) return false;
   // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
   if (p.backward && p.seq_len < 16) return false;

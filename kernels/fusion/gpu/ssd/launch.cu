@@ -5,16 +5,22 @@
 namespace seqfuse::gpu::ssd {
 namespace {
 
+void RunScan(Context& context, const Problem& p, const Spans& spans) {
+  if (!(p.is_step && p.serving.pool) &&
+      (single_pass::Run(context, p, spans) || RunChunked(context, p, spans)))
+    return NoteChunkedPath();
+  const double tokens = p.batch_size * p.seq_len * p.heads * p.ranks;
+  NoteRecurrentPath("Mamba's scan", tokens * p.StateSize());
+  RunRecurrent(context, p, spans);
+}
+
 void Run(Context& context, Problem problem) {
   RejectFloat64(problem.dtype, problem.form == Form::kMamba2 ? "x" : "v");
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
-  if (RunStep(context, problem)) return NoteStepPath();
-  problem.pool = WithoutRepeats(context, problem.pool, problem.batch_size);
-  if (single_pass::Run(context, problem, spans) || RunChunked(context, problem, spans))
-    return NoteChunkedPath();
-  const double tokens = problem.batch_size * problem.seq_len * problem.heads * problem.ranks;
-  NoteRecurrentPath("Mamba's scan", tokens * problem.StateSize());
-  RunRecurrent(context, problem, spans);
+  if (RunStep(context, problem, spans)) return NoteStepPath();
+  problem.UseRows(RowsOf(context, problem.serving, spans));
+  RunScan(context, problem, spans);
+  FillPadding(context, problem, spans, FillSpans);
 }
 
 }  // namespace

@@ -15,8 +15,9 @@ struct StateParams {
   TokenView operands[kOperands];  // without `kOut` the kernel only carries the state
   TokenView d;
   bool finds_gate_grads;
-  float* d_parts;      // with the gate's gradients, [slots, slices, warps, heads], or null
-  StateView from, to;  // either may be null
+  float* d_parts;  // with the gate's gradients, [slots, slices, warps, heads], or null
+  StateView from, to, snapshots;  // each may be null
+  StateRows rows;
 
   // Any checkpoints go to `checkpoints`, [slots, heads, slices], or to the op's output `saved`.
   // That lacks each sequence's first chunk, so the backward direction rounds `initial` to

@@ -115,7 +115,7 @@ class TokenTile {
     for (int i = 0; i < kTokens; ++i) {
       const bool exists = first_ + i < p.spans.seq_len && channel_ < p.layout.value_dim;
       exists_ |= exists << i;
-      kept_ |= (exists && p.mask.Keeps(batch_, first_ + i)) << i;
+      kept_ |= (exists && !p.spans.IsPadding(first_ + i) && p.mask.Keeps(batch_, first_ + i)) << i;
     }
   }
 

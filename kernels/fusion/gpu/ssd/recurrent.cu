@@ -81,6 +81,11 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
         float& out = scan.out[scan.Index(token, slot, head) * scan.rows + row];
         out = first_column ? out + sum : sum;
       }
+      if (const int64_t snapshot = scan.state_rows.After(span, first + t); snapshot >= 0) {
+        for_columns([&](float value, int64_t column) {
+          scan.StoreSnapshot(snapshot, token + t, head, row, column, value);
+        });
+      }
       const Decay<float> decay = decays[t];
       const float weight = weights[begin * block_rows + local_row];
       state.With(vectors + (2 * begin + 1) * pitch,
@@ -90,10 +95,8 @@ __global__ void __launch_bounds__(kThreads) ScanRows(const __grid_constant__ Lin
     }
     if (scan.reverse) save(first);
   }
-  if (const int64_t own = scan.pool[span.sequence]; scan.to && own >= 0) {
-    for_columns(
-        [&](float value, int64_t column) { scan.to.At<float>(own, head, row, column) = value; });
-  }
+  for_columns(
+      [&](float value, int64_t column) { scan.to.Store(span.sequence, head, row, column, value); });
 }
 
 struct ScanningBackend : Backend {

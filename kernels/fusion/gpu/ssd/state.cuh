@@ -30,10 +30,15 @@ class Consumer {
       : pipeline_(pipeline), params_(pipeline.params), pass_(pipeline.pass) {}
 
   __device__ __forceinline__ void Run() {
+    const bool copies = pipeline_.CopiesPoolRow();
+    if (!pass_.summarising && params_.first_checkpoints && pipeline_.span.Starts())
+      SaveInitialState();
+    if (pass_.summarising ? copies && pipeline_.IsFirst() : !copies) LoadState(params_.from);
     if (!pass_.summarising) {
-      if (params_.first_checkpoints && pipeline_.span.Starts()) SaveInitialState();
-      LoadState(params_.from);
-      ChainSummaries();
+      ChainSummaries(copies);
+    } else if (copies && pipeline_.IsFirst()) {
+      StoreSummary(pipeline_.LastSlot());
+      state_ = {};
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -43,9 +48,9 @@ class Consumer {
     }
     pipeline_.has_outputs ? Mainloop<true>() : Mainloop<false>();
     if (pass_.summarising) {
-      StoreSummary();
+      StoreSummary(pipeline_.slot);
     } else if (pipeline_.IsLast()) {
-      StoreState(params_.to);
+      StoreState(SliceOf(params_.to));
     }
   }
 
@@ -67,12 +72,21 @@ class Consumer {
 
   template <bool kOutputs>
   __device__ __forceinline__ void Mainloop() {
-    for (PipelineState at; at.step < pipeline_.chunks; at.Advance(params_.stages)) {
-      stage_ = pipeline_.StageAt(at.stage);
-      pipeline_.Full(at.stage).Wait(at.phase);
-      kOutputs ? ReadAndUpdate(pipeline_.ChunkAt(at.step)) : Update(pipeline_.ChunkAt(at.step));
-      pipeline_.Empty(at.stage).Arrive();
-    }
+    const Layout& layout = params_.layout;
+    PipelineState at;
+    do {
+      const int stop = kOutputs ? pipeline_.NextStop(at.step) : pipeline_.chunks;
+      for (; at.step < stop; at.Advance(params_.stages)) {
+        stage_ = pipeline_.StageAt(at.stage);
+        pipeline_.Full(at.stage).Wait(at.phase);
+        kOutputs ? ReadAndUpdate(pipeline_.ChunkAt(at.step)) : Update(pipeline_.ChunkAt(at.step));
+        pipeline_.Empty(at.stage).Arrive();
+      }
+      if (kOutputs && pipeline_.TakesSnapshots()) {
+        StoreState(pipeline_.SnapshotAfter(at.step, params_.snapshots, layout.value_dim,
+                                           layout.key_dim / 2));
+      }
+    } while (at.step < pipeline_.chunks);
   }
 
   __device__ __forceinline__ void Update(int chunk) {
@@ -315,43 +329,46 @@ class Consumer {
     }
   }
 
-  // The first or the second channels of the pairs, in the block's slice of a user's state.
-  __device__ StateMatrix HalfOf(const StateView& view, int half) const {
-    const Layout& layout = params_.layout;
-    StateMatrix matrix = pipeline_.SliceOf(view, layout.value_dim, layout.key_dim / 2);
-    matrix.data += layout.UserChannel(half) * matrix.column_stride;
-    matrix.column_stride *= layout.UserChannel(2);
+  // The block's slice of a user's state, with a column for each pair.
+  __device__ StateMatrix SliceOf(const StateView& view) const {
+    return pipeline_.SliceOf(view, params_.layout.value_dim, params_.layout.key_dim / 2);
+  }
+
+  // The first or the second channels of its pairs.
+  __device__ StateMatrix HalfOf(const StateMatrix& slice, int half) const {
+    StateMatrix matrix = slice.MovedBy(params_.layout.UserChannel(half) * slice.column_stride);
+    matrix.column_stride *= params_.layout.UserChannel(2);
     return matrix;
   }
 
   __device__ __forceinline__ void LoadState(const StateView& view) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Half loaded = HalfOf(view, half).template Load<Half>(1, pipeline_.NanIfInvalid());
+      const Half loaded =
+          HalfOf(SliceOf(view), half).template Load<Half>(1, pipeline_.NanIfInvalid());
 #pragma unroll
       for (int i = 0; i < Half::kValues; ++i) state_[2 * i + half] = loaded[i];
     }
   }
 
-  __device__ __forceinline__ void StoreState(const StateView& view) const {
+  __device__ __forceinline__ void StoreState(const StateMatrix& slice) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Half stored;
 #pragma unroll
       for (int i = 0; i < Half::kValues; ++i) stored[i] = state_[2 * i + half];
-      HalfOf(view, half).Store(stored, 1);
+      HalfOf(slice, half).Store(stored, 1);
     }
   }
 
-  // Takes the state through the segments before the block's own.
-  __device__ __forceinline__ void ChainSummaries() {
-    const Segments& segments = pass_.segments;
-    const int first = segments.spans.FirstSlot(pipeline_.span.sequence, segments.length);
-    const int last = first + segments.CountIn(pipeline_.span) - 1;
+  // Takes the state through the segments before the block's own. With `copies` it is still zero,
+  // and the initial state is one more summary.
+  __device__ __forceinline__ void ChainSummaries(bool copies) {
+    const int first = pipeline_.FirstSlot(), last = pipeline_.LastSlot();
 #pragma unroll 1
-    for (int slot = pass_.backward ? last : first; slot != pipeline_.slot;
+    for (int slot = pass_.backward ? last : first - copies; slot != pipeline_.slot;
          slot += pass_.backward ? -1 : 1) {
-      const float* summary = pipeline_.Summary(slot) + ThreadInGroup();
+      const float* summary = pipeline_.Summary(slot < first ? last : slot) + ThreadInGroup();
       const float decay = summary[State::kValues * kWarpgroupSize];
 #pragma unroll
       for (int i = 0; i < State::kValues; ++i)
@@ -359,8 +376,8 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void StoreSummary() const {
-    float* summary = pipeline_.Summary(pipeline_.slot) + ThreadInGroup();
+  __device__ __forceinline__ void StoreSummary(int slot) const {
+    float* summary = pipeline_.Summary(slot) + ThreadInGroup();
 #pragma unroll
     for (int i = 0; i < State::kValues; ++i) summary[i * kWarpgroupSize] = state_[i];
     summary[State::kValues * kWarpgroupSize] = decay_;
@@ -409,6 +426,7 @@ void RunPaddedStates(Context& context, const Spans& spans, bool backward,
                            ResidentBlocks(context, kernel, shape), least),
             layout.heads, layout.slices, layout.slices, backward};
   pass.checkpoints = reinterpret_cast<uint4*>(params.saved);
+  pass.rows = params.rows;
   pass.first_slot = spans.bounds ? 0 : spans.FirstSlot(params.first_sequence, pass.segments.length);
   LaunchPass<Shape<T, kKeys>>(context, kernel, shape, pass, params, [](const Pass&) {});
 }

@@ -1,13 +1,14 @@
-// One token of Mamba's scans, whose time is that of reading and writing the state.
+// A step of Mamba's scans, whose time is that of reading and writing the states.
 //
 // A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
 // holds a row, in vectors of four columns. The threads start the loads of their rows into shared
-// memory first, and work out the token's vectors while those are in flight.
-#include "kernels/funcs/core/aligned_vector.h"
+// memory first, and work out the token's vectors while those are in flight. With `save_indices`
+// the whole head stays there from token to token.
 #include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/fusion/common/ssd/pairs.h"
+#include "kernels/fusion/gpu/scan/step_rows.cuh"
 #include "kernels/fusion/gpu/ssd/launch.h"
 
 namespace seqfuse::gpu::ssd {
@@ -32,6 +33,7 @@ struct StepMemory {
 
   alignas(16) float q[kRanks][kColumns], k[kRanks][kColumns], k_prev[kRanks][kColumns];
   Row rows[kRanks][kMostRows];
+  float theta[kColumns / 2];
   float scales[kRanks];  // of the norm
 };
 
@@ -43,7 +45,7 @@ struct Token {
 
   const Problem& p;
   const Coord coord;
-  const int64_t own;
+  const int64_t source, target;  // rows of the states
   Memory& memory;
 
   // A task is one rank of a pair, or of a row. With one rank the first warps take the pairs, and
@@ -65,14 +67,18 @@ struct Token {
     return view.At<T>(at)[i * view.channel_stride];
   }
 
-  __device__ float& At(const StateView& view, int i, int rank = 0) const {
-    return view.At<float>(own, coord.head, rank, i);
+  __device__ float Initial(const StateView& view, int i, int rank = 0) const {
+    return view.Load<float>(source, coord.head, rank, i);
   }
 
-  // Replaces a value that the threads of all ranks have read.
-  __device__ void Replace(float& shared, int rank, float value) const {
+  __device__ void Store(const StateView& view, int i, float value, int rank = 0) const {
+    view.Store(target, coord.head, rank, i, value);
+  }
+
+  // Whether the thread replaces a value that the threads of all ranks have read.
+  __device__ bool Replaces(int rank) const {
     if (kIsMimo) __syncwarp(((1 << kRanks) - 1) << (threadIdx.x % kWarpSize - rank));
-    if (rank == 0) shared = value;
+    return rank == 0;
   }
 
   // A rank that does not exist repeats the last one, and the mainloop leaves it out.
@@ -84,13 +90,16 @@ struct Token {
                             kIsMimo ? pair + int(p.key_dim) / 2 : 2 * pair + 1};
     const bool rotates = !kIsMamba2 && pair < p.angles;
     const float angle = rotates ? in.angles.At<float>(coord)[pair * in.angles.channel_stride] : 0;
-    const float before = rotates ? At(p.initial.theta, pair) : 0;
+    const float before = !rotates     ? 0
+                         : coord.step ? memory.theta[pair]
+                                      : Initial(p.initial.theta, pair);
     float q[2], k[2], k_prev[2] = {}, biases[2][2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       q[i] = Read(in.q.Rank(rank), group, columns[i]);
       k[i] = Read(in.k.Rank(rank), group, columns[i]);
-      if (!kIsMamba2 && rank == slot) k_prev[i] = At(p.initial.k, columns[i], rank);
+      if (kIsMamba2 || rank != slot) continue;
+      k_prev[i] = coord.step ? memory.k[rank][columns[i]] : Initial(p.initial.k, columns[i], rank);
     }
 #pragma unroll
     for (int i = 0; i < 2 && !kIsMamba2; ++i) {
@@ -107,7 +116,7 @@ struct Token {
       const Rotation<float> rotation = RotationBy<float>(theta, false);
       rotation.Apply(q[0], q[1]);
       rotation.Apply(k[0], k[1]);
-      Replace(At(p.last.theta, pair), slot, theta);
+      if (Replaces(slot)) Store(p.last.theta, pair, memory.theta[pair] = theta);
     }
 #pragma unroll
     for (int i = 0; i < 2 && rank == slot; ++i) {
@@ -115,7 +124,7 @@ struct Token {
       memory.k[rank][columns[i]] = k[i];
       if (kIsMamba2) continue;
       memory.k_prev[rank][columns[i]] = k_prev[i];
-      At(p.last.k, columns[i], rank) = k[i];
+      Store(p.last.k, columns[i], k[i], rank);
     }
   }
 
@@ -128,34 +137,18 @@ struct Token {
     const float by = weight(in.mimo_v.Rank(rank)), by_z = weight(in.mimo_z.Rank(rank));
     const float by_out = weight(in.mimo_out.Rank(rank)), by_norm = weight(in.norm_weight);
     const float v = Read(in.v, coord, row), z = in.z ? float(Read(in.z, coord, row)) : 0;
-    const float v_prev = kIsMamba2 ? 0 : At(p.initial.v, row);
+    const float v_prev = kIsMamba2 ? 0
+                         : coord.step
+                             ? float(Read(in.v, {coord.batch, coord.step - 1, coord.head}, row))
+                             : Initial(p.initial.v, row);
     const Trapezoid<float> trapezoid =
         kIsMamba2 ? Trapezoid<float>(dt) : Trapezoid<float>(in.trap.Load<float>(coord, 0), dt);
     const float d = in.d.Load<float>(coord, row), gate = in.z ? Gate<float>(z * by_z).value : 1;
     memory.rows[slot][row] = {decay * trapezoid.ForEarlier() * v_prev * by,
                               trapezoid.Gamma() * v * by, d * v * by, gate * by_out * by_norm};
-    if (!kIsMamba2) Replace(At(p.last.v, row), slot, v);
+    if (!kIsMamba2 && Replaces(slot)) Store(p.last.v, row, v);
   }
 };
-
-// Sums each value over a group of kLanes. Lane i gets the sum of value number i % kCount.
-template <int kLanes, int kCount>
-__device__ __forceinline__ float SumEach(float (&values)[kCount]) {
-#pragma unroll
-  for (int distance = kCount / 2; distance > 0; distance /= 2) {
-    const bool upper = threadIdx.x & distance;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      if (i >= distance) continue;
-      const float low = values[i], high = values[i + distance];
-      values[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, distance);
-    }
-  }
-#pragma unroll
-  for (int distance = kCount; distance < kLanes; distance *= 2)
-    values[0] += __shfl_xor_sync(~0u, values[0], distance);
-  return values[0];
-}
 
 // Normalises each rank's o, and sums over the ranks. The whole block calls it.
 template <typename T, typename Memory>
@@ -181,135 +174,206 @@ __device__ __forceinline__ void JoinRanks(const Problem& p, Memory& memory, T* y
   y[threadIdx.x] = T(sum);
 }
 
-// The grid is [heads, batch_size].
-template <typename T, Form kForm, int kColumns>
-__global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 3 : 5)
-    StepKernel(const __grid_constant__ Problem p) {
+// The thread's vectors of some rows of the state, each in its own 16 bytes of shared memory.
+template <int kColumns, int kRowsAtOnce>
+struct SharedRows {
   using Vector = AlignedVector<float, kWidth>;
-  using Memory = StepMemory<kForm, kColumns>;
-  constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
-  constexpr int kLanes = kColumns > 64 ? kWarpSize : 16, kVectors = kColumns / kLanes / kWidth;
-  constexpr int kGroups = kThreads / kLanes, kRows = Memory::kRowsAtOnce / kGroups;
-  constexpr int kRanks = Memory::kRanks;
-  static_assert(sizeof(Memory) + Memory::kStateBytes <= 48 << 10, "any kernel may have that much");
-  __shared__ Memory memory;
-  const Coord coord{blockIdx.y, 0, blockIdx.x};
-  int64_t own = p.pool[coord.batch];
-  const int rows = p.value_dim, columns = p.key_dim, lane = threadIdx.x % kLanes;
-  const int ranks = kIsMimo ? p.ranks : 1;
-  T* y = p.y.At<T>(coord);
-  const auto column_of = [&](int vector) { return (vector * kLanes + lane) * kWidth; };
+  static constexpr int kLanes = kColumns > 64 ? kWarpSize : 16;
+  static constexpr int kVectors = kColumns / kLanes / kWidth;
+  static constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
 
-  // Phase 1: start to load the first rows, and prepare the token.
-  const float* from = &p.initial.s.At<float>(own, coord.head, 0, 0);
-  float* to = &p.last.s.At<float>(own, coord.head, 0, 0);
-  Vector* arrived = reinterpret_cast<Vector*>(DynamicShared()) + threadIdx.x;
-  const auto load = [&](int first) {
+  const Problem& p;
+  int first;  // of all threads' rows
+  Vector* own;
+
+  __device__ static int Lane() { return threadIdx.x % kLanes; }
+  __device__ static int Column(int vector) { return (vector * kLanes + Lane()) * kWidth; }
+  __device__ int Row(int i) const { return first + threadIdx.x / kLanes + i * kGroups; }
+  __device__ Vector& At(int i, int vector) const { return own[(i * kVectors + vector) * kThreads]; }
+  __device__ int Offset(int i, int vector) const {
+    return Row(i) * int(p.key_dim) + Column(vector);
+  }
+
+  __device__ bool Exists(int i, int vector) const {
+    return Column(vector) < int(p.key_dim) && Row(i) < int(p.value_dim);
+  }
+
+  template <typename Word>
+  __device__ __forceinline__ void LoadAs(int64_t row) const {
+    const Word* from = &p.initial.s.At<Word>(row, blockIdx.x, 0, 0);
 #pragma unroll
     for (int i = 0; i < kRows * kVectors; ++i) {
-      const int row = first + i / kVectors * kGroups, column = column_of(i % kVectors);
-      CpAsync(arrived + i * kThreads, from + row * columns + column,
-              column < columns && row < rows);
+      CpAsync<kWidth * sizeof(Word)>(own + i * kThreads, from + Offset(i / kVectors, i % kVectors),
+                                     Exists(i / kVectors, i % kVectors));
     }
-  };
-  int first = threadIdx.x / kLanes;
-  if (own >= 0) load(first);
-  const float dt = kIsMamba2 ? p.StepSizeAt<float>(coord).value : *p.in.dt.At<float>(coord);
-  const auto decay =
-      Decay<float>::Of(kIsMamba2 ? dt * p.in.a.Load<float>(coord, 0) : *p.in.adt.At<float>(coord));
-  own = p.pool.IfUnique(own, coord.batch, gridDim.y);
-  if (own < 0) {
-    for (int row = threadIdx.x; row < rows; row += kThreads)
-      y[row] = T(own == PoolIndices::kBad ? NAN : 0);
-    return CpAsyncWaitAll();
   }
-  Token<T, kForm, kColumns>{p, coord, own, memory}.Prepare(dt, decay.Value());
-  __syncthreads();
 
-  // Phase 2: update the rows, and multiply them by q. Past the ends the vectors are zeros.
+  __device__ __forceinline__ void Load(int64_t row) const {
+    p.initial.s.IsHalf() ? LoadAs<uint16_t>(row) : LoadAs<float>(row);
+  }
+
+  template <typename S>
+  __device__ __forceinline__ void WidenAs() const {
+#pragma unroll
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      float wide[kWidth];
+      AlignedVector<S, kWidth>::Load(reinterpret_cast<S*>(own + i * kThreads)).Widen(wide);
+      own[i * kThreads] = Vector::Round(wide);
+    }
+  }
+
+  __device__ __forceinline__ void Wait() const {
+    CpAsyncWaitAll();
+    if (p.initial.s.dtype == DType::kBFloat16) WidenAs<BFloat16>();
+    if (p.initial.s.dtype == DType::kFloat16) WidenAs<Float16>();
+  }
+};
+
+// Updates the rows, stores them as S unless `to` is null, and multiplies them by q.
+template <typename T, typename S, Form kForm, int kColumns, typename Rows>
+__device__ __forceinline__ void UpdateRows(StepMemory<kForm, kColumns>& memory, const Rows& rows,
+                                           Decay<float> decay, bool keeps, S* to, T* y) {
+  using Vector = AlignedVector<float, kWidth>;
+  constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
+  constexpr int kRanks = StepMemory<kForm, kColumns>::kRanks, kVectors = Rows::kVectors;
+  const int ranks = kIsMimo ? rows.p.ranks : 1, count = rows.p.value_dim, lane = rows.Lane();
+
+  // Past the ends the vectors are zeros.
   float q[kRanks][kVectors][kWidth] = {}, k[kRanks][kVectors][kWidth] = {};
   float k_prev[kRanks][kVectors][kWidth] = {};
 #pragma unroll
   for (int i = 0; i < kRanks * kVectors; ++i) {
-    const int rank = i / kVectors, vector = i % kVectors, column = column_of(vector);
-    if (rank >= ranks || column >= columns) continue;
+    const int rank = i / kVectors, vector = i % kVectors, column = rows.Column(vector);
+    if (rank >= ranks || column >= int(rows.p.key_dim)) continue;
     Vector::Load(memory.q[rank] + column).Widen(q[rank][vector]);
     Vector::Load(memory.k[rank] + column).Widen(k[rank][vector]);
     if (!kIsMamba2) Vector::Load(memory.k_prev[rank] + column).Widen(k_prev[rank][vector]);
   }
-  for (int left = rows; left > 0; left -= Memory::kRowsAtOnce, first += Memory::kRowsAtOnce) {
-    if (left < rows) load(first);
-    CpAsyncWaitAll();
-    float result = 0;  // of the lane's row, among the group's
+  float results[Rows::kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int row = first + i * kGroups;
-      float2 by[kRanks];
-      float sums[kRanks] = {};
+  for (int i = 0; i < Rows::kRows; ++i) {
+    const int row = rows.Row(i);
+    float2 by[kRanks];
+    float sums[kRanks] = {};
 #pragma unroll
-      for (int rank = 0; rank < kRanks; ++rank)  // a row past the end is not stored
-        by[rank] = {memory.rows[rank][row].earlier, memory.rows[rank][row].own};
+    for (int rank = 0; rank < kRanks; ++rank)  // a row past the end is not stored
+      by[rank] = {memory.rows[rank][row].earlier, memory.rows[rank][row].own};
 #pragma unroll
-      for (int vector = 0; vector < kVectors; ++vector) {
-        float state[kWidth];
-        arrived[(i * kVectors + vector) * kThreads].Widen(state);
+    for (int vector = 0; vector < kVectors; ++vector) {
+      float state[kWidth];
+      rows.At(i, vector).Widen(state);
 #pragma unroll
-        for (int c = 0; c < kWidth; ++c) {
-          float added = 0;
+      for (int c = 0; c < kWidth; ++c) {
+        float added = 0;
 #pragma unroll
-          for (int rank = 0; rank < kRanks; ++rank) {
-            added = rank ? fmaf(by[rank].y, k[rank][vector][c], added) : by[0].y * k[0][vector][c];
-            if (!kIsMamba2) added = fmaf(by[rank].x, k_prev[rank][vector][c], added);
-          }
-          state[c] = decay.MultiplyAdd(state[c], added);
-#pragma unroll
-          for (int rank = 0; rank < kRanks; ++rank) sums[rank] += state[c] * q[rank][vector][c];
+        for (int rank = 0; rank < kRanks; ++rank) {
+          added = rank ? fmaf(by[rank].y, k[rank][vector][c], added) : by[0].y * k[0][vector][c];
+          if (!kIsMamba2) added = fmaf(by[rank].x, k_prev[rank][vector][c], added);
         }
-        if (const int column = column_of(vector); column < columns && row < rows)
-          StoreGlobal(to + row * columns + column, BitCast<uint4>(state));
+        state[c] = decay.MultiplyAdd(state[c], added);
+#pragma unroll
+        for (int rank = 0; rank < kRanks; ++rank) sums[rank] += state[c] * q[rank][vector][c];
       }
-      const float sum = SumEach<kLanes>(sums);
-      if (!kIsMimo && lane == i) result = sum;
-      if (kIsMimo && lane < kRanks && row < rows) memory.rows[lane][row].out += sum;
+      if (keeps) rows.At(i, vector) = Vector::Round(state);
+      if (to && rows.Exists(i, vector)) StoreFour(to + rows.Offset(i, vector), state);
     }
-    const int row = first + lane * kGroups;
-    if (!kIsMimo && lane < kRows && row < rows)
-      y[row] = T((result + memory.rows[0][row].out) * memory.rows[0][row].gate);
+    results[i] = kIsMimo ? SumEach<Rows::kLanes>(sums) : sums[0];
+    if (kIsMimo && lane < kRanks && row < count) memory.rows[lane][row].out += results[i];
   }
+  if (kIsMimo) return;
+  const float result = SumEach<Rows::kLanes>(results);
+  if (const int row = rows.Row(lane); lane < Rows::kRows && row < count)
+    y[row] = T((result + memory.rows[0][row].out) * memory.rows[0][row].gate);
+}
 
-  // Phase 3.
-  if constexpr (kIsMimo) JoinRanks(p, memory, y);
+// The grid is [heads, batch_size].
+template <typename T, Form kForm, int kColumns>
+__global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 3 : 5)
+    StepKernel(const __grid_constant__ Problem p) {
+  using Memory = StepMemory<kForm, kColumns>;
+  using Rows = SharedRows<kColumns, Memory::kRowsAtOnce>;
+  constexpr bool kIsMamba2 = kForm == Form::kMamba2;
+  __shared__ Memory memory;
+  const bool saves = p.rows.saves;
+  StepRows<Problem> own(p, blockIdx.y, saves);
+  const auto rows_from = [&](int first) {
+    const int place = (saves ? first : 0) * (kColumns / kWidth) + threadIdx.x;
+    return Rows{p, first, reinterpret_cast<typename Rows::Vector*>(DynamicShared()) + place};
+  };
+  if (own.Source() >= 0) rows_from(0).Load(own.Source());
+
+#pragma unroll 1
+  for (int token = 0; token < own.Tokens(); ++token) {
+    // Phase 1: prepare the token, while the first rows load.
+    const Coord coord{blockIdx.y, token, blockIdx.x};
+    T* y = p.y.At<T>(coord);
+    const float dt = kIsMamba2 ? p.StepSizeAt<float>(coord).value : *p.in.dt.At<float>(coord);
+    const auto decay = Decay<float>::Of(kIsMamba2 ? dt * p.in.a.Load<float>(coord, 0)
+                                                  : *p.in.adt.At<float>(coord));
+    own.Check();
+    if (own.Source() < 0) {
+      for (int row = threadIdx.x; row < p.value_dim; row += kThreads) y[row] = T(own.OrBlank(0));
+      CpAsyncWaitAll();
+      continue;
+    }
+    const int64_t target = own.Target(token);
+    if (token > 0) __syncthreads();
+    Token<T, kForm, kColumns>{p, coord, own.Source(), target, memory}.Prepare(dt, decay.Value());
+    __syncthreads();
+
+    // Phase 2.
+#pragma unroll 1
+    for (int first = 0; first < p.value_dim; first += Memory::kRowsAtOnce) {
+      const Rows rows = rows_from(first);
+      if (token == 0 && first > 0) rows.Load(own.Source());
+      if (token == 0) rows.Wait();
+      const auto update = [&](auto element) {
+        auto* to = &p.last.s.At<decltype(element)>(target, coord.head, 0, 0);
+        UpdateRows(memory, rows, decay, saves, target < 0 ? nullptr : to, y);
+      };
+      !p.last.s.IsHalf()                   ? update(float{})
+      : p.last.s.dtype == DType::kBFloat16 ? update(BFloat16{})
+                                           : update(Float16{});
+    }
+
+    // Phase 3.
+    if constexpr (kForm == Form::kMimo) JoinRanks(p, memory, y);
+  }
 }
 
 template <Form kForm, int kColumns>
-bool LaunchStep(const Context& context, const Problem& p) {
+bool LaunchStep(Context& context, Problem& p, const Spans& spans) {
   using Memory = StepMemory<kForm, kColumns>;
+  static_assert(sizeof(Memory) <= 16 << 10 && Memory::kStateBytes <= 32 << 10, "it fits any GPU");
   if (p.key_dim > kColumns || p.value_dim > Memory::kMostRows || p.ranks > Memory::kRanks)
     return false;
+  size_t bytes = Memory::kStateBytes;
+  if (p.serving.saves) {
+    bytes *= CeilDiv(p.value_dim, Memory::kRowsAtOnce);
+    if (sizeof(Memory) + bytes > size_t(SharedLimit(context.device.index))) return false;
+    p.rows = RowsOf(context, p.serving, spans);
+  }
   DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     Launch(context, StepKernel<decltype(type), kForm, kColumns>,
-           {GridOf(p.heads, p.batch_size), dim3(kThreads), Memory::kStateBytes}, p);
+           {GridOf(p.heads, p.batch_size), dim3(kThreads), bytes}, p);
   });
   return true;
 }
 
 // It takes the first of the sizes that fits.
 template <Form kForm, int... kColumns>
-bool LaunchAnyStep(const Context& context, const Problem& p) {
-  return p.form == kForm && (LaunchStep<kForm, kColumns>(context, p) || ...);
+bool LaunchAnyStep(Context& context, Problem& p, const Spans& spans) {
+  return p.form == kForm && (LaunchStep<kForm, kColumns>(context, p, spans) || ...);
 }
 
 }  // namespace
 
-bool RunStep(const Context& context, const Problem& p) {
-  if (p.seq_len != 1 || p.backward || p.packed || p.mask.data || p.saved) return false;
-  for (const StateView& state : {p.initial.s, p.last.s}) {
-    if (!state || !state.HasVectors() || state.row_stride != p.key_dim) return false;
-  }
-  if (p.key_dim % kWidth || p.batch_size == 0 || p.batch_size > 65535) return false;
-  return LaunchAnyStep<Form::kMamba2, 64, 128, 256>(context, p) ||
-         LaunchAnyStep<Form::kMamba3, 64, 128, 256>(context, p) ||
-         LaunchAnyStep<Form::kMimo, 64, 128>(context, p);
+bool RunStep(Context& context, Problem& p, const Spans& spans) {
+  if (!IsStep(p) || p.saved) return false;
+  if (!HasDenseHeads(p.initial.s, p.key_dim) || !HasDenseHeads(p.last.s, p.key_dim)) return false;
+  return LaunchAnyStep<Form::kMamba2, 64, 128, 256>(context, p, spans) ||
+         LaunchAnyStep<Form::kMamba3, 64, 128, 256>(context, p, spans) ||
+         LaunchAnyStep<Form::kMimo, 64, 128>(context, p, spans);
 }
 
 }  // namespace seqfuse::gpu::ssd

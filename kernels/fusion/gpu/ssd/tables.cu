@@ -16,6 +16,8 @@ __device__ uint32_t ToFixedPoint(Real turns) {
   return llrint(turns * Real(0x1p32));  // the whole turns drop out
 }
 
+__device__ float InRadians(uint32_t turns) { return turns * (2 * M_PI * 0x1p-32); }
+
 // A token's step of theta, in turns. In float32 the errors of the tanh would add up to too much.
 template <typename Word>
 __device__ auto StepOf(float angle, float dt) {
@@ -157,10 +159,13 @@ __global__ void __launch_bounds__(kChainWarps* kWarpSize)
     const uint32_t steps = held(chunk);
     held(chunk) = theta;
     theta += steps;
+    if (!w.rows.snapshot_every || pair >= w.angles) continue;
+    const int64_t after = min(span.first + int64_t{chunk + 1} * layout.ChunkTokens(), span.last);
+    w.snapshots.theta.Store<float>(w.rows.After(span, after - 1), head, 0, pair, InRadians(theta));
   }
-  if (w.backward || !w.last.theta || WarpIndex() != warps - 1 || pair >= w.angles) return;
-  const float final = chunks == 0 ? initial : is_bad ? NAN : theta * (2 * M_PI * 0x1p-32);
-  w.last.theta.At<float>(span.sequence, head, 0, pair) = final + w.spans.NanIfInvalid();
+  if (w.backward || !w.final_theta || WarpIndex() != warps - 1 || pair >= w.angles) return;
+  const float final = chunks == 0 ? initial : is_bad ? NAN : InRadians(theta);
+  w.final_theta.At<float>(span.sequence, head, 0, pair) = final + w.spans.NanIfInvalid();
 }
 
 // A task is one element of `biases`, counted with its channels in order.

@@ -209,7 +209,7 @@ class Block : public WorkTile<Shape<kDim>> {
     for (int strip = 0; strip < kCount; ++strip) {
       const int pair = State::PairIndex(strip);
       if (pass.backward || slice != 0 || LaneIndex() >= 4 || pair >= w.angles) continue;
-      w.last.theta.At<float>(span.sequence, head, 0, pair) = carry.theta[strip];
+      w.final_theta.At<float>(span.sequence, head, 0, pair) = carry.theta[strip];
     }
   }
 
