@@ -109,11 +109,8 @@ def random_case(random, mimo=False):
         mimo,
         cu_seqlens=random_bounds(random, seq_len) if packed else None,
         output_final_state=random.random() < 0.6,
-        **(
-            {"mask": random_mask(random, batch_size, seq_len)}
-            if mimo
-            else {"save": random.choice([None, None, False, True])}
-        ),
+        mask=random_mask(random, batch_size, seq_len),
+        **({} if mimo else {"save": random.choice([None, None, False, True])}),
     )
     case.unused = tuple(index for index in range(1, 5) if random.random() < 0.3)
     return case

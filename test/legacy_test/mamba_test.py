@@ -40,6 +40,12 @@ class MambaTest(OpTest):
             self.run(eager, self.make_case((1, 1, 1, 4, 4), True), "float64")
 
 
+def padding(seq_len):
+    """A mask with padding on the left, on the right, in holes, over a chunk, and everywhere."""
+    t = np.arange(seq_len)
+    return np.array([t >= 67, t < 30, t % 3 == 1, (t < 5) | (t >= seq_len - 2), t < 0])
+
+
 class ScanTest(MambaTest):
     chunked_fallback = False  # whose chunks, and so whose roundings, depend on seq_len
 
@@ -170,14 +176,6 @@ class ScanTest(MambaTest):
         with pytest.raises(ValueError, match=f"{self.op}: cu_seqlens must"):
             self.run(eager, case, dtype)
 
-
-def padding(seq_len):
-    """A mask with padding on the left, on the right, in holes, over a chunk, and everywhere."""
-    t = np.arange(seq_len)
-    return np.array([t >= 67, t < 30, t % 3 == 1, (t < 5) | (t >= seq_len - 2), t < 0])
-
-
-class MaskedScanTest(ScanTest):
     @each_dtype
     @torch_kernels
     @pytest.mark.parametrize("states", [False, True], ids=["fresh", "states"])

@@ -6,7 +6,7 @@ import mamba2_cases
 import numpy as np
 import pytest
 from mamba2_cases import SMALL, cut, make_case
-from mamba_test import MaskedScanTest, each_dtype, each_half, in_torch, on_the_gpu, padding, zeros
+from mamba_test import ScanTest, each_dtype, each_half, in_torch, on_the_gpu, padding, zeros
 from op_test import DTYPES, TOLERANCES, Case, assert_close, widened
 from reference import mamba2
 
@@ -15,7 +15,7 @@ OP = "fused_mamba2_scan"
 WIDE = dict.fromkeys(SMALL, "state")
 
 
-class TestFusedMamba2Scan(MaskedScanTest):
+class TestFusedMamba2Scan(ScanTest):
     op = OP
     reference = staticmethod(mamba2.fused_mamba2_scan)
     random_case = staticmethod(mamba2_cases.random_case)

@@ -6,7 +6,7 @@ import mamba3_cases
 import numpy as np
 import pytest
 from mamba3_cases import Mamba3Ops, make_case
-from mamba_test import MaskedScanTest, each_dtype, in_torch, on_the_gpu, torch_kernels, zeros
+from mamba_test import ScanTest, each_dtype, in_torch, on_the_gpu, torch_kernels, zeros
 from op_test import TOLERANCES, Case, assert_close
 from reference import mamba3
 from reference.mamba3 import WEIGHTS
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.brief
 OP = "fused_mamba3_mimo_scan"
 
 
-class TestFusedMamba3MimoScan(Mamba3Ops, MaskedScanTest):
+class TestFusedMamba3MimoScan(Mamba3Ops, ScanTest):
     op = OP
     reference = staticmethod(mamba3.fused_mamba3_mimo_scan)
     random_case = staticmethod(partial(mamba3_cases.random_case, mimo=True))

@@ -88,14 +88,8 @@ def check_prefill(runner, scan, dtype, pool_dtype, dims, bounds, seq_len, every=
 
 
 @every_scan
-@pytest.mark.thorough(mode="fallback")
-def test_a_packed_prefill_through_a_pool(runner, scan):
-    if runner.mode == "autocast":
-        pytest.skip("the tokens' dtype is given here")
-    if (runner.host, runner.mode) != ("torch", "eager") and scan is not SCANS["mamba3"]:
-        if runner.device == "cpu" and runner.mode not in ("eager", "fallback"):
-            pytest.skip("the hosts treat all scans alike")
-    check_prefill(runner, scan, "float32", "float32", (8, 8), [0, 66, 68, 71], 130)
+def test_a_packed_prefill_through_a_pool(eager, scan):
+    check_prefill(eager, scan, "float32", "float32", (8, 8), [0, 66, 68, 71], 130)
 
 
 @by_torch
@@ -175,13 +169,15 @@ def check_saves(runner, scan, dtype, pool_dtype, dims, tokens=4):
 
 
 @every_scan
-def test_a_step_saves_the_state_after_each_token(runner, scan):
-    if runner.mode == "autocast":
-        pytest.skip("the tokens' dtype is given here")
-    if runner.device == "cpu" and runner.mode != "eager" and scan is not SCANS["gated"]:
-        if (runner.host, runner.mode) != ("torch", "fallback"):
-            pytest.skip("the hosts treat all steps alike")
-    check_saves(runner, scan, "float32", "float32", (8, 8), tokens=3)
+def test_a_step_saves_the_state_after_each_token(eager, scan):
+    check_saves(eager, scan, "float32", "float32", (8, 8), tokens=3)
+
+
+@pytest.mark.runners(modes=["side_stream", "cuda_graph"], devices=["gpu"])
+@every_scan
+def test_streams_and_graphs(runner, scan):
+    check_prefill(runner, scan, "bfloat16", "bfloat16", (64, 64), [0, 66, 68, 71], 130)
+    check_saves(runner, scan, "bfloat16", "float32", (64, 64))
 
 
 @by_torch
