@@ -18,7 +18,7 @@ from typing import Any
 from .._runtime.spec import Meta, Spec
 from .arrays import Arrays, Tensor
 from .call import Call
-from .sequences import on_pools
+from .serving import serve
 
 forced = os.environ.get("SEQFUSE_FALLBACK", "") not in ("", "0")
 _warned = False
@@ -82,10 +82,7 @@ def run(
             x = x if name in spec.skip_transform else xp.cast(x, call.dtype)
         arguments[name] = x
     function = _FUNCTIONS[spec.public_name]
-    if pools := [spec.inputs[index] for index in spec.overwritten.values()]:
-        results = list(on_pools(call, function, arguments, pools))
-    else:
-        results = list(function(call, **arguments))
+    results = serve(call, function, arguments) if spec.serves else list(function(call, **arguments))
     outputs = [None if name in spec.intermediate else results.pop(0) for name in spec.outputs]
     return [
         xp.materialize(xp.cast(y, meta[1])) if meta and y is not None else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .sequences import Packing, as_bools, rows_of, scan
+from .sequences import Packing, kept_tokens, rows_of, scan
 
 # Each of the three ways to line tokens up takes x and the history, which is
 # `[num_sequences, width, channels]`: a slot of zeros, so that it is never empty, and the state. It
@@ -49,6 +49,24 @@ def _masked(
     return [windows[:, :, tap] for tap in range(width)], history
 
 
+def line_up(
+    call: Call, x: Tensor, state: Tensor, width: int, mask: Tensor, cu_seqlens: Tensor
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """x as each tap sees it, the history afterwards, and which tokens are kept, or None for all.
+
+    The state is `[num_sequences, width - 1, channels]`, or None for zeros.
+    """
+    history = call.zeros(rows_of(call, x, cu_seqlens), width, call.xp.shape(x)[2])
+    if state is not None:
+        history = call.xp.concat([history[:, :1], state], 1)
+    kept = kept_tokens(call, mask, cu_seqlens, x)
+    if mask is not None:
+        return *_masked(call, x, history, width, cu_seqlens, kept), kept
+    if cu_seqlens is not None:
+        return *_packed(call, call.where(kept, x), history, width, cu_seqlens), kept
+    return *_dense(call, x, history, width), None
+
+
 def causal_conv1d(
     call: Call,
     x: Tensor,
@@ -61,22 +79,14 @@ def causal_conv1d(
     output_final_state: bool,
 ) -> Tensors:
     xp, width = call.xp, weight.shape[1]
-    history = call.zeros(rows_of(call, x, cu_seqlens), width, xp.shape(x)[2])
-    if initial_state is not None:
-        history = xp.concat([history[:, :1], xp.swap(initial_state, 1, 2)], 1)
-    if mask is not None:
-        mask = as_bools(call, mask)
-        taps, history = _masked(call, x, history, width, cu_seqlens, mask)
-    elif cu_seqlens is not None:
-        taps, history = _packed(call, x, history, width, cu_seqlens)
-    else:
-        taps, history = _dense(call, x, history, width)
+    state = None if initial_state is None else xp.swap(initial_state, 1, 2)
+    taps, history, kept = line_up(call, x, state, width, mask, cu_seqlens)
     y = taps[0] * weight[:, 0]
     for tap in range(1, width):
         y = y + taps[tap] * weight[:, tap]
     y = y if bias is None else y + bias
     y = y * xp.sigmoid(y) if activation == "silu" else y
-    return y if mask is None else call.where(mask, y), xp.swap(history, 1, 2)[:, :, 1:]
+    return y if kept is None else call.where(kept, y), xp.swap(history, 1, 2)[:, :, 1:]
 
 
 def causal_conv1d_step(

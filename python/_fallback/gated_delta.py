@@ -14,7 +14,7 @@ from typing import Any
 from .arrays import Tensor, Tensors
 from .call import Call
 from .decay import decay_and_add, decays_between, finite_log, for_each_head, set_aside, softplus
-from .sequences import as_bools, rows_of, scan_chunks
+from .sequences import kept_tokens, rows_of, scan_chunks
 
 # Tokens in a chunk. A decay for each channel makes E key_dim times as large.
 _CHUNK_PER_HEAD, _CHUNK_PER_CHANNEL = 64, 16
@@ -97,7 +97,7 @@ def gated_delta_rule(
         return x if mask is None else call.where(mask, x)
 
     xp = call.xp
-    mask = as_bools(call, mask)
+    mask = kept_tokens(call, mask, cu_seqlens, named["q"])
     q, k, v, g, beta = [kept(named[name]) for name in ("q", "k", "v", "g", "beta")]
     (heads, value_dim), key_dim = xp.shape(v)[2:], q.shape[3]
     if use_qk_l2norm_in_kernel:

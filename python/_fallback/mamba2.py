@@ -13,7 +13,7 @@ from typing import Any
 from .arrays import Tensor, Tensors
 from .call import Call
 from .decay import decay_and_add, decays_between, finite_log, for_each_head, set_aside, softplus
-from .sequences import as_bools, rows_of, scan_chunks
+from .sequences import kept_tokens, rows_of, scan_chunks
 
 _TOKENS = ("x", "dt", "B", "C", "z")
 _CHUNK = 64
@@ -58,7 +58,7 @@ def fused_mamba2_scan(
     def kept(x: Tensor) -> Tensor:
         return x if mask is None or x is None else call.where(mask, x)
 
-    xp, mask = call.xp, as_bools(call, mask)
+    xp, mask = call.xp, kept_tokens(call, mask, cu_seqlens, named["x"])
     x, dt, B, C, z = [kept(named[name]) for name in _TOKENS]
     heads, value_dim = xp.shape(x)[2:]
     dt = dt if dt_bias is None else dt + dt_bias

@@ -10,7 +10,7 @@ from .arrays import Tensor, Tensors
 from .call import Call
 from .decay import decay_and_add, for_each_head
 from .rope import by_channel, rotate
-from .sequences import Packing, as_bools, rows_of, scan
+from .sequences import Packing, kept_tokens, rows_of, scan
 
 _VECTORS, _SCALARS = ("q", "k", "v", "angles", "z"), ("adt", "dt", "trap")  # of a token
 _STATE = ("theta", "s", "k_prev", "v_prev")
@@ -25,26 +25,34 @@ def _neighbours(call: Call, x: Tensor, packing: Packing | None, later: bool) -> 
         return zero
     inner = x[..., 1:] if later else x[..., :-1]
     if packing:
-        joined = packing.positions[1:] > 0
+        joined = (packing.positions[1:] > 0) & packing.inside[1:]
         inner = call.where(joined[None, None], inner)
     return xp.concat([inner, zero] if later else [zero, inner], -1)
 
 
+def _unpadded(call: Call, packing: Packing | None, *tensors: Tensor) -> list[Tensor]:
+    """With 0 for the padding, along the last of three axes."""
+    return [call.where(packing.inside[None, None], x) if packing else x for x in tensors]
+
+
 def fused_trapezoid_weights(call: Call, trap: Tensor, dt: Tensor, cu_seqlens: Tensor) -> Tensors:
     packing = None if cu_seqlens is None else Packing(call, cu_seqlens, call.xp.shape(dt)[2])
+    trap, dt = _unpadded(call, packing, trap, dt)
     dt = call.nan_unless(packing.valid, dt) if packing else dt
     gamma = call.xp.sigmoid(trap) * dt
-    return gamma + _neighbours(call, call.xp.sigmoid(-trap) * dt, packing, later=True), gamma
+    factor = gamma + _neighbours(call, call.xp.sigmoid(-trap) * dt, packing, later=True)
+    return tuple(_unpadded(call, packing, factor, gamma))
 
 
 def bwd_dtrap_ddt(
     call: Call, trap: Tensor, dt: Tensor, dfactor: Tensor, dgamma_diag: Tensor, cu_seqlens: Tensor
 ) -> Tensors:
     packing = None if cu_seqlens is None else Packing(call, cu_seqlens, call.xp.shape(dt)[2])
+    trap, dt, dfactor, dgamma_diag = _unpadded(call, packing, trap, dt, dfactor, dgamma_diag)
     lam, rest = call.xp.sigmoid(trap), call.xp.sigmoid(-trap)
     g, p = dfactor + dgamma_diag, _neighbours(call, dfactor, packing, later=False)
     g = call.nan_unless(packing.valid, g) if packing else g
-    return lam * g + rest * p, dt * lam * rest * (g - p)
+    return tuple(_unpadded(call, packing, lam * g + rest * p, dt * lam * rest * (g - p)))
 
 
 def _add_turns(call: Call, coarse: Tensor, fine: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,9 +114,8 @@ def _scan(
     state = (*_add_turns(call, zeros, zeros, theta / math.tau), *rest)
     scalars = [xp.swap(named[name], 1, 2)[..., None] for name in _SCALARS]
     tokens = q, k, v, angles, z if gated else v, *scalars
-    (coarse, fine, *rest), (y,) = scan(
-        call, step, state, tokens, cu_seqlens, as_bools(call, named.get("mask"))
-    )
+    kept = kept_tokens(call, named.get("mask"), cu_seqlens, v)
+    (coarse, fine, *rest), (y,) = scan(call, step, state, tokens, cu_seqlens, kept)
     return y, math.tau * (coarse + fine), *rest
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .sequences import Packing
+from .sequences import Packing, kept_tokens
 
 _DIGIT = 2**11  # a digit times a fraction of 12 bits is exact in float32
 
@@ -168,10 +168,14 @@ def fused_rope(
     if packing:
         cos = call.nan_unless(packing.valid, cos)
 
+    def unpadded(x: Tensor) -> Tensor:
+        return call.where(packing.inside[None], x) if packing else x
+
     def embed(x: Tensor, weight: Tensor) -> Tensor:
+        x = unpadded(x)
         if weight is not None:
             x = x / call.root_mean_square(x, norm_eps) * weight
-        return rotate(call, x, sin, cos, style == "interleaved")
+        return unpadded(rotate(call, x, sin, cos, style == "interleaved"))
 
     return embed(q, q_norm), None if k is None else embed(k, k_norm)
 
@@ -182,4 +186,5 @@ def fused_qkv_rope(
     rotated, total = num_heads + num_kv_heads, num_heads + 2 * num_kv_heads
     heads = call.reshape(qkv, *call.xp.shape(qkv)[:2], total, qkv.shape[2] // total)
     q, k = fused_rope(call, heads[:, :, :num_heads], heads[:, :, num_heads:rotated], **options)
-    return q, k, heads[:, :, rotated:]
+    v, kept = heads[:, :, rotated:], kept_tokens(call, None, options["cu_seqlens"], qkv)
+    return q, k, v if kept is None else call.where(kept, v)

@@ -6,7 +6,8 @@ import math
 
 from .arrays import Tensor, Tensors
 from .call import Call
-from .sequences import Packing, rows_of, scan
+from .conv import line_up
+from .sequences import kept_tokens, rows_of, scan
 
 _LARGEST_W = 80  # d is 0 long before, and exp(w) is still finite in float32
 
@@ -39,10 +40,9 @@ def generalized_delta_rule(
     r, v = tokens[0], tokens[3]
     state = call.zeros(rows_of(call, r, cu_seqlens), *xp.shape(v)[2:], r.shape[-1])
     state = state if initial_state is None else state + initial_state
-    if mask is not None:
-        mask = mask if xp.dtype(mask) == "bool" else mask != 0
-        mask = mask if len(mask.shape) == 2 else mask[:, :, 0, 0]
-    (state,), (y,) = scan(call, step, (state,), tokens, cu_seqlens, mask)
+    mask = mask if mask is None or len(mask.shape) == 2 else mask[:, :, 0, 0]
+    kept = kept_tokens(call, mask, cu_seqlens, r)
+    (state,), (y,) = scan(call, step, (state,), tokens, cu_seqlens, kept)
     return xp.swap(y, 1, 2) if head_first else y, state
 
 
@@ -54,28 +54,20 @@ def generalized_delta_rule_step(
 
     tokens = {name: with_axis(x) for name, x in named.items()}
     y, state = generalized_delta_rule(call, state, None, None, True, False, decay, scale, **tokens)
+    y = call.xp.swap(y, 1, 2) if head_first else y
     return call.reshape(y, *call.xp.shape(named["v"])), state
 
 
 def fused_token_shift(
-    call: Call, x: Tensor, previous: Tensor, cu_seqlens: Tensor, **mus: Tensor
+    call: Call, x: Tensor, previous: Tensor, mask: Tensor, cu_seqlens: Tensor, **mus: Tensor
 ) -> Tensors:
-    xp = call.xp
-    _, seq_len, channels = xp.shape(x)
-    if previous is None:
-        previous = call.zeros(rows_of(call, x, cu_seqlens), channels)
-    if cu_seqlens is None:
-        both = xp.concat([previous[:, None], x], 1)
-        before, last = both[:, :-1], both[:, -1]
-    else:
-        packing = Packing(call, cu_seqlens, seq_len)
-        x = call.nan_unless(packing.valid, x)
-        both = xp.concat([x[0], call.nan_unless(packing.valid, previous)], 0)
-        before = call.where(packing.positions > 0, packing.steps - 1, packing.sequences + seq_len)
-        before = xp.take(both, call.where(packing.valid, before))[None]
-        ends, own = packing.bounds[1:], call.arange(xp.shape(previous)[0]) + seq_len
-        last = xp.take(both, call.where(ends > packing.bounds[:-1], ends - 1, own))
-    return last, *[None if mu is None else x + (before - x) * mu for mu in mus.values()]
+    def mix(mu: Tensor) -> Tensor:
+        y = x + (before - x) * mu
+        return y if kept is None else call.where(kept, y)
+
+    state = None if previous is None else previous[:, None]
+    (before, x), history, kept = line_up(call, x, state, 2, mask, cu_seqlens)
+    return history[:, 1], *[None if mu is None else mix(mu) for mu in mus.values()]
 
 
 def fused_rwkv7_key(call: Call, k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor) -> Tensors:

@@ -1,8 +1,7 @@
-"""Runs a recurrence by tokens or chunks: over a batch, over packed sequences, or on a pool."""
+"""Runs a recurrence by tokens or chunks: over a batch, or over packed sequences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,28 +12,37 @@ from .call import Call
 
 
 class Packing:
-    """Where the tokens of a packed batch belong. With bad bounds, its indices are still safe."""
+    """Where the tokens of a packed batch belong. With bad bounds, its indices are still safe.
+
+    The padding after the last bound is not `inside`. It counts on in the last sequence.
+    """
 
     def __init__(self, call: Call, cu_seqlens: Tensor, seq_len: Any) -> None:
         def problem(bounds: NDArray[Any]) -> str | None:
             if bounds[0] != 0:
                 return f"cu_seqlens must start at 0, but starts at {bounds[0]}"
-            if bounds[-1] != int(seq_len):
-                return f"cu_seqlens must end at seq_len = {int(seq_len)}, but ends at {bounds[-1]}"
             if (falls := np.flatnonzero(bounds[1:] < bounds[:-1])).size:
-                return f"cu_seqlens must not decrease, but falls at index {falls[0] + 1}"
+                fall = f"from {bounds[falls[0]]} to {bounds[falls[0] + 1]} at index {falls[0] + 1}"
+                return f"cu_seqlens must not decrease, but falls {fall}"
+            if bounds[-1] > int(seq_len):
+                wanted = f"at or before seq_len = {int(seq_len)}"
+                return f"cu_seqlens must end {wanted}, but ends at {bounds[-1]}"
             return None
 
         xp = call.xp
+        if cu_seqlens.shape[0] == 1 and isinstance(seq_len, int) and seq_len > 0:
+            wanted = "must hold a sequence for the tokens, but has only one bound"
+            raise ValueError(f"{call.op}: cu_seqlens {wanted}")
         call.check(cu_seqlens, problem)
         within = xp.cast(call.arange(seq_len + 1), xp.dtype(cu_seqlens))
-        ends = xp.concat([cu_seqlens[:1] != within[:1], cu_seqlens[-1:] != within[-1:]], 0)
+        ends = xp.concat([cu_seqlens[:1] != within[:1], cu_seqlens[-1:] > within[-1:]], 0)
         faults = call.count(xp.concat([ends, cu_seqlens[1:] < cu_seqlens[:-1]], 0)[None], 1)
         self.valid = faults == 0  # of shape [1]
         self.bounds = call.indices(cu_seqlens, self.valid)
         self.steps = call.arange(seq_len)
-        begun = call.count(self.bounds[None] <= self.steps[:, None], 1)
-        self.sequences = call.indices(begun - 1, self.valid)  # by token
+        self.inside = (self.steps < self.bounds[-1:]) | (faults != 0)  # by token
+        begun = call.count(self.bounds[None, :-1] <= self.steps[:, None], 1)
+        self.sequences = call.indices(begun - 1, self.valid)
         self.positions = self.steps - xp.take(self.bounds, self.sequences)
 
 
@@ -45,6 +53,15 @@ def rows_of(call: Call, x: Tensor, cu_seqlens: Tensor) -> Any:
 
 def as_bools(call: Call, mask: Tensor) -> Tensor:
     return mask if mask is None or call.xp.dtype(mask) == "bool" else mask != 0
+
+
+def kept_tokens(call: Call, mask: Tensor, cu_seqlens: Tensor, x: Tensor) -> Tensor:
+    """Which tokens of `[batch_size, seq_len, ...]` are neither masked nor padding. None is all."""
+    mask = as_bools(call, mask)
+    if cu_seqlens is None:
+        return mask
+    inside = Packing(call, cu_seqlens, call.xp.shape(x)[1]).inside[None]
+    return inside if mask is None else mask & inside
 
 
 def scan(
@@ -58,7 +75,7 @@ def scan(
     """Returns the final state and the outputs.
 
     Tokens and outputs start with `[batch_size, seq_len]`, and a state has a row for each sequence.
-    Where `kept` is false a token is ignored and its outputs are 0.
+    Where `kept` is false a token is ignored and its outputs are 0. It must be false for padding.
     """
     xp = call.xp
     batch_size, seq_len = xp.shape(tokens[0])[:2]
@@ -70,12 +87,6 @@ def scan(
     if kept is not None:
         step, tokens = _masked(call, step), (kept, *[call.where(kept, x) for x in tokens])
     if packing:
-        if state[0].shape[0] == 0:  # the bounds are bad, and there is no state to run on
-            state = tuple([call.zeros(1, *xp.shape(s)[1:]) for s in state])
-            final, outputs = scan(call, step, state, tokens)
-            return tuple([s[:0] for s in final]), tuple(
-                [call.nan_unless(packing.valid, y) for y in outputs]
-            )
         step, tokens = _packed(call, step), (packing.sequences[None], *tokens)
     state, outputs = xp.scan(step, state, tuple([xp.swap(x, 0, 1) for x in tokens]))
     outputs = tuple([xp.swap(y, 0, 1) for y in outputs])
@@ -93,7 +104,7 @@ def scan_chunks(
     """As `scan`, for a step that takes and returns `[batch_size, chunk, ...]`.
 
     A chunk has at most `size` tokens, all of one sequence. It is filled up with zeros, which must
-    leave the state alone.
+    leave the state alone, and which padding must hold too.
     """
     xp = call.xp
     batch_size, seq_len = xp.shape(tokens[0])[:2]
@@ -127,6 +138,7 @@ def scan_chunks(
     sources = call.indices(xp.take(packing.bounds, slots.sequences) + slots.positions, filled)
     final, results = run([call.where(filled, xp.take(x[0], sources))[None] for x in tokens], bounds)
     places = xp.take(starts, packing.sequences) * size + packing.positions
+    places = call.where(packing.inside, places)
     return tuple([call.nan_unless(packing.valid, s) for s in final]), tuple(
         [call.nan_unless(packing.valid, xp.take(y[0], places)[None]) for y in results]
     )
@@ -149,43 +161,3 @@ def _packed(call: Call, step: Step) -> Step:
         return tuple(kept), outputs
 
     return packed
-
-
-def on_pools(
-    call: Call, step: Callable[..., Sequence[Tensor]], arguments: dict[str, Any], names: list[str]
-) -> Tensors:
-    """Runs a step on the chosen rows of the arguments with these names. Returns y and the pools."""
-
-    def repeats(values: NDArray[Any]) -> str | None:
-        rows, counts = np.unique(values[values >= 0], return_counts=True)
-        twice = rows[counts > 1]
-        return (
-            f"state_indices must not repeat a row, but has {twice[0]} twice" if twice.size else None
-        )
-
-    xp, state_indices = call.xp, arguments.pop("state_indices")
-    pools = [arguments[name] for name in names]
-    size, batch_size = xp.shape(pools[0])[0], xp.shape(state_indices)[0]
-    rule = "state_indices must be -1, or at least 0 and below pool_size = {end}"
-    valid = call.check_range(state_indices, -1, size, rule)
-    call.check(state_indices, repeats)
-    used = valid & (state_indices >= 0)
-    rows = call.indices(state_indices, used)
-    padded = [
-        xp.concat([pool, call.zeros(1, *xp.shape(pool)[1:])], 0) if size == 0 else pool
-        for pool in pools
-    ]
-    chosen = {name: xp.take(pool, rows) for name, pool in zip(names, padded, strict=True)}
-    y, *after = step(call, **{**arguments, **chosen})
-    alike = (rows[:, None] == rows[None]) & used[:, None] & used[None]
-    y = call.nan_unless(valid & (call.count(alike, 1) < 2), call.where(used, y))
-    if state_indices.shape[0] == 0:
-        return y, *pools
-    chooses = (call.arange(size)[:, None] == rows[None]) & used[None]  # by row, then by token
-    sources = xp.cast(
-        xp.ops.sum(xp.cast(chooses, "int32") * call.arange(batch_size)[None], 1), "int32"
-    )
-    changed = call.count(chooses, 1) == 1
-    sources = call.where(changed, sources)
-    pairs = zip(after, pools, strict=True)
-    return y, *[call.where(changed, xp.take(new, sources), pool) for new, pool in pairs]

@@ -48,9 +48,13 @@ class EagerOp:
         # A bit for each input that gets no gradient.
         self._constant = sum(1 << index for index in inputs if targets and index not in targets)
         self._names: dict[int, str] = {}  # of the custom op, by the bits of the absent inputs
+        # The fast path refuses a call that needs a gradient only if it updates a pool.
+        self._is_quick = not ROCM and (bool(spec.overwritten) or not spec.serves)
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
         self.fast_path: Callable[..., Sequence[Any] | None] = (
-            (lambda *_: None) if ROCM else self._function(tuple(range(len(spec.outputs))), None)
+            self._function(tuple(range(len(spec.outputs))), None)
+            if self._is_quick
+            else lambda *_: None
         )
 
     def with_fast_path(self, binding: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +66,7 @@ class EagerOp:
 
         spec = self._spec
         results = tuple(i for i, name in enumerate(spec.outputs) if name not in spec.intermediate)
-        if ROCM:
+        if not self._is_quick:
             return binding
         return self._function(results if len(results) > 1 else results[0], otherwise)
 

@@ -58,8 +58,8 @@ class Op:
             return outputs
         self._spec.check_inputs(inputs, is_tensor, "a Paddle tensor")
         dynamic = in_dygraph_mode()
-        if dynamic and self._spec.overwritten and expects_backward(inputs):
-            raise needs_no_grad(self._name)
+        if dynamic and self._spec.serves and expects_backward(inputs):
+            raise needs_no_grad(self._name, bool(self._spec.overwritten))
         if any(map(_is_dist, inputs)):
             if not _HAS_MESHES:
                 raise NotImplementedError(f"{self._name}: distributed tensors need Paddle 3")

@@ -16,9 +16,10 @@ def wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:
     return TypeError(f"{op}: {name} must be {expected}, but is {came}")
 
 
-def needs_no_grad(op: str) -> RuntimeError:
+def needs_no_grad(op: str, in_place: bool) -> RuntimeError:
+    call = "an update in place" if in_place else "a call with has_initial_state or snapshot_every"
     return RuntimeError(
-        f"{op}: an update in place has no gradient, but an input needs one. Call it under no_grad()"
+        f"{op}: {call} has no gradient, but an input needs one. Call it under no_grad()"
     )
 
 

@@ -77,6 +77,11 @@ class Spec(NamedTuple):
     splits: tuple[Split, ...]
 
     @property
+    def serves(self) -> bool:
+        """Whether it is a serving variant, which has no gradient."""
+        return self.name != self.public_name
+
+    @property
     def differentiable(self) -> tuple[int, ...]:
         targets = self.gradient.targets if self.gradient else ()
         return tuple([target for target in targets if target is not None])

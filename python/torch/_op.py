@@ -56,8 +56,8 @@ class Op:
         if len(spec.data_inputs) > 1 and torch._C._is_any_autocast_enabled():
             inputs = self._promote(inputs)
         needs_grad = needs_grad and torch.is_grad_enabled()
-        if needs_grad and spec.overwritten:
-            raise needs_no_grad(spec.public_name)
+        if needs_grad and spec.serves:
+            raise needs_no_grad(spec.public_name, bool(spec.overwritten))
         if not plain and any(hasattr(tensor, "device_mesh") for tensor in inputs):
             from ._dtensor import ENGINE
 

@@ -47,10 +47,8 @@ def test_an_op_without_one_says_so(runner, monkeypatch):
 
 
 @forced
-@pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, 4, 3], [0, -(2**30), 3], [0]])
+@pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, 4, 3], [0, -(2**30), 3]])
 def test_bad_bounds_that_it_cannot_read_give_nan(runner, bounds, monkeypatch):
-    if len(bounds) == 1 and not runner.has_empty_tensors:
-        pytest.skip("the states would be empty, which this host lacks")
     monkeypatch.setattr(_fallback.Call, "check", lambda *_: None)
     x, packed = Q[:1], {"cu_seqlens": np.array(bounds)}
     outputs = [
