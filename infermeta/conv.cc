@@ -36,7 +36,7 @@ class ConvDims {
   }
 
   void ExpectState(const Tensor& state, Dim& rows) {
-    ExpectDTypeOf(state, x_);
+    state.is_pool ? ExpectStateDType(state, x_) : ExpectDTypeOf(state, x_);
     ExpectShape(state, {rows, channels_, history_});
   }
 

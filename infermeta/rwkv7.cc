@@ -33,15 +33,25 @@ struct ShiftDims {
     ExpectFloating(args.x);
     ExpectShape(args.x, {batch_size, seq_len, channels});
     sequences = ExpectSequences(args.cu_seqlens, batch_size);
+    ExpectShape(args.mask, {batch_size, seq_len});
+    ExpectMaskDType(args.mask);
     Dim one{"1", 1};
     for (const Tensor* mu : {&args.mu0, &args.mu1, &args.mu2, &args.mu3, &args.mu4, &args.mu5}) {
       ExpectFloating(*mu);
       ExpectAnyShape(*mu, {{channels}, {one, one, channels}});
     }
-    ExpectFloating(args.previous);
-    ExpectShape(args.previous, {sequences, channels});
+    args.previous.is_pool ? ExpectStateDType(args.previous, args.x) : ExpectFloating(args.previous);
   }
 };
+
+void CheckSaves(const FusedTokenShiftArgs& args) {
+  if (!args.serving.save_indices) return;
+  for (const Tensor* other : {&args.cu_seqlens, &args.mask}) {
+    if (*other) throw ValueError("save_indices cannot be combined with ", other->name);
+  }
+  if (args.serving.snapshot_every)
+    throw ValueError("save_indices cannot be combined with snapshot_every");
+}
 
 }  // namespace
 
@@ -68,8 +78,12 @@ void FusedRwkv7OutputGradInferMeta(const FusedRwkv7OutputGradArgs& args,
 }
 
 void FusedTokenShiftInferMeta(const FusedTokenShiftArgs& args, FusedTokenShiftOuts& outs) {
-  const ShiftDims dims(args);
-  SetMeta(outs.last, {dims.sequences.size, dims.channels.size}, args.x.dtype);
+  CheckSaves(args);
+  ShiftDims dims(args);
+  Dim rows = ExpectStateRows(args.serving, dims.sequences, dims.batch_size, dims.seq_len);
+  ExpectShape(args.previous, {rows, dims.channels});
+  SetMeta(outs.last, {rows.size, dims.channels.size}, args.x.dtype);
+  SetSnapshots(args.serving, outs.snapshots, {&outs.last}, dims.batch_size, dims.seq_len);
   const std::array mus{&args.mu0, &args.mu1, &args.mu2, &args.mu3, &args.mu4, &args.mu5};
   const std::array mixed{&outs.out0, &outs.out1, &outs.out2, &outs.out3, &outs.out4, &outs.out5};
   for (size_t i = 0; i < mus.size(); ++i) {
@@ -79,6 +93,7 @@ void FusedTokenShiftInferMeta(const FusedTokenShiftArgs& args, FusedTokenShiftOu
 
 void FusedTokenShiftGradInferMeta(const FusedTokenShiftGradArgs& args, FusedTokenShiftGradOuts&) {
   ShiftDims dims(args);
+  ExpectShape(args.previous, {dims.sequences, dims.channels});
   for (const Tensor* grad : {&args.out0_grad, &args.out1_grad, &args.out2_grad, &args.out3_grad,
                              &args.out4_grad, &args.out5_grad}) {
     ExpectDTypeOf(*grad, args.x);

@@ -21,6 +21,7 @@ def make_case(
         inputs["x"][inputs["mask"] == 0] = np.nan
     if cu_seqlens is not None:
         inputs["cu_seqlens"] = np.array(cu_seqlens)
+        inputs["x"][:, cu_seqlens[-1] :] = np.nan
     return Case(inputs, {"activation": "silu", "output_final_state": state, **attrs})
 
 
@@ -51,11 +52,16 @@ def _vary(case, random):
     return case
 
 
-def _random_mask(random, shape):
+def random_holes(random, shape):
     steps = np.arange(shape[1])
     cuts = random.integers(0, shape[1] + 1, (shape[0], 1))
     masks = steps >= cuts, steps < cuts, random.random(shape) < random.choice([0.03, 0.7])
     return masks[random.integers(3)].astype(random.choice(["bool", "int64"]))
+
+
+def padded_bounds(random, seq_len):
+    """A `cu_seqlens` that often ends early."""
+    return random_bounds(random, seq_len if random.random() < 0.5 else random.integers(seq_len + 1))
 
 
 def random_case(random):
@@ -65,8 +71,8 @@ def random_case(random):
         shape,
         int(random.choice([1, 2, 3, 4, 4, 4, 5, 8])),
         *(random.random(2) < 0.7).tolist(),
-        _random_mask(random, shape[:2]) if random.random() < 0.4 else None,
-        random_bounds(random, shape[1]) if shape[0] == 1 and random.random() < 0.6 else None,
+        random_holes(random, shape[:2]) if random.random() < 0.4 else None,
+        padded_bounds(random, shape[1]) if shape[0] == 1 and random.random() < 0.6 else None,
         random,
         activation=[None, "silu"][random.integers(2)],
         output_final_state=True,

@@ -27,7 +27,7 @@ class TestCausalConv1d(OpTest):
             make_case((2, 5, 7), 3, mask=[[0, 0, 1, 1, 1], [1, 0, 1, 0, 0]], activation=None),
             dtypes={"weight": "state"},
         ),
-        "packed": make_case((1, 11, 8), cu_seqlens=[0, 2, 2, 11]),
+        "packed": make_case((1, 14, 8), cu_seqlens=[0, 2, 2, 11]),
     }
 
     def has_empty_tensor(self, case):
@@ -123,7 +123,7 @@ def test_bad_bounds_raise_or_give_nan(eager, monkeypatch):
         outputs, grads = eager.run(*arguments)
         assert all(np.isnan(x).all() for x in (*outputs, *grads.values()))
         monkeypatch.setenv("SEQFUSE_CHECK", "1")
-    with pytest.raises(ValueError, match=f"{OP}: cu_seqlens must end at seq_len = 3"):
+    with pytest.raises(ValueError, match=f"{OP}: cu_seqlens must end at or before seq_len = 3"):
         eager.run(*arguments)
 
 

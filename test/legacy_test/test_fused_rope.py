@@ -1,9 +1,10 @@
+import functools
 import math
 
 import ml_dtypes
 import numpy as np
 import pytest
-from op_test import DTYPES, Case, OpTest, assert_close, normal
+from op_test import DTYPES, TOLERANCES, Case, OpTest, assert_close, normal, widened
 from reference import rope
 from rope_options import STYLES, random_options, random_sizes
 from runners import kernels_in_paddle_and_torch
@@ -109,7 +110,7 @@ def test_packed_sequences_start_afresh(eager):
 
 
 @pytest.mark.parametrize("head_dim", [2, 16])
-@pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, 2, 1, 3], [0, -5, 3], [0, 2], [0]])
+@pytest.mark.parametrize("bounds", [[0, 1, 6], [1, 2, 3], [0, 2, 1, 3], [0, -5, 3], [0, 2, -1]])
 def test_bad_bounds_raise_or_give_nan(eager, bounds, head_dim, monkeypatch):
     arguments = {"q": np.ones((1, 3, 1, head_dim), np.float32), "cu_seqlens": np.array(bounds)}
     if eager.device == "gpu":
@@ -117,6 +118,34 @@ def test_bad_bounds_raise_or_give_nan(eager, bounds, head_dim, monkeypatch):
         monkeypatch.setenv("SEQFUSE_CHECK", "1")
     with pytest.raises(ValueError, match="fused_rope: cu_seqlens must"):
         eager.call("fused_rope", **arguments, **HALF)
+
+
+@pytest.mark.parametrize("op", ["fused_rope", "fused_qkv_rope"])
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("seq_len", "head_dim"), [(9, 6), (9, 16), (1100, 128)])
+def test_padding_gives_zeros_and_no_gradient(eager, seq_len, head_dim, normed, op):
+    """On the GPU each size has its own kernel."""
+    end, attrs = seq_len * 2 // 3, {**HALF, "norm_eps": 0.0}
+    shapes = {"q": (5, head_dim), "k": (3, head_dim)}
+    if op == "fused_qkv_rope":
+        shapes, attrs = {"qkv": (11 * head_dim,)}, {**attrs, "num_heads": 5, "num_kv_heads": 3}
+    tokens = {name: normal(1, seq_len, *shape).astype("float32") for name, shape in shapes.items()}
+    weights = {name: normal(head_dim).astype("float32") for name in ("q_norm", "k_norm") * normed}
+    others = {**weights, "cu_seqlens": np.array([0, 2, end])}
+    real = {name: x[:, :end] for name, x in tokens.items()}
+    expected, backward = getattr(rope, op)(**widened(real | others), **attrs)
+    seeds = [normal(1, seq_len, *y.shape[2:]).astype("float32") for y in expected]
+    expected_grads = backward(*[seed[:, :end].astype(float) for seed in seeds])
+    for x in (*tokens.values(), *seeds):
+        x[:, end:] = np.nan
+    call = functools.partial(getattr(eager.F, op), **attrs)
+    outputs, grads = eager.run(call, tokens | others, [*tokens, *weights], seeds)
+    pairs = [(grads[name], expected_grads[name]) for name in tokens]
+    for actual, wanted in (*zip(outputs, expected, strict=True), *pairs):
+        assert_close(actual[:, :end], wanted, TOLERANCES["float32"])
+        assert not actual[:, end:].any()
+    for name in weights:
+        assert_close(grads[name], expected_grads[name], TOLERANCES["float32"])
 
 
 def test_offsets_as_a_list_or_a_scalar_tensor(eager):

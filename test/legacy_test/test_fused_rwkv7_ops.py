@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from conv_cases import padded_bounds, random_holes
 from op_test import (
     DTYPES,
     GPU_DTYPES,
@@ -13,7 +14,6 @@ from op_test import (
     OpTest,
     assert_close,
     normal,
-    random_bounds,
     scattered,
     widened,
 )
@@ -65,25 +65,33 @@ class TestFusedRwkv7Output(OpTest):
     }
 
 
-def shift_case(shape, mixes, previous=False, cu_seqlens=None, random=None, mu_axes=()):
+def shift_case(shape, mixes, previous=False, cu_seqlens=None, random=None, mu_axes=(), mask=None):
     random = random or np.random.default_rng(shape)
     inputs = {"x": normal(*shape, random=random)}
     inputs |= {f"mu{i}": random.random((*mu_axes, shape[2])) for i in range(mixes)}
     if previous:
         rows = shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
         inputs["previous"] = normal(rows, shape[2], random=random)
-    return Case(inputs if cu_seqlens is None else {**inputs, "cu_seqlens": np.array(cu_seqlens)})
+    if mask is not None:
+        inputs["mask"] = np.array(mask)
+        inputs["x"][inputs["mask"] == 0] = np.nan
+    if cu_seqlens is not None:
+        inputs["cu_seqlens"] = np.array(cu_seqlens)
+        inputs["x"][:, cu_seqlens[-1] :] = np.nan
+    return Case(inputs)
 
 
 def random_shift_case(random):
     shape = [int(random.choice(x)) for x in ([0, 1, 1, 3], [0, 1, 4, 9, 150], [3, 8, 12, 136])]
-    bounds = random_bounds(random, shape[1]) if shape[0] == 1 else None
-    case = shift_case(shape, random.choice([1, 1, 2, 6]), random.random() < 0.6, bounds, random)
+    mask = random_holes(random, shape[:2]) if random.random() < 0.5 else None
+    bounds = padded_bounds(random, shape[1]) if shape[0] == 1 else None
+    mixes, previous = random.choice([1, 1, 2, 6]), random.random() < 0.6
+    case = shift_case(shape, mixes, previous, bounds, random, mask=mask)
     return vary(case, ["mu0", "mu1", "previous"], random)
 
 
-def with_listed_mu(function, x, previous=None, cu_seqlens=None, **mus):
-    return function(x, [mus[name] for name in sorted(mus)], previous, cu_seqlens)
+def with_listed_mu(function, x, previous=None, cu_seqlens=None, mask=None, **mus):
+    return function(x, [mus[name] for name in sorted(mus)], previous, cu_seqlens, mask=mask)
 
 
 class TestFusedTokenShift(OpTest):
@@ -93,7 +101,9 @@ class TestFusedTokenShift(OpTest):
     gpu_dtypes = GPU_DTYPES
     cases = {
         "one": replace(shift_case((2, 9, 16), 1), unused=(1,)),
-        "six": shift_case((1, 11, 8), 6, True, [0, 1, 1, 11], mu_axes=(1, 1)),
+        "six": shift_case(
+            (1, 13, 8), 6, True, [0, 1, 1, 11], mu_axes=(1, 1), mask=[np.arange(13) % 5 > 0]
+        ),
     }
 
     def call(self, F, **arguments):
@@ -133,6 +143,14 @@ def test_the_gradient_of_one_mu_over_many_blocks(eager, dtype, shape, unused):
     TestFusedTokenShift().check(eager, dtype, replace(shift_case(shape, 1, True), unused=unused))
 
 
+@pytest.mark.runners(hosts=["torch"], modes=["eager"])
+@pytest.mark.parametrize("mixes", [1, 6])
+def test_a_shift_skips_masked_runs_that_are_longer_than_a_span(eager, mixes):
+    steps = np.arange(700)
+    mask = [steps >= 600, steps < 70, (steps < 2) | (steps == 300) | (steps > 650), steps < 0]
+    TestFusedTokenShift().check(eager, "float32", shift_case((4, 700, 8), mixes, True, mask=mask))
+
+
 def test_bad_bounds_of_a_shift_raise_or_give_nan(eager, monkeypatch):
     test = TestFusedTokenShift()
     inputs = test.rounded(shift_case((1, 3, 8), 1, True, [0, 1, 6]), "float32")
@@ -141,7 +159,9 @@ def test_bad_bounds_of_a_shift_raise_or_give_nan(eager, monkeypatch):
         outputs, grads = eager.run(*arguments)
         assert all(np.isnan(x).all() for x in (*outputs, *grads.values()))
         monkeypatch.setenv("SEQFUSE_CHECK", "1")
-    with pytest.raises(ValueError, match="fused_token_shift: cu_seqlens must end at seq_len = 3"):
+    with pytest.raises(
+        ValueError, match="fused_token_shift: cu_seqlens must end at or before seq_len = 3"
+    ):
         eager.run(*arguments)
 
 

@@ -36,14 +36,15 @@ SHAPES = [
 def make_case(names, shape, bounds=None, random=None):
     random = random or np.random.default_rng(shape)
     inputs = {name: random.standard_normal(shape) for name in names}
+    for x in inputs.values() if bounds is not None else ():
+        x[..., bounds[-1] :] = np.nan
     return Case(inputs if bounds is None else {**inputs, "cu_seqlens": np.array(bounds)})
 
 
 def random_case(names, random):
     shape = [int(random.choice(x)) for x in ([0, 1, 1, 3], [1, 3], [0, 1, 2, 5, 64, 70, 1031])]
-    case = make_case(
-        names, shape, random_bounds(random, shape[2]) if shape[0] == 1 else None, random
-    )
+    end = shape[2] if random.random() < 0.6 else random.integers(shape[2] + 1)
+    case = make_case(names, shape, random_bounds(random, end) if shape[0] == 1 else None, random)
     case.layout = scattered(random) if random.random() < 0.3 else None
     if random.random() < 0.5:  # only trap and its gradient are half
         case.dtypes = dict.fromkeys([*names[1:], 0, *[1] * (names is FORWARD)], "state")
@@ -57,7 +58,7 @@ class TestFusedTrapezoidWeights(OpTest):
     gpu_dtypes = GPU_DTYPES
     cases = {
         "tail": replace(make_case(FORWARD, (2, 3, 70)), unused=(1,)),
-        "packed": make_case(FORWARD, (1, 3, 13), [0, 0, 1, 4, 4, 13]),
+        "packed": make_case(FORWARD, (1, 3, 19), [0, 0, 1, 4, 4, 13]),
     }
 
 

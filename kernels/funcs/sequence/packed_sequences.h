@@ -19,6 +19,12 @@ struct PackedSequences {
   SEQFUSE_HOST_DEVICE explicit operator bool() const { return bounds.data != nullptr; }
   SEQFUSE_HOST_DEVICE int64_t Start(int64_t sequence) const { return bounds[sequence * stride]; }
 
+  // Whether a token lies behind the last sequence, and that one's bounds are good.
+  SEQFUSE_HOST_DEVICE bool IsPadding(int64_t token) const {
+    if (!bounds || token < Start(count)) return false;
+    return 0 <= Start(count - 1) && Start(count - 1) <= Start(count);
+  }
+
   // The sequence that holds a token, or -1 if there is none or its bounds are bad.
   SEQFUSE_HOST_DEVICE int64_t Find(int64_t token) const {
     if (count == 0) return -1;
@@ -30,7 +36,7 @@ struct PackedSequences {
     const int64_t begin = Start(low), end = Start(high);
     const bool inside = 0 <= begin && begin <= token && token < end && end <= tokens;
     const bool follows = low == 0 ? begin == 0 : Start(low - 1) <= begin;
-    const bool precedes = high == count ? end == tokens : end <= Start(high + 1);
+    const bool precedes = high == count || end <= Start(high + 1);
     return inside && follows && precedes ? low : -1;
   }
 };

@@ -6,7 +6,6 @@
 namespace seqfuse::cpu {
 namespace {
 
-using conv::KeptTokens;
 using conv::kMostTaps;
 using conv::Problem;
 using conv::TileRows;
@@ -14,26 +13,12 @@ using conv::TileRows;
 constexpr int kSpan = 64, kStrip = 64;
 constexpr int64_t kMostGroups = 64;  // of spans; it is fixed, and with it the order of the sums
 
-KeptTokens FindKept(Context& context, const Problem& p) {
-  if (!p.mask.data) return {};
-  const KeptTokens kept = KeptTokens::Allocate(context, p.batch_size, p.seq_len);
-  ParallelFor(context, p.batch_size, [&](int64_t batch) {
-    int64_t* ranks = kept.ranks + batch * (p.seq_len + 1);
-    int64_t count = ranks[0] = 0;
-    for (int64_t step = 0; step < p.seq_len; ++step) {
-      if (p.mask.Keeps(batch, step)) kept.steps[batch * p.seq_len + count++] = step;
-      ranks[step + 1] = count;
-    }
-  });
-  return kept;
-}
-
 template <typename Acc>
 class Strip {
  public:
-  Strip(const Problem& p, const KeptTokens& kept, int64_t first)
+  Strip(const Problem& p, int64_t first)
       : p_(p),
-        kept_(kept),
+        kept_(p.kept),
         first_(first),
         count_(std::min<int64_t>(kStrip, p.channels - first)),
         halo_(p.width - 1) {
@@ -42,10 +27,8 @@ class Strip {
   }
 
   void Forward(const Span& span) {
-    const int64_t state = p_.pool.At(span.sequence);
-    if (state == PoolIndices::kSkipped) return Store(p_.y, span.batch, 0, kZeros);
     const TileRows rows(kept_, span, halo_);
-    LoadTile(span, rows, state, halo_ + rows.own);
+    LoadTile(span, rows, halo_ + rows.own);
     for (int row = halo_; row < halo_ + rows.own; ++row) {
       Row y;
       Convolve(row, y);
@@ -54,13 +37,13 @@ class Strip {
     }
     ZeroMasked(p_.y, span);
     for (int slot = 0; span.Ends() && slot < halo_; ++slot) {
-      StoreState(p_.final, state, slot, x_[rows.own + slot]);
+      StoreState(p_.final, span.sequence, slot, x_[rows.own + slot]);
     }
   }
 
   void Backward(const Span& span) {
     const TileRows rows(kept_, span, halo_);
-    LoadTile(span, rows, span.sequence, rows.end);
+    LoadTile(span, rows, rows.end);
     for (int row = halo_; row < rows.end; ++row) {
       Acc* z_grad = z_grads_[row];
       Load(p_.y, span.batch, StepOf(span, rows, row), z_grad);
@@ -124,9 +107,11 @@ class Strip {
     for (int c = 0; view && c < count_; ++c) view.Store({state, slot, 0}, first_ + c, from[c]);
   }
 
-  void LoadTile(const Span& span, const TileRows& rows, int64_t state, int end) {
+  void LoadTile(const Span& span, const TileRows& rows, int end) {
+    const int64_t source = p_.SourceOf(span.sequence);
+    const TokenView initial = source >= 0 ? p_.initial : TokenView{};
     for (int row = 0; row < end; ++row) {
-      row < rows.first_token ? Load(p_.initial, state, rows.InitialSlot(row, p_.width), x_[row])
+      row < rows.first_token ? Load(initial, source, rows.InitialSlot(row, p_.width), x_[row])
                              : Load(p_.x, span.batch, StepOf(span, rows, row), x_[row]);
     }
   }
@@ -152,11 +137,11 @@ class Strip {
 
 // It takes every `groups`-th span from `group` on.
 template <typename Acc>
-SEQFUSE_VECTORISED void RunStrip(const Problem& p, const KeptTokens& kept, const Spans& spans,
-                                 int64_t first_channel, int64_t group, int64_t groups, Acc* sums) {
-  Strip<Acc> strip(p, kept, first_channel);
-  for (int64_t slot = group; slot < spans.Slots(kSpan); slot += groups) {
-    const Span span = spans.AtSlot(slot, kSpan);
+SEQFUSE_VECTORISED void RunStrip(const Problem& p, int64_t first_channel, int64_t group,
+                                 int64_t groups, Acc* sums) {
+  Strip<Acc> strip(p, first_channel);
+  for (int64_t slot = group; slot < p.spans.Slots(kSpan); slot += groups) {
+    const Span span = p.spans.AtSlot(slot, kSpan);
     if (span.Exists()) p.backward ? strip.Backward(span) : strip.Forward(span);
   }
   if (p.backward) strip.StoreSums(sums);
@@ -164,23 +149,23 @@ SEQFUSE_VECTORISED void RunStrip(const Problem& p, const KeptTokens& kept, const
 
 template <typename Acc>
 void RunIn(Context& context, const Problem& p) {
-  const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
-  const KeptTokens kept = FindKept(context, p);
-  const int64_t groups = std::min(spans.Slots(kSpan), kMostGroups);
+  const int64_t groups = std::min(p.spans.Slots(kSpan), kMostGroups);
   const int64_t strips = CeilDiv(p.channels, kStrip), weights = p.channels * p.width;
   const int64_t pitch = p.backward ? weights + p.channels : 0;
   Acc* partials = p.backward ? context.Workspace<Acc>(groups * pitch) : nullptr;
   ParallelFor(context, groups * strips, [&](int64_t task) {
     const int64_t group = task / strips;
-    RunStrip(p, kept, spans, task % strips * kStrip, group, groups, partials + group * pitch);
+    RunStrip(p, task % strips * kStrip, group, groups, partials + group * pitch);
   });
   if (!p.backward) return;
   SumRows(partials, groups, pitch, weights, p.weight_grad);
   SumRows(partials + weights, groups, pitch, p.channels, p.bias_grad);
 }
 
-void RunConv(Context& context, const Problem& p) {
+void RunConv(Context& context, Problem p) {
+  OpenWindows(context, p);
   (p.dtype == DType::kFloat64 ? RunIn<double> : RunIn<float>)(context, p);
+  CloseWindows(context, p, p.Outputs());
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "kernels/funcs/blas/packed_matrix.h"
 #include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/core/options.h"
 #include "kernels/funcs/core/parallel.h"
 #include "kernels/funcs/core/simd.h"
 #include "kernels/fusion/common/rnn/float32_forward.h"
@@ -15,7 +16,7 @@
 namespace seqfuse::cpu {
 namespace {
 
-constexpr int64_t kMinTaskElements = 4096;
+constexpr int64_t kMinTaskElements = 4096, kTaskRows = 96;
 constexpr int64_t kFewestPackedSteps = 4;
 // A thread repays its barriers with this many weights, and reading all weights with this many rows.
 constexpr int64_t kFewestWeights = 40'000, kFewestRows = 12;
@@ -72,9 +73,16 @@ struct Team {
 
 struct Backend {
   Context& context;
+  bool invariant;  // whether this is a forward pass whose bits must not depend on the batch
 
   void Gemm(const Matrix& out, const Matrix& a, const Matrix& b, bool adds = false) {
-    cpu::Gemm(context, out, a, b, adds);
+    if (!invariant) return cpu::Gemm(context, out, a, b, adds);
+    const Context::Scope panels(context);
+    const PackedMatrix packed(context, b);
+    ParallelFor(context, CeilDiv(out.rows, kTaskRows), [&](int64_t task) {
+      const int64_t first = task * kTaskRows, count = std::min(kTaskRows, out.rows - first);
+      packed.Multiply(out.Rows(first, count), a.Rows(first, count), 0, packed.Panels());
+    });
   }
   void Gemm(const Matrix& out, const Matrix& a, const Held& b) { Gemm(out, a, b.whole); }
 
@@ -127,7 +135,7 @@ struct Backend {
 template <typename T>
 void RunPass(Backend& backend, const rnn::Stack& stack) {
   using Acc = AccumulatorOf<T>;
-  if (rnn::IsOneToken(stack.problems[0])) {
+  if (rnn::IsOneToken(stack.problems[0]) && !backend.invariant) {
     for (const rnn::Problem& p : stack.problems) rnn::Decode<Acc>(backend, p);
     return;
   }
@@ -142,7 +150,7 @@ void RunPass(Backend& backend, const rnn::Stack& stack) {
 }
 
 void RunRnn(Context& context, const rnn::Stack& stack) {
-  Backend backend{context};
+  Backend backend{context, Options::Get().batch_invariant && !stack.problems[0].backward};
   DispatchFloating(stack.problems[0].dtype, [&](auto type) {
     rnn::RunConnected(backend, stack, [&](const rnn::Stack& connected) {
       RunPass<decltype(type)>(backend, connected);

@@ -63,7 +63,7 @@ class Task {
   void RunHead(const rope::Token& token, int index, int64_t head) {
     const rope::Part& part = params_.parts[index];
     T* destination = part.destination.Head<T>(token, head);
-    if (!part.source.data) {
+    if (!part.source.data || params_.positions.sequences.IsPadding(token.step)) {
       std::fill_n(destination, size_, T(0));
       return;
     }

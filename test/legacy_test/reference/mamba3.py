@@ -24,13 +24,20 @@ def _starts(seq_len, cu_seqlens):
     return np.isin(np.arange(seq_len), 0 if cu_seqlens is None else cu_seqlens)
 
 
+def _without_padding(cu_seqlens, *arrays):
+    end = np.inf if cu_seqlens is None else cu_seqlens[-1]
+    return tuple(np.where(np.arange(x.shape[2]) < end, x, 0) for x in arrays)
+
+
 def bwd_dtrap_ddt(trap, dt, dfactor, dgamma_diag, cu_seqlens=None):
+    trap, dt, dfactor, dgamma_diag = _without_padding(cu_seqlens, trap, dt, dfactor, dgamma_diag)
     lam, rest, g = sigmoid(trap), sigmoid(-trap), dfactor + dgamma_diag
     p = np.where(_starts(dt.shape[2], cu_seqlens), 0, np.roll(dfactor, 1, 2))
     return (lam * g + rest * p, dt * lam * rest * (g - p)), lambda *_: {}
 
 
 def fused_trapezoid_weights(trap, dt, cu_seqlens=None):
+    trap, dt = _without_padding(cu_seqlens, trap, dt)
     gamma = sigmoid(trap) * dt
     earlier = np.where(_starts(dt.shape[2], cu_seqlens), 0, sigmoid(-trap) * dt)
 

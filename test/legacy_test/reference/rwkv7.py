@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .sequences import spans_of
+from .sequences import spans_of, tokens_of
 
 
 def decay_of(w, form):
@@ -113,24 +113,26 @@ def generalized_delta_rule_step(r, w, k, v, a, b, state, head_first=False, **opt
     return (y.reshape(v.shape), final), backward
 
 
-def fused_token_shift(x, mus, previous=None, cu_seqlens=None):
+def fused_token_shift(x, mus, previous=None, cu_seqlens=None, *, mask=None):
     """It takes a list of mu, and returns each mix and then `last`."""
-    spans = spans_of(x.shape, cu_seqlens)
-    last = np.zeros((len(spans), x.shape[2])) + (0 if previous is None else previous)
-    shifted = np.zeros(x.shape)
-    for sequence, (row, steps) in enumerate(spans):
-        for t in steps:
-            shifted[row, t], last[sequence] = last[sequence], x[row, t]
+    sequences = tokens_of(x.shape, cu_seqlens, mask)
+    last = np.zeros((len(sequences), x.shape[2])) + (0 if previous is None else previous)
+    shifted, kept = np.zeros(x.shape), np.zeros((*x.shape[:2], 1), bool)
+    for sequence, tokens in enumerate(sequences):
+        for token in tokens:
+            shifted[token], last[sequence], kept[token] = last[sequence], x[token], True
+    x = np.where(kept, x, 0)
 
     def backward(*output_grads):
         *mix_grads, carried = output_grads
+        mix_grads = [np.where(kept, grad, 0) for grad in mix_grads]
         pairs = list(zip(mix_grads, mus, strict=True))
         shifted_grad = sum(grad * mu for grad, mu in pairs)
         x_grad, carried = sum(mix_grads) - shifted_grad, carried.copy()
-        for sequence, (row, steps) in enumerate(spans):
-            for t in reversed(steps):
-                x_grad[row, t] += carried[sequence]
-                carried[sequence] = shifted_grad[row, t]
+        for sequence, tokens in enumerate(sequences):
+            for token in reversed(tokens):
+                x_grad[token] += carried[sequence]
+                carried[sequence] = shifted_grad[token]
         grads = {"x": x_grad} if previous is None else {"x": x_grad, "previous": carried}
         for index, (grad, mu) in enumerate(pairs):
             grads[f"mu{index}"] = (grad * (shifted - x)).sum((0, 1)).reshape(mu.shape)

@@ -25,12 +25,13 @@ Problem DescribeTensors(const Args& args, const Tensor& initial, const Tensor& y
   problem.seq_len = args.x.rank == 3 ? args.x.dim(1) : 1;
   problem.channels = args.x.dim(-1);
   problem.width = args.weight.dim(1);
+  problem.history = problem.width - 1;
   problem.x = TokensOf(args.x);
   problem.weight = ParametersOf(args.weight);
   problem.bias = ParametersOf(args.bias);
   problem.initial = StateOf(initial);
   problem.y = TokensOf(y);
-  problem.final = StateOf(final);
+  if (!initial.is_pool) problem.final = StateOf(final);
   return problem;
 }
 
@@ -57,7 +58,10 @@ Problem WithGrads(Problem problem, const Outs& outs, const Tensor& initial_grad)
 
 Problem Describe(const Context& context, const CausalConv1dArgs& args,
                  const CausalConv1dOuts& outs) {
-  return DescribeSequences(context, args, outs.y, outs.final_state);
+  Problem problem = DescribeSequences(context, args, outs.y, outs.final_state);
+  problem.serving = Serving::From(context, args.serving, args.initial_state);
+  if (args.serving.snapshot_every) problem.snapshots = StateOf(*outs.snapshots);
+  return problem;
 }
 
 Problem Describe(const Context& context, const CausalConv1dGradArgs& args,
@@ -69,7 +73,7 @@ Problem Describe(const Context& context, const CausalConv1dGradArgs& args,
 Problem Describe(const Context& context, const CausalConv1dStepArgs& args,
                  const CausalConv1dStepOuts& outs) {
   Problem problem = DescribeTensors(args, args.state, outs.y, outs.new_state);
-  problem.pool = Serving::From(context, args.serving, args.state).pool;
+  problem.serving = Serving::From(context, args.serving, args.state);
   return problem;
 }
 

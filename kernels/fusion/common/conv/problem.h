@@ -10,28 +10,20 @@
 
 #include "generated/ops.h"
 #include "kernels/funcs/core/activations.h"
-#include "kernels/funcs/sequence/mask.h"
-#include "kernels/funcs/sequence/packed_sequences.h"
-#include "kernels/funcs/sequence/pool_indices.h"
-#include "kernels/funcs/sequence/token_view.h"
+#include "kernels/fusion/common/conv/window.h"
 
 namespace seqfuse::conv {
 
-inline constexpr int kMostTaps = 8;
-
-// The views have one head. The steps of a state are its slots, and those of `weight` its taps.
-struct Problem {
-  DType dtype;
-  bool backward, silu;
-  int64_t batch_size, seq_len, channels;
+// The steps of `weight` are its taps.
+struct Problem : WindowProblem {
+  bool silu;
   int width;
-  PackedSequences packed;
-  Mask mask;
-  PoolIndices pool;
-  TokenView x, weight, bias, initial;
-  TokenView y, final;  // or in the backward pass their gradients
+  TokenView weight, bias;
+  TokenView y;  // or in the backward pass its gradient
   TokenView x_grad, initial_grad;
   FloatPointer weight_grad, bias_grad;
+
+  TokenOutputs Outputs() const { return {{backward ? x_grad : y, 1, channels}}; }
 };
 
 Problem Describe(const Context&, const CausalConv1dArgs&, const CausalConv1dOuts&);

@@ -4,7 +4,8 @@
 //   g = dfactor + dgamma,  p = dfactor of the token before
 //   ddt = lam g + (1 - lam) p,  dtrap = dt lam (1 - lam) (g - p)
 //
-// A neighbour in another sequence counts as 0. Every element of every output is overwritten.
+// A neighbour in another sequence counts as 0. Every element of every output is overwritten, in
+// the padding with 0.
 #pragma once
 
 #include "generated/ops.h"

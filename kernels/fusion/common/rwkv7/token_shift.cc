@@ -23,9 +23,11 @@ ShiftProblem DescribeShift(const Context& context, const Args& args, const Mixes
   problem.seq_len = args.x.dim(1);
   problem.channels = args.x.dim(2);
   problem.packed = PackedSequences::From(context, args.cu_seqlens, problem.seq_len);
+  problem.history = 1;
+  problem.mask = Mask::Of(args.mask);
   problem.x = TokensOf(args.x);
-  problem.previous = StateOf(args.previous);
-  problem.last = StateOf(last);
+  problem.initial = StateOf(args.previous);
+  if (!args.previous.is_pool) problem.final = StateOf(last);
   const Mixes mus{&args.mu0, &args.mu1, &args.mu2, &args.mu3, &args.mu4, &args.mu5};
   for (int mix = 0; mix < kMostMixes; ++mix) {
     if (!*mus[mix]) continue;
@@ -38,11 +40,21 @@ ShiftProblem DescribeShift(const Context& context, const Args& args, const Mixes
 
 }  // namespace
 
+TokenOutputs ShiftProblem::Outputs() const {
+  if (backward) return {{x_grad, 1, channels}};
+  TokenOutputs outputs(mixes);
+  for (int mix = 0; mix < mixes; ++mix) outputs[mix] = {mixed[mix], 1, channels};
+  return outputs;
+}
+
 ShiftProblem Describe(const Context& context, const FusedTokenShiftArgs& args,
                       const FusedTokenShiftOuts& outs) {
-  return DescribeShift(context, args,
-                       {&outs.out0, &outs.out1, &outs.out2, &outs.out3, &outs.out4, &outs.out5},
-                       outs.last);
+  ShiftProblem problem = DescribeShift(
+      context, args, {&outs.out0, &outs.out1, &outs.out2, &outs.out3, &outs.out4, &outs.out5},
+      outs.last);
+  problem.serving = Serving::From(context, args.serving, args.previous);
+  if (args.serving.snapshot_every) problem.snapshots = StateOf(*outs.snapshots);
+  return problem;
 }
 
 ShiftProblem Describe(const Context& context, const FusedTokenShiftGradArgs& args,
@@ -53,7 +65,7 @@ ShiftProblem Describe(const Context& context, const FusedTokenShiftGradArgs& arg
                                        args.last_grad);
   problem.backward = true;
   problem.x_grad = TokensOf(outs.x_grad);
-  problem.previous_grad = StateOf(outs.previous_grad);
+  problem.initial_grad = StateOf(outs.previous_grad);
   const Mixes grads{&outs.mu0_grad, &outs.mu1_grad, &outs.mu2_grad,
                     &outs.mu3_grad, &outs.mu4_grad, &outs.mu5_grad};
   for (int mix = 0; mix < kMostMixes; ++mix) problem.mu_grads[mix] = FloatPointer::To(*grads[mix]);

@@ -2,7 +2,7 @@
 #include "kernels/fusion/common/mamba3/trapezoid.h"
 
 #include "kernels/funcs/core/parallel.h"
-#include "kernels/funcs/sequence/spans.h"
+#include "kernels/funcs/sequence/padding.h"
 
 namespace seqfuse::cpu {
 namespace {
@@ -46,6 +46,7 @@ void RunTrapezoid(Context& context, const TrapezoidProblem& p) {
     if (span.begin >= span.end) return;
     wide ? RunSpan<double>(p, span, task % p.heads) : RunSpan<float>(p, span, task % p.heads);
   });
+  FillSpans(context, spans, {}, {{p.outputs[0], p.heads, 1}, {p.outputs[1], p.heads, 1}});
 }
 
 }  // namespace

@@ -43,17 +43,16 @@ struct Channels {
 template <typename Acc, int kMixes>
 void RunIn(Context& context, const ShiftProblem& p) {
   constexpr int kWidth = Channels<Acc>::kWidth;
-  const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
-  const int64_t slots = spans.Slots(kSpan), groups = std::min(slots, kMostGroups);
+  const int64_t slots = p.spans.Slots(kSpan), groups = std::min(slots, kMostGroups);
   const int64_t columns = CeilDiv(p.channels, kWidth), pitch = kMixes * p.channels;
   Acc* partials = p.backward ? context.Workspace<Acc>(groups * pitch) : nullptr;
   ParallelFor(context, groups * columns, [&](int64_t task) {
     const int64_t group = task / columns, first = task % columns * kWidth;
     const Channels<Acc> channels{first, std::min<int64_t>(kWidth, p.channels - first)};
-    const rwkv7::Shifter<Channels<Acc>, kMixes, 1> shifter(p, channels, /*invalid=*/false);
+    const rwkv7::Shifter<Channels<Acc>, kMixes, 1, /*kMasked=*/true> shifter(p, channels);
     Acc mu_grads[kMixes][kWidth] = {};
     for (int64_t slot = group; slot < slots; slot += groups) {
-      const Span span = spans.AtSlot(slot, kSpan);
+      const Span span = p.spans.AtSlot(slot, kSpan);
       if (span.Exists()) p.backward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
     }
     for (int mix = 0; partials && mix < kMixes; ++mix) {
@@ -66,10 +65,13 @@ void RunIn(Context& context, const ShiftProblem& p) {
   }
 }
 
-void RunShift(Context& context, const ShiftProblem& problem) {
-  const bool wide = problem.dtype == DType::kFloat64;
-  if (problem.mixes == 1) return (wide ? RunIn<double, 1> : RunIn<float, 1>)(context, problem);
-  (wide ? RunIn<double, kMostMixes> : RunIn<float, kMostMixes>)(context, problem);
+void RunShift(Context& context, ShiftProblem p) {
+  const auto one = p.dtype == DType::kFloat64 ? RunIn<double, 1> : RunIn<float, 1>;
+  const auto all =
+      p.dtype == DType::kFloat64 ? RunIn<double, kMostMixes> : RunIn<float, kMostMixes>;
+  OpenWindows(context, p);
+  (p.mixes == 1 ? one : all)(context, p);
+  CloseWindows(context, p, p.Outputs());
 }
 
 }  // namespace
