@@ -48,6 +48,10 @@ void Gemm(const Context& context, const Matrix& out, const Matrix& a, const Matr
 
 namespace gpu {
 
+// out = a b, with dtypes as in Gemm. An entry's bits depend only on its row of a and its column of
+// b. It uses no tensor cores, and is many times slower.
+void InvariantGemm(const Context& context, const Matrix& out, const Matrix& a, const Matrix& b);
+
 class Gemm {
  public:
   // With `tf32`, float32 operands are rounded to TF32.

@@ -77,7 +77,7 @@ class Shifter {
         for (int c = 0; c < kWidth; ++c) before[c] = x[c];
       }
     }
-    ZeroMasked(steps, p_.mixed, p_.mixes);
+    if (kMasked) ZeroMasked(steps, p_.mixed, p_.mixes);
     if (!steps.Ends() || !p_.final) return;
     for (Acc& value : before) value += nan_if_invalid_;
     channels_.StoreRaw(p_.final, {span.sequence, 0, 0}, before);
@@ -132,7 +132,7 @@ class Shifter {
         }
       }
     }
-    ZeroMasked(steps, &p_.x_grad, 1);
+    if (kMasked) ZeroMasked(steps, &p_.x_grad, 1);
     if (!steps.Ends()) return;
     channels_.Load(p_.final, {span.sequence, 0, 0}, before);
     for (int c = 0; c < kWidth; ++c) pending[c] += before[c] + nan_if_invalid_;
@@ -164,7 +164,6 @@ class Shifter {
   }
 
   SEQFUSE_HOST_DEVICE void ZeroMasked(const Span& steps, const TokenView* views, int count) const {
-    if (!kMasked) return;
     Acc zeros[kWidth];
     for (Acc& value : zeros) value = p_.spans.NanIfInvalid();
     for (int64_t step = steps.begin; step < steps.end; ++step) {

@@ -5,19 +5,20 @@
 namespace seqfuse::gpu {
 namespace {
 
-void RunForward(Context& context, const conv::Problem& p) {
+void RunConv(Context& context, conv::Problem p) {
   DispatchTokens(p, [&](auto type) {
     using Filter = VectorFilter<decltype(type), 4>;
-    const bool slides = !p.packed && !p.mask.data && Filter::Fits(p);
-    if (!slides || !LaunchSlideWindow<Filter>(context, p)) RunTiledConv(context, p);
+    OpenWindows(context, p);
+    if (p.backward || !Filter::Fits(p) || !LaunchSlideWindow<Filter>(context, p))
+      LaunchTiledConv(context, p);
+    CloseWindows(context, p, p.Outputs());
   });
 }
 
 }  // namespace
 
-SEQFUSE_DEFINE_KERNEL(CausalConv1d, RunForward, conv::Describe)
-SEQFUSE_DEFINE_KERNEL(CausalConv1dGrad, RunTiledConv, conv::Describe)
+SEQFUSE_DEFINE_KERNELS(CausalConv1d, RunConv, conv::Describe)
 SEQFUSE_DEFINE_KERNEL(CausalConv1dStep, RunConvStep, conv::Describe)
-SEQFUSE_DEFINE_KERNEL(CausalConv1dStepGrad, RunTiledConv, conv::Describe)
+SEQFUSE_DEFINE_KERNEL(CausalConv1dStepGrad, RunConv, conv::Describe)
 
 }  // namespace seqfuse::gpu

@@ -5,8 +5,8 @@
 
 namespace seqfuse::gpu {
 
-// Any forward or backward pass without a pool.
-void RunTiledConv(Context& context, const conv::Problem& problem);
+// Any forward or backward pass, between OpenWindows and CloseWindows.
+void LaunchTiledConv(Context& context, const conv::Problem& problem);
 
 // The forward pass of a step.
 void RunConvStep(Context& context, conv::Problem problem);

@@ -2,12 +2,13 @@
 // thread takes 16 bytes of each token in a run. It loads them all, with the tokens before the run,
 // and then slides the filter over them.
 //
-// A filter has the types `Problem` and `Element`, the constants kHistory, kSteps and kSeveral, and:
+// A filter has the types `Element` and `Problem`, which is a conv::WindowProblem, the constants
+// kHistory, kSteps and kSeveral, and:
 //
 //   Filter(p, channel, output)                     loads the parameters
 //   Apply(p, window, y)                            on kHistory + 1 widened tokens, oldest first
 //   Output(p, output)                              a dense view
-//   LoadInitial(p, batch, channel, history)        before a sequence; `history` starts as zeros
+//   LoadInitial(p, row, channel, history)          before a sequence; `history` starts as zeros
 //   StoreFinal(p, batch, channel, history)         after it
 //
 // With kSeveral there are several outputs. Memory takes one stream of writes faster than several.
@@ -21,7 +22,7 @@
 #include "kernels/funcs/core/fast_divisor.h"
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/ld_st.cuh"
-#include "kernels/funcs/sequence/token_view.h"
+#include "kernels/fusion/common/conv/window.h"
 
 namespace seqfuse::gpu {
 
@@ -32,6 +33,17 @@ inline constexpr int kVectorWidth = kWidestAccess / sizeof(T);
 
 template <typename T>
 using WidestVector = AlignedVector<T, kVectorWidth<T>>;
+
+// Whether states are absent, or of type T and made of aligned vectors. They may be dense, or have
+// their channels last.
+template <typename T>
+bool HasStateVectors(const TokenView& states, int history) {
+  const bool dense = states.step_stride == 1 && states.channel_stride == history &&
+                     states.batch_stride % kVectorWidth<T> == 0 &&
+                     WidestVector<T>::IsAligned(states.values.data);
+  return !states ||
+         (states.values.dtype == DTypeOf<T>() && (dense || states.HasVectors(kWidestAccess)));
+}
 
 template <typename Filter>
 __global__ void __launch_bounds__(kSlideThreads)
@@ -49,6 +61,12 @@ __global__ void __launch_bounds__(kSlideThreads)
   const int step = index * kSteps, steps_left = int(p.seq_len) - step;
   const int64_t channel = int64_t{column} * kWidth;
 
+  const auto load_initial = [&, batch = batch](Vector* history) {
+    if (p.rows.sources) GridDependencySync();
+    const int64_t source = p.SourceOf(batch);
+    if (source >= 0) Filter::LoadInitial(p, source, channel, history);
+  };
+
   const T* from = p.x.template At<T>({batch, step, 0}) + channel;
   Vector tokens[kHistory + kSteps] = {};
 #pragma unroll
@@ -61,7 +79,7 @@ __global__ void __launch_bounds__(kSlideThreads)
     for (int i = 0; i < kHistory; ++i)
       tokens[i] = Vector::LoadInput(from - (kHistory - i) * p.x.step_stride);
   } else {
-    Filter::LoadInitial(p, batch, channel, tokens);
+    load_initial(tokens);
   }
   const Filter filter(p, channel, output);
 
@@ -81,11 +99,11 @@ __global__ void __launch_bounds__(kSlideThreads)
     }
     if (i + 1 >= steps_left) break;
   }
-  if (steps_left > kSteps || output > 0) return;
+  if (steps_left > kSteps || output > 0 || !p.final) return;
 
   // The last tokens are read again, since picking them out would move all to local memory.
   Vector history[kHistory] = {};
-  if (p.seq_len < kHistory) Filter::LoadInitial(p, batch, channel, history);
+  if (p.seq_len < kHistory) load_initial(history);
 #pragma unroll
   for (int back = kHistory; back > 0; --back) {
     if (back > p.seq_len) continue;
@@ -96,11 +114,15 @@ __global__ void __launch_bounds__(kSlideThreads)
   Filter::StoreFinal(p, batch, channel, history);
 }
 
-// It returns false unless there are tokens, and x is made of aligned vectors that 32 bits can
-// count.
+// It returns false unless the batch is dense and has tokens, the states have vectors, and x is made
+// of aligned vectors that 32 bits can count. It overlaps the kernel that finds the states' rows.
 template <typename Filter>
 bool LaunchSlideWindow(const Context& context, const typename Filter::Problem& p, int outputs = 1) {
-  constexpr int kWidth = kVectorWidth<typename Filter::Element>;
+  using T = typename Filter::Element;
+  constexpr int kWidth = kVectorWidth<T>;
+  if (p.packed || p.mask.data || !HasStateVectors<T>(p.initial, p.history) ||
+      !HasStateVectors<T>(p.final, p.history))
+    return false;
   const int64_t columns = p.channels / kWidth, vectors = p.batch_size * p.seq_len * columns;
   if (p.channels % kWidth || !p.x.HasVectors(kWidestAccess) || vectors == 0 || vectors > (1 << 30))
     return false;
@@ -113,9 +135,12 @@ bool LaunchSlideWindow(const Context& context, const typename Filter::Problem& p
     const int block_bytes = kSlideThreads * Filter::kSteps * kWidestAccess;
     stretches = CeilDiv(blocks, std::max(bytes / block_bytes, 256));
   }
-  Launch(context, SlideWindow<Filter>,
-         {dim3(CeilDiv(blocks, stretches), outputs, stretches), dim3(kSlideThreads)}, p,
-         FastDivisor(columns), FastDivisor(runs), uint32_t(threads));
+  const LaunchShape shape{dim3(CeilDiv(blocks, stretches), outputs, stretches),
+                          dim3(kSlideThreads)};
+  const FastDivisor across(columns), along(runs);
+  p.rows.sources
+      ? LaunchDependent(context, SlideWindow<Filter>, shape, p, across, along, uint32_t(threads))
+      : Launch(context, SlideWindow<Filter>, shape, p, across, along, uint32_t(threads));
   return true;
 }
 

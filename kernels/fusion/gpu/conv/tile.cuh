@@ -34,24 +34,22 @@ inline Order OrderOf(const TokenView& view, int64_t channels) {
 template <typename T>
 class Tile : public conv::TileRows {
  public:
-  __device__ Tile(const conv::Problem& p, const conv::KeptTokens& kept, const Span& span, int halo,
-                  int64_t first_channel)
-      : TileRows(kept, span, halo),
+  __device__ Tile(const conv::Problem& p, const Span& span, int halo, int64_t first_channel)
+      : TileRows(p.kept, span, halo),
         p_(p),
-        kept_(kept),
         batch_(span.batch),
         first_channel_(first_channel),
         channels_(p.channels - first_channel < kStrip<T> ? p.channels - first_channel : kStrip<T>),
         origin_(first_rank) {
-    if (!kept.ranks || first_token == end) return;
-    origin_ = kept.Step(batch_, first_rank + first_token) - first_token;
-    has_gaps_ = kept.Step(batch_, first_rank + end - 1) != origin_ + end - 1;
+    if (!p.kept.ranks || first_token == end) return;
+    origin_ = p.kept.Step(batch_, first_rank + first_token) - first_token;
+    has_gaps_ = p.kept.Step(batch_, first_rank + end - 1) != origin_ + end - 1;
   }
 
   __device__ bool HasGaps() const { return has_gaps_; }
 
   __device__ int64_t StepOf(int row) const {
-    return has_gaps_ ? kept_.Step(batch_, first_rank + row) : origin_ + row;
+    return has_gaps_ ? p_.kept.Step(batch_, first_rank + row) : origin_ + row;
   }
 
   // Starts to fill the rows from `begin` to before `stop`. CpAsyncWaitAll completes that.
@@ -74,13 +72,13 @@ class Tile : public conv::TileRows {
 
   // Fills the rows that precede the sequence.
   __device__ void LoadInitial(int64_t sequence, Row<T>* rows) const {
-    if (threadIdx.x >= channels_) return;
-    const int64_t offset = (first_channel_ + threadIdx.x) * p_.initial.channel_stride;
+    if (threadIdx.x >= channels_ || first_token == 0) return;
+    const int64_t source = p_.SourceOf(sequence), channel = first_channel_ + threadIdx.x;
 #pragma unroll 1
     for (int row = 0; row < first_token; ++row) {
       const int slot = InitialSlot(row, p_.width);
-      rows[row][threadIdx.x] =
-          p_.initial && slot >= 0 ? p_.initial.At<T>({sequence, slot, 0})[offset] : T{};
+      const bool exists = source >= 0 && slot >= 0;
+      rows[row][threadIdx.x] = T(exists ? p_.initial.Load<float>({source, slot, 0}, channel) : 0);
     }
   }
 
@@ -160,7 +158,6 @@ class Tile : public conv::TileRows {
   }
 
   const conv::Problem& p_;
-  const conv::KeptTokens& kept_;
   const int64_t batch_, first_channel_;
   const int channels_;
   int64_t origin_;  // without gaps, the step of row 0

@@ -9,38 +9,9 @@ namespace seqfuse::gpu {
 namespace {
 
 using namespace conv_tile;
-using conv::KeptTokens;
 using conv::Problem;
 
-constexpr int kRankThreads = 1024;
-
-// The grid is [batch_size]. A warp counts the kept tokens of its stretch, and then numbers them.
-__global__ void __launch_bounds__(kRankThreads) RankKept(const Mask mask, const KeptTokens kept) {
-  constexpr int kRankWarps = kRankThreads / kWarpSize;
-  __shared__ int64_t counts[kRankWarps];
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int64_t batch = blockIdx.x, stretch = CeilDiv(kept.seq_len + 1, kRankThreads) * kWarpSize;
-  const int64_t begin = warp * stretch + lane, end = (warp + 1) * stretch;
-  const auto keeps = [&](int64_t step) { return step < kept.seq_len && mask.Keeps(batch, step); };
-  int64_t rank = 0;
-  for (int64_t step = begin; step < end; step += kWarpSize)
-    rank += __popc(__ballot_sync(~0u, keeps(step)));
-  if (lane == 0) counts[warp] = rank;
-  __syncthreads();
-  rank = 0;
-  for (int earlier = 0; earlier < warp; ++earlier) rank += counts[earlier];
-  for (int64_t step = begin; step < end; step += kWarpSize) {
-    const unsigned votes = __ballot_sync(~0u, keeps(step));
-    const int64_t own = rank + __popc(votes & ((1u << lane) - 1));
-    if (step <= kept.seq_len) kept.ranks[batch * (kept.seq_len + 1) + step] = own;
-    if (votes >> lane & 1) kept.steps[batch * kept.seq_len + own] = step;
-    rank += __popc(votes);
-  }
-}
-
 struct Layout {
-  Spans spans;
-  KeptTokens kept;
   Order x_order, y_grad_order;
   FastDivisor strips;
   int64_t slots, bands;
@@ -121,14 +92,14 @@ class Lane {
     BackwardRun<false>(span, tile, x, y_grad, starts ? kTaps - p_.width : first);
   }
 
-  __device__ void ZeroMasked(const TokenView& view, const KeptTokens& kept,
-                             const Span& span) const {
+  __device__ void ZeroMasked(const TokenView& view, const Span& span) const {
     if (channel_ >= p_.channels) return;
     Values zeros;
-    for (float& value : zeros) value = nan_;
+    for (float& value : zeros) value = nan_ + 0;
 #pragma unroll 1
     for (int64_t step = span.begin + threadIdx.x / kWarpSize; step < span.end; step += kWarps) {
-      if (!kept.Keeps(span.batch, step)) Store(zeros, view.At<T>({span.batch, step, 0}) + channel_);
+      if (!p_.kept.Keeps(span.batch, step))
+        Store(zeros, view.At<T>({span.batch, step, 0}) + channel_);
     }
   }
 
@@ -143,7 +114,7 @@ class Lane {
     const int64_t channel = channel_ - column_ + threadIdx.x, at = band * p_.channels + channel;
     if (threadIdx.x >= kStrip<T> || channel >= p_.channels) return;
     for (int index = 0; index <= p_.width; ++index) {
-      float sum = nan_;
+      float sum = nan_ + 0;
       for (int warp = 0; warp < kWarps; ++warp)
         sum += shared[warp][kTaps - p_.width + index][threadIdx.x];
       (index < p_.width ? layout.weight_partials[at * p_.width + index]
@@ -266,7 +237,7 @@ class Lane {
 
   __device__ void Convolve(const Values (&window)[kTaps], Values& z) const {
     for (int c = 0; c < kCount; ++c) z[c] = bias_[c];
-    ForTaps([&](int tap, int c) { z[c] += weights_[tap][c] * window[tap][c]; });
+    ForTaps([&](int tap, int c) { z[c] = fmaf(weights_[tap][c], window[tap][c], z[c]); });
   }
 
   __device__ void StoreNext(const Values& values, T*& to) const {
@@ -302,7 +273,7 @@ class Lane {
   const Problem& p_;
   const int column_;
   const int64_t channel_;
-  const float nan_;  // if the bounds are bad, and else 0
+  const float nan_;  // if the bounds are bad, and else -0
   Values weights_[kTaps], bias_, sums_[kTaps + 1] = {};
 };
 
@@ -331,11 +302,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   Row<T>* const x = shared.tiles[0];
   const auto [slot, strip] = layout.strips.Divide(blockIdx.x);
   const int64_t first_channel = int64_t{strip} * kStrip<T>;
-  const Span span = layout.spans.AtSlot(slot, kSpan);
+  const Span span = p.spans.AtSlot(slot, kSpan);
   if (!span.Exists()) return;
-  const float nan = layout.spans.NanIfInvalid();
+  const float nan = p.NanIfInvalid();
 
-  const Tile<T> tile(p, layout.kept, span, Own::kHalo, first_channel);
+  const Tile<T> tile(p, span, Own::kHalo, first_channel);
   tile.LoadTokens(p.x, layout.x_order, tile.first_token, Own::kHalo + tile.own, x);
   Own::StageParameters(p, first_channel, nan, shared.parameters);
   tile.LoadInitial(span.sequence, x);
@@ -345,7 +316,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   Own lane(p, first_channel, nan);
   lane.LoadParameters(shared.parameters);
   lane.Forward(span, tile, x);
-  if (tile.own < span.end - span.begin) lane.ZeroMasked(p.y, layout.kept, span);
+  if (tile.own < span.end - span.begin) lane.ZeroMasked(p.y, span);
 }
 
 template <typename T, int kTaps>
@@ -356,16 +327,16 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 3 : 2)
   auto& shared = SharedMemory<T, kTaps, true>::OfBlock();
   const auto [band, strip] = layout.strips.Divide(blockIdx.x);
   const int64_t first_channel = int64_t{strip} * kStrip<T>;
-  const float nan = layout.spans.NanIfInvalid();
+  const float nan = p.NanIfInvalid();
   Own::StageParameters(p, first_channel, nan, shared.parameters);
   Own lane(p, first_channel, nan);
 
   const int64_t first_slot = int64_t{band} * layout.spans_per_block;
   for (int64_t slot = first_slot; slot < min(first_slot + layout.spans_per_block, layout.slots);
        ++slot) {
-    const Span span = layout.spans.AtSlot(slot, kSpan);
+    const Span span = p.spans.AtSlot(slot, kSpan);
     if (!span.Exists()) continue;
-    const Tile<T> tile(p, layout.kept, span, Own::kHalo, first_channel);
+    const Tile<T> tile(p, span, Own::kHalo, first_channel);
     // Asynchronous copies go first. One call for both tensors halves the code.
     const bool grad_first = layout.x_order != Order::kChannelsLast;
 #pragma unroll 1
@@ -380,7 +351,7 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 3 : 2)
 
     lane.LoadParameters(shared.parameters);  // each time, which leaves their registers to the loads
     lane.Backward(span, tile, shared.tiles[0], shared.tiles[1]);
-    if (tile.own < span.end - span.begin) lane.ZeroMasked(p.x_grad, layout.kept, span);
+    if (tile.own < span.end - span.begin) lane.ZeroMasked(p.x_grad, span);
     __syncthreads();
   }
   LaunchDependents();
@@ -389,16 +360,12 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 3 : 2)
 
 template <typename T, int kTaps>
 void LaunchTiles(Context& context, const Problem& p) {
-  Layout layout{SpansOf(context, p.packed, p.batch_size, p.seq_len)};
-  if (p.mask.data && p.batch_size > 0) {
-    layout.kept = KeptTokens::Allocate(context, p.batch_size, p.seq_len);
-    Launch(context, RankKept, {GridOf(p.batch_size), dim3(kRankThreads)}, p.mask, layout.kept);
-  }
+  Layout layout{};
   const int64_t strips = CeilDiv(p.channels, kStrip<T>);
   layout.x_order = OrderOf(p.x, p.channels);
   layout.y_grad_order = OrderOf(p.y, p.channels);
   layout.strips = FastDivisor(strips);
-  layout.bands = layout.slots = layout.spans.Slots(kSpan);
+  layout.bands = layout.slots = p.spans.Slots(kSpan);
 
   const auto kernel = p.backward ? ConvolveTilesBackward<T, kTaps> : ConvolveTile<T, kTaps>;
   LaunchShape shape{
@@ -422,7 +389,7 @@ void LaunchTiles(Context& context, const Problem& p) {
 
 }  // namespace
 
-void RunTiledConv(Context& context, const Problem& p) {
+void LaunchTiledConv(Context& context, const Problem& p) {
   DispatchTokens(p, [&](auto type) {
     using T = decltype(type);
     if (p.width == 2) return LaunchTiles<T, 2>(context, p);

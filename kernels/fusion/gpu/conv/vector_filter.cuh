@@ -1,4 +1,4 @@
-// The convolution on 16 bytes of channels, as a filter for sliding_window.cuh and for the step.
+// The convolution on 16 bytes of channels, as a filter for sliding_window.cuh and the steps.
 #pragma once
 
 #include "kernels/funcs/core/load_floats.cuh"
@@ -17,17 +17,11 @@ class VectorFilter {
   static constexpr int kSteps = 8;
   static constexpr bool kSeveral = false;
 
-  // The parameters must be dense. A state may be dense, or have its channels last.
+  // The parameters must be dense.
   static bool Fits(const Problem& p) {
-    const auto fits = [](const TokenView& state) {
-      const bool dense = state.step_stride == 1 && state.channel_stride == kHistory &&
-                         state.batch_stride % kWidth == 0 && Vector::IsAligned(state.values.data);
-      return dense || state.HasVectors(kWidestAccess);
-    };
     return p.width == kTaps && p.channels % kWidth == 0 && p.x.HasVectors(kWidestAccess) &&
            p.weight.step_stride == 1 && p.weight.channel_stride == kTaps &&
-           CanLoadFloats(p.weight.values) && p.bias.HasVectors(1) && CanLoadFloats(p.bias.values) &&
-           fits(p.initial) && fits(p.final);
+           CanLoadFloats(p.weight.values) && p.bias.HasVectors(1) && CanLoadFloats(p.bias.values);
   }
 
   __device__ VectorFilter(const Problem& p, int64_t channel, int /*output*/ = 0) {
@@ -40,7 +34,8 @@ class VectorFilter {
     for (int c = 0; c < kWidth; ++c) {
       y[c] = bias_[c];
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) y[c] += weights_[c * kTaps + tap] * window[tap][c];
+      for (int tap = 0; tap < kTaps; ++tap)
+        y[c] = fmaf(weights_[c * kTaps + tap], window[tap][c], y[c]);
     }
     if (!p.silu) return;
 #pragma unroll

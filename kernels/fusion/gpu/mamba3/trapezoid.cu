@@ -14,12 +14,22 @@ using namespace seqfuse::mamba3;
 
 constexpr int kThreads = 256;
 constexpr int kWidth = 4;
+constexpr int kNearPadding = -1;
+
+// No product is fused into the sum, so that a token has the same bits in either kernel.
+__device__ float Factor(const Trapezoid<float>& own, float later) {
+  return __fadd_rn(own.Gamma(), later);
+}
 
 // One token in any layout and dtypes.
 __device__ __noinline__ void RunToken(const TrapezoidProblem& p, const Spans& spans,
                                       int64_t index) {
   const int64_t row = index / p.seq_len;
   const Coord coord{row / p.heads, index % p.seq_len, row % p.heads};
+  if (spans.IsPadding(coord.step)) {
+    for (const TokenView& output : p.outputs) output.Store(coord, 0, 0.0f);
+    return;
+  }
   const Span span = spans.Around(coord.batch, coord.step);
   const auto at = [&](int offset) {
     return Trapezoid<float>(p.trap.Load<float>(coord, offset) + spans.NanIfInvalid(),
@@ -32,8 +42,7 @@ __device__ __noinline__ void RunToken(const TrapezoidProblem& p, const Spans& sp
     p.outputs[0].Store(coord, 0, own.DtGrad(g, earlier));
     p.outputs[1].Store(coord, 0, own.TrapGrad(g, earlier));
   } else {
-    p.outputs[0].Store(coord, 0,
-                       own.Gamma() + (coord.step + 1 < span.last ? at(1).ForEarlier() : 0));
+    p.outputs[0].Store(coord, 0, Factor(own, coord.step + 1 < span.last ? at(1).ForEarlier() : 0));
     p.outputs[1].Store(coord, 0, own.Gamma());
   }
 }
@@ -45,13 +54,15 @@ __global__ void __launch_bounds__(kThreads)
   if (index < count) RunToken(p, spans, index);
 }
 
-// Bit i says whether a sequence starts at the thread's token i, for i up to kWidth.
+// Bit i says whether a sequence starts at the thread's token i, for i up to kWidth. If any of
+// these tokens is padding, it returns kNearPadding.
 __device__ __forceinline__ int FindStarts(const Spans& spans, int64_t index, int64_t count) {
   int64_t step =
       count <= UINT32_MAX ? uint32_t(index) % uint32_t(spans.seq_len) : index % spans.seq_len;
   Span span = spans.Around(0, step);
   int starts = step == span.first;
   if (span.last - step > kWidth) return starts;
+  if (spans.IsPadding(min(step + kWidth, spans.seq_len - 1))) return kNearPadding;
   for (int i = 1; i <= kWidth; ++i) {
     if (++step < span.last) continue;
     if (step == spans.seq_len) step = 0;
@@ -91,6 +102,10 @@ __global__ void __launch_bounds__(kThreads)
     dt[kWidth] = pointer(p.dt)[next];
   }
   const int starts = FindStarts(spans, index, count);
+  if (starts == kNearPadding) {
+    for (int i = 0; i < kWidth; ++i) RunToken(p, spans, index + i);
+    return;
+  }
   const float nan_if_invalid = spans.NanIfInvalid();
   trap_vector.Widen(trap);
   dt_vector.Widen(dt);
@@ -103,7 +118,7 @@ __global__ void __launch_bounds__(kThreads)
       outputs[1][i] = own.TrapGrad(g, earlier);
     } else {
       const float later = Trapezoid<float>(trap[i + 1], dt[i + 1]).ForEarlier();
-      outputs[0][i] = own.Gamma() + (starts >> i & 2 ? 0 : later);
+      outputs[0][i] = Factor(own, starts >> i & 2 ? 0 : later);
       outputs[1][i] = own.Gamma();
     }
   }

@@ -261,6 +261,31 @@ bool HasVectors(const Problem& p, int width) {
   return fits;
 }
 
+// The grid is [rows], and `to` is [2, rows, channels].
+template <typename T>
+__global__ void __launch_bounds__(kThreads) CopyInputs(const __grid_constant__ Problem p, T* to) {
+  for (int input = norm::kX; input <= norm::kGate; ++input) {
+    const TokenView from = p.Row(norm::Input(input), blockIdx.x);
+    T* row = to + (input * p.rows + blockIdx.x) * p.channels;
+    for (int64_t c = threadIdx.x; c < p.channels; c += kThreads)
+      row[c] = from.At<T>({})[c * from.channel_stride];
+  }
+}
+
+// The kernels sum in different orders. On dense copies, the group's size alone chooses among them.
+template <typename T>
+Problem WithDenseInputs(Context& context, const Problem& p) {
+  T* copies = context.Workspace<T>(2 * p.rows * p.channels);
+  Launch(context, CopyInputs<T>, {GridOf(p.rows), dim3(kThreads)}, p, copies);
+  Problem dense = p;
+  dense.rank = 1;
+  std::fill_n(dense.axes, Tensor::kMaxRank, norm::RowAxis{});
+  dense.axes[0] = {p.rows, {p.channels, p.channels}};
+  dense.inputs[norm::kX] = {{copies, p.dtype}, 0, 0, 0, 1};
+  dense.inputs[norm::kGate] = {{copies + p.rows * p.channels, p.dtype}, 0, 0, 0, 1};
+  return dense;
+}
+
 template <typename T>
 void LaunchNorm(Context& context, const Problem& p) {
   const bool vectorised = HasVectors(p, Lane<T>::kWidth);
@@ -301,9 +326,11 @@ void RunNorm(Context& context, const Problem& p) {
   RejectFloat64(p.dtype, "x");
   DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if (p.channels > 0) {
-      LaunchNorm<T>(context, p);
-    }
+    if (p.channels == 0) return;
+    constexpr int kWidth = Lane<T>::kWidth;
+    const bool copies = !p.backward && p.rows > 0 && p.group_size % kWidth == 0 &&
+                        !HasVectors(p, kWidth) && Options::Get().batch_invariant;
+    LaunchNorm<T>(context, copies ? WithDenseInputs<T>(context, p) : p);
   });
 }
 

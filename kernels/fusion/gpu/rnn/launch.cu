@@ -89,23 +89,33 @@ struct RowRunner {
   }
 };
 
+// Whether a sequence's bits must not depend on its batch. Then every call runs step by step.
+bool IsInvariant(const rnn::Problem& p) { return !p.backward && Options::Get().batch_invariant; }
+
 // Exact products take over twice as long, unless the kernel is the narrow one. So only small LSTMs
 // get them. A few steps, or a GRU's bounded state, sum too little rounding to need them.
 bool NeedsExactForward(const rnn::Problem& p) {
   return SizeOf(p.dtype) == 2 && !p.backward && p.sizes.cell == rnn::Cell::kLstm &&
-         p.sizes.hidden < 128 && p.sizes.seq_len > 32;
+         p.sizes.hidden < 128 && (p.sizes.seq_len > 32 || IsInvariant(p));
 }
 
 template <Precision kPrecision>
 struct Backend : RowRunner {
-  gpu::Gemm Gemm;
+  gpu::Gemm blas;
   int directions;
+  bool invariant;
 
   Backend(Context& context, const rnn::Problem& p, int directions)
       : RowRunner{context},
-        Gemm(context, kTf32, BlasBytes(p)),
+        blas(context, kTf32, BlasBytes(p)),
         directions(directions),
+        invariant(IsInvariant(p)),
         problem_(p) {}
+
+  // No forward product adds.
+  void Gemm(const Matrix& out, const Matrix& a, const Matrix& b, bool adds = false) {
+    invariant ? InvariantGemm(context, out, a, b) : blas(out, a, b, adds);
+  }
 
   Matrix Hold(const Matrix& b, int64_t) const { return b; }
 
@@ -116,7 +126,7 @@ struct Backend : RowRunner {
     body(team);
   }
 
-  Matrix Share(const Matrix& b, int64_t rows) { return Gemm.Share(b, rows); }
+  Matrix Share(const Matrix& b, int64_t rows) { return blas.Share(b, rows); }
 
   template <typename Body>
   void ForBoth(const Body& body) {
@@ -174,7 +184,7 @@ struct Backend : RowRunner {
   }
 
   std::optional<AnyPlan> Choose(const rnn::Sizes& sizes, bool backward) const {
-    if (sizes.Rows() == 0) return {};
+    if (sizes.Rows() == 0 || invariant) return {};
     return ChooseRnn(context.device.index, sizes, kPrecision, backward, directions);
   }
 
@@ -190,7 +200,7 @@ template <typename T, typename O, Precision kPrecision>
 void RunStack(Context& context, const rnn::Stack& stack, std::string_view forced) {
   const rnn::Problem& first = stack.problems[0];
   Backend<kPrecision> backend(context, first, stack.directions);
-  if (rnn::IsOneToken(first) && (forced.empty() || forced == "stepwise")) {
+  if (rnn::IsOneToken(first) && !backend.invariant && (forced.empty() || forced == "stepwise")) {
     for (const rnn::Problem& p : stack.problems) rnn::Decode<O>(backend, p);
     return;
   }
@@ -210,7 +220,7 @@ void RunStack(Context& context, const rnn::Stack& stack, std::string_view forced
 void RunPass(Context& context, const rnn::Stack& stack) {
   const rnn::Problem& first = stack.problems[0];
   const ForcedRnnPath forced = ForcedRnnPath::Get();
-  if (forced.name.empty() || forced.name == "token") {
+  if ((forced.name.empty() || forced.name == "token") && !IsInvariant(first)) {
     if (token::Run(context, stack)) return;
     if (forced.by_test && !first.backward) throw forced.DoesNotFit(first.sizes);
   }
@@ -246,7 +256,8 @@ bool RnnRunsPersistently(int device, rnn::Cell cell, int64_t batch_size, int64_t
   const rnn::Sizes sizes{cell, false, false, batch_size, /*seq_len=*/3, hidden, hidden};
   const Precision rounding = rnn::PrecisionOf(dtype, precision);
   const DeviceGuard guard(device);
-  return ChooseRnn(device, sizes, rounding, /*backward=*/false, 1) &&
+  return !Options::Get().batch_invariant &&
+         ChooseRnn(device, sizes, rounding, /*backward=*/false, 1) &&
          ChooseRnn(device, sizes, rounding, /*backward=*/true, 1);
 }
 

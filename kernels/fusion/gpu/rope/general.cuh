@@ -30,6 +30,10 @@ class Head {
     const auto store = [&](int64_t channel, Acc value) { destination_[channel] = T(value); };
     const auto source = [&](int64_t channel) { return Source(channel); };
     const auto input = [&](int64_t channel) { return Input(channel); };
+    if (params_.positions.sequences.IsPadding(token_.step)) {
+      for (int64_t at = threadIdx.x; at < params_.head_dim; at += kWarpSize) store(at, 0);
+      return;
+    }
     if (!part_.weight) return ForEachRotated(source, store);
     if (!params_.backward) {
       const Acc inverse = InverseRms(source);

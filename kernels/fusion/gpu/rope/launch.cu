@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "kernels/funcs/sequence/token_view.h"
 #include "kernels/fusion/common/rope/problem.h"
 #include "kernels/fusion/gpu/rope/general.cuh"
 #include "kernels/fusion/gpu/rope/small.cuh"
@@ -253,9 +254,29 @@ void LaunchForMode(Context& context, const Params& params) {
   LaunchVectorised<T, Mode::kFrequencies, kNarrow>(context, params);
 }
 
+// The kernels differ in their last bits. This chooses by the heads' size alone, whatever the call's
+// size and the sources' strides are.
+template <typename T>
+void RotateInvariantly(Context& context, Params params) {
+  if ((params.pairs | params.head_dim) % rope_vectorised::WidthOf<T>(/*narrow=*/false) == 0) {
+    for (rope::Part& part : params.parts) {
+      auto& [data, batch, step, head, channel] = part.source;
+      const TokenView view =
+          WithVectors(context, {{data, params.dtype}, batch, step, head, channel},
+                      params.batch_size, params.seq_len, part.heads, params.head_dim);
+      part.source = {view.values.data, view.batch_stride, view.step_stride, view.head_stride,
+                     view.channel_stride};
+    }
+  }
+  CanVectorise<T>(params, /*narrow=*/false) ? LaunchForMode<T, false>(context, params)
+                                            : LaunchGeneral<T>(context, params);
+}
+
 template <typename T>
 void Rotate(Context& context, const Params& params) {
   if constexpr (!std::is_same_v<T, double>) {
+    if (!params.backward && Options::Get().batch_invariant)
+      return RotateInvariantly<T>(context, params);
     const bool wide = CanVectorise<T>(params, /*narrow=*/false);
     if ((!wide || IsSmall(params)) && CanVectorise<T>(params, /*narrow=*/true)) {
       return SuitsSmallKernel(params) ? LaunchSmall<T>(context, params, wide)

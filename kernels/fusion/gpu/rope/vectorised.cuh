@@ -57,6 +57,10 @@ inline __device__ __noinline__ Start StartInPacked(const rope::Positions& positi
   return start;
 }
 
+inline __device__ __noinline__ bool IsPadding(const PackedSequences& sequences, int64_t step) {
+  return sequences.IsPadding(step);
+}
+
 inline __device__ __noinline__ double PositionOfPair(const rope::Positions& positions,
                                                      rope::Token token, int pair, int64_t start) {
   return positions.Of(token, pair, start);
@@ -117,6 +121,14 @@ class Lane {
     }
     if (rotated) FindRotations(token);
     HeadIterator destination = IteratorOf(part_.destination, token);
+    if (kMode != Mode::kTables && params_.positions.sequences &&
+        IsPadding(params_.positions.sequences, token.step)) {
+#pragma unroll 1
+      for (; heads_left > 0; heads_left -= head_step_, destination.at += destination.step) {
+        if (Has(0)) Vector::Zero().Store(destination.at);
+        if (Has(1)) Vector::Zero().Store(destination.at + gap_);
+      }
+    }
 
     // Mainloop: load the next head, and normalise, rotate and store this one.
 #pragma unroll 1

@@ -275,9 +275,14 @@ void LaunchPersistent(Context& context, void (*kernel)(HeadProblem<MapOf>, Layou
 }
 
 template <typename T, template <typename> class MapOf>
-void LaunchFor(Context& context, const HeadProblem<MapOf>& p) {
+void LaunchFor(Context& context, HeadProblem<MapOf> p) {
   constexpr int kWidth = VectorLane<T, MapOf>::kWidth;
   bool vectorised = p.head_dim % kWidth == 0 && p.head_dim <= kWarpSize * kWidth;
+  // The kernels sum in different orders, so the strides must not choose between them.
+  if (vectorised && MapOf<float>::kGrads == 0 && Options::Get().batch_invariant) {
+    for (TokenView& input : p.inputs)
+      input = WithVectors(context, input, p.batch_size, p.seq_len, p.heads, p.head_dim);
+  }
   for (const TokenView& input : p.inputs) vectorised &= input.HasVectors(kWidestAccess);
   if (vectorised) {
     const int lanes = NextPowerOfTwo(p.head_dim / kWidth);

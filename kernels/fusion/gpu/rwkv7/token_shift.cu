@@ -1,10 +1,10 @@
 // Runs common/rwkv7/token_shift.h on the GPU. A thread stays with a few channels, so that it keeps
 // their mu and the sums of its gradient, and takes every `rows`-th span. The forward pass of a
-// dense batch is a filter of two taps, which runs in the convolution's kernel instead.
+// dense batch is a filter of two taps, which runs in the convolution's kernels instead.
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/fusion/common/rwkv7/token_shift.h"
-#include "kernels/fusion/gpu/conv/sliding_window.cuh"
+#include "kernels/fusion/gpu/conv/pool_step.cuh"
 
 namespace seqfuse::gpu {
 namespace {
@@ -14,7 +14,7 @@ using rwkv7::ShiftProblem;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
-// A filter for SlideWindow, with an output for each mix.
+// A filter for SlideWindow and StepPool, with an output for each mix.
 template <typename T, bool kSeveralMixes>
 struct ShiftFilter {
   using Problem = ShiftProblem;
@@ -37,26 +37,26 @@ struct ShiftFilter {
 
   __device__ static const TokenView& Output(const Problem& p, int mix) { return p.mixed[mix]; }
 
-  __device__ static void LoadInitial(const Problem& p, int64_t batch, int64_t channel,
+  __device__ static void LoadInitial(const Problem& p, int64_t row, int64_t channel,
                                      Vector* history) {
-    if (p.previous) *history = Vector::LoadInput(p.previous.At<T>({batch, 0, 0}) + channel);
+    if (p.initial) *history = Vector::LoadInput(p.initial.At<T>({row, 0, 0}) + channel);
   }
 
   __device__ static void StoreFinal(const Problem& p, int64_t batch, int64_t channel,
                                     const Vector* history) {
-    history->Store(p.last.At<T>({batch, 0, 0}) + channel);
+    history->Store(p.final.At<T>({batch, 0, 0}) + channel);
   }
 };
 
-// It returns false unless this is a forward pass without packing, on aligned tensors of one dtype.
+// Whether this is a forward pass whose mus are aligned and of x's dtype.
+bool IsFilter(const ShiftProblem& p) {
+  return !p.backward && std::all_of(p.mus, p.mus + p.mixes, [&](const TokenView& mu) {
+    return mu && mu.values.dtype == p.dtype && mu.HasVectors(kWidestAccess);
+  });
+}
+
 template <typename T>
 bool LaunchFilter(const Context& context, const ShiftProblem& p) {
-  const auto fits = [&](const TokenView& view) {
-    return view && view.values.dtype == p.dtype && view.HasVectors(kWidestAccess);
-  };
-  if (p.backward || p.packed || (p.previous && !fits(p.previous)) ||
-      !std::all_of(p.mus, p.mus + p.mixes, fits))
-    return false;
   return p.mixes > 1 ? LaunchSlideWindow<ShiftFilter<T, true>>(context, p, p.mixes)
                      : LaunchSlideWindow<ShiftFilter<T, false>>(context, p);
 }
@@ -100,7 +100,6 @@ struct Channels {
 
 // A block takes a warp's width of columns, in one row for each of its warps.
 struct Layout {
-  Spans spans;
   int64_t span, rows;
   unsigned strips;  // blocks across the channels
   float* partials;  // [CeilDiv(rows, kWarps), kMixes, channels]
@@ -127,7 +126,7 @@ __device__ void StoreSums(const float (&sums)[kMixes][kWidth], int64_t first_cha
   }
 }
 
-template <typename Mover, int kMixes, bool kBackward>
+template <typename Mover, int kMixes, bool kMasked, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
     Shift(const __grid_constant__ ShiftProblem p, const __grid_constant__ Layout layout) {
   constexpr int kWidth = Mover::kWidth, kAhead = kBackward && kMixes > 1 ? 2 : 4;
@@ -136,10 +135,10 @@ __global__ void __launch_bounds__(kThreads)
   const Mover mover{first_channel + threadIdx.x % kWarpSize * kWidth};
   float mu_grads[kMixes][kWidth] = {};
   if (row < layout.rows && mover.first < p.channels) {
-    const rwkv7::Shifter<Mover, kMixes, kAhead> shifter(p, mover, layout.spans.IsInvalid());
-    const int64_t slots = layout.spans.Slots(layout.span);
+    const rwkv7::Shifter<Mover, kMixes, kAhead, kMasked> shifter(p, mover);
+    const int64_t slots = p.spans.Slots(layout.span);
     for (int64_t slot = row; slot < slots; slot += layout.rows) {
-      const Span span = layout.spans.AtSlot(slot, layout.span);
+      const Span span = p.spans.AtSlot(slot, layout.span);
       if (span.Exists()) kBackward ? shifter.Backward(span, mu_grads) : shifter.Forward(span);
     }
   }
@@ -149,11 +148,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <typename Mover, int kMixes>
-void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
-  const auto kernel = p.backward ? Shift<Mover, kMixes, true> : Shift<Mover, kMixes, false>;
+template <typename Mover, int kMixes, bool kMasked>
+void LaunchShift(Context& context, const ShiftProblem& p) {
+  const auto kernel =
+      p.backward ? Shift<Mover, kMixes, kMasked, true> : Shift<Mover, kMixes, kMasked, false>;
   LaunchShape shape{dim3(1), dim3(kThreads)};
-  Layout layout{spans};
+  Layout layout{};
   layout.strips = CeilDiv(p.channels, kWarpSize * Mover::kWidth);
   const int64_t most_rows =
       std::max<int64_t>(ResidentBlocks(context, kernel, shape) / layout.strips, 1) * kWarps;
@@ -161,7 +161,7 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   const int longest = !p.backward ? 16 : kMixes == 1 ? 8 : 64;
   layout.span = std::clamp<int64_t>(p.batch_size * p.seq_len / most_rows / 8 / 4 * 4, 4, longest);
   // Writes are faster from short-lived blocks, which stay close together, but sums need room.
-  const int64_t slots = spans.Slots(layout.span);
+  const int64_t slots = p.spans.Slots(layout.span);
   layout.rows = p.backward ? std::min(slots, most_rows) : slots;
   const int64_t bands = CeilDiv(layout.rows, kWarps);
   shape.grid = GridOf(bands * layout.strips);
@@ -173,24 +173,28 @@ void LaunchShift(Context& context, const ShiftProblem& p, const Spans& spans) {
   SumPartials(context, layout.partials, bands, p.channels, targets);
 }
 
-template <typename T, int kMixes>
-void LaunchFor(Context& context, const ShiftProblem& p, const Spans& spans) {
+template <typename T, int kMixes, bool kMasked>
+void LaunchFor(Context& context, const ShiftProblem& p) {
   constexpr int kWidth =
       kMixes > 1 ? 4 : kWidestAccess / sizeof(T);  // six mixes fill the registers
   bool vectorised = p.channels % kWidth == 0 && p.x.HasVectors(kWidth * sizeof(T));
   for (const TokenView& view : p.mixed) vectorised &= view.HasVectors(kWidth * sizeof(T));
-  vectorised ? LaunchShift<Channels<T, kWidth>, kMixes>(context, p, spans)
-             : LaunchShift<Channels<void, 1>, kMostMixes>(context, p, spans);
+  vectorised ? LaunchShift<Channels<T, kWidth>, kMixes, kMasked>(context, p)
+             : LaunchShift<Channels<void, 1>, kMostMixes, kMasked>(context, p);
 }
 
-void RunShift(Context& context, const ShiftProblem& p) {
+void RunShift(Context& context, ShiftProblem p) {
   RejectFloat64(p.dtype, "x");
+  if (p.channels == 0) return;
   DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    if (p.channels > 0 && !LaunchFilter<T>(context, p)) {
-      const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
-      (p.mixes == 1 ? LaunchFor<T, 1> : LaunchFor<T, kMostMixes>)(context, p, spans);
+    OpenWindows(context, p);
+    if (IsFilter(p) && LaunchStepPool<ShiftFilter<T, true>>(context, p, p.mixes)) return;
+    if (!IsFilter(p) || !LaunchFilter<T>(context, p)) {
+      const auto unmasked = p.mixes == 1 ? LaunchFor<T, 1, false> : LaunchFor<T, kMostMixes, false>;
+      (p.mask.data ? LaunchFor<T, kMostMixes, true> : unmasked)(context, p);
     }
+    CloseWindows(context, p, p.Outputs());
   });
 }
 
