@@ -32,8 +32,11 @@ CONVS = [
     (4, 4095, "channels first"),
     (4, 4096, "left padding"),
     (1, 16384, "packed"),
+    (4, 4096, "pool"),
+    (1, 16384, "packed, pool"),
 ]
 STEP_BATCH_SIZES = [1, 128, 2048]
+DRAFT = 4  # tokens, of a step that saves its states
 # x's shape, the activation, and for Mamba-2's form, which gates first, the size of a group.
 NORMS = [
     ((4, 4096, 32, 128), "silu", None),
@@ -53,8 +56,12 @@ def _conv(name: str, batch_size: int, seq_len: int, kind: str, direction: str) -
     x, weight = randn(batch_size, seq_len, wide)[..., :CHANNELS], randn(CHANNELS, WIDTH) / 2
     x = x.mT.contiguous().mT if kind == "channels first" else x
     options: dict[str, Any] = {"activation": "silu"}
-    if kind == "packed":
+    if "packed" in kind:
         options["cu_seqlens"] = torch.tensor([*range(0, seq_len, SEQUENCE), seq_len], device="cuda")
+    if "pool" in kind:
+        count = math.ceil(seq_len / SEQUENCE) if "packed" in kind else batch_size
+        options["initial_state"] = randn(2 * count, CHANNELS, WIDTH - 1)
+        options["state_indices"] = 2 * torch.arange(count, device="cuda")
     if kind == "left padding":
         starts = torch.linspace(0, SEQUENCE, batch_size, device="cuda")
         options["mask"] = torch.arange(seq_len, device="cuda") >= starts[:, None]
@@ -90,6 +97,14 @@ def _step(name: str, batch_size: int, in_place: bool) -> Run:
     return lambda: ours(x, weight)[:1]
 
 
+def _saving_step(batch_size: int) -> Run:
+    x, weight = randn(batch_size, DRAFT, CHANNELS), randn(CHANNELS, WIDTH) / 2
+    rows = torch.arange(batch_size * (1 + DRAFT), device="cuda").view(batch_size, -1)
+    options: dict[str, Any] = {"state_indices": rows[:, 0], "save_indices": rows[:, 1:]}
+    pool = randn(rows.numel(), CHANNELS, WIDTH - 1)
+    return lambda: F.causal_conv1d_step(x, weight, state=pool, activation="silu", **options)[:1]
+
+
 def _norm_function(name: str, activation: str, group_size: int | None) -> Function:
     def plain(x: Tensor, gate: Tensor, weight: Tensor) -> list[Tensor]:
         factor = silu(gate.float()) if activation == "silu" else gate.float().sigmoid()
@@ -122,7 +137,10 @@ def rows() -> Iterator[Row]:
     for direction, (batch_size, seq_len, kind) in itertools.product(directions, CONVS):
         if (kind, direction) == ("slice", "backward"):  # whose run would make x dense
             continue
-        names = {"left padding": [OURS], "packed": [OURS, FLA]}.get(kind, everyone)
+        if "pool" in kind and direction == "backward":
+            continue
+        peers = {"left padding": [], "packed": [FLA]}.get(kind, [FLA, COMPILED])
+        names = [OURS] if "pool" in kind else [OURS, *peers]
         yield Row(
             f"`causal_conv1d`, {direction}",
             f"{batch_size}, {seq_len}, {CHANNELS}, {kind}",
@@ -137,6 +155,14 @@ def rows() -> Iterator[Row]:
             {name: partial(_step, name, batch_size, in_place) for name in everyone},
             tolerance=1e-2,
             traffic=2 * batch_size * CHANNELS * 2 * WIDTH,
+        )
+    for batch_size in STEP_BATCH_SIZES:
+        yield Row(
+            "`causal_conv1d_step`",
+            f"{batch_size}, {CHANNELS}, pool, {DRAFT} tokens saved",
+            {OURS: partial(_saving_step, batch_size)},
+            tolerance=1e-2,
+            traffic=2 * batch_size * CHANNELS * (2 * DRAFT + (1 + DRAFT) * (WIDTH - 1)),
         )
     for direction, (shape, activation, size) in itertools.product(directions, NORMS):
         form = f"gate first, groups of {size}" if size else activation
