@@ -9,7 +9,7 @@ _TIME_LAST = ("adt", "dt", "trap", "factor", "gamma", "dfactor", "dgamma_diag", 
 
 
 def time_axis(op: str, name: str, attributes: Mapping[str, Any]) -> int:
-    if name == "mask":
+    if name in ("mask", "save_indices"):
         return 1
     if attributes.get("time_major"):
         return 0

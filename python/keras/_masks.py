@@ -10,13 +10,12 @@ from keras import ops
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from .._runtime.spec import Spec
+from .._runtime.tokens import time_axis
 from ._host import Tensor
 
 Tensors = dict[str, Tensor]  # by name, without the absent ones
 Run = Callable[[Tensors], Tensors]
 
-_MAMBA3_STATE = ("theta", "s", "k_prev", "v_prev")
-_TIME_LAST = ("adt", "dt", "trap", "factor", "gamma", "dfactor", "dgamma_diag", "ddt", "dtrap")
 _STEP_RANKS = {"causal_conv1d_step": 2}  # of a token without a time axis, unless it is 3
 
 
@@ -30,14 +29,16 @@ class Padding:
         masks = {name: get_keras_mask(x) for name, x in inputs.items() if name in self.tokens}
         self.masks = {name: mask for name, mask in masks.items() if mask is not None}
         self.shapes = {name: tuple(inputs[name].shape) for name in self.masks}
+        self.is_one_token = self.run is _step
+        saves = inputs.get("save_indices")
+        if self.is_one_token and saves is not None and tuple(saves.shape[1:]) != (1,):
+            self.is_one_token, self.run = False, _saving_step
+            self.tokens.append("save_indices")
         if any(0 in shape for shape in self.shapes.values()):  # there is no token to skip
             self.run = _pointwise
 
     def time_axis(self, name: str) -> int:
-        if self.attributes.get("time_major"):
-            return 0
-        time_last = name in _TIME_LAST and "mamba2" not in self.op  # whose dt has its heads last
-        return 2 if time_last or self.attributes.get("head_first") else 1
+        return time_axis(self.op, name, self.attributes)
 
     @functools.cached_property
     def valid(self) -> Tensor:
@@ -46,7 +47,7 @@ class Padding:
 
     def _by_token(self, name: str) -> Tensor:
         mask, shape, axis = ops.cast(self.masks[name], "bool"), self.shapes[name], 1
-        if self.op.endswith("_step"):
+        if self.is_one_token:
             shape = (shape[0], 1)
             mask = ops.any(ops.reshape(mask, (ops.shape(mask)[0], 1, -1)), 2)
         else:
@@ -75,7 +76,7 @@ class Padding:
         for name in outputs.keys() & self.tokens:
             y, axis = outputs[name], self.time_axis(name)
             mask = ops.transpose(self.valid) if axis == 0 else self.valid
-            if self.op.endswith("_step") and len(y.shape) == _STEP_RANKS.get(self.op, 3):
+            if self.is_one_token and len(y.shape) == _STEP_RANKS.get(self.op, 3):
                 mask = mask[:, 0]
             elif len(given.shape) >= 3 and len(y.shape) == 4:
                 heads = ops.expand_dims(mask, 1 if axis == 2 else 2)
@@ -182,31 +183,20 @@ def _own_mask(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
     return run({**inputs, "mask": valid})
 
 
-def _packed(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
-    """Packs each row as two sequences: its tokens, and its padding, whose results are dropped."""
+def _trapezoid(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
+    """The zeros behind a row's tokens add nothing to them."""
     padding.refuse_packed(inputs)
-    rows, length = ops.shape(padding.valid)
-    starts = length * ops.arange(rows + 1, dtype="int32")
-    bounds = ops.concatenate(
-        [_interleave(starts[:-1], starts[:-1] + _lengths(padding.valid)), starts[-1:]]
-    )
-
-    def run_packed(inputs: Tensors) -> Tensors:
-        inputs = padding.map(
-            lambda x: ops.reshape(x, (1, rows * length, *ops.shape(x)[2:])), inputs
-        )
-        for name in inputs.keys() & {"previous", *_MAMBA3_STATE}:
-            inputs[name] = _interleave(inputs[name], ops.zeros_like(inputs[name]))
-        outputs = run({**inputs, "cu_seqlens": bounds})
-        outputs = padding.map(lambda y: ops.reshape(y, (rows, length, *ops.shape(y)[2:])), outputs)
-        return {name: y if name in padding.tokens else y[::2] for name, y in outputs.items()}
-
-    return _right_padded(padding, padding.valid, inputs, run_packed)
+    return _right_padded(padding, padding.valid, inputs, run)
 
 
-def _interleave(even: Tensor, odd: Tensor) -> Tensor:
-    rows, *rest = ops.shape(even)
-    return ops.reshape(ops.stack([even, odd], 1), (2 * rows, *rest))
+def _saving_step(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
+    """Moves `save_indices` with the tokens. A masked token's becomes -1."""
+
+    def run_moved(moved: Tensors) -> Tensors:
+        return run({**moved, "save_indices": moved["save_indices"] - 1})
+
+    inputs = {**inputs, "save_indices": inputs["save_indices"] + 1}
+    return _right_padded(padding, padding.valid, inputs, run_moved)
 
 
 def _step(padding: Padding, inputs: Tensors, run: Run) -> Tensors:
@@ -226,7 +216,7 @@ _MAMBA2 = "x dt B C z y"
 _MAMBA3 = "q k v adt dt trap angles z y"
 # For each op, the inputs and outputs that hold tokens, and how it skips the padded ones.
 _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
-    "bwd_dtrap_ddt": ("trap dt dfactor dgamma_diag ddt dtrap", _packed),
+    "bwd_dtrap_ddt": ("trap dt dfactor dgamma_diag ddt dtrap", _trapezoid),
     "causal_conv1d": ("x y", _own_mask),
     "causal_conv1d_step": ("x y", _step),
     "fused_gated_rms_norm": ("x gate out", _pointwise),
@@ -236,7 +226,7 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_mamba2_step": (_MAMBA2, _step),
     "fused_mamba3_mimo_scan": (_MAMBA3, _own_mask),
     "fused_mamba3_mimo_step": (_MAMBA3, _step),
-    "fused_mamba3_scan": (_MAMBA3, _packed),
+    "fused_mamba3_scan": (_MAMBA3, _own_mask),
     "fused_mamba3_step": (_MAMBA3, _step),
     "fused_qkv_rope": ("qkv out_q out_k out_v", _rope),
     "fused_rnn_stack": ("x y cells", _rnn),
@@ -244,8 +234,8 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_rotary_position_embedding": ("q k v out_q out_k out_v", _rope_by_tables),
     "fused_rwkv7_key": ("k rate out_k a b", _pointwise),
     "fused_rwkv7_output": ("y r k v g out", _pointwise),
-    "fused_token_shift": ("x out0 out1 out2 out3 out4 out5", _packed),
-    "fused_trapezoid_weights": ("trap dt factor gamma", _packed),
+    "fused_token_shift": ("x out0 out1 out2 out3 out4 out5", _own_mask),
+    "fused_trapezoid_weights": ("trap dt factor gamma", _trapezoid),
     "generalized_delta_rule": (_DELTA_RULE, _own_mask),
     "generalized_delta_rule_step": (_DELTA_RULE, _step),
     "gated_delta_rule": (_GATED_DELTA, _own_mask),

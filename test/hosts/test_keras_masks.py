@@ -373,6 +373,24 @@ def test_a_padded_step_keeps_its_state(family, pool):
     np.testing.assert_array_equal(array(get_keras_mask(actual[0][0])), mask)
 
 
+def test_a_step_of_several_tokens_skips_the_masked_ones():
+    arrays, saves = batch(), np.arange(5, 25).reshape(5, 4)
+    pool = np.concatenate([arrays["s"], np.zeros((20, 2, 4, 4), "float32")])
+    rows = {"state_indices": np.arange(5), "save_indices": saves}
+    tensors = masked(arrays | {"s": pool})
+    outputs, (after,) = delta_rule(tensors, F.generalized_delta_rule_step, **rows)
+    lasts = [own[valid][-1] if valid.any() else 4 for own, valid in zip(saves, MASK, strict=True)]
+    check("delta_rule", outputs, [array(after)[lasts]], arrays)
+    np.testing.assert_array_equal(array(after)[saves].any((2, 3, 4)), MASK)
+    np.testing.assert_array_equal(array(get_keras_mask(outputs[0])), MASK)
+
+
+def test_a_scan_on_a_pool_skips_the_masked_tokens():
+    arrays, rows = batch(), np.arange(5)[::-1].copy()
+    outputs, (pool,) = delta_rule(masked(arrays | {"s": arrays["s"][rows]}), state_indices=rows)
+    check("delta_rule", outputs, [array(pool)[rows]], arrays)
+
+
 def test_a_convolutions_step_without_a_time_axis_keeps_its_mask():
     valid, state = MASK[:, 0], normal(5, 8, 2)
     y, after = F.causal_conv1d_step(tensor(normal(5, 8), valid), normal(8, 3), state=tensor(state))
@@ -388,7 +406,8 @@ def test_a_batch_without_tokens_keeps_its_state():
 
 def test_masks_that_cannot_be_followed_are_refused():
     x = normal(1, 4, 8)
-    with pytest.raises(ValueError, match=r"fused_token_shift: x has a Keras mask, .* cu_seqlens"):
-        F.fused_token_shift(tensor(x, MASK[:1]), normal(8), cu_seqlens=np.array([0, 1, 4]))
+    dt, bounds = normal(1, 2, 4), np.array([0, 1, 4])
+    with pytest.raises(ValueError, match=r"weights: trap has a Keras mask, .* cu_seqlens"):
+        F.fused_trapezoid_weights(tensor(dt, MASK[:1]), dt, cu_seqlens=bounds)
     with pytest.raises(ValueError, match=r"fused_token_shift: the Keras mask of x .* is \[1, 3\]"):
         F.fused_token_shift(tensor(x, MASK[:1, :3]), normal(8))

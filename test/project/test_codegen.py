@@ -6,6 +6,7 @@ import pytest
 
 from codegen.__main__ import generate, write
 from codegen.entry import YamlError
+from codegen.paddle_registrations import registrations
 from codegen.parse import read_ops
 
 FORWARD = """
@@ -108,7 +109,8 @@ def test_a_new_op_appears_everywhere(tmp_path):
             "forward : scale",
             "backward.yaml: .* forward: 'scale' is unknown",
         ),
-        ("  doc :", "  pool : (x -> out)\n  doc :", "pool: needs an op whose name ends in"),
+        ("  doc :", "  added : x\n  doc :", "added: 'x' is unknown"),
+        ("  doc :", "  pool : (x -> out)\n  serving : mask\n  doc :", "serving: 'mask' is unk"),
         ("0 : x, out, saved", "0 : x, out", "sharding.rows: must give every output .* lacks saved"),
         ("0 : x, out", "first : x, out", "sharding.rows: 'first' is no axis"),
         ("0 : x, out", "1 if flipped else 0 : x, out", "sharding.rows: 'flipped' is unknown"),
@@ -126,10 +128,10 @@ def test_a_mistake_names_the_file_the_op_and_the_field(tmp_path, old, new, messa
         generate_from(tmp_path, old, new)
 
 
-def step_with(folder, pool):
+def step_with(folder, pool, name="scale_step"):
     step = FORWARD.replace("  backward : fused_scale_grad", f"  pool : {pool}")
     step = step.replace("  doc :", "    columns :\n      1 : x, out, saved\n  doc :")
-    (folder / "fused_ops.yaml").write_text(step.replace("fused_scale", "scale_step"))
+    (folder / "fused_ops.yaml").write_text(step.replace("fused_scale", name))
     (folder / "fused_backward.yaml").write_text("")
     return read_ops(folder)
 
@@ -143,9 +145,32 @@ def test_a_step_gets_a_pool_variant(tmp_path):
     assert variant.splits == step.splits[1:]
 
 
+def test_a_scan_gets_two_serving_variants(tmp_path):
+    fields = "(bias -> out)\n  serving : has_initial_state, snapshot_every"
+    plain, pooled, scan = step_with(tmp_path, fields, "scale").values()
+    assert (plain.name, pooled.name) == ("scale_prefill", "scale_pool_prefill")
+    assert [x.name for x in plain.inputs if x.optional] == ["bias", "has_initial_state"]
+    assert [x.name for x in pooled.inputs if not x.optional] == ["x", "bias", "state_indices"]
+    assert (plain.overwritten, pooled.overwritten) == ({}, {0: 1})
+    for variant in (plain, pooled):
+        assert (variant.public_name, variant.gradient) == ("scale", None)
+        assert (variant.attrs[:-1], variant.attrs[-1].name) == (scan.attrs, "snapshot_every")
+        assert variant.outputs[-1].name == "out_snapshots"
+
+
+def test_an_added_input_brings_a_new_name_and_keeps_the_released_one(tmp_path):
+    generate_from(tmp_path, "  doc :", "  added : bias\n  doc :")
+    ops = read_ops(tmp_path)
+    found = [each for each in registrations(ops["fused_scale"], ops) if each.order == 0]
+    assert [(each.name, len(each.inputs)) for each in found] == [
+        ("seqfuse_fused_scale__bias", 2),
+        ("seqfuse_fused_scale", 1),
+    ]
+
+
 @pytest.mark.parametrize(
     ("pool", "message"),
-    [("x, out", r"'x' is not '\(input -> output\)'"), ("(bias -> out)", "'bias' is unknown")],
+    [("x, out", r"'x' is not '\(input -> output\)'"), ("(z -> out)", "'z' is unknown")],
 )
 def test_a_bad_pool_is_named(tmp_path, pool, message):
     with pytest.raises(YamlError, match=f"scale_step: pool: {message}"):
