@@ -45,16 +45,14 @@ class EagerOp:
         self._spec, self._custom_op, self._core = spec, custom_op, _core.find_op(spec.name)
         self._may_lack = may_lack
         targets, inputs = spec.differentiable, range(len(spec.inputs))
-        # A bit for each input that gets no gradient.
-        self._constant = sum(1 << index for index in inputs if targets and index not in targets)
+        # A bit for each input that gets no gradient. Even under `no_grad`, Paddle would make a pool
+        # need one if any other input does, and then refuse to update it again.
+        detaches = targets or spec.serves
+        self._constant = sum(1 << index for index in inputs if detaches and index not in targets)
         self._names: dict[int, str] = {}  # of the custom op, by the bits of the absent inputs
-        # The fast path refuses a call that needs a gradient only if it updates a pool.
-        self._is_quick = not ROCM and (bool(spec.overwritten) or not spec.serves)
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
         self.fast_path: Callable[..., Sequence[Any] | None] = (
-            self._function(tuple(range(len(spec.outputs))), None)
-            if self._is_quick
-            else lambda *_: None
+            (lambda *_: None) if ROCM else self._function(tuple(range(len(spec.outputs))), None)
         )
 
     def with_fast_path(self, binding: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +64,7 @@ class EagerOp:
 
         spec = self._spec
         results = tuple(i for i, name in enumerate(spec.outputs) if name not in spec.intermediate)
-        if not self._is_quick:
+        if ROCM:
             return binding
         return self._function(results if len(results) > 1 else results[0], otherwise)
 

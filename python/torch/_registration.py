@@ -19,15 +19,23 @@ _LIBRARY = torch.library.Library("seqfuse", "DEF")
 
 class Registration:
     def __init__(self, op: Op, schema: str) -> None:
-        """The registered op leaves out the outputs that are made in place, which are its inputs."""
+        """The registered op leaves out the outputs that are made in place, which are its inputs.
+
+        The compiler takes no optional outputs from such an op, so there an absent one has one axis.
+        """
         self._spec = spec = op.spec
         name, count = spec.name, len(spec.inputs)
-        _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        signature, _, returns = schema.partition(" -> ")
+        returns = returns.replace("?", "") if spec.overwritten else returns
+        _LIBRARY.define(f"{name}{signature} -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self._overload = getattr(torch.ops.seqfuse, name).default
         self._single = len(self._overload._schema.returns) == 1
 
         def returned(outputs: Tensors) -> Any:
             fresh = tuple(y for index, y in enumerate(outputs) if index not in spec.overwritten)
+            if spec.overwritten:
+                like: Any = outputs[0]
+                fresh = tuple(like.new_empty(0) if y is None else y for y in fresh)
             return fresh[0] if self._single else fresh
 
         def kernel(*arguments: Any) -> Any:
@@ -52,7 +60,7 @@ class Registration:
 
         # `torch.jit.trace` takes no optional outputs. In this form an absent one has no axes.
         if op.is_forward:
-            _LIBRARY.define(f"traced_{name}{schema.partition(' -> ')[0]} -> Tensor[]")
+            _LIBRARY.define(f"traced_{name}{signature} -> Tensor[]")
             _LIBRARY.impl(f"traced_{name}", traced, "CompositeImplicitAutograd")
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, fake, lib=_LIBRARY)
@@ -67,6 +75,8 @@ class Registration:
             return [y if y.dim() else None for y in traced]
         returned = self._overload(*inputs, *attrs)
         outputs = [returned] if self._single else list(returned)
+        if self._spec.overwritten:
+            outputs = [None if y.dim() == 1 else y for y in outputs]
         for index, source in self._spec.overwritten.items():
             outputs.insert(index, inputs[source])
         return outputs

@@ -159,7 +159,8 @@ def test_a_scan_gets_two_serving_variants(tmp_path):
 
 
 def test_an_added_input_brings_a_new_name_and_keeps_the_released_one(tmp_path):
-    generate_from(tmp_path, "  doc :", "  added : bias\n  doc :")
+    (tmp_path / "fused_ops.yaml").write_text(FORWARD + "  added : bias\n")
+    (tmp_path / "fused_backward.yaml").write_text(BACKWARD.replace(", Tensor(bias_grad)", ""))
     ops = read_ops(tmp_path)
     found = [each for each in registrations(ops["fused_scale"], ops) if each.order == 0]
     assert [(each.name, len(each.inputs)) for each in found] == [
