@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._runtime import attributes
+from . import serving
 from .parts import (
     GatedRMSNorm,
     ShortConvolution,
@@ -39,29 +40,19 @@ def _run_rule(
     tokens: Sequence[Tensor],
     lower_bound: float | None,
     state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    mask: Tensor | None,
+    batch: serving.Batch,
 ) -> Any:
     """The tokens are q, k, v, and the logits of g and beta. The layer has the gate's parameters."""
-    q, k, v, g, beta = tokens
-    return layer._kit.functional.gated_delta_rule(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        initial_state=state,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        use_gate_in_kernel=True,
-        A_log=layer.A_log.flatten(),
-        dt_bias=layer.dt_bias,
-        lower_bound=lower_bound,
-        use_beta_sigmoid_in_kernel=True,
-        allow_neg_eigval=layer.allow_neg_eigval,
-        mask=mask,
-        cu_seqlens=cu_seqlens,
-    )
+    options = {
+        "use_qk_l2norm_in_kernel": True,
+        "use_gate_in_kernel": True,
+        "A_log": layer.A_log.flatten(),
+        "dt_bias": layer.dt_bias,
+        "lower_bound": lower_bound,
+        "use_beta_sigmoid_in_kernel": True,
+        "allow_neg_eigval": layer.allow_neg_eigval,
+    }
+    return serving.run(layer._kit, "gated_delta_rule", tokens, options, state, batch)
 
 
 class ForgetGate(MarksNoWeightDecay):
@@ -92,11 +83,10 @@ class ForgetGate(MarksNoWeightDecay):
         v: Tensor,
         beta: Tensor,
         state: Tensor | None,
-        cu_seqlens: Tensor | None,
-        mask: Tensor | None,
+        batch: serving.Batch,
     ) -> Any:
         g = self._kit.split_heads(self.f_b_proj(self.f_a_proj(x)), self.heads)
-        return _run_rule(self, (q, k, v, g, beta), self.lower_bound, state, cu_seqlens, mask)
+        return _run_rule(self, (q, k, v, g, beta), self.lower_bound, state, batch)
 
     def extra_repr(self) -> str:
         return f"lower_bound={self.lower_bound}"
@@ -143,17 +133,24 @@ class _Mixer:
             zeros = Constant((channels,), 0.0) if bias else None
             self.conv1d = self._conv_type(channels, width, zeros, factory)
 
+    def make_pool(self: Any, rows: int, dtype: Any = None) -> State:
+        """A state of zeros with this many rows, for `state_indices`. `dtype` is for the scan's."""
+        pools, window = serving.Pools(self, self._name, rows, dtype), None
+        if self.use_short_conv:
+            window = pools.of_tokens(self.conv1d.channels, self.conv1d.width - 1)
+        return window, pools.of_states(self.num_v_heads, self.head_k_dim, self.head_v_dim)
+
     def _mix(
-        self: Any, qkv: Tensor, window: Tensor, cu_seqlens: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """q, k, v and the convolution's state."""
+        self: Any, qkv: Tensor, window: Tensor, batch: serving.Batch
+    ) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """q, k, v and the convolution's results."""
         kit, keys = self._kit, [self.num_heads, self.head_k_dim]
         if self.use_short_conv:
-            qkv, window = self.conv1d(qkv, window, cu_seqlens, mask)
+            conv = self.conv1d(qkv, window, batch)
         else:
-            qkv, window = kit.ops.silu(qkv), None
-        q, k, v = kit.split(qkv, [self.key_dim, self.key_dim, self.value_dim])
-        return kit.split_heads(q, keys), kit.split_heads(k, keys), self._value_heads(v), window
+            conv = kit.ops.silu(qkv), None, None
+        q, k, v = kit.split(conv[0], [self.key_dim, self.key_dim, self.value_dim])
+        return kit.split_heads(q, keys), kit.split_heads(k, keys), self._value_heads(v), conv
 
     def _value_heads(self, x: Tensor) -> Tensor:
         return self._kit.split_heads(x, [self.num_v_heads, self.head_v_dim])
@@ -238,18 +235,26 @@ class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
         state: Sequence[Tensor] | None = None,
         cu_seqlens: Tensor | None = None,
         mask: Tensor | None = None,
-    ) -> tuple[Tensor, State]:
+        state_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        save_indices: Tensor | None = None,
+        snapshot_every: int | None = None,
+    ) -> tuple[Any, ...]:
         """Returns the output, and the states of the convolution and the scan for the next call.
 
-        x is `[batch_size, seq_len, hidden_size]`. Where `mask` is 0 a token is skipped.
+        x is `[batch_size, seq_len, hidden_size]`. The arguments from `cu_seqlens` on are those of
+        the scans, and snapshots come as one more result.
         """
         check_tokens(self._kit, self._name, "x", x, self.hidden_size)
+        options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
+        batch = serving.batch_of(self._kit, self._name, x, *options)
         window, memory = states_of(self._name, state)
-        q, k, v, window = self._mix(self.in_proj_qkv(x), window, cu_seqlens, mask)
+        x = serving.without_padding(self._kit, x, batch)
+        q, k, v, conv = self._mix(self.in_proj_qkv(x), window, batch)
         tokens = q, k, v, self.in_proj_a(x), self.in_proj_b(x)
-        y, memory = _run_rule(self, tokens, None, memory, cu_seqlens, mask)
-        y = self.norm(y, self._value_heads(self.in_proj_z(x)) if self.use_gate else None)
-        return self.out_proj(y.flatten(2)), (window, memory)
+        scan = _run_rule(self, tokens, None, memory, batch)
+        y = self.norm(scan[0], self._value_heads(self.in_proj_z(x)) if self.use_gate else None)
+        return self.out_proj(y.flatten(2)), *serving.paired(conv, scan)
 
 
 class KimiDeltaAttention(_Mixer):
@@ -324,15 +329,23 @@ class KimiDeltaAttention(_Mixer):
         state: Sequence[Tensor] | None = None,
         cu_seqlens: Tensor | None = None,
         mask: Tensor | None = None,
-    ) -> tuple[Tensor, State]:
+        state_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        save_indices: Tensor | None = None,
+        snapshot_every: int | None = None,
+    ) -> tuple[Any, ...]:
         """Returns the output, and the states of the convolution and the scan for the next call.
 
-        x is `[batch_size, seq_len, hidden_size]`. Where `mask` is 0 a token is skipped.
+        x is `[batch_size, seq_len, hidden_size]`. The arguments from `cu_seqlens` on are those of
+        the scans, and snapshots come as one more result.
         """
         check_tokens(self._kit, self._name, "x", x, self.hidden_size)
+        options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
+        batch = serving.batch_of(self._kit, self._name, x, *options)
         window, memory = states_of(self._name, state)
+        x = serving.without_padding(self._kit, x, batch)
         qkv = self._kit.concat([self.q_proj(x), self.k_proj(x), self.v_proj(x)])
-        q, k, v, window = self._mix(qkv, window, cu_seqlens, mask)
-        y, memory = self.forget_gate(x, q, k, v, self.b_proj(x), memory, cu_seqlens, mask)
-        y = self.o_norm(y, self._value_heads(self.g_b_proj(self.g_a_proj(x))))
-        return self.o_proj(y.flatten(2)), (window, memory)
+        q, k, v, conv = self._mix(qkv, window, batch)
+        scan = self.forget_gate(x, q, k, v, self.b_proj(x), memory, batch)
+        y = self.o_norm(scan[0], self._value_heads(self.g_b_proj(self.g_a_proj(x))))
+        return self.o_proj(y.flatten(2)), *serving.paired(conv, scan)

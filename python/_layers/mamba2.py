@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._runtime import attributes
-from . import parts
+from . import parts, serving
 from .toolkit import (
     Constant,
     Tensor,
@@ -146,42 +146,49 @@ class Block(MarksNoWeightDecay):
         state: Sequence[Tensor] | None = None,
         cu_seqlens: Tensor | None = None,
         mask: Tensor | None = None,
-    ) -> tuple[Tensor, parts.State]:
+        state_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        save_indices: Tensor | None = None,
+        snapshot_every: int | None = None,
+    ) -> tuple[Any, ...]:
         """Returns the output, and the states of the convolution and the scan for the next call.
 
-        u is `[batch_size, seq_len, d_model]`. Where `mask` is 0 a token is skipped.
+        u is `[batch_size, seq_len, d_model]`. The arguments from `cu_seqlens` on are those of
+        the scans, and snapshots come as one more result.
         """
         kit = self._kit
         check_tokens(kit, _NAME, "u", u, self.d_model)
+        options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
+        batch = serving.batch_of(kit, _NAME, u, *options)
         window, memory = parts.states_of(_NAME, state)
-        pieces = kit.split(self.in_proj(u), self._widths)
+        pieces = kit.split(self.in_proj(serving.without_padding(kit, u, batch)), self._widths)
         z, xbc, dt = pieces[-3], pieces[-2], pieces[-1]
-        xbc, window = self.conv1d(xbc, window, cu_seqlens, mask)
-        x, B, C = kit.split(xbc, [self.d_ssm, *[self.ngroups * self.d_state] * 2])
+        conv = self.conv1d(xbc, window, batch)
+        x, B, C = kit.split(conv[0], [self.d_ssm, *[self.ngroups * self.d_state] * 2])
         groups, heads = [self.ngroups, self.d_state], [self.nheads, self.headdim]
-        y, memory = kit.functional.fused_mamba2_scan(
-            kit.split_heads(x, heads),
-            dt,
-            -kit.upcast(self.A_log).exp(),
-            kit.split_heads(B, groups),
-            kit.split_heads(C, groups),
-            D=self.D.reshape(heads) if self.D_has_hdim else self.D,
-            z=None if self.rmsnorm else kit.split_heads(z, heads),
-            dt_bias=self.dt_bias,
-            initial_states=memory,
-            dt_softplus=True,
-            dt_limit=self.dt_limit,
-            return_final_states=True,
-            mask=mask,
-            cu_seqlens=cu_seqlens,
-        )
-        y = self.norm(y.flatten(2), z) if self.rmsnorm else y.flatten(2)
+        x, B, C = kit.split_heads(x, heads), kit.split_heads(B, groups), kit.split_heads(C, groups)
+        tensors = x, dt, -kit.upcast(self.A_log).exp(), B, C
+        others = {
+            "D": self.D.reshape(heads) if self.D_has_hdim else self.D,
+            "z": None if self.rmsnorm else kit.split_heads(z, heads),
+            "dt_bias": self.dt_bias,
+            "dt_softplus": True,
+            "dt_limit": self.dt_limit,
+        }
+        scan = serving.run(kit, "fused_mamba2_scan", tensors, others, memory, batch)
+        y = self.norm(scan[0].flatten(2), z) if self.rmsnorm else scan[0].flatten(2)
         if self.d_ssm < self.d_inner:
             y = kit.concat([kit.cast_like(kit.ops.silu(pieces[0]) * pieces[1], y), y])
         y = self.out_proj(y)
-        if self._bypasses_scan and kit.is_tensor(mask):
-            y = kit.cast_like(y * kit.cast_like(kit.nonzero(mask), y).unsqueeze(2), y)
-        return y, (window, memory)
+        if self._bypasses_scan:
+            y = serving.without_skipped(kit, y, batch)
+        return y, *serving.paired(conv, scan)
+
+    def make_pool(self: Any, rows: int, dtype: Any = None) -> parts.State:
+        """A state of zeros with this many rows, for `state_indices`. `dtype` is for the scan's."""
+        pools = serving.Pools(self, _NAME, rows, dtype)
+        window = pools.of_tokens(self.conv1d.channels, self.d_conv - 1)
+        return window, pools.of_states(self.nheads, self.headdim, self.d_state)
 
     def extra_repr(self) -> str:
         sizes = f"d_state={self.d_state}, headdim={self.headdim}, ngroups={self.ngroups}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._runtime import attributes
 from . import mamba3_activation as activation
+from . import serving
 from .parts import check_dt_range, dt_bias, linear
 from .toolkit import (
     Constant,
@@ -174,13 +175,22 @@ class Block(MarksNoWeightDecay):
         u: Tensor,
         state: Sequence[Tensor] | None = None,
         cu_seqlens: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        mask: Tensor | None = None,
+        state_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        save_indices: Tensor | None = None,
+        snapshot_every: int | None = None,
+    ) -> tuple[Any, ...]:
         """Returns the output, and the scan's state for the next call.
 
-        u is `[batch_size, seq_len, d_model]`.
+        u is `[batch_size, seq_len, d_model]`. The arguments from `cu_seqlens` on are those of
+        the scans, and snapshots come as one more result.
         """
         kit = self._kit
         check_tokens(kit, "Mamba3", "u", u, self.d_model)
+        options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
+        batch = serving.batch_of(kit, "Mamba3", u, *options)
+        u = serving.without_padding(kit, u, batch)
         z, v, k, q, dt, decay, trap, angles = kit.split(self.in_proj(u), self._widths)
         dt = kit.ops.softplus(kit.upcast(dt) + kit.upcast(self.dt_bias))
         adt = -dt * self._activated(kit.upcast(decay)).clip(min=self.A_floor)
@@ -191,8 +201,21 @@ class Block(MarksNoWeightDecay):
         v, z = kit.split_heads(v, heads), kit.split_heads(z, heads)
         tokens = q, k, v, kit.swap_last(adt), kit.swap_last(dt), kit.swap_last(trap)
         scan = self._multi_input_scan if self.is_mimo else self._single_input_scan
-        y, after = scan(tokens, angles.unsqueeze(2), z, state, cu_seqlens)
-        return self.out_proj(y.flatten(2)), after
+        results = scan(tokens, angles.unsqueeze(2), z, state, batch)
+        y = results[0]
+        if self.is_outproj_norm and not self.is_mimo:
+            y = self.norm(y, z)
+        return self.out_proj(y.flatten(2)), *results[1:]
+
+    def make_pool(self: Any, rows: int, dtype: Any = None) -> tuple[Tensor, ...]:
+        """A state of zeros with this many rows, for `state_indices`. `dtype` is not for theta."""
+        pools, heads = serving.Pools(self, "Mamba3", rows, dtype), self.nheads
+        return (
+            pools.of_angles(heads, self._widths[-1]),
+            pools.of_states(heads, self.headdim, self.d_state),
+            pools.of_states(*[self.mimo_rank] * self.is_mimo, heads, self.d_state),
+            pools.of_states(heads, self.headdim),
+        )
 
     def _single_input_scan(
         self: Any,
@@ -200,15 +223,12 @@ class Block(MarksNoWeightDecay):
         angles: Tensor,
         z: Tensor,
         state: Sequence[Tensor] | None,
-        cu_seqlens: Tensor | None,
+        batch: serving.Batch,
     ) -> Any:
-        q, k, v, adt, dt, trap = tokens
         q_bias, k_bias = self.C_bias.flatten(1), self.B_bias.flatten(1)
         gate = None if self.is_outproj_norm else z
-        y, after = self._kit.functional.fused_mamba3_scan(
-            q, k, v, adt, dt, trap, q_bias, k_bias, angles, self.D, gate, state, True, cu_seqlens
-        )
-        return self.norm(y, z) if self.is_outproj_norm else y, after
+        tensors = *tokens, q_bias, k_bias, angles, self.D, gate
+        return serving.run(self._kit, "fused_mamba3_scan", tensors, {}, state, batch)
 
     def _multi_input_scan(
         self: Any,
@@ -216,15 +236,14 @@ class Block(MarksNoWeightDecay):
         angles: Tensor,
         z: Tensor,
         state: Sequence[Tensor] | None,
-        cu_seqlens: Tensor | None,
+        batch: serving.Batch,
     ) -> Any:
         weights = self.C_bias, self.B_bias, self.mimo_x, self.mimo_z, self.mimo_o
         norm = {}
         if self.is_outproj_norm:
             norm = {"norm_weight": self.norm(), "norm_eps": self.norm.eps}
-        return self._kit.functional.fused_mamba3_mimo_scan(
-            *tokens, *weights, angles, self.D, z, state, True, cu_seqlens, **norm
-        )
+        tensors = *tokens, *weights, angles, self.D, z
+        return serving.run(self._kit, "fused_mamba3_mimo_scan", tensors, norm, state, batch)
 
     def extra_repr(self) -> str:
         sizes = f"d_state={self.d_state}, headdim={self.headdim}, ngroups={self.ngroups}"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._runtime import attributes
+from . import serving
 from .toolkit import Constant, Factory, Init, Tensor, Toolkit, Uniform
 
 State = tuple[Tensor, Tensor]  # the convolution's, and the scan's
@@ -72,23 +73,10 @@ class ShortConvolution:
         if bias is not None:
             factory.add(self, bias=bias)
 
-    def forward(
-        self: Any,
-        x: Tensor,
-        state: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> Any:
-        return self._kit.functional.causal_conv1d(
-            x,
-            self.weight.flatten(1),
-            self.bias if self.has_bias else None,
-            activation="silu",
-            initial_state=state,
-            output_final_state=True,
-            mask=mask,
-            cu_seqlens=cu_seqlens,
-        )
+    def forward(self: Any, x: Tensor, state: Tensor | None, batch: serving.Batch) -> Any:
+        tensors = x, self.weight.flatten(1), self.bias if self.has_bias else None
+        options = {"activation": "silu"}
+        return serving.run(self._kit, "causal_conv1d", tensors, options, state, batch)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, width={self.width}, bias={self.has_bias}"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._runtime import attributes
+from . import serving
 from .toolkit import (
     Constant,
     Factory,
@@ -141,15 +142,23 @@ class TimeMix:
         v_first: Tensor | None = None,
         state: tuple[Tensor, Tensor] | None = None,
         cu_seqlens: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        mask: Tensor | None = None,
+        state_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        save_indices: Tensor | None = None,
+        snapshot_every: int | None = None,
+    ) -> tuple[Any, ...]:
         """Returns the output, `v_first` for the next block, and the state for the next call.
 
         x is `[batch_size, seq_len, hidden_size]`. The state is each sequence's last token, and the
-        state of `generalized_delta_rule`.
+        state of `generalized_delta_rule`. The arguments from `cu_seqlens` on are those of the
+        scans, and snapshots come as one more result.
         """
         check_tokens(self._kit, "RWKV7TimeMix", "x", x, self.hidden_size)
         if self.layer_id > 0:
             check_tokens(self._kit, "RWKV7TimeMix", "v_first", v_first, self.hidden_size)
+        options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
+        batch = serving.batch_of(self._kit, "RWKV7TimeMix", x, *options)
         F, ops, split = self._kit.functional, self._kit.ops, self._kit.split_heads
         heads = [self.hidden_size // self.head_dim, self.head_dim]
         previous, memory = None, None
@@ -158,7 +167,8 @@ class TimeMix:
         elif state is not None:
             raise attributes.wrong_type("RWKV7TimeMix", "state", "a pair of tensors", state)
         mus = [self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g]
-        (x_r, x_w, x_k, x_v, x_a, x_g), last = F.fused_token_shift(x, mus, previous, cu_seqlens)
+        shift = F.fused_token_shift(x, mus, previous, **batch)
+        x_r, x_w, x_k, x_v, x_a, x_g = shift[0]
         r, k, v = self.receptance(x_r), self.key(x_k), self.value(x_v)
         w = self.w0 + (x_w @ self.w1).tanh() @ self.w2
         rate = ops.sigmoid(self.a0 + x_a @ self.a1 @ self.a2)
@@ -172,11 +182,17 @@ class TimeMix:
         r, w, k = split(r, heads), split(w, heads), split(k, heads)
         v, rate, g = split(v, heads), split(rate, heads), split(g, heads)
         k, a, b = F.fused_rwkv7_key(k, rate, self.k_k.reshape(heads), self.k_a.reshape(heads))
-        y, memory = F.generalized_delta_rule(
-            r, w, k, v, a, b, memory, decay="logit", cu_seqlens=cu_seqlens
-        )
-        out = self.ln_x(y, r, k, v, g, self.r_k)
-        return self.output(out.flatten(2)), v_first, (last, memory)
+        tokens, decay = (r, w, k, v, a, b), {"decay": "logit"}
+        scan = serving.run(self._kit, "generalized_delta_rule", tokens, decay, memory, batch)
+        y = self.output(self.ln_x(scan[0], r, k, v, g, self.r_k).flatten(2))
+        y = serving.without_skipped(self._kit, y, batch)  # `ln_x` has a bias
+        return y, v_first, *serving.paired(shift, scan)
+
+    def make_pool(self: Any, rows: int, dtype: Any = None) -> tuple[Tensor, Tensor]:
+        """A state of zeros with this many rows, for `state_indices`. `dtype` is for the scan's."""
+        pools = serving.Pools(self, "RWKV7TimeMix", rows, dtype)
+        size, head_dim = self.hidden_size, self.head_dim
+        return pools.of_tokens(size), pools.of_states(size // head_dim, head_dim, head_dim)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, head_dim={self.head_dim}, layer_id={self.layer_id}"
@@ -218,13 +234,31 @@ class ChannelMix:
         self.value = factory.linear(Constant((hidden_size, inner), 0.0))
 
     def forward(
-        self: Any, x: Tensor, state: Tensor | None = None, cu_seqlens: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output, and the state for the next call: each sequence's last token."""
+        self: Any,
+        x: Tensor,
+        state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+        state_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        save_indices: Tensor | None = None,
+        snapshot_every: int | None = None,
+    ) -> tuple[Any, ...]:
+        """Returns the output, and the state for the next call: each sequence's last token.
+
+        The arguments from `cu_seqlens` on are those of the scans, and snapshots come as one more
+        result.
+        """
         check_tokens(self._kit, "RWKV7ChannelMix", "x", x, self.hidden_size)
-        mixed, last = self._kit.functional.fused_token_shift(x, self.x_k, state, cu_seqlens)
-        hidden = self._kit.ops.relu(self.key(mixed))
-        return self.value(hidden * hidden), last
+        options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
+        batch = serving.batch_of(self._kit, "RWKV7ChannelMix", x, *options)
+        shift = self._kit.functional.fused_token_shift(x, self.x_k, state, **batch)
+        hidden = self._kit.ops.relu(self.key(shift[0]))
+        return self.value(hidden * hidden), *shift[1:]
+
+    def make_pool(self: Any, rows: int, dtype: Any = None) -> Tensor:
+        """A state of zeros with this many rows. It has no scan, so `dtype` changes nothing."""
+        return serving.Pools(self, "RWKV7ChannelMix", rows, dtype).of_tokens(self.hidden_size)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, intermediate_size={self.intermediate_size}"

@@ -46,6 +46,9 @@ class Factory(Protocol):
     def linear(self, init: Init, bias: Init | None = None) -> Any:
         """A layer with a `weight` of [out, in], and a `bias` if its first values are given."""
 
+    def zeros(self, shape: list[int]) -> Tensor:
+        """A tensor that is no parameter."""
+
 
 class Toolkit(NamedTuple):
     functional: Any  # SeqFuse's
@@ -58,7 +61,9 @@ class Toolkit(NamedTuple):
     split_heads: Callable[[Tensor, list[int]], Tensor]  # makes axes of the last of three
     swap_last: Callable[[Tensor], Tensor]  # swaps the last two of three axes
     concat: Callable[[list[Tensor]], Tensor]  # along the last axis
-    nonzero: Callable[[Tensor], Tensor]  # as bools
+    keep: Callable[[Tensor, Tensor], Tensor]  # the second's tokens, or 0 where the first is 0
+    steps: Callable[[Tensor, Tensor], Tensor]  # [1, the first's seq_len], in the second's dtype
+    device_of: Callable[[Tensor], Any]
 
 
 def check_sizes(layer: str, least: int = 1, **sizes: int | None) -> None:

@@ -108,3 +108,6 @@ class Factory:
             self.add(linear, bias=bias)
         vars(linear)["reset_parameters"] = ResetLinear(linear)
         return linear
+
+    def zeros(self, shape: list[int]) -> torch.Tensor:
+        return torch.zeros(shape, device=self._device, dtype=self._dtype)

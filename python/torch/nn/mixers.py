@@ -24,7 +24,9 @@ _KIT = Toolkit(
     lambda x, heads: x.unflatten(2, heads),
     lambda x: x.mT,
     lambda tensors: torch.cat(tensors, -1),
-    lambda x: x.bool(),
+    lambda kept, x: x.where(kept.bool().unsqueeze(2), 0),
+    lambda x, model: torch.arange(x.shape[1], dtype=model.dtype, device=x.device).unsqueeze(0),
+    lambda x: x.device,
 )
 
 

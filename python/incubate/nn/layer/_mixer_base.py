@@ -130,3 +130,7 @@ class Factory:
         if bias is not None:
             self.add(linear, bias=bias)
         return linear
+
+    def zeros(self, shape: list[int]) -> Tensor:
+        with framework._dygraph_place_guard(self._place or framework._current_expected_place()):
+            return paddle.zeros(shape, self._dtype)

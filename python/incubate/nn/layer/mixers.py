@@ -44,8 +44,20 @@ def _concat(tensors: list[Tensor]) -> Tensor:
     return paddle.concat(tensors, -1)
 
 
-def _nonzero(x: Tensor) -> Tensor:
-    return x.cast("bool")
+@host.public
+def _keep(kept: Tensor, x: Tensor) -> Tensor:
+    with host.without_autocast():
+        return paddle.where(kept.cast("bool").unsqueeze(2), x, paddle.zeros_like(x))
+
+
+@host.public
+def _steps(x: Tensor, model: Tensor) -> Tensor:
+    seq_len = x.shape[1] if x.shape[1] >= 0 else paddle.shape(x)[1]
+    return paddle.arange(seq_len).cast(model.dtype).unsqueeze(0)
+
+
+def _device_of(x: Tensor) -> Any:
+    return x.place
 
 
 _KIT = Toolkit(
@@ -59,7 +71,9 @@ _KIT = Toolkit(
     _split_heads,
     _swap_last,
     _concat,
-    _nonzero,
+    _keep,
+    _steps,
+    _device_of,
 )
 
 
