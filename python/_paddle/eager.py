@@ -45,8 +45,10 @@ class EagerOp:
         self._spec, self._custom_op, self._core = spec, custom_op, _core.find_op(spec.name)
         self._may_lack = may_lack
         targets, inputs = spec.differentiable, range(len(spec.inputs))
-        # A bit for each input that gets no gradient.
-        self._constant = sum(1 << index for index in inputs if targets and index not in targets)
+        # A bit for each input that gets no gradient. Even under `no_grad`, Paddle would make a pool
+        # need one if any other input does, and then refuse to update it again.
+        detaches = targets or spec.serves
+        self._constant = sum(1 << index for index in inputs if detaches and index not in targets)
         self._names: dict[int, str] = {}  # of the custom op, by the bits of the absent inputs
         # Takes the inputs and the attributes, unchecked. It returns the outputs, or else None.
         self.fast_path: Callable[..., Sequence[Any] | None] = (
