@@ -53,7 +53,6 @@ def mimo(t, function=F.fused_mamba3_mimo_scan, **options):
 
 
 def mimo_state(t):
-    """theta is from 0 to 2 pi, as in any state that an op returns."""
     return ops.abs(t["theta"]), t["s"], t["ks_prev"], t["v_prev"]
 
 
@@ -66,7 +65,8 @@ def mamba2(t, function=F.fused_mamba2_scan, **options):
 
 
 def mamba3_state(t):
-    return t["theta"], t["s"], t["k_prev"], t["v_prev"]
+    """theta is from 0 to 2 pi, as in any state that an op returns."""
+    return ops.abs(t["theta"]), t["s"], t["k_prev"], t["v_prev"]
 
 
 def delta_rule(t, function=F.generalized_delta_rule, **options):
@@ -365,10 +365,7 @@ def test_a_padded_step_keeps_its_state(family, pool):
     else:
         expected = delta_rule(tensors)
         actual = delta_rule(tensors, F.generalized_delta_rule_step, **options)
-    pairs = list(zip(*map(keras.tree.flatten, (actual, expected)), strict=True))
-    if family == "mamba3":  # the scan reduces an empty sequence's theta by whole turns
-        pairs[1] = [ops.sin(theta) for theta in pairs[1]]
-    for pair in pairs:
+    for pair in zip(*map(keras.tree.flatten, (actual, expected)), strict=True):
         assert_close(*map(array, pair), 1e-5)
     np.testing.assert_array_equal(array(get_keras_mask(actual[0][0])), mask)
 

@@ -138,7 +138,9 @@ def test_the_fallback(runner, name, call):
     hosts=["paddle", "torch", "jax", "keras"],
     modes=["to_static", "sot", "static", "compile", "opcheck", "jit", "direct", "saved"],
 )
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "call", ["packed", "saved", pytest.param("no_pool", marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize(
     "name", ["mamba3", *[pytest.param(x, marks=pytest.mark.thorough) for x in OPS if x != "mamba3"]]
 )

@@ -161,6 +161,7 @@ def test_a_compiled_layer_updates_its_pool(eager, no_grad, name):
     pools = [filled_pool(eager, layer)[0] for _ in range(2)]
     expected = eager.arrays(prefill_and_verify(layer, pools[0], *arguments))
     if eager.host == "paddle":
+        layer.eval()  # or Paddle builds a backward pass
         runners.require_host("paddle").jit.to_static(layer, full_graph=True)
     else:
         layer.compile(fullgraph=True, backend="aot_eager")
