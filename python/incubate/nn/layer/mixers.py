@@ -11,6 +11,7 @@ from ...._layers import gated_delta, mamba2, mamba3, parts, rwkv7
 from ...._layers import mamba3_activation as activation
 from ...._layers.toolkit import Toolkit
 from ...._paddle import host
+from ...._paddle.arrays import device_of
 from ...._paddle.host import Tensor
 from .. import functional
 from ._mamba3_loading import CheckedLoad
@@ -47,7 +48,9 @@ def _concat(tensors: list[Tensor]) -> Tensor:
 @host.public
 def _keep(kept: Tensor, x: Tensor) -> Tensor:
     with host.without_autocast():
-        return paddle.where(kept.cast("bool").unsqueeze(2), x, paddle.zeros_like(x))
+        wide = host.upcast(x) if device_of(x) == "cpu" else x  # which lacks the half forms
+        y = paddle.where(kept.cast("bool").unsqueeze(2), wide, paddle.zeros_like(wide))
+        return y if wide is x else y.cast(x.dtype)
 
 
 @host.public
@@ -56,7 +59,7 @@ def _steps(x: Tensor, model: Tensor) -> Tensor:
     return paddle.arange(seq_len).cast(model.dtype).unsqueeze(0)
 
 
-def _device_of(x: Tensor) -> Any:
+def _place_of(x: Tensor) -> Any:
     return x.place
 
 
@@ -73,7 +76,7 @@ _KIT = Toolkit(
     _concat,
     _keep,
     _steps,
-    _device_of,
+    _place_of,
 )
 
 
