@@ -52,15 +52,12 @@ def _op_table(ops: dict[str, Op]) -> dict[str, str]:
     """The declarations that InferMeta and the kernels implement, and the table that calls them."""
     declared = [op for op in ops.values() if op.order < 2 and not op.variant_of]
     served = {op.variant_of for op in ops.values()}
+    summarised = {name for name in served if f"{name}_summary" in ops}
+    shared = {"served": served, "summarised": summarised, "fields": _fields}
     return {
-        "generated/ops.h": _render("ops.h", ops=declared, served=served, fields=_fields),
+        "generated/ops.h": _render("ops.h", ops=declared, **shared),
         "generated/ops.cc": _render(
-            "ops.cc",
-            ops=ops.values(),
-            declared=declared,
-            served=served,
-            cpp_default=_cpp_default,
-            fields=_fields,
+            "ops.cc", ops=ops.values(), declared=declared, cpp_default=_cpp_default, **shared
         ),
     }
 

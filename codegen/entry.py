@@ -83,6 +83,12 @@ class Entry:
             raise self.error(field, f"must be text, but is {value!r}")
         return value.strip()
 
+    def flag(self, field: str) -> bool:
+        value = self._data.get(field, False)
+        if not isinstance(value, bool):
+            raise self.error(field, f"must be true or false, but is {value!r}")
+        return value
+
     def identifier(self, field: str) -> str:
         if not self.text(field).isidentifier():
             raise self.error(field, f"'{self.text(field)}' is not a C++ name")

@@ -9,6 +9,7 @@ from .entry import Entry, read_entries
 from .serving import serving_variants
 from .sharding import read_splits
 from .spec import ATTR_TYPES, Gradient, Input, Op, Output, Source, camel_case
+from .summary import summary_variant
 
 _SHARED = ("args", "output", "optional", "infer_meta.func", "kernel.func", "kernel.data_type")
 FORWARD_FIELDS = (
@@ -18,6 +19,8 @@ FORWARD_FIELDS = (
     "added",
     "pool",
     "serving",
+    "summary",
+    "internal",
     "data_transform.skip_transform",
     "dynamic_attrs",
     "learnable",
@@ -47,6 +50,8 @@ def read_ops(folder: Path) -> dict[str, Op]:
         forward = _forward(entry)
         if "pool" in entry:
             ops += serving_variants(entry, forward)
+        if "summary" in entry:
+            ops.append(summary_variant(entry, forward))
         names = entry.names("backward", backwards)
         if names and names != (f"{entry.name}_grad",):
             raise entry.error("backward", f"must be {entry.name}_grad")
@@ -87,6 +92,7 @@ def _forward(entry: Entry) -> Op:
         tuple(Output(name, name in optional, name in intermediate) for name in outputs),
         *_functions(entry),
         doc=entry.text("doc"),
+        internal=entry.flag("internal"),
         added=entry.names("added", [*optional, "save_indices"]),
         save_attr="".join(entry.names("save_attr", flags)[:1]),
         learnable=tuple(map(tensors.index, entry.names("learnable", tensors))),

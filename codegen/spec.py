@@ -98,7 +98,8 @@ class Op:
     gradient: Gradient | None = None
     order: int = 0  # 0 for a forward op, 1 for its backward op, 2 for that one's backward op
     doc: str = ""
-    variant_of: str = ""  # the op whose wrapper, InferMeta and kernel a serving variant shares
+    internal: bool = False  # it has a binding, but no public function
+    variant_of: str = ""  # the op whose wrapper, InferMeta and kernel a variant shares
     added: tuple[str, ...] = ()  # the inputs that it has gained since its release
     save_attr: str = ""  # the bool attribute that asks for the intermediates
     learnable: tuple[int, ...] = ()  # the inputs that only the fallback differentiates

@@ -51,7 +51,7 @@ def public_functions(ops: list[Op]) -> list[Function]:
     sources = [
         ("_ops", f"def {op.name}({', '.join(binding_parameters(op))}): ...")
         for op in ops
-        if not op.variant_of
+        if not op.variant_of and not op.internal
     ]
     sources += [(path.stem, path.read_text(encoding="utf-8")) for path in wrapper_files()]
     functions = {}

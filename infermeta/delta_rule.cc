@@ -3,6 +3,7 @@
 #include "generated/ops.h"
 #include "infermeta/check.h"
 #include "infermeta/serving.h"
+#include "infermeta/summary.h"
 #include "kernels/fusion/common/rwkv7/problem.h"
 
 namespace seqfuse {
@@ -85,6 +86,8 @@ void GeneralizedDeltaRuleInferMeta(const GeneralizedDeltaRuleArgs& args,
   SetLike(outs.y, args.v);
   if (args.output_final_state) dims.SetState(outs.final_state, rows);
   SetSnapshots(args.serving, outs.snapshots, {&outs.final_state}, dims.batch_size, dims.seq_len);
+  SetSummary(args.summary, args.cu_seqlens, outs.y, outs.final_state, {}, outs.transition,
+             {dims.key_dim.size, dims.key_dim.size});
   if (args.save) {
     SetMeta(outs.saved,
             {dims.batch_size.size, dims.heads.size, dims.seq_len.size, dims.SavedWidth().size},

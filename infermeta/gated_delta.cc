@@ -2,6 +2,7 @@
 #include "generated/ops.h"
 #include "infermeta/check.h"
 #include "infermeta/serving.h"
+#include "infermeta/summary.h"
 #include "kernels/fusion/common/gated_delta/problem.h"
 
 namespace seqfuse {
@@ -142,6 +143,8 @@ void GatedDeltaRuleInferMeta(const GatedDeltaRuleArgs& args, GatedDeltaRuleOuts&
   SetLike(outs.y, args.v);
   if (args.output_final_state) dims.SetState(outs.final_state, rows);
   SetSnapshots(args.serving, outs.snapshots, {&outs.final_state}, dims.batch_size, dims.seq_len);
+  SetSummary(args.summary, args.cu_seqlens, outs.y, outs.final_state, {}, outs.transition,
+             {dims.key_dim.size, dims.key_dim.size});
   if (args.save) dims.SetSaved(outs.saved);
 }
 

@@ -3,6 +3,7 @@
 #include "infermeta/check.h"
 #include "infermeta/serving.h"
 #include "infermeta/ssd.h"
+#include "infermeta/summary.h"
 
 namespace seqfuse {
 namespace {
@@ -54,6 +55,8 @@ void FusedMamba2ScanInferMeta(const FusedMamba2ScanArgs& args, FusedMamba2ScanOu
   SetLike(outs.y, args.x);
   if (args.return_final_states) dims.SetS(outs.final_states, rows);
   SetSnapshots(args.serving, outs.snapshots, {&outs.final_states}, dims.batch_size, dims.seq_len);
+  SetSummary(args.summary, args.cu_seqlens, outs.y, outs.final_states, {}, outs.transition,
+             {kMambaTransitionSize});
   if (args.save) dims.SetSaved(outs.saved);
 }
 

@@ -5,6 +5,7 @@
 #include "infermeta/check.h"
 #include "infermeta/serving.h"
 #include "infermeta/ssd.h"
+#include "infermeta/summary.h"
 
 namespace seqfuse {
 namespace {
@@ -122,6 +123,9 @@ Mamba3Dims<kMimo> InferScan(const Args& args, Outs& outs) {
   SetSnapshots(args.serving, outs.snapshots,
                {&outs.new_theta, &outs.new_s, &outs.new_k_prev, &outs.new_v_prev}, dims.batch_size,
                dims.seq_len);
+  SetSummary(args.summary, args.cu_seqlens, outs.y, outs.new_s,
+             {&outs.new_theta, &outs.new_k_prev, &outs.new_v_prev}, outs.transition,
+             {kMambaTransitionSize});
   return dims;
 }
 

@@ -35,6 +35,24 @@
 # `packing` is for the layers, and is no argument of the public functions. With it x is one
 # row of tokens, laid out as kernels/fusion/common/rnn/packing.h describes. `float32_h` and
 # `float32_c` ask for final states in float32 beside a half x, and the wrappers set them.
+- op : chain_summaries
+  args : (Tensor offsets, Tensor transitions, Tensor states, Tensor thetas, Tensor keys,
+          Tensor values, Tensor mimo_v, bool reverse = false, bool keys_first = false)
+  output : Tensor(state), Tensor(theta), Tensor(k_prev), Tensor(v_prev)
+  optional : thetas, keys, values, mimo_v, theta, k_prev, v_prev
+  internal : true
+  infer_meta :
+    func : ChainSummariesInferMeta
+  kernel :
+    func : chain_summaries
+    data_type : states
+  doc : |
+    Find the state before one rank's stretch, from the gathered summaries of a scan.
+
+    `offsets` has each rank's number less this one's. With `reverse`, the states are the stretches'
+    gradient summaries, and the result is the gradient of the state after this rank's stretch.
+    thetas, keys and values are the other parts of Mamba-3's states.
+
 - op : fused_gru
   args : (Tensor x, Tensor weight_ih, Tensor weight_hh, Tensor bias_ih, Tensor bias_hh,
           Tensor initial_h, Tensor sequence_length, bool reverse = false, bool time_major = false,
@@ -134,6 +152,7 @@
   intermediate : saved
   pool : (initial_states -> final_states)
   serving : has_initial_state, snapshot_every
+  summary : final_states
   infer_meta :
     func : FusedMamba2ScanInferMeta
   kernel :
@@ -189,6 +208,9 @@
         has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
         snapshot_every: A multiple of 64, which adds a last result: the state after each whole
             stretch of this many tokens. With any of these three the op has no gradient.
+        sequence_group: A process group, or in JAX an axis name of `shard_map`, whose ranks each hold
+            one stretch of every row, in rank order. The first rank's initial state is that of the
+            whole sequence, and each rank returns the state after its own stretch.
 
     Returns:
         y: Like x. Without `return_final_states` it is returned alone.
@@ -243,6 +265,7 @@
              new_s, new_k_prev, new_v_prev
   pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
   serving : has_initial_state, snapshot_every
+  summary : new_s
   infer_meta :
     func : FusedMamba3MimoScanInferMeta
   kernel :
@@ -346,6 +369,7 @@
   added : mask
   pool : (theta -> new_theta), (s -> new_s), (k_prev -> new_k_prev), (v_prev -> new_v_prev)
   serving : has_initial_state, snapshot_every
+  summary : new_s
   infer_meta :
     func : FusedMamba3ScanInferMeta
   kernel :
@@ -407,6 +431,9 @@
         has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
         snapshot_every: A multiple of 64, which adds a last result: the state after each whole
             stretch of this many tokens. With any of these three the op has no gradient.
+        sequence_group: A process group, or in JAX an axis name of `shard_map`, whose ranks each hold
+            one stretch of every row, in rank order. The first rank's initial state is that of the
+            whole sequence, and each rank returns the state after its own stretch.
 
     Returns:
         y: Like v.
@@ -762,6 +789,9 @@
             stretch of this many tokens. With any of these three the op has no gradient.
         save_indices: `[batch_size, seq_len]`, with `state_indices` and up to 8 tokens: each token is
             written to its row here instead, or at -1 nowhere.
+        sequence_group: A process group, or in JAX an axis name of `shard_map`, whose ranks each hold
+            one stretch of every row, in rank order. The first rank's `previous` is that of the
+            whole sequence, and each rank returns the last token up to its own stretch's end.
 
     Returns:
         mixed: Like x, or for a list of mu a tuple of these.
@@ -807,6 +837,7 @@
   intermediate : saved
   pool : (initial_state -> final_state)
   serving : has_initial_state, snapshot_every
+  summary : final_state
   infer_meta :
     func : GeneralizedDeltaRuleInferMeta
   kernel :
@@ -854,6 +885,9 @@
         has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
         snapshot_every: A multiple of 64, which adds a last result: the state after each whole
             stretch of this many tokens. With any of these three the op has no gradient.
+        sequence_group: A process group, or in JAX an axis name of `shard_map`, whose ranks each hold
+            one stretch of every row, in rank order. The first rank's initial state is that of the
+            whole sequence, and each rank returns the state after its own stretch.
 
     Returns:
         y: Like v. Without `output_final_state` it is returned alone.
@@ -907,6 +941,7 @@
   intermediate : saved
   pool : (initial_state -> final_state)
   serving : has_initial_state, snapshot_every
+  summary : final_state
   infer_meta :
     func : GatedDeltaRuleInferMeta
   kernel :
@@ -969,6 +1004,9 @@
         has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
         snapshot_every: A multiple of 64, which adds a last result: the state after each whole
             stretch of this many tokens. With any of these three the op has no gradient.
+        sequence_group: A process group, or in JAX an axis name of `shard_map`, whose ranks each hold
+            one stretch of every row, in rank order. The first rank's initial state is that of the
+            whole sequence, and each rank returns the state after its own stretch.
 
     Returns:
         y: Like v.
@@ -1062,6 +1100,9 @@
         has_initial_state: `[num_sequences]`: where it is false, the sequence starts from zeros.
         snapshot_every: A multiple of 64, which adds a last result: the state after each whole
             stretch of this many tokens. With any of these three the op has no gradient.
+        sequence_group: A process group, or in JAX an axis name of `shard_map`, whose ranks each hold
+            one stretch of every row, in rank order. The first rank's initial state is that of the
+            whole sequence, and each rank returns the state after its own stretch.
 
     Returns:
         y: Like x.

@@ -1,16 +1,14 @@
 """The model and the training loop, which both frameworks share.
 
-With `--split batch` each rank takes some rows, and the framework's own wrapper averages the
-gradients. With `--split sequence` each takes a stretch of every row. Rotary embedding then needs
-only the stretch's `offset`. A scan starts from the state that the rank before ended with, and in
-the backward pass hands that state's gradient back. So the ranks share the memory of a long
-sequence, and take turns in time.
+With `--split batch` each rank takes some rows. With `--split sequence` each takes a stretch of
+every row: rotary embedding then needs the stretch's `offset`, and a scan the `sequence_group`.
+Either way all ranks run at once, and the framework's own wrapper averages the gradients.
 """
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +22,6 @@ class Framework(NamedTuple):
     dist: Any  # the framework's `distributed`
     tensor: Callable[[Any], Tensor]  # from a NumPy array
     numpy: Callable[[Tensor], Any]
-    wanting_grad: Callable[[Tensor], Tensor]
     cross_entropy: Callable[[Tensor, Tensor], Tensor]
     clear_grads: Callable[[], object]
     update: Callable[[], object]
@@ -49,21 +46,18 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def forward(
-    model: Any, F: Any, tokens: Tensor, offset: int, state: Sequence[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
-    """Rotary linear attention by the delta rule, then Mamba-3. An empty state starts a sequence."""
+def forward(model: Any, F: Any, tokens: Tensor, offset: int, group: Any) -> Tensor:
+    """Rotary linear attention by the delta rule, then Mamba-3. `group` may be None."""
     x = model.embedding(tokens)
     q, k, v = F.fused_qkv_rope(model.qkv(x), HEADS, HEADS, style="half", offset=offset)
     k = k * ((k * k).sum(-1).unsqueeze(-1) + 1e-6).rsqrt()
     decay = model.decay(x).reshape(q.shape)
-    memory = state[0] if state else None
-    y, memory = F.generalized_delta_rule(
-        q, decay, k, v, -k, 0.5 * k, memory, decay="logit", scale=0.25
+    y, _ = F.generalized_delta_rule(
+        q, decay, k, v, -k, 0.5 * k, decay="logit", scale=0.25, sequence_group=group
     )
     x = x + y.flatten(2)
-    y, mamba_state = model.mamba(x, state[1:] or None)
-    return model.head(x + y), [memory, *mamba_state]
+    y, _ = model.mamba(x, sequence_group=group)
+    return model.head(x + y)
 
 
 def train(
@@ -81,6 +75,9 @@ def train(
         raise SystemExit(
             f"error: a {arguments.split} of {shape[axis]} does not split over {ranks} ranks"
         )
+    shares_rows = ranks > 1 and arguments.split == "sequence"
+    group = framework.dist.new_group(list(range(ranks))) if shares_rows else None
+    offset = rank * shape[1] // ranks if shares_rows else 0
     text = np.frombuffer(arguments.text.read_bytes(), np.uint8).astype(np.int64)
     random = np.random.default_rng(0)  # every rank draws the same batches
     for step in range(arguments.steps):
@@ -88,11 +85,8 @@ def train(
         places = np.split(places, ranks, axis)[rank]
         tokens, targets = framework.tensor(text[places]), framework.tensor(text[places + 1])
         framework.clear_grads()
-        if arguments.split == "batch":
-            loss = framework.cross_entropy(parallel(tokens, 0, [])[0], targets)
-            loss.backward()
-        else:
-            loss = _step_along_sequence(framework, model, tokens, targets, rank, ranks)
+        loss = framework.cross_entropy(parallel(tokens, offset, group), targets)
+        loss.backward()
         loss = loss.detach() / ranks
         if ranks > 1:
             framework.dist.all_reduce(loss)
@@ -102,35 +96,3 @@ def train(
             grads = {name: framework.numpy(x.grad) for name, x in model.named_parameters()}
             np.savez(arguments.record, loss=float(loss), **grads)
         framework.update()
-
-
-def _step_along_sequence(
-    framework: Framework, model: Any, tokens: Tensor, targets: Tensor, rank: int, ranks: int
-) -> Tensor:
-    """Returns this rank's loss, and leaves the whole sequence's gradients in the parameters."""
-    dist = framework.dist
-    _, blanks = model(tokens[:, :1], 0, [])  # shows the state's shapes
-
-    def receive(source: int) -> list[Tensor]:
-        parts = [blank.detach().clone() for blank in blanks]
-        for part in parts:
-            dist.recv(part, source)
-        return parts
-
-    before = [framework.wanting_grad(part) for part in receive(rank - 1)] if rank > 0 else []
-    logits, after = model(tokens, rank * tokens.shape[1], before)
-    loss = framework.cross_entropy(logits, targets)
-    total = loss / ranks
-    if rank + 1 < ranks:
-        for part in after:
-            dist.send(part.detach(), rank + 1)
-        # This term gives the state the gradient that the later ranks found for it.
-        total = total + sum(
-            (x * grad).sum() for x, grad in zip(after, receive(rank + 1), strict=True)
-        )
-    total.backward()
-    for part in before:
-        dist.send(part.grad, rank - 1)
-    for parameter in model.parameters() if ranks > 1 else ():
-        dist.all_reduce(parameter.grad)
-    return loss

@@ -25,11 +25,6 @@ class Model(paddle.nn.Layer):  # type: ignore[misc]
         return training.forward(self, nn.functional, *arguments)
 
 
-def _wanting_grad(x: paddle.Tensor) -> paddle.Tensor:
-    x.stop_gradient = False
-    return x
-
-
 def main() -> None:
     arguments, dist = training.parse_arguments(), paddle.distributed
     if seqfuse.paddle_gpu_problem():
@@ -39,13 +34,12 @@ def main() -> None:
         dist.init_parallel_env()
     paddle.seed(0)
     model = Model()
-    parallel = paddle.DataParallel(model) if ranks > 1 and arguments.split == "batch" else model
+    parallel = paddle.DataParallel(model) if ranks > 1 else model
     optimiser = paddle.optimizer.Adam(3e-3, parameters=model.parameters())
     framework = training.Framework(
         dist,
         paddle.to_tensor,
         paddle.Tensor.numpy,
-        _wanting_grad,
         paddle.nn.functional.cross_entropy,
         optimiser.clear_grad,
         optimiser.step,

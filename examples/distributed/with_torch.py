@@ -29,14 +29,12 @@ class Model(torch.nn.Module):
 def train(arguments: argparse.Namespace, device: str, rank: int, ranks: int) -> None:
     torch.manual_seed(0)
     model = Model().to(device)
-    wraps = ranks > 1 and arguments.split == "batch"
-    parallel = torch.nn.parallel.DistributedDataParallel(model) if wraps else model
+    parallel = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     optimiser = torch.optim.Adam(model.parameters(), 3e-3)
     framework = training.Framework(
         torch.distributed,
         lambda array: torch.tensor(array, device=device),
         lambda x: x.cpu().numpy(),
-        torch.Tensor.requires_grad_,
         lambda logits, targets: torch.nn.functional.cross_entropy(logits.mT, targets),
         optimiser.zero_grad,
         optimiser.step,

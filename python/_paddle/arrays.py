@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,13 @@ class PaddleArrays(Arrays):
         if dtype_name(x) != "bool":
             return paddle.unstack(x)  # type: ignore[no-any-return]
         return [each != 0 for each in paddle.unstack(x.cast("int32"))]
+
+    def pull_back(self, function: Callable[[Tensor], Any], x: Tensor, grads: Any) -> Tensor:
+        with paddle.enable_grad():
+            x = x.detach()
+            x.stop_gradient = False
+            pairs = zip(function(x), grads, strict=True)
+            return paddle.grad(sum((y * grad).sum() for y, grad in pairs), x)[0]
 
 
 def device_of(x: Tensor) -> str:

@@ -31,7 +31,7 @@ _PACKAGE = Path(__file__).parent.parent
 core.eval_frame_skip_file_prefix(
     tuple(
         str(_PACKAGE / part)
-        for part in ("_paddle", "_fallback", "_runtime", "incubate/nn/functional")
+        for part in ("_paddle", "_fallback", "_parallel", "_runtime", "incubate/nn/functional")
     )
 )
 
@@ -144,3 +144,9 @@ def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
         if paddle.in_dynamic_mode():
             return tensor.unsqueeze(axis)
         return tensor.reshape([*[0] * axis, 1, tensor.shape[axis]])  # 0 keeps a size
+
+
+def group_of(op: str, sequence_group: object) -> Any:
+    from .group import PaddleGroup  # which imports this module
+
+    return PaddleGroup(op, sequence_group)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from seqfuse._parallel import windows
+from seqfuse._parallel.group import group_for
 from seqfuse._wrappers import _serving
 
 from . import _ops
@@ -24,11 +26,15 @@ def causal_conv1d(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
 ) -> Any:
     state = initial_state if state_indices is not None else host.autocast(initial_state)
     tensors: list[Any] = [host.autocast(x), weight, bias, state, mask, cu_seqlens]
     name = "none" if activation is None else activation
     serving = state_indices, has_initial_state, snapshot_every
+    if sequence_group is not None:
+        group = group_for(host, "causal_conv1d", sequence_group, cu_seqlens, serving)
+        tensors[3] = windows.convolution_state(group, _ops, *tensors[:5])
     if not _serving.is_served(*serving):
         return _ops.causal_conv1d(*[*tensors, name, output_final_state])
     y, state, snapshots = _serving.prefill(_ops, "causal_conv1d", tensors, [name, True], *serving)

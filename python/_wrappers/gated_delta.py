@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from seqfuse._parallel import scans
+from seqfuse._parallel.group import group_for
 from seqfuse._wrappers import _serving
 
 from . import _ops
@@ -52,6 +54,7 @@ def gated_delta_rule(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
     chunk_size: int | None = None,
     chunk_indices: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
@@ -67,6 +70,11 @@ def gated_delta_rule(
     flags = use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     options = _options(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound, *flags)
     serving = state_indices, has_initial_state, snapshot_every
+    if sequence_group is not None:
+        group = group_for(host, "gated_delta_rule", sequence_group, cu_seqlens, serving)
+        attrs = [True, *options, host.expects_backward(tensors)]
+        y, state = scans.scan(group, _ops, "gated_delta_rule", tensors, attrs)
+        return y, state if output_final_state else None
     if _serving.is_served(*serving):
         attrs = [True, *options, False]
         y, state, snapshots = _serving.prefill(_ops, "gated_delta_rule", tensors, attrs, *serving)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from seqfuse._parallel import scans
+from seqfuse._parallel.group import group_for
 from seqfuse._wrappers import _serving
 
 from . import _ops
@@ -40,17 +42,23 @@ def fused_mamba2_scan(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
     save: bool | None = None,
 ) -> Any:
     state: Any = host.upcast(initial_states) if state_indices is None else initial_states
     tensors = [*_cast(x, dt, A, B, C, D, z, dt_bias), state]
     serving = state_indices, has_initial_state, snapshot_every
+    if save is None:
+        save = host.expects_backward(tensors) and host.is_half(tensors[0])
+    if sequence_group is not None:
+        group = group_for(host, "fused_mamba2_scan", sequence_group, cu_seqlens, serving)
+        tensors, attrs = [*tensors, mask, None], [dt_limit, dt_softplus, True, save]
+        y, state = scans.scan(group, _ops, "fused_mamba2_scan", tensors, attrs)
+        return (y, state) if return_final_states else y
     if _serving.is_served(*serving):
         tensors, attrs = [*tensors, mask, cu_seqlens], [dt_limit, dt_softplus, True, False]
         y, state, snapshots = _serving.prefill(_ops, "fused_mamba2_scan", tensors, attrs, *serving)
         return _serving.short_results(y, state, return_final_states, snapshots)
-    if save is None:
-        save = host.expects_backward(tensors) and host.is_half(tensors[0])
     arguments: list[Any] = [mask, cu_seqlens, dt_limit, dt_softplus, return_final_states, save]
     y, state = _ops.fused_mamba2_scan(*tensors, *arguments)
     return y if state is None else (y, state)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from seqfuse._parallel import scans
+from seqfuse._parallel.group import group_for
 from seqfuse._wrappers import _serving
 
 from . import _ops
@@ -69,15 +71,20 @@ def fused_mamba3_scan(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
     save: bool | None = None,
 ) -> Any:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, angles, d, z)
     tensors += [*_initial("fused_mamba3_scan", initial_state, state_indices), mask, cu_seqlens]
     serving = state_indices, has_initial_state, snapshot_every
-    if _serving.is_served(*serving):
-        return _prefill("fused_mamba3_scan", tensors, [False], output_final_state, *serving)
     if save is None:
         save = host.expects_backward(tensors) and host.is_half(tensors[2])
+    if sequence_group is not None:
+        group = group_for(host, "fused_mamba3_scan", sequence_group, cu_seqlens, serving)
+        y, *parts = scans.scan(group, _ops, "fused_mamba3_scan", tensors, [True, save])
+        return y, tuple(parts) if output_final_state else None
+    if _serving.is_served(*serving):
+        return _prefill("fused_mamba3_scan", tensors, [False], output_final_state, *serving)
     arguments: list[Any] = [*tensors, output_final_state, save]
     outputs: Any = _ops.fused_mamba3_scan(*arguments)
     return outputs[0], None if outputs[1] is None else tuple(outputs[1:])
@@ -137,11 +144,16 @@ def fused_mamba3_mimo_scan(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
 ) -> Any:
     tensors = _cast(q, k, v, adt, dt, trap, q_bias, k_bias, mimo_v, mimo_z, mimo_out, angles, d, z)
     state = _initial("fused_mamba3_mimo_scan", initial_state, state_indices)
     tensors += [norm_weight, *state, mask, cu_seqlens]
     serving = state_indices, has_initial_state, snapshot_every
+    if sequence_group is not None:
+        group = group_for(host, "fused_mamba3_mimo_scan", sequence_group, cu_seqlens, serving)
+        y, *parts = scans.scan(group, _ops, "fused_mamba3_mimo_scan", tensors, [True, norm_eps])
+        return y, tuple(parts) if output_final_state else None
     if _serving.is_served(*serving):
         return _prefill("fused_mamba3_mimo_scan", tensors, [norm_eps], output_final_state, *serving)
     arguments: list[Any] = [*tensors, output_final_state, norm_eps]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from seqfuse._parallel import scans, windows
+from seqfuse._parallel.group import group_for
 from seqfuse._wrappers import _serving
 
 from . import _ops
@@ -38,18 +40,24 @@ def generalized_delta_rule(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
     save: bool | None = None,
 ) -> Any:
     r, w, k, v, a, b = _autocast(r, w, k, v, a, b)
     state: Any = host.upcast(initial_state) if state_indices is None else initial_state
     tensors = r, w, k, v, a, b, state
     serving = state_indices, has_initial_state, snapshot_every
+    if save is None:
+        save = host.expects_backward(tensors) and host.is_half(r)
+    if sequence_group is not None:
+        group = group_for(host, "generalized_delta_rule", sequence_group, cu_seqlens, serving)
+        inputs, attrs = [*tensors, mask, None], [True, head_first, decay, scale, save]
+        y, state = scans.scan(group, _ops, "generalized_delta_rule", inputs, attrs)
+        return (y, state) if output_final_state else y
     if _serving.is_served(*serving):
         inputs, attrs = [*tensors, mask, cu_seqlens], [True, head_first, decay, scale, False]
         outputs = _serving.prefill(_ops, "generalized_delta_rule", inputs, attrs, *serving)
         return _serving.short_results(outputs[0], outputs[1], output_final_state, outputs[2])
-    if save is None:
-        save = host.expects_backward(tensors) and host.is_half(r)
     y, state = _ops.generalized_delta_rule(
         *tensors, mask, cu_seqlens, output_final_state, head_first, decay, scale, save
     )
@@ -116,6 +124,7 @@ def fused_token_shift(
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     snapshot_every: int | None = None,
+    sequence_group: Any = None,
     save_indices: Tensor | None = None,
 ) -> Any:
     several = isinstance(mu, (list, tuple))
@@ -129,6 +138,9 @@ def fused_token_shift(
             )
     tensors: list[Any] = [x, *mus, *[None] * (_MOST_MIXES - len(mus)), previous, mask, cu_seqlens]
     serving = state_indices, has_initial_state, snapshot_every, save_indices
+    if sequence_group is not None:
+        group = group_for(host, "fused_token_shift", sequence_group, cu_seqlens, serving)
+        tensors[-3] = windows.previous_token(group, _ops, x, mus[0], previous, mask)
     snapshots = None
     if _serving.is_served(*serving):
         last, *mixed, snapshots = _serving.prefill(_ops, "fused_token_shift", tensors, [], *serving)

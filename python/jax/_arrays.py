@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,3 +40,7 @@ class JaxArrays(Arrays):
 
     def scan(self, step: Step, state: Tensors, tokens: Tensors) -> tuple[Tensors, Tensors]:
         return jax.lax.scan(step, varying_alike((*state, *tokens))[: len(state)], tokens)
+
+    def pull_back(self, function: Callable[[Any], Tensors], x: jax.Array, grads: Tensors) -> Any:
+        x, *alike = varying_alike((x, *grads))
+        return jax.vjp(function, x)[1](tuple(alike))[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._runtime.functional_host import *  # noqa: F403
 from .._runtime.precision import precision_for
+from ._group import JaxGroup
 
 Tensor: TypeAlias = jax.Array
 
@@ -43,3 +44,7 @@ def default_precision(switch: str) -> str:
 
 def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
     return jax.numpy.expand_dims(tensor, axis)
+
+
+def group_of(op: str, sequence_group: object) -> Any:
+    return JaxGroup(op, sequence_group)

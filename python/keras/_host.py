@@ -45,3 +45,9 @@ def default_precision(switch: str) -> str:
 
 def unsqueeze(tensor: Tensor, axis: int) -> Tensor:
     return tensor[(*[slice(None)] * axis, None)]
+
+
+def group_of(op: str, sequence_group: object) -> Any:
+    raise NotImplementedError(
+        f"{op}: Keras has no sequence_group. Call the op of seqfuse.jax or seqfuse.torch instead"
+    )

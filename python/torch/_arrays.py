@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,3 +46,10 @@ class TorchArrays(Arrays):
 
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         return x.unbind()
+
+    def pull_back(self, function: Callable[[Tensor], Any], x: Tensor, grads: Any) -> Tensor:
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            pairs = zip(function(x), grads, strict=True)
+            total = torch.stack([(y * grad).sum() for y, grad in pairs]).sum()
+            return torch.autograd.grad(total, x)[0]

@@ -104,3 +104,9 @@ def upcast(tensor: Any) -> Any:
 
 def unsqueeze(tensor: torch.Tensor, axis: int) -> torch.Tensor:
     return tensor.unsqueeze(axis)
+
+
+def group_of(op: str, sequence_group: object) -> Any:
+    from ._group import TorchGroup  # which imports this module
+
+    return TorchGroup(op, sequence_group)

@@ -1,5 +1,6 @@
-"""Two CPU processes on loopback give the results of one."""
+"""Several CPU processes on loopback, or devices in JAX, give the results of one."""
 
+import pickle
 import socket
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import runners
 from op_test import assert_close
 from processes import ROOT, run
+from sequence_group_cases import make_splits
+from sequence_ranks import PLANS
 
 pytestmark = pytest.mark.slow
 each_host = pytest.mark.parametrize("host", ["paddle", "torch"])
@@ -16,7 +19,7 @@ ON_THE_CPU = {
 }
 
 
-def launch(host, folder, *script):
+def launch(host, folder, *script, ranks=2):
     """What the first rank printed."""
     if (
         runners.require_host(host).__name__ == "paddle"
@@ -38,7 +41,7 @@ def launch(host, folder, *script):
         "torch": ["torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", port],
     }
     return run(
-        "-m", *launcher[host], "--nproc_per_node", 2, *script, timeout=150, **ON_THE_CPU[host]
+        "-m", *launcher[host], "--nproc_per_node", ranks, *script, timeout=150, **ON_THE_CPU[host]
     )[0]
 
 
@@ -47,6 +50,49 @@ def test_ops_on_tensors_split_by_batch_or_by_heads(host, tmp_path):
     if runners.require_host(host).__version__.startswith("2.6.") and host == "paddle":
         pytest.skip("Paddle 2.6 cannot turn a distributed tensor into a local one")
     assert "all agree" in launch(host, tmp_path, ROOT / "test/hosts/sharded_ranks.py", host)
+
+
+@each_host
+def test_sequence_groups_of_two_and_four_processes(host, tmp_path):
+    launch(host, tmp_path, ROOT / "test/hosts/sequence_ranks.py", host, tmp_path, ranks=4)
+    found = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(4)]
+    runner = runners.make(host, "eager", "cpu")
+    for index, (ranks, bounds, masked) in enumerate(PLANS):
+        for name, split in make_splits(bounds, masked).items():
+            results = [found[rank][index, name] for rank in ranks]
+            split.check(runner, results, context=f"{len(ranks)} ranks: ")
+
+
+@pytest.mark.parametrize("masked", [pytest.param(False, marks=pytest.mark.thorough), True])
+@pytest.mark.parametrize("name", make_splits([0, 1, 2], False))
+def test_a_sequence_group_of_four_devices_in_jax(name, masked):
+    jax, runner = runners.require_host("jax"), runners.make("jax", "eager", "cpu")
+    split = make_splits([0, 2, 4, 6, 8], masked)[name]
+    mesh = jax.make_mesh([4], ["time"], (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+
+    def spec_of(name):
+        axis = split.axis_of(name)
+        return jax.P() if axis is None else jax.P(*[None] * axis, "time")
+
+    def on_device(tensors):
+        return [x[None] for x in split.call(runner.F, "time", **tensors)]
+
+    inputs = split.case.inputs
+    specs = {name: spec_of(name) for name in inputs}
+    ranks = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(specs,), out_specs=jax.P("time")))
+    outputs, pull_back = jax.vjp(lambda x: ranks(inputs | x), {n: inputs[n] for n in split.wrt})
+    outputs = list(zip(*map(np.asarray, outputs), strict=True))
+    seeds = [split.seeds(rank, own) for rank, own in enumerate(outputs)]
+    (grads,) = pull_back([np.stack(each) for each in zip(*seeds, strict=True)])
+
+    def share_of(name, steps):
+        """JAX has summed a replicated input's gradient already."""
+        return split.cut(name, np.asarray(grads[name]), steps) / (1 if split.axis_of(name) else 4)
+
+    shares = [{name: share_of(name, steps) for name in grads} for steps in split.stretches]
+    split.check(runner, list(zip(outputs, shares, strict=True)))
+    with pytest.raises(ValueError, match="sequence_group must name an axis of a shard_map"):
+        split.call(runner.F, "time", **inputs)
 
 
 @each_host

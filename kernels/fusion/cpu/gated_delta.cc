@@ -34,7 +34,7 @@ class Head {
     for (int64_t step = span_.begin; step < span_.end; ++step) {
       std::fill_n(Vector(kY), p_.value_dim, 0);
       if (Read(step)) StepForward(states_, states_);
-      p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
+      if (p_.y) p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
       Copy(states_, p_.snapshots, p_.rows.After(span_, step));
     }
     Copy(states_, p_.last, span_.sequence);
@@ -71,7 +71,7 @@ class Head {
           StepBackward(state - size_, state, grad, inner.At(p_, CoordOf(step)));
           state -= size_;
         }
-        p_.grads.v.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kVGrad));
+        if (p_.grads.v) p_.grads.v.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kVGrad));
       }
     }
     Copy(grad, p_.initial_grad, span_.sequence);
@@ -216,7 +216,7 @@ void RunIn(Context& context, const Problem& p, const Spans& spans) {
         Head<Acc> head(p, spans.Whole(task / p.heads), task % p.heads, scratch);
         p.backward ? head.Backward(inner) : head.Forward();
       });
-  if (!p.backward) return;
+  if (!p.backward || p.summarises) return;
   ParallelFor(context, p.batch_size * p.seq_len * p.key_heads,
               [&](int64_t index) { inner.Finish(p, spans, index); });
   SumTokens(context, p, inner.beta, 1, p.grads.a_log);
@@ -227,7 +227,12 @@ void RunGatedDelta(Context& context, Problem p) {
   const Spans spans = SpansOf(context, p.packed, p.batch_size, p.seq_len);
   p.UseRows(RowsOf(context, p.serving, spans));
   p.ClearSaved(context);
-  p.dtype == DType::kFloat64 ? RunIn<double>(context, p, spans) : RunIn<float>(context, p, spans);
+  const auto run = [&](auto type) {
+    using Acc = decltype(type);
+    RunIn<Acc>(context, p, spans);
+    if (p.transition) RunIn<Acc>(context, ForTransition<Acc>(context, p), spans);
+  };
+  p.dtype == DType::kFloat64 ? run(double{}) : run(float{});
   FillPadding(context, p, spans, FillSpans);
 }
 

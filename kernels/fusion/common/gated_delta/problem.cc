@@ -84,6 +84,12 @@ void Problem::UseRows(const StateRows& found) {
   rows.Apply(initial, last, snapshots);
 }
 
+Problem Problem::WithoutValues() const {
+  Problem problem = *this;
+  problem.in.v = {};
+  return problem;
+}
+
 TokenOutputs Problem::Snapshots() const {
   return {TokenOutput::OfSnapshots(snapshots, rows, heads * value_dim, key_dim)};
 }
@@ -112,6 +118,10 @@ Problem Describe(const Context& context, const GatedDeltaRuleArgs& args,
   AddScan(context, args, outs.saved, problem);
   problem.serving = Serving::From(context, args.serving, args.initial_state);
   if (args.serving.snapshot_every) problem.snapshots = ViewOf(*outs.snapshots, args.state_v_first);
+  if (const SummaryArgs& summary = args.summary; summary.wanted) {
+    AddSummary(TokenView::Of(summary.y_grad), ViewOf(summary.state_grad, args.state_v_first),
+               *outs.transition, problem);
+  }
   return problem;
 }
 

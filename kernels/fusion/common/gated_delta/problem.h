@@ -66,6 +66,7 @@ struct Inputs {
 struct Problem {
   DType dtype;  // of q, k, v and y
   bool backward = false, is_step = false;
+  bool summarises = false;  // then it has no y, or no gradient but the initial state's
   int64_t batch_size, seq_len, key_heads, heads, key_dim, value_dim;
 
   double scale, lower_bound;
@@ -79,7 +80,7 @@ struct Problem {
   // Whatever order the caller's states have, a row of these views is a value channel.
   StateView initial;
   StateView last;  // the final state, or in the backward pass its gradient
-  StateView snapshots;
+  StateView snapshots, transition;
   StateView initial_grad;
   Saved saved;
 
@@ -91,6 +92,7 @@ struct Problem {
   void UseRows(const StateRows& found);
   TokenOutputs Outputs() const;
   TokenOutputs Snapshots() const;
+  Problem WithoutValues() const;
 
   SEQFUSE_HOST_DEVICE int HeadsPerKey() const { return heads / key_heads; }
   SEQFUSE_HOST_DEVICE int64_t GateDim() const { return per_channel ? key_dim : 1; }

@@ -56,6 +56,12 @@ void Problem::UseRows(const StateRows& found) {
   rows.Apply(initial, last, snapshots);
 }
 
+Problem Problem::WithoutValues() const {
+  Problem problem = *this;
+  problem.inputs[kV] = {};
+  return problem;
+}
+
 TokenOutputs Problem::Snapshots() const {
   return {TokenOutput::OfSnapshots(snapshots, rows, heads * value_dim, key_dim)};
 }
@@ -75,6 +81,10 @@ Problem Describe(const Context& context, const GeneralizedDeltaRuleArgs& args,
   AddScan(context, args, outs.saved, problem);
   problem.serving = Serving::From(context, args.serving, args.initial_state);
   if (args.serving.snapshot_every) problem.snapshots = StateView::Of(*outs.snapshots);
+  if (const SummaryArgs& summary = args.summary; summary.wanted) {
+    AddSummary(TokenView::Of(summary.y_grad, args.head_first), StateView::Of(summary.state_grad),
+               *outs.transition, problem);
+  }
   return problem;
 }
 

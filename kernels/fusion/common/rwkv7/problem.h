@@ -78,6 +78,7 @@ struct Problem {
   DecayForm decay;
   double scale;
   bool backward = false, is_step = false;
+  bool summarises = false;  // then it has no y, or no gradient but the initial state's
   int64_t batch_size, seq_len, heads, key_dim, value_dim;
 
   TokenView inputs[kInputs];
@@ -85,7 +86,7 @@ struct Problem {
   TokenView grads[kInputs];
   StateView initial;
   StateView last;  // the final state, or in the backward pass its gradient
-  StateView snapshots;
+  StateView snapshots, transition;
   StateView initial_grad;   // dense
   bool broadcasts = false;  // whether one initial state serves a number of sequences other than 1
   FloatPointer saved;       // dense; null if absent, or if a backward op gets it in another layout
@@ -98,6 +99,7 @@ struct Problem {
   void UseRows(const StateRows& found);
   TokenOutputs Outputs() const;
   TokenOutputs Snapshots() const;
+  Problem WithoutValues() const;
 
   int64_t Sequences() const { return packed ? packed.count : batch_size; }
   SEQFUSE_HOST_DEVICE int64_t StateSize() const { return value_dim * key_dim; }

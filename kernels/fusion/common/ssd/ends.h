@@ -72,6 +72,27 @@ struct StorePrevious {
   }
 };
 
+// Stores a summary's transition, with its decay only if kWithDecay.
+template <bool kWithDecay>
+struct StoreTransition {
+  template <typename Acc, typename Team>
+  SEQFUSE_HOST_DEVICE static void Run(const Work<Acc>& w, const SpanTask& at, const Team& team) {
+    const auto store = [&](int index, Acc value) {
+      if (team.lane == 0) w.transition.Store(at.sequence, at.head, 0, index, value);
+    };
+    const int64_t first = w.NextKept(at, at.first);
+    store(kFirstWeight, w.WeightForEarlier(at, first));
+    store(kHasTokens, first < at.last);
+    if constexpr (kWithDecay) {
+      double sum = 0;
+      for (int64_t step = first + team.lane; step < at.last; step += Team::kSize) {
+        if (w.mask.Keeps(at.batch, step)) sum += w.template AdtAt<Acc>(at.At(step));
+      }
+      store(kWholeDecay, exp(team.Sum(Acc(sum))));
+    }
+  }
+};
+
 // The sum of `state * grad` over the rows.
 template <typename Acc>
 SEQFUSE_HOST_DEVICE Acc CrossOfColumns(const Problem& p, const StateView& state,

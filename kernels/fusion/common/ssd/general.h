@@ -133,11 +133,13 @@ void RunGeneral(Backend& backend, const Problem& p, const Spans& spans) {
         w.q,          w.k,     w.decay_value, w.decay,   w.v_grad, p.last_grad.s, p.initial_grad.s,
         w.state_grads};
     backend.Scan(back);
+    if (p.summarises) return;
     backend.Scan(ahead.Transposed(w.out, w.q_parts));
     backend.Scan(back.Transposed(w.v, w.k_parts));
     ForSpans<FinishTokens>(backend, w, kChunk);
     if (p.form == Form::kMamba2) ForSpans<SumDecayGrads>(backend, w, kChunk);
   }
+  if (p.transition) ForSequences<StoreTransition<true>>(backend, w);
   CompleteSnapshots(backend, w);
   ends.Finish();
 }

@@ -31,6 +31,18 @@ Problem WithSaved(Problem problem, const Tensor& saved) {
   return problem;
 }
 
+Problem WithSummary(Problem problem, const SummaryArgs& args, const Tensor* transition) {
+  if (!args.wanted) return problem;
+  problem.summarises = true;
+  problem.transition = StateView::Of(*transition);
+  if (!args.y_grad) return problem;
+  problem.backward = true;
+  problem.y = TokenView::Of(args.y_grad);
+  problem.last_grad.s = StateView::Of(args.state_grad);
+  std::swap(problem.initial_grad, problem.last);
+  return problem;
+}
+
 Problem AsStep(const Context& context, Problem problem, const ServingArgs& args, const Tensor& s) {
   problem.is_step = true;
   problem.serving = Serving::From(context, args, s);
@@ -84,12 +96,6 @@ RankedView KeysOf(Form form, const Tensor& tensor) {
   return {{FloatPointer::To(tensor), tensor.stride(0), tensor.rank == 5 ? tensor.stride(1) : 0,
            tensor.stride(-2), tensor.stride(-1)},
           tensor.stride(-3) * SizeOf(tensor.dtype)};
-}
-
-// [heads, ranks, channels], likewise.
-RankedView WeightsOf(const Tensor& tensor) {
-  return {{FloatPointer::To(tensor), 0, 0, tensor.stride(0), tensor.stride(-1)},
-          tensor.rank == 3 ? tensor.stride(1) * SizeOf(tensor.dtype) : 0};
 }
 
 // Mamba-3's inputs, or their gradients.
@@ -157,7 +163,7 @@ Problem Mamba3Scan(const Context& context, const Args& args, const Outs& outs) {
   problem.serving = Serving::From(context, args.serving, args.s);
   if (const Tensor* parts = outs.snapshots; args.serving.snapshot_every)
     problem.snapshots = StateOf(parts[0], parts[1], parts[2], parts[3]);
-  return WithSequences(context, problem, args);
+  return WithSequences(context, WithSummary(problem, args.summary, outs.transition), args);
 }
 
 template <Form kForm, typename Args, typename Outs>
@@ -181,6 +187,11 @@ Problem Mamba3Backward(const Args& args, const Outs& outs) {
 }
 
 }  // namespace
+
+RankedView WeightsOf(const Tensor& tensor) {
+  return {{FloatPointer::To(tensor), 0, 0, tensor.stride(0), tensor.stride(-1)},
+          tensor.rank == 3 ? tensor.stride(1) * SizeOf(tensor.dtype) : 0};
+}
 
 void Problem::UseRows(const StateRows& found) {
   rows = found;
@@ -220,6 +231,7 @@ Problem Describe(const Context& context, const FusedMamba2ScanArgs& args,
   Problem problem = Mamba2Forward(args, outs.y, args.initial_states, outs.final_states);
   problem.serving = Serving::From(context, args.serving, args.initial_states);
   if (args.serving.snapshot_every) problem.snapshots.s = StateView::Of(*outs.snapshots);
+  problem = WithSummary(problem, args.summary, outs.transition);
   return WithSaved(WithSequences(context, problem, args), outs.saved);
 }
 

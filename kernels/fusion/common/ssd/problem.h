@@ -64,6 +64,9 @@ struct RankedView : TokenView {
   }
 };
 
+// [heads, ranks, channels]. Only the multi-input form has the ranks.
+RankedView WeightsOf(const Tensor& tensor);
+
 // What a form lacks is absent.
 struct Inputs {
   RankedView q, k;
@@ -85,6 +88,11 @@ struct Channels {
   int64_t a, b;
 };
 
+SEQFUSE_HOST_DEVICE Channels ChannelsOf(bool is_mimo, int64_t key_dim, int64_t pair) {
+  if (is_mimo && pair < key_dim / 2) return {pair, pair + key_dim / 2};
+  return {2 * pair, 2 * pair + 1};
+}
+
 // Mamba-2's step, and its derivative by dt.
 template <typename Acc>
 struct StepSize {
@@ -95,6 +103,7 @@ struct Problem {
   Form form;
   DType dtype;
   bool backward = false, is_step = false;
+  bool summarises = false;  // then it has no y, or no gradient but the initial state's
   int64_t batch_size, seq_len, heads, groups, angle_heads, key_dim, value_dim, angles;
   int64_t d_width = 1;  // or value_dim
   int ranks = 1;
@@ -105,6 +114,7 @@ struct Problem {
   Inputs in, grads;
   TokenView y;  // or in the backward pass its gradient
   State initial, last, snapshots, initial_grad, last_grad;
+  StateView transition;
   FloatPointer saved;  // dense; null if absent, or if a backward op gets it in another layout
 
   Mask mask;
@@ -124,8 +134,7 @@ struct Problem {
   }
 
   SEQFUSE_HOST_DEVICE Channels ChannelsOf(int64_t pair) const {
-    if (form == Form::kMimo && pair < key_dim / 2) return {pair, pair + key_dim / 2};
-    return {2 * pair, 2 * pair + 1};
+    return ssd::ChannelsOf(form == Form::kMimo, key_dim, pair);
   }
 
   template <typename Acc>

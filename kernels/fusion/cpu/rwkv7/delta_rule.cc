@@ -35,7 +35,7 @@ class Head {
       } else {
         std::fill_n(Vector(kY), p_.value_dim, 0);
       }
-      p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
+      if (p_.y) p_.y.StoreRow(CoordOf(step), 0, p_.value_dim, Vector(kY));
       Copy(states_, p_.snapshots, p_.rows.After(span_, step));
     }
     Copy(states_, p_.last, span_.sequence);
@@ -70,7 +70,7 @@ class Head {
           StepBackward(state - size_, state, grad);
           state -= size_;
         }
-        for (int input = 0; input < kInputs; ++input) {
+        for (int input = 0; !p_.summarises && input < kInputs; ++input) {
           p_.grads[input].StoreRow(CoordOf(step), 0, p_.WidthOf(input), Vector(kGrads + input));
         }
       }
@@ -187,8 +187,12 @@ void RunIn(Context& context, Problem problem) {
 
 void RunDeltaRule(Context& context, const Problem& problem) {
   problem.ClearSaved(context);
-  problem.dtype == DType::kFloat64 ? RunIn<double>(context, problem)
-                                   : RunIn<float>(context, problem);
+  const auto run = [&](auto type) {
+    using Acc = decltype(type);
+    RunIn<Acc>(context, problem);
+    if (problem.transition) RunIn<Acc>(context, ForTransition<Acc>(context, problem));
+  };
+  problem.dtype == DType::kFloat64 ? run(double{}) : run(float{});
 }
 
 }  // namespace

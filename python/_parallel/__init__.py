@@ -1,0 +1,1 @@
+"""Context parallelism, written once for all frameworks: each rank has a stretch of every row."""
