@@ -19,6 +19,7 @@ from .._runtime.spec import Meta, Spec
 from .arrays import Arrays, Tensor
 from .call import Call
 from .serving import serve
+from .summaries import summarise
 
 forced = os.environ.get("SEQFUSE_FALLBACK", "") not in ("", "0")
 _warned = False
@@ -82,7 +83,12 @@ def run(
             x = x if name in spec.skip_transform else xp.cast(x, call.dtype)
         arguments[name] = x
     function = _FUNCTIONS[spec.public_name]
-    results = serve(call, function, arguments) if spec.serves else list(function(call, **arguments))
+    if spec.summarises:
+        results = summarise(call, function, arguments)
+    elif spec.serves:
+        results = serve(call, function, arguments)
+    else:
+        results = list(function(call, **arguments))
     outputs = [None if name in spec.intermediate else results.pop(0) for name in spec.outputs]
     return [
         xp.materialize(xp.cast(y, meta[1])) if meta and y is not None else None

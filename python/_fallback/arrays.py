@@ -78,5 +78,9 @@ class Arrays:
             outputs.append(output)
         return state, tuple([self.ops.stack(list(each), 0) for each in zip(*outputs, strict=True)])
 
+    def pull_back(self, function: Callable[[Tensor], Tensors], x: Tensor, grads: Tensors) -> Tensor:
+        """The gradient of x, from those of the function's results."""
+        raise NotImplementedError
+
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         return self.ops.unstack(x)  # type: ignore[no-any-return]

@@ -79,7 +79,11 @@ class Spec(NamedTuple):
     @property
     def serves(self) -> bool:
         """Whether it is a serving variant, which has no gradient."""
-        return self.name != self.public_name
+        return self.name != self.public_name and not self.summarises
+
+    @property
+    def summarises(self) -> bool:
+        return self.name == f"{self.public_name}_summary"
 
     @property
     def differentiable(self) -> tuple[int, ...]:
