@@ -55,7 +55,8 @@ class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, rule: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
         ctx.rule = rule
-        return tuple([y.detach() for y in outputs])
+        # Views, since Paddle would take the tensors themselves for an update in place.
+        return tuple([y.reshape(y.shape) for y in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
