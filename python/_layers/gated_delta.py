@@ -239,6 +239,7 @@ class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
         has_initial_state: Tensor | None = None,
         save_indices: Tensor | None = None,
         snapshot_every: int | None = None,
+        sequence_group: Any = None,
     ) -> tuple[Any, ...]:
         """Returns the output, and the states of the convolution and the scan for the next call.
 
@@ -247,7 +248,7 @@ class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
         """
         check_tokens(self._kit, self._name, "x", x, self.hidden_size)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
-        batch = serving.batch_of(self._kit, self._name, x, *options)
+        batch = serving.batch_of(self._kit, self._name, x, *options, sequence_group)
         window, memory = states_of(self._name, state)
         x = serving.without_padding(self._kit, x, batch)
         q, k, v, conv = self._mix(self.in_proj_qkv(x), window, batch)
@@ -333,6 +334,7 @@ class KimiDeltaAttention(_Mixer):
         has_initial_state: Tensor | None = None,
         save_indices: Tensor | None = None,
         snapshot_every: int | None = None,
+        sequence_group: Any = None,
     ) -> tuple[Any, ...]:
         """Returns the output, and the states of the convolution and the scan for the next call.
 
@@ -341,7 +343,7 @@ class KimiDeltaAttention(_Mixer):
         """
         check_tokens(self._kit, self._name, "x", x, self.hidden_size)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
-        batch = serving.batch_of(self._kit, self._name, x, *options)
+        batch = serving.batch_of(self._kit, self._name, x, *options, sequence_group)
         window, memory = states_of(self._name, state)
         x = serving.without_padding(self._kit, x, batch)
         qkv = self._kit.concat([self.q_proj(x), self.k_proj(x), self.v_proj(x)])

@@ -150,6 +150,7 @@ class Block(MarksNoWeightDecay):
         has_initial_state: Tensor | None = None,
         save_indices: Tensor | None = None,
         snapshot_every: int | None = None,
+        sequence_group: Any = None,
     ) -> tuple[Any, ...]:
         """Returns the output, and the states of the convolution and the scan for the next call.
 
@@ -159,7 +160,7 @@ class Block(MarksNoWeightDecay):
         kit = self._kit
         check_tokens(kit, _NAME, "u", u, self.d_model)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
-        batch = serving.batch_of(kit, _NAME, u, *options)
+        batch = serving.batch_of(kit, _NAME, u, *options, sequence_group)
         window, memory = parts.states_of(_NAME, state)
         pieces = kit.split(self.in_proj(serving.without_padding(kit, u, batch)), self._widths)
         z, xbc, dt = pieces[-3], pieces[-2], pieces[-1]

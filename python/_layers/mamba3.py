@@ -180,6 +180,7 @@ class Block(MarksNoWeightDecay):
         has_initial_state: Tensor | None = None,
         save_indices: Tensor | None = None,
         snapshot_every: int | None = None,
+        sequence_group: Any = None,
     ) -> tuple[Any, ...]:
         """Returns the output, and the scan's state for the next call.
 
@@ -189,7 +190,7 @@ class Block(MarksNoWeightDecay):
         kit = self._kit
         check_tokens(kit, "Mamba3", "u", u, self.d_model)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
-        batch = serving.batch_of(kit, "Mamba3", u, *options)
+        batch = serving.batch_of(kit, "Mamba3", u, *options, sequence_group)
         u = serving.without_padding(kit, u, batch)
         z, v, k, q, dt, decay, trap, angles = kit.split(self.in_proj(u), self._widths)
         dt = kit.ops.softplus(kit.upcast(dt) + kit.upcast(self.dt_bias))

@@ -147,6 +147,7 @@ class TimeMix:
         has_initial_state: Tensor | None = None,
         save_indices: Tensor | None = None,
         snapshot_every: int | None = None,
+        sequence_group: Any = None,
     ) -> tuple[Any, ...]:
         """Returns the output, `v_first` for the next block, and the state for the next call.
 
@@ -158,7 +159,7 @@ class TimeMix:
         if self.layer_id > 0:
             check_tokens(self._kit, "RWKV7TimeMix", "v_first", v_first, self.hidden_size)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
-        batch = serving.batch_of(self._kit, "RWKV7TimeMix", x, *options)
+        batch = serving.batch_of(self._kit, "RWKV7TimeMix", x, *options, sequence_group)
         F, ops, split = self._kit.functional, self._kit.ops, self._kit.split_heads
         heads = [self.hidden_size // self.head_dim, self.head_dim]
         previous, memory = None, None
@@ -243,6 +244,7 @@ class ChannelMix:
         has_initial_state: Tensor | None = None,
         save_indices: Tensor | None = None,
         snapshot_every: int | None = None,
+        sequence_group: Any = None,
     ) -> tuple[Any, ...]:
         """Returns the output, and the state for the next call: each sequence's last token.
 
@@ -251,7 +253,7 @@ class ChannelMix:
         """
         check_tokens(self._kit, "RWKV7ChannelMix", "x", x, self.hidden_size)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
-        batch = serving.batch_of(self._kit, "RWKV7ChannelMix", x, *options)
+        batch = serving.batch_of(self._kit, "RWKV7ChannelMix", x, *options, sequence_group)
         shift = self._kit.functional.fused_token_shift(x, self.x_k, state, **batch)
         hidden = self._kit.ops.relu(self.key(shift[0]))
         return self.value(hidden * hidden), *shift[1:]

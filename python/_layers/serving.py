@@ -36,6 +36,7 @@ def batch_of(
     has_initial_state: Tensor | None,
     save_indices: Tensor | None,
     snapshot_every: int | None,
+    sequence_group: Any,
 ) -> Batch:
     """The arguments of the scans, or with `save_indices` those of the steps."""
     batch = {
@@ -43,6 +44,7 @@ def batch_of(
         "mask": mask,
         "has_initial_state": has_initial_state,
         "snapshot_every": snapshot_every,
+        "sequence_group": sequence_group,
     }
     if kit.is_tensor(save_indices) or save_indices is not None:
         for name, value in batch.items():

@@ -71,6 +71,7 @@ def _register(op: str, multiply_adds: Callable[[_Shapes], int], passes: int) -> 
 
 
 for _spec in SPECS.values():
-    if _multiply_adds := _FORWARD.get(_spec.public_name.removesuffix("_grad")):
+    _multiply_adds = _FORWARD.get(_spec.public_name.removesuffix("_grad"))
+    if _multiply_adds and not _spec.summarises:  # which is no work of the model's
         # A backward pass has a product for each of the two factors.
         _register(_spec.name, _multiply_adds, 2 if _spec.name.endswith("_grad") else 1)

@@ -236,6 +236,7 @@ def test_a_saved_functional_model(name, tmp_path):
 
 def test_every_op_has_a_rule():
     forward = {spec.public_name: spec for spec in SPECS.values() if "_grad" not in spec.name}
+    del forward["chain_summaries"]  # which only `sequence_group` calls
     assert forward.keys() == _masks._RULES.keys()
     for name, spec in forward.items():
         assert set(_masks._RULES[name][0].split()) <= {*spec.inputs, *spec.outputs}

@@ -3,6 +3,7 @@
 The loss reads every rank's y, and the state after each rank's stretch.
 """
 
+import importlib
 import itertools
 from dataclasses import dataclass
 
@@ -16,6 +17,34 @@ from op_test import DTYPES, TOLERANCES, Case, assert_close, is_floating, widened
 
 _TOKENS = {"r", "w", "k", "v", "a", "b", "q", "g", "beta", "x", "dt", "B", "C", "z", "angles"}
 _STATES = {"initial_state", "initial_states", "previous", "theta", "s", "k_prev", "v_prev"}
+_GROUPS = {"paddle": ("_paddle.group", "PaddleGroup"), "torch": ("torch._group", "TorchGroup")}
+
+
+def group_of(runner, rank, size, sent):
+    """For ranks that take turns in one process. It gathers NaN from those yet to send."""
+    module, name = _GROUPS[runner.host]
+
+    class OneProcess(getattr(importlib.import_module(f"seqfuse.{module}"), name)):
+        def __init__(self):
+            self.calls = 0
+
+        def offsets(self, like):
+            return runner.tensor(np.arange(size) - rank)
+
+        def exchange(self, x, missing):
+            self.calls += 1
+            sent[self.calls, rank] = own = runner.array(x)
+            return np.stack(
+                [sent.get((self.calls, i), np.full_like(own, missing)) for i in range(size)]
+            )
+
+        def all_gather(self, vector):
+            return runner.tensor(self.exchange(vector, np.nan))
+
+        def all_reduce(self, x):
+            return runner.tensor(self.exchange(x, 0).sum(0))
+
+    return OneProcess()
 
 
 @dataclass

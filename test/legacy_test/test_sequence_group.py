@@ -1,44 +1,14 @@
 """`sequence_group` in one process, whose ranks take turns. test/hosts/ has the real groups."""
 
-import importlib
-
 import numpy as np
 import pytest
 import runners
 from op_test import GPU_DTYPES
-from sequence_group_cases import make_splits
+from sequence_group_cases import group_of, make_splits
 
 NAMES = list(make_splits([0, 1, 2], False))
 each_op = pytest.mark.parametrize("name", NAMES)
 each_mask = pytest.mark.parametrize("masked", [False, True])
-GROUPS = {"paddle": ("_paddle.group", "PaddleGroup"), "torch": ("torch._group", "TorchGroup")}
-
-
-def group_of(runner, rank, size, sent):
-    """It receives what the ranks have sent so far, and from the others NaN."""
-    module, name = GROUPS[runner.host]
-
-    class OneProcess(getattr(importlib.import_module(f"seqfuse.{module}"), name)):
-        def __init__(self):
-            self.calls = 0
-
-        def offsets(self, like):
-            return runner.tensor(np.arange(size) - rank)
-
-        def exchange(self, x, missing):
-            self.calls += 1
-            sent[self.calls, rank] = own = runner.array(x)
-            return np.stack(
-                [sent.get((self.calls, i), np.full_like(own, missing)) for i in range(size)]
-            )
-
-        def all_gather(self, vector):
-            return runner.tensor(self.exchange(vector, np.nan))
-
-        def all_reduce(self, x):
-            return runner.tensor(self.exchange(x, 0).sum(0))
-
-    return OneProcess()
 
 
 def check(runner, split, dtype):
@@ -55,6 +25,7 @@ def check(runner, split, dtype):
 
 @each_op
 @each_mask
+@pytest.mark.thorough(mode="fallback")
 @pytest.mark.runners(hosts=["paddle", "torch"], modes=["eager", "fallback"], devices=["cpu"])
 def test_uneven_stretches(runner, masked, name):
     check(runner, make_splits([0, 2, 3, 7, 9], masked)[name], "float64")
@@ -67,7 +38,14 @@ def test_ranks_without_tokens(runner, name):
 
 
 @each_op
+@pytest.mark.runners(hosts=["torch"], modes=["fallback"])
+def test_the_fallback_in_float32(runner, name):
+    check(runner, make_splits([0, 2, 3, 5], True)[name], "float32")
+
+
+@each_op
 @each_mask
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", GPU_DTYPES)
 @pytest.mark.runners(hosts=["paddle", "torch"], modes=["eager"])
 def test_odd_sizes_in_each_dtype(runner, dtype, masked, name):

@@ -109,6 +109,8 @@ def test_a_new_op_appears_everywhere(tmp_path):
             "forward : scale",
             "backward.yaml: .* forward: 'scale' is unknown",
         ),
+        ("  doc :", "  summary : out, saved\n  doc :", "summary: must name one output"),
+        ("  doc :", "  internal : 1\n  doc :", "internal: must be true or false"),
         ("  doc :", "  added : x\n  doc :", "added: 'x' is unknown"),
         ("  doc :", "  pool : (x -> out)\n  serving : mask\n  doc :", "serving: 'mask' is unk"),
         ("0 : x, out, saved", "0 : x, out", "sharding.rows: must give every output .* lacks saved"),
@@ -156,6 +158,19 @@ def test_a_scan_gets_two_serving_variants(tmp_path):
         assert (variant.public_name, variant.gradient) == ("scale", None)
         assert (variant.attrs[:-1], variant.attrs[-1].name) == (scan.attrs, "snapshot_every")
         assert variant.outputs[-1].name == "out_snapshots"
+
+
+def test_a_scan_gets_a_summary_variant(tmp_path):
+    summary = step_with(tmp_path, "(bias -> out)\n  summary : out", "scale")["scale_summary"]
+    assert (summary.public_name, summary.gradient) == ("scale", None)
+    assert [x.name for x in summary.inputs] == ["x", "bias", "y_grad", "state_grad"]
+    assert [y.name for y in summary.results if y.optional] == ["out", "transition"]
+
+
+def test_an_internal_op_has_only_a_binding(tmp_path):
+    files = generate_from(tmp_path, "  doc :", "  internal : true\n  doc :")
+    assert "def fused_scale(" in files["python/torch/functional/_ops.py"]
+    assert "fused_scale" not in files["python/torch/functional/__init__.py"] + files["docs/api.md"]
 
 
 def test_an_added_input_brings_a_new_name_and_keeps_the_released_one(tmp_path):

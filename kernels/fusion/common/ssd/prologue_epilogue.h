@@ -70,7 +70,7 @@ void BeginSequences(Backend& backend, Work<Acc>& work) {
     work.folded_initial = new_states(work.value_dim, work.key_dim);
     ForSequences<FoldInitialState>(backend, work, work.value_dim);
   }
-  if (!work.backward) return;
+  if (!work.backward || work.summarises) return;
   if (work.initial.k) work.initial_weight_grads = static_cast<Acc*>(new_states(1, 1).data);
   if (work.last_grad.HasAny() && work.angles > 0) {
     work.final_theta_grads = new_states(1, work.angles);
