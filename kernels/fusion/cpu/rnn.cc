@@ -72,6 +72,8 @@ struct Team {
 };
 
 struct Backend {
+  static constexpr int kUnits = 1;  // the compiler vectorises the loops
+
   Context& context;
   bool invariant;  // whether this is a forward pass whose bits must not depend on the batch
 
