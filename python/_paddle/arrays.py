@@ -71,7 +71,9 @@ class PaddleArrays(Arrays):
             x = x.detach()
             x.stop_gradient = False
             pairs = zip(function(x), grads, strict=True)
-            return paddle.grad(sum((y * grad).sum() for y, grad in pairs), x)[0]
+            # `paddle.grad` would crash within a backward pass of its own.
+            paddle.autograd.backward(sum((y * grad).sum() for y, grad in pairs))
+            return x.grad.detach()
 
 
 def device_of(x: Tensor) -> str:

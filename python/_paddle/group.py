@@ -56,7 +56,7 @@ class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
     def forward(ctx: Any, rule: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
         ctx.rule = rule
         # Views, since Paddle would take the tensors themselves for an update in place.
-        return tuple([y.reshape(y.shape) for y in outputs])
+        return tuple([y.unsqueeze(0).squeeze(0) for y in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:

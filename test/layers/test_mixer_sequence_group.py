@@ -18,7 +18,10 @@ def test_three_ranks(eager, name):
         x = eager.tensor(X[:, STRETCHES[rank]].copy(), requires_grad=True)
         return x, call(x, sequence_group=group_of(eager, rank, 3, sent))[0]
 
-    for rank, (x, y) in reversed([(rank, run(rank)) for rank in range(3)]):
+    for rank in range(3):
+        run(rank)
+    for rank in reversed(range(3)):
+        x, y = run(rank)
         seed = eager.tensor(X[:, STRETCHES[rank]].copy())
         x_grad, *share = eager.arrays(eager.gradients([y], [x, *parameters], [seed]))
         ys, x_grads, shares = [eager.array(y), *ys], [x_grad, *x_grads], [share, *shares]

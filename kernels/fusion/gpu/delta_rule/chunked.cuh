@@ -30,11 +30,13 @@ struct Scan : S {
   }
 
   Scan(Context& context, const Problem& p, const Pass& pass)
-      : context(context), params{p}, other_slices(p.backward ? pass.slices - 1 : 0) {
+      : context(context),
+        params{p},
+        other_slices(p.backward && !p.summarises ? pass.slices - 1 : 0) {
     if (other_slices) params.partials = NewPartialGrads(context, p, other_slices);
   }
 
-  void Chain(const Pass& pass) const { LaunchChain<S>(context, pass); }
+  void Chain(const Pass& pass) const { LaunchChain<S>(context, pass, params.problem); }
 
   void Finish() const {
     if (other_slices) AddPartialGrads(context, params.problem, params.partials, other_slices);

@@ -37,6 +37,11 @@ class Launcher {
     if (p_.scale != 0) p_.scale = std::ldexp(1, exponent - 1);
     FindScalars(context_, p_, spans_, scalars_);
     scalars_.unit = unit;
+    if (p_.summarises) {
+      Prepare(/*only_unsaved=*/false);
+      RunStates({}, p_.backward, {});
+      return true;
+    }
     const bool has_saved = p_.backward && p_.saved;
     if (p_.backward && !has_saved)
       p_.saved.data = context_.Workspace<char>(p_.saved.Bytes(p_.batch_size));
@@ -85,9 +90,11 @@ class Launcher {
 
   void RunStates(const Checkpoints& checkpoints, bool backward, const TokenView& out) const {
     const auto kernel = StateKernel<T, kKeys>;
-    // Two slices in a block share their loads, but one runs sooner.
-    const bool fills_gpu = spans_.count * p_.heads * slices_ >
-                           DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
+    // Two slices in a block share their loads, but one runs sooner. A summary fills the GPU
+    // with segments.
+    const bool fills_gpu =
+        p_.summarises || spans_.count * p_.heads * slices_ >
+                             DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
     const int per_block =
         Sizes::kMostSlices > 1 && slices_ > 1 && fills_gpu && StateStages(2) > 0 ? 2 : 1;
     StateParams<T, kKeys> params{{},
@@ -110,13 +117,17 @@ class Launcher {
     }
     LaunchShape shape{dim3(1), dim3((per_block + 1) * kWarpgroupSize),
                       sizeof(PipelineMemory) + params.stages * params.stage_bytes};
-    Pass pass{Segments::Plan(spans_, p_.heads * CeilDiv(slices_, per_block), kChunk,
-                             ResidentBlocks(context_, kernel, shape), /*least=*/3),
-              int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward};
+    const int summary_slices = slices_ + Sizes::kExtraSummarySlices;
+    const int64_t blocks = p_.heads * CeilDiv(p_.summarises ? summary_slices : slices_, per_block);
+    Pass pass{Segments::Plan(spans_, blocks, kChunk, ResidentBlocks(context_, kernel, shape),
+                             /*least=*/p_.summarises ? 1 : 3),
+              int(p_.heads), slices_, summary_slices, backward};
+    pass.only_summaries = p_.summarises;
     pass.slices_per_block = per_block;
     pass.rows = p_.rows;
-    LaunchPass<Sizes>(context_, kernel, shape, pass, params,
-                      [&](const Pass& summarised) { LaunchChain<Sizes>(context_, summarised); });
+    LaunchPass<Sizes>(context_, kernel, shape, pass, params, [&](const Pass& summarised) {
+      LaunchChain<Sizes>(context_, summarised, p_);
+    });
   }
 
   void RunBackward() const {

@@ -14,6 +14,7 @@ void RunScan(Context& context, const Problem& p, const Spans& spans) {
     NoteRecurrentPath("the gated delta rule", tokens * p.key_dim * p.value_dim);
   }
   RunRecurrent(context, p, spans);
+  if (p.transition) RunRecurrent(context, ForTransition<float>(context, p), spans);
 }
 
 void Run(Context& context, Problem problem) {
@@ -23,7 +24,7 @@ void Run(Context& context, Problem problem) {
                      problem.key_dim);
   }
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
-  if (RunStep(context, problem, spans)) {
+  if (!problem.summarises && RunStep(context, problem, spans)) {
     problem.ClearSaved(context);
     return NoteStepPath();
   }

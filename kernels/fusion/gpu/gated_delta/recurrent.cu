@@ -243,6 +243,7 @@ void RunRecurrent(Context& context, const Problem& p, const Spans& spans) {
   launch(RunRows<false>, spans.count * p.heads * p.value_dim, kWarps, row_bytes);
   if (!p.backward) return;
   launch(RunRows<true>, spans.count * p.heads * p.value_dim, kWarps, row_bytes);
+  if (p.summarises) return;
   launch(RunColumns, spans.count * p.heads * p.key_dim, kWarps);
   launch(FinishTokens, tokens * p.key_heads, kThreads);
   const auto sum = [&](const float* terms, int64_t channels, const TokenView& grad) {

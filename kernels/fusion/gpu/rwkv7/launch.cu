@@ -30,6 +30,7 @@ void RunScan(Context& context, const Problem& problem, const Spans& spans) {
   NoteRecurrentPath("the generalized delta rule", tokens * problem.StateSize());
   problem.ClearSaved(context);
   RunRecurrent(context, problem, spans);
+  if (problem.transition) RunRecurrent(context, ForTransition<float>(context, problem), spans);
 }
 
 void Run(Context& context, Problem problem) {
@@ -46,7 +47,8 @@ void Run(Context& context, Problem problem) {
     problem.initial_grad = StateView::Dense(context.Workspace<float>(spans.count * state_size),
                                             problem.heads, problem.value_dim, problem.key_dim);
   }
-  if (spans.count > 0 && RunStep(context, problem, spans)) return NoteStepPath();
+  if (spans.count > 0 && !problem.summarises && RunStep(context, problem, spans))
+    return NoteStepPath();
   problem.UseRows(RowsOf(context, problem.serving, spans));
   if (spans.count > 0) RunScan(context, problem, spans);
   FillPadding(context, problem, spans, FillSpans);

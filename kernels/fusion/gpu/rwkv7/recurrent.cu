@@ -212,6 +212,7 @@ void LaunchAll(Context& context, const Problem& p, const Spans& spans) {
   Launch(context, RunRows<kColumns, false>, shape, params);
   if (!p.backward) return;
   Launch(context, RunRows<kColumns, true>, shape, params);
+  if (p.summarises) return;
   Launch(context, FindKeyGrads, {GridOf(chunks, CeilDiv(2 * p.key_dim, kThreads)), dim3(kThreads)},
          params);
 }

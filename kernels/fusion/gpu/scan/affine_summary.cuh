@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/funcs/core/launch.cuh"
+#include "kernels/fusion/common/chain/problem.h"
 #include "kernels/fusion/gpu/scan/work_tile.cuh"
 
 namespace seqfuse::gpu {
@@ -24,10 +25,12 @@ class AffineWorkTile : public WorkTile<Shape> {
   using Base = WorkTile<Shape>;
   using Base::Base, Base::pass, Base::slice, Base::slot;
 
-  // How many of the block's slices are needed. No state comes before the first segment's P.
+  // How many of the block's slices are needed. No state comes before the first segment's P, which
+  // only the whole transition needs.
   __device__ int ActiveSlices() const {
     if (!this->HasWork()) return 0;
-    return min((this->IsFirst() ? pass.slices : pass.Slices()) - slice, pass.slices_per_block);
+    const bool skips_map = this->IsFirst() && (pass.backward || !pass.only_summaries);
+    return min((skips_map ? pass.slices : pass.Slices()) - slice, pass.slices_per_block);
   }
 
   // The state, or its gradient, with which the block starts, times `factor`. `first` is that of the
@@ -111,8 +114,32 @@ __global__ void __launch_bounds__(kChainThreads) ChainSegments(const Pass pass) 
   }
 }
 
-template <typename Shape>
-void LaunchChain(const Context& context, const Pass& pass) {
+// Chains all segments into the outputs of a scan's summary.
+template <typename Shape, typename Problem>
+void ChainIntoOutputs(const Context& context, const Pass& pass, const Problem& p) {
+  const Segments& segments = pass.segments;
+  const int64_t of_head = pass.summary_slices * Shape::kSummaryFloats,
+                of_slot = pass.heads * of_head;
+  const auto from_slice = [&](int slice) {
+    return chain::Stretches{
+        {pass.summaries + slice * Shape::kSummaryFloats,
+         segments.spans.FirstSlot(1, segments.length) * of_slot, of_head, Shape::kKeys, 1},
+        of_slot * int64_t{sizeof(float)}};
+  };
+  chain::Problem chained{DType::kFloat32, segments.CountIn(segments.spans.Whole(0)),
+                         p.batch_size,    p.heads,
+                         p.value_dim,     p.key_dim,
+                         pass.backward};
+  chained.states = from_slice(0);
+  chained.transitions = from_slice(pass.slices);
+  chained.out.s = pass.backward ? p.initial_grad : p.last;
+  chained.product = p.transition;
+  RunChain(context, chained);
+}
+
+template <typename Shape, typename Problem>
+void LaunchChain(const Context& context, const Pass& pass, const Problem& p) {
+  if (pass.only_summaries) return ChainIntoOutputs<Shape>(context, pass, p);
   const int blocks = pass.slices * Shape::kSummaryFloats / kChainThreads / kChainRows<Shape::kKeys>;
   Launch(context, ChainSegments<Shape::kKeys, Shape::kSliceRows>,
          {GridOf(pass.segments.spans.count * pass.heads, blocks), dim3(kChainThreads)}, pass);

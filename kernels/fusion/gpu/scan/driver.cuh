@@ -1,5 +1,6 @@
 // Launches the passes of a chunked scan: a forward pass again if its checkpoints are missing, the
-// segments' summaries if the sequences are too few to fill the GPU, and then the main pass.
+// segments' summaries if the sequences are too few to fill the GPU, and then the main pass. A
+// scan's summary stops before that.
 //
 // A `Scan` has WorkTile's shape, and these:
 //
@@ -29,12 +30,12 @@ void LaunchPass(Context& context, Kernel kernel, LaunchShape shape, Pass pass, c
     shape.grid = GridOf((heads - int64_t{pass.first_slot} * pass.heads) * pass.BlocksPerHead());
     Launch(context, kernel, shape, pass, params);
   };
-  if (pass.segments.MayCut()) {
+  if (pass.segments.MayCut() || pass.only_summaries) {
     pass.summaries = context.Workspace<float>(heads * pass.summary_slices * Shape::kSummaryFloats);
     launch(/*summarising=*/true);
     chain(pass);
   }
-  launch(/*summarising=*/false);
+  if (!pass.only_summaries) launch(/*summarising=*/false);
 }
 
 // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
@@ -48,9 +49,12 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
   const auto kernel = Scan::Kernel(p.backward);
   const LaunchShape shape{dim3(1), dim3(Scan::kThreads),
                           Scan::SharedBytes(p.backward, RunsHopperCode(kernel))};
-  Pass pass{Segments::Plan(spans, p.heads * slices, Scan::kChunk,
-                           ResidentBlocks(context, kernel, shape), Scan::LeastSegments(p.backward)),
-            int(p.heads), slices, slices + Scan::kExtraSummarySlices, p.backward};
+  const int summary_slices = slices + Scan::kExtraSummarySlices;
+  Pass pass{Segments::Plan(spans, p.heads * (p.summarises ? summary_slices : slices), Scan::kChunk,
+                           ResidentBlocks(context, kernel, shape),
+                           p.summarises ? 1 : Scan::LeastSegments(p.backward)),
+            int(p.heads), slices, summary_slices, p.backward};
+  pass.only_summaries = p.summarises;
   pass.checkpoints = static_cast<uint4*>(p.saved.data);
   pass.rows = p.rows;
   Scan scan(context, p, pass);
@@ -82,7 +86,7 @@ bool RunChunkedScan(Context& context, Problem p, const Spans& spans) {
   Scan::ForEachInput(p, align);
   if (p.backward) align(p.y, p.heads, p.value_dim);
 
-  if (p.backward && !p.saved) {
+  if (p.backward && !p.saved && !p.summarises) {
     p.saved.data = context.Workspace<uint4>(p.batch_size * p.heads * slices * p.seq_len *
                                             WorkTile<Scan>::kVectorsPerToken);
     Problem forward = p;

@@ -19,6 +19,8 @@ struct Pass {
   int slices_per_block = 1;
   int first_slot = 0;  // the grid leaves out those before it
   StateRows rows{};    // of a serving call, which has no backward pass
+  // A scan's summary has no main pass, and needs the summaries of all segments.
+  bool only_summaries = false;
 
   SEQFUSE_HOST_DEVICE int Slices() const { return summarising ? summary_slices : slices; }
   SEQFUSE_HOST_DEVICE unsigned BlocksPerHead() const {
@@ -46,7 +48,9 @@ class WorkTile : public Shape {
   // Of the sequence's segments, in the pass's direction. No segment needs the last one's summary.
   __device__ bool IsFirst() const { return pass.backward ? span.Ends() : span.Starts(); }
   __device__ bool IsLast() const { return pass.backward ? span.Starts() : span.Ends(); }
-  __device__ bool HasWork() const { return span.Exists() && !(pass.summarising && IsLast()); }
+  __device__ bool HasWork() const {
+    return span.Exists() && !(pass.summarising && IsLast() && !pass.only_summaries);
+  }
 
   __device__ int Chunks() const { return (length + kChunk - 1) / kChunk; }
   __device__ int TokensIn(int chunk) const { return min(length - chunk * kChunk, kChunk); }

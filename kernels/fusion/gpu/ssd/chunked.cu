@@ -44,6 +44,28 @@ struct SumKeyGrads {
   }
 };
 
+// Finds do = dy silu(z). A task is one 16-byte vector.
+template <typename T>
+struct GateYGrad {
+  static constexpr int kWidth = kWidestAccess / sizeof(T);
+  using Vector = AlignedVector<T, kWidth>;
+
+  TokenView y_grad, z, out_grad;
+  uint32_t seq_len, heads, vectors;
+
+  __device__ void operator()(int64_t index) const {
+    const int64_t token = index / (heads * vectors);
+    const uint32_t within = index - token * (heads * vectors), channel = within % vectors * kWidth;
+    const Coord coord{token / seq_len, token % seq_len, within / vectors};
+    float grads[kWidth], gates[kWidth];
+    Vector::LoadInput(y_grad.At<T>(coord) + channel).Widen(grads);
+    Vector::LoadInput(z.At<T>(coord) + channel).Widen(gates);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) grads[i] *= Gate<float>(gates[i]).value;
+    Vector::Round(grads).Store(out_grad.At<T>(coord) + channel);
+  }
+};
+
 Layout LayoutOf(const Problem& p) {
   Layout layout{};
   // Where the ranks' terms nearly cancel, the norm would magnify the roundings of 16-bit operands.
@@ -97,6 +119,7 @@ class Launcher {
     BeginSequences(backend_, w_);
     FillTables(context_, w_, layout_);
     FindRows();
+    if (w_.summarises) return w_.backward ? SummariseGrad() : Summarise();
     w_.backward ? RunBackward() : RunForward();
   }
 
@@ -145,6 +168,36 @@ class Launcher {
     if (is_mimo_) ranks_.StoreY(v_);
     CompleteSnapshots(backend_, w_);
     EndSequences(backend_, w_);
+  }
+
+  void Summarise() {
+    StateParams params = ParamsFor(v_, {}, w_.folded_initial);
+    params.to = w_.last.s;
+    params.only_summaries = true;
+    params.transition = w_.transition;
+    RunStateKernel(/*backward=*/false, params);
+    ForSequences<StoreTransition</*kWithDecay=*/false>>(backend_, w_);
+    EndSequences(backend_, w_);
+  }
+
+  void SummariseGrad() {
+    GradParams grads{};
+    grads.out_grad = NeedsOut() ? ranks_.NewValueRows() : w_.y;
+    if (is_mimo_) {
+      RunForwardAgain(grads);
+    } else if (w_.in.z) {
+      DispatchFloating</*kWithDouble=*/false>(w_.dtype, [&](auto type) {
+        using Task = GateYGrad<decltype(type)>;
+        const uint32_t vectors = w_.value_dim / Task::kWidth;
+        backend_.ForEach(
+            Tokens() * w_.heads * vectors,
+            Task{w_.y, w_.in.z, grads.out_grad, uint32_t(w_.seq_len), uint32_t(w_.heads), vectors});
+      });
+    }
+    StateParams params = ParamsFor(grads.out_grad, {}, w_.last_grad.s);
+    params.to = w_.initial_grad.s;
+    params.only_summaries = true;
+    RunStateKernel(/*backward=*/true, params);
   }
 
   void RunBackward() {

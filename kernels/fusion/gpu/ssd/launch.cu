@@ -17,7 +17,7 @@ void RunScan(Context& context, const Problem& p, const Spans& spans) {
 void Run(Context& context, Problem problem) {
   RejectFloat64(problem.dtype, problem.form == Form::kMamba2 ? "x" : "v");
   const Spans spans = SpansOf(context, problem.packed, problem.batch_size, problem.seq_len);
-  if (RunStep(context, problem, spans)) return NoteStepPath();
+  if (!problem.summarises && RunStep(context, problem, spans)) return NoteStepPath();
   problem.UseRows(RowsOf(context, problem.serving, spans));
   RunScan(context, problem, spans);
   FillPadding(context, problem, spans, FillSpans);

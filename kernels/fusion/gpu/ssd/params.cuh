@@ -26,6 +26,10 @@ struct StateParams {
   StateView initial;
   int checkpoint_bytes, stages;
   int first_sequence;  // the kernel leaves out those before it
+
+  // A scan's summary finds only `to`, and the decay in any transition.
+  bool only_summaries;
+  StateView transition;
 };
 
 struct GradParams {

@@ -35,7 +35,7 @@ class Consumer {
       SaveInitialState();
     if (pass_.summarising ? copies && pipeline_.IsFirst() : !copies) LoadState(params_.from);
     if (!pass_.summarising) {
-      ChainSummaries(copies);
+      ChainSummaries(copies, pipeline_.slot);
     } else if (copies && pipeline_.IsFirst()) {
       StoreSummary(pipeline_.LastSlot());
       state_ = {};
@@ -52,6 +52,19 @@ class Consumer {
     } else if (pipeline_.IsLast()) {
       StoreState(SliceOf(params_.to));
     }
+  }
+
+  // For the block of the last segment, once all have their summaries.
+  __device__ __forceinline__ void ChainIntoOutputs() {
+    LoadState(params_.from);
+    ChainSummaries(/*copies=*/false, pipeline_.slot + (pass_.backward ? -1 : 1));
+    StoreState(SliceOf(params_.to));
+    if (!params_.transition || pipeline_.slice != 0 || threadIdx.x != 0) return;
+    float decay = 1;
+    for (int slot = pipeline_.FirstSlot(); slot <= pipeline_.slot; ++slot)
+      decay *= pipeline_.Summary(slot)[State::kValues * kWarpgroupSize];
+    params_.transition.template At<float>(pipeline_.span.sequence, pipeline_.head, 0, kWholeDecay) =
+        decay;
   }
 
  private:
@@ -361,12 +374,12 @@ class Consumer {
     }
   }
 
-  // Takes the state through the segments before the block's own. With `copies` it is still zero,
+  // Takes the state through the segments before slot `end`. With `copies` it is still zero,
   // and the initial state is one more summary.
-  __device__ __forceinline__ void ChainSummaries(bool copies) {
+  __device__ __forceinline__ void ChainSummaries(bool copies, int end) {
     const int first = pipeline_.FirstSlot(), last = pipeline_.LastSlot();
 #pragma unroll 1
-    for (int slot = pass_.backward ? last : first - copies; slot != pipeline_.slot;
+    for (int slot = pass_.backward ? last : first - copies; slot != end;
          slot += pass_.backward ? -1 : 1) {
       const float* summary = pipeline_.Summary(slot < first ? last : slot) + ThreadInGroup();
       const float decay = summary[State::kValues * kWarpgroupSize];
@@ -414,6 +427,13 @@ __global__ void __launch_bounds__((Shape<T, kKeys>::kProducers + 1) * kWarpgroup
 }
 
 template <typename T, int kKeys>
+__global__ void __launch_bounds__(kWarpgroupSize)
+    ChainKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
+  const Pipeline<T, kKeys> pipeline(pass, params);
+  if (pipeline.HasWork() && pipeline.IsLast()) Consumer<T, kKeys>(pipeline).ChainIntoOutputs();
+}
+
+template <typename T, int kKeys>
 void RunPaddedStates(Context& context, const Spans& spans, bool backward,
                      const StateParams& params) {
   const auto kernel = StateKernel<T, kKeys>;
@@ -421,14 +441,19 @@ void RunPaddedStates(Context& context, const Spans& spans, bool backward,
   const LaunchShape shape{dim3(1), dim3(AttributesOf(kernel).maxThreadsPerBlock),
                           size_t(StateSharedBytes(kKeys, sizeof(T), params.stages))};
   // In a short call, two segments would not pay for one more launch.
-  const double least = spans.seq_len < 32 * kChunk ? 3 : 1.7;
+  const double least = params.only_summaries ? 1 : spans.seq_len < 32 * kChunk ? 3 : 1.7;
   Pass pass{Segments::Plan(spans, layout.heads * layout.slices, kChunk,
                            ResidentBlocks(context, kernel, shape), least),
             layout.heads, layout.slices, layout.slices, backward};
   pass.checkpoints = reinterpret_cast<uint4*>(params.saved);
   pass.rows = params.rows;
   pass.first_slot = spans.bounds ? 0 : spans.FirstSlot(params.first_sequence, pass.segments.length);
-  LaunchPass<Shape<T, kKeys>>(context, kernel, shape, pass, params, [](const Pass&) {});
+  pass.only_summaries = params.only_summaries;
+  LaunchPass<Shape<T, kKeys>>(context, kernel, shape, pass, params, [&](const Pass& summarised) {
+    if (!pass.only_summaries) return;  // each block of the main pass chains for itself
+    const dim3 grid = GridOf(pass.segments.Slots() * pass.heads * pass.slices);
+    Launch(context, ChainKernel<T, kKeys>, {grid, dim3(kWarpgroupSize)}, summarised, params);
+  });
 }
 
 template <typename T>

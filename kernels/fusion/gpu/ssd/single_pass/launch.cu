@@ -63,7 +63,7 @@ bool Run(Context& context, const Problem& p, const Spans& spans) {
   const int dim = SavedDim(p.key_dim, p.value_dim);
   if (p.form != Form::kMamba3 || p.dtype != DType::kBFloat16 || !dim || p.angles % 4 != 0)
     return false;
-  if (spans.count == 0 || p.mask.data || p.rows.snapshot_every ||
+  if (spans.count == 0 || p.summarises || p.mask.data || p.rows.snapshot_every ||
       p.in.trap.values.dtype == DType::kFloat64)
     return false;
   // A few tokens have only a few scalar gradients, in which rounded operands would stand out.
