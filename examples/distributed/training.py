@@ -20,6 +20,7 @@ VOCABULARY, WIDTH, HEADS = 256, 64, 4
 
 class Framework(NamedTuple):
     dist: Any  # the framework's `distributed`
+    world: Any  # the group of all ranks
     tensor: Callable[[Any], Tensor]  # from a NumPy array
     numpy: Callable[[Tensor], Any]
     cross_entropy: Callable[[Tensor, Tensor], Tensor]
@@ -76,7 +77,7 @@ def train(
             f"error: a {arguments.split} of {shape[axis]} does not split over {ranks} ranks"
         )
     shares_rows = ranks > 1 and arguments.split == "sequence"
-    group = framework.dist.new_group(list(range(ranks))) if shares_rows else None
+    group = framework.world if shares_rows else None
     offset = rank * shape[1] // ranks if shares_rows else 0
     text = np.frombuffer(arguments.text.read_bytes(), np.uint8).astype(np.int64)
     random = np.random.default_rng(0)  # every rank draws the same batches

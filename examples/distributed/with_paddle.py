@@ -30,14 +30,14 @@ def main() -> None:
     if seqfuse.paddle_gpu_problem():
         paddle.set_device("cpu")
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    if ranks > 1:
-        dist.init_parallel_env()
+    world = dist.init_parallel_env() if ranks > 1 else None
     paddle.seed(0)
     model = Model()
     parallel = paddle.DataParallel(model) if ranks > 1 else model
     optimiser = paddle.optimizer.Adam(3e-3, parameters=model.parameters())
     framework = training.Framework(
         dist,
+        world,
         paddle.to_tensor,
         paddle.Tensor.numpy,
         paddle.nn.functional.cross_entropy,

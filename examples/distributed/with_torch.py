@@ -33,6 +33,7 @@ def train(arguments: argparse.Namespace, device: str, rank: int, ranks: int) -> 
     optimiser = torch.optim.Adam(model.parameters(), 3e-3)
     framework = training.Framework(
         torch.distributed,
+        torch.distributed.group.WORLD,
         lambda array: torch.tensor(array, device=device),
         lambda x: x.cpu().numpy(),
         lambda logits, targets: torch.nn.functional.cross_entropy(logits.mT, targets),

@@ -9,7 +9,7 @@ import runners
 from op_test import assert_close
 from processes import ROOT, run
 from sequence_group_cases import make_splits
-from sequence_ranks import PLANS
+from sequence_ranks import BOUNDS
 
 pytestmark = pytest.mark.slow
 each_host = pytest.mark.parametrize("host", ["paddle", "torch"])
@@ -53,14 +53,13 @@ def test_ops_on_tensors_split_by_batch_or_by_heads(host, tmp_path):
 
 
 @each_host
-def test_sequence_groups_of_two_and_four_processes(host, tmp_path):
-    launch(host, tmp_path, ROOT / "test/hosts/sequence_ranks.py", host, tmp_path, ranks=4)
-    found = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(4)]
-    runner = runners.make(host, "eager", "cpu")
-    for index, (ranks, bounds, masked) in enumerate(PLANS):
-        for name, split in make_splits(bounds, masked).items():
-            results = [found[rank][index, name] for rank in ranks]
-            split.check(runner, results, context=f"{len(ranks)} ranks: ")
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
+def test_a_sequence_group_of_processes(host, ranks, tmp_path):
+    launch(host, tmp_path, ROOT / "test/hosts/sequence_ranks.py", host, tmp_path, ranks=ranks)
+    found = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
+    for masked in (False, True):
+        for name, split in make_splits(BOUNDS[ranks], masked).items():
+            split.check(runners.make(host, "eager", "cpu"), [each[masked, name] for each in found])
 
 
 @pytest.mark.parametrize("masked", [pytest.param(False, marks=pytest.mark.thorough), True])

@@ -107,7 +107,7 @@ class Split:
         grads = runner.gradients(list(outputs), [tensors[name] for name in self.wrt], seeds)
         return arrays, dict(zip(self.wrt, runner.arrays(grads), strict=True))
 
-    def check(self, runner, results, dtype="float64", context=""):
+    def check(self, runner, results, dtype="float64"):
         """Compares the ranks' results with whole calls in float64, which mask the later ranks."""
         inputs, seq_len = widened(self.rounded(dtype)), self.bounds[-1]
         first = next(iter(inputs.values()))
@@ -115,7 +115,7 @@ class Split:
         expected_grads = dict.fromkeys(self.wrt, 0)
 
         def compare(name, actual, expected):
-            assert_close(actual, expected, TOLERANCES[dtype], f"{context}{self.op}: {name}")
+            assert_close(actual, expected, TOLERANCES[dtype], f"{self.op}: {name}")
 
         for rank, (steps, (outputs, _)) in enumerate(zip(self.stretches, results, strict=True)):
             y_seed, *state_seeds = [x.astype(np.float64) for x in self.seeds(rank, outputs)]
