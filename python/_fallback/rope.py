@@ -168,14 +168,13 @@ def fused_rope(
     if packing:
         cos = call.nan_unless(packing.valid, cos)
 
-    def unpadded(x: Tensor) -> Tensor:
-        return call.where(packing.inside[None], x) if packing else x
-
     def embed(x: Tensor, weight: Tensor) -> Tensor:
-        x = unpadded(x)
+        if packing:  # with zeros, an eps of 0 would give the weight a gradient of NaN
+            x = call.where(packing.inside[None], x, call.xp.ops.zeros_like(x) + 1)
         if weight is not None:
             x = x / call.root_mean_square(x, norm_eps) * weight
-        return unpadded(rotate(call, x, sin, cos, style == "interleaved"))
+        x = rotate(call, x, sin, cos, style == "interleaved")
+        return call.where(packing.inside[None], x) if packing else x
 
     return embed(q, q_norm), None if k is None else embed(k, k_norm)
 

@@ -124,8 +124,8 @@ def test_bad_bounds_raise_or_give_nan(eager, bounds, head_dim, monkeypatch):
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("seq_len", "head_dim"), [(9, 6), (9, 16), (1100, 128)])
 def test_padding_gives_zeros_and_no_gradient(eager, seq_len, head_dim, normed, op):
-    """On the GPU each size has its own kernel. Only the kernels take padding with an eps of 0."""
-    end, attrs = seq_len * 2 // 3, {**HALF, "norm_eps": 1e-6 if eager.mode == "fallback" else 0.0}
+    """On the GPU each size has its own kernel."""
+    end, attrs = seq_len * 2 // 3, {**HALF, "norm_eps": 0.0}
     shapes = {"q": (5, head_dim), "k": (3, head_dim)}
     if op == "fused_qkv_rope":
         shapes, attrs = {"qkv": (11 * head_dim,)}, {**attrs, "num_heads": 5, "num_kv_heads": 3}

@@ -107,8 +107,8 @@ def test_what_a_pool_cannot_do_is_named(eager):
     step, inputs = getattr(eager.F, OP), pool_inputs("float32", [1, 2])
     with pytest.raises(ValueError, match="state_indices must not repeat a row, but has 1 twice"):
         eager.call(OP, **{**inputs, "state_indices": np.array([1, 1])})
-    with pytest.raises(TypeError, match=f"{OP}: state must be float32, but is float16"):
-        eager.call(OP, **{**inputs, "state": inputs["state"].astype("float16")})
+    with pytest.raises(TypeError, match=f"{OP}: state must be float32, .* but is float64"):
+        eager.call(OP, **{**inputs, "state": inputs["state"].astype("float64")})
     if eager.host != "jax":  # which returns a new pool
         with pytest.raises(RuntimeError, match=f"{OP}: an update in place has no gradient"):
             step(**eager.tensors(inputs, ["k"]))
