@@ -13,6 +13,9 @@ from .._parallel.group import Group, Rule
 from .._runtime.attributes import wrong_type
 from ._arrays import TorchArrays
 
+# Its older name is deprecated where it has the newer one.
+_all_gather: Any = getattr(dist, "all_gather_single", getattr(dist, "all_gather_into_tensor", None))
+
 
 class TorchGroup(Group):
     xp = TorchArrays()
@@ -28,7 +31,7 @@ class TorchGroup(Group):
 
     def all_gather(self, vector: Tensor) -> Tensor:
         rows = vector.new_empty(self._size * len(vector))
-        dist.all_gather_into_tensor(rows, vector, self._group)
+        _all_gather(rows, vector, self._group)
         return rows.view(self._size, len(vector))
 
     def all_reduce(self, x: Tensor) -> Tensor:

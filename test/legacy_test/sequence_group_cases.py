@@ -13,6 +13,7 @@ import gated_delta_cases
 import mamba2_cases
 import mamba3_cases
 import numpy as np
+import pytest
 from op_test import DTYPES, TOLERANCES, Case, assert_close, is_floating, widened
 
 _TOKENS = {"r", "w", "k", "v", "a", "b", "q", "g", "beta", "x", "dt", "B", "C", "z", "angles"}
@@ -22,6 +23,8 @@ _GROUPS = {"paddle": ("_paddle.group", "PaddleGroup"), "torch": ("torch._group",
 
 def group_of(runner, rank, size, sent):
     """For ranks that take turns in one process. It gathers NaN from those yet to send."""
+    if not runner.own_kernels_work:
+        pytest.skip("this Paddle's own GPU kernels cannot pack a summary")
     module, name = _GROUPS[runner.host]
 
     class OneProcess(getattr(importlib.import_module(f"seqfuse.{module}"), name)):
