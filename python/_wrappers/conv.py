@@ -28,7 +28,8 @@ def causal_conv1d(
     snapshot_every: int | None = None,
     sequence_group: Any = None,
 ) -> Any:
-    state = initial_state if state_indices is not None else host.autocast(initial_state)
+    state: Any = initial_state
+    state = host.autocast(state) if state_indices is None else state
     tensors: list[Any] = [host.autocast(x), weight, bias, state, mask, cu_seqlens]
     name = "none" if activation is None else activation
     serving = state_indices, has_initial_state, snapshot_every
@@ -36,7 +37,8 @@ def causal_conv1d(
         group = group_for(host, "causal_conv1d", sequence_group, cu_seqlens, serving)
         tensors[3] = windows.convolution_state(group, _ops, *tensors[:5])
     if not _serving.is_served(*serving):
-        return _ops.causal_conv1d(*[*tensors, name, output_final_state])
+        arguments: list[Any] = [*tensors, name, output_final_state]
+        return _ops.causal_conv1d(*arguments)
     y, state, snapshots = _serving.prefill(_ops, "causal_conv1d", tensors, [name, True], *serving)
     return _serving.results(y, state, output_final_state or state_indices is not None, snapshots)
 

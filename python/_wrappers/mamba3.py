@@ -114,7 +114,8 @@ def fused_mamba3_step(
         _serving.refuse_saves("fused_mamba3_step", save_indices)
         outputs = _ops.fused_mamba3_step(*tensors, *[host.upcast(part) for part in parts])
     else:
-        outputs = _ops.fused_mamba3_pool_step(*[*tensors, *parts, state_indices, save_indices])
+        arguments: list[Any] = [*tensors, *parts, state_indices, save_indices]
+        outputs = _ops.fused_mamba3_pool_step(*arguments)
     return outputs[0], tuple(outputs[1:])
 
 

@@ -32,10 +32,10 @@ class JaxGroup(Group):
         return jnp.arange(self._size, dtype="int32") - jax.lax.axis_index(self._axis)
 
     def all_gather(self, vector: jax.Array) -> jax.Array:
-        return jax.lax.all_gather(vector, self._axis)  # type: ignore[no-any-return,no-untyped-call]
+        return jax.lax.all_gather(vector, self._axis)  # type: ignore[no-any-return]
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
-        return varying_alike((jax.lax.psum(x, self._axis), x))[0]  # type: ignore[no-any-return,no-untyped-call]
+        return varying_alike((jax.lax.psum(x, self._axis), x))[0]  # type: ignore[no-any-return]
 
     def with_backward(
         self, rule: Rule, saved: Sequence[Any], outputs: Sequence[jax.Array]
