@@ -54,10 +54,17 @@ class PaddleGroup(Group):
 class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, rule: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.rule = rule
+        ctx.set_materialize_grads(False)  # at which Paddle 2.6 would crash
+        ctx.rule, ctx.metas = rule, [(y.shape, y.dtype) for y in outputs]
         # Views, since Paddle would take the tensors themselves for an update in place.
         return tuple([y.unsqueeze(0).squeeze(0) for y in outputs])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return tuple(ctx.rule([grad.detach() for grad in grads]))
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor, ...]:
+        pairs = zip(grads, ctx.metas, strict=True)
+        like = next(grad for grad in grads if grad is not None)
+        dense = [
+            PaddleArrays().move(paddle.zeros(*meta), like) if grad is None else grad.detach()
+            for grad, meta in pairs
+        ]
+        return tuple(ctx.rule(dense))

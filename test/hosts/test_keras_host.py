@@ -162,3 +162,9 @@ def test_the_other_backends(backend):
         PYTEST_XDIST_WORKER=None,
     )
     assert " passed" in output
+
+
+def test_a_sequence_group_is_refused():
+    x = np.ones((1, 3, 4), "float32")
+    with pytest.raises(NotImplementedError, match="fused_token_shift: Keras has no sequence_group"):
+        F.fused_token_shift(x, x[0, 0], sequence_group="time")
