@@ -1,4 +1,7 @@
-"""`sharded_ranks.py HOST`: one of two processes that run sharding_cases.py on a mesh."""
+"""`sharded_ranks.py HOST FOLDER`: one of two processes that run sharding_cases.py on a mesh.
+
+They do the work of sequence_ranks.py too, which spares two more their start.
+"""
 
 import contextlib
 import sys
@@ -9,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).parent.with_name("legacy_test")))
 
 import numpy as np
 import pytest
+import sequence_ranks
 import sharding_cases
 from op_test import assert_close
 
@@ -26,6 +30,7 @@ class Torch:
         torch.distributed.init_process_group("gloo")
         self.torch, self.dist, self.F, self.counter = torch, dist, functional, CommDebugMode
         self.mesh = dist.init_device_mesh("cpu", (2,))
+        self.world = torch.distributed.group.WORLD
 
     def close(self):
         self.torch.distributed.destroy_process_group()
@@ -54,7 +59,7 @@ class Paddle:
         from seqfuse.incubate.nn import functional
 
         paddle.set_device("cpu")
-        paddle.distributed.init_parallel_env()
+        self.world = paddle.distributed.init_parallel_env()
         self.paddle, self.dist, self.F = paddle, paddle.distributed, functional
         self.mesh = self.dist.ProcessMesh([0, 1], dim_names=["x"])
 
@@ -120,6 +125,7 @@ def main():
     check(host, "mamba3_groups", {"v": 1}, expect_local=False)  # the tokens are gathered
     check(host, "mamba3_groups", {"v": 2}, expect_local=False)  # the others are cut to match
     check_pool(host)
+    sequence_ranks.record(sys.argv[1], host.world, sys.argv[2])
     warnings.simplefilter("ignore")
     with seqfuse.force_fallback():
         check(host, "mamba3", sharding_cases.CASES["mamba3"].heads)

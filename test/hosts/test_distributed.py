@@ -1,6 +1,5 @@
 """Several CPU processes on loopback, or devices in JAX, give the results of one."""
 
-import pickle
 import socket
 
 import numpy as np
@@ -9,7 +8,7 @@ import runners
 from op_test import assert_close
 from processes import ROOT, run
 from sequence_group_cases import make_splits
-from sequence_ranks import BOUNDS
+from sequence_ranks import check_records
 
 pytestmark = pytest.mark.slow
 each_host = pytest.mark.parametrize("host", ["paddle", "torch"])
@@ -46,20 +45,19 @@ def launch(host, folder, *script, ranks=2):
 
 
 @each_host
-def test_ops_on_tensors_split_by_batch_or_by_heads(host, tmp_path):
+def test_ops_on_tensors_split_by_batch_by_heads_or_by_sequence(host, tmp_path):
     if runners.require_host(host).__version__.startswith("2.6.") and host == "paddle":
         pytest.skip("Paddle 2.6 cannot turn a distributed tensor into a local one")
-    assert "all agree" in launch(host, tmp_path, ROOT / "test/hosts/sharded_ranks.py", host)
+    script = ROOT / "test/hosts/sharded_ranks.py"
+    assert "all agree" in launch(host, tmp_path, script, host, tmp_path)
+    check_records(host, 2, tmp_path)
 
 
 @each_host
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
-def test_a_sequence_group_of_processes(host, ranks, tmp_path):
-    launch(host, tmp_path, ROOT / "test/hosts/sequence_ranks.py", host, tmp_path, ranks=ranks)
-    found = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
-    for masked in (False, True):
-        for name, split in make_splits(BOUNDS[ranks], masked).items():
-            split.check(runners.make(host, "eager", "cpu"), [each[masked, name] for each in found])
+@pytest.mark.thorough
+def test_a_sequence_group_of_four_processes(host, tmp_path):
+    launch(host, tmp_path, ROOT / "test/hosts/sequence_ranks.py", host, tmp_path, ranks=4)
+    check_records(host, 4, tmp_path)
 
 
 @pytest.mark.parametrize("masked", [pytest.param(False, marks=pytest.mark.thorough), True])
