@@ -60,6 +60,10 @@ def _mamba2(op: Callable[..., Any], x: Sequence[Tensor], **options: Any) -> Any:
     return op(*x[:5], D=x[5], dt_bias=x[6], dt_softplus=True, **options)
 
 
+def _rwkv7(op: Callable[..., Any], x: Sequence[Tensor], state: Any, **serving: Any) -> Any:
+    return op(*x, state, decay="log", **serving)
+
+
 def _mamba3(name: str, inputs: Callable[..., list[Tensor]], scan: Any, step: Any) -> Scan:
     return Scan(
         name,
@@ -73,12 +77,8 @@ SCANS = [
     Scan(
         "RWKV-7",
         lambda rows, length: rwkv7.tokens_for((rows, length, 64, 64)),
-        lambda x, state, **serving: F.generalized_delta_rule(
-            *x, initial_state=state, decay="log", **serving
-        ),
-        lambda x, state, **serving: F.generalized_delta_rule_step(
-            *x, state=state, decay="log", **serving
-        ),
+        partial(_rwkv7, F.generalized_delta_rule),
+        partial(_rwkv7, F.generalized_delta_rule_step),
     ),
     _gated("Gated DeltaNet", False, 16),
     _gated("KDA", True, 32),
