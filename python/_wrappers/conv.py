@@ -58,5 +58,5 @@ def causal_conv1d_step(
     if state_indices is None:
         _serving.refuse_saves("causal_conv1d_step", save_indices)
         return _ops.causal_conv1d_step(host.autocast(x), weight, bias, host.autocast(state), name)
-    x = host.autocast(x)
+    x = host.autocast(x) if host.is_half(state) else x  # a pool cannot be cast
     return _ops.causal_conv1d_pool_step(x, weight, bias, state, state_indices, save_indices, name)

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from op_test import DTYPES, TOLERANCES, assert_close, widened
-from serving_cases import SCANS, floating, rows_of, state_dtype
+from op_test import DTYPES, TOLERANCES, assert_close
+from serving_cases import HEADS, SCANS, floating, rows_of, state_dtype
 
 import seqfuse
 
@@ -272,25 +272,24 @@ def test_bad_arguments(eager, scan):
 def test_padding_has_no_outputs_and_no_gradients(eager, scan, dtype, dims):
     bounds = np.array([0, 20, 20, 90])
     inputs = {**scan.inputs(dtype, (1, 170), dims), **scan.pool("float32", 3, dims)}
-    short = scan.cut(inputs, 0, slice(90))
-    scan.poison(inputs, np.s_[:, 90:])
-    expected, backward = scan.reference(
-        **widened(short), cu_seqlens=bounds, **scan.attrs, **{scan.flag: True}
-    )
     random = np.random.default_rng(0)
-    y_grad = random.standard_normal((1, 170, *expected[0].shape[2:])).astype(DTYPES[dtype])
-    y_grad[:, 90:] = np.nan
-    seeds = [random.standard_normal(x.shape).astype("float32") for x in expected[1:]]
-    wanted = backward(*[x.astype("float64") for x in (y_grad[:, :90], *seeds)])
+    y_grad = random.standard_normal((1, 170, HEADS, dims[1])).astype(DTYPES[dtype])
+    seeds = [random.standard_normal(inputs[name].shape).astype("float32") for name in scan.states]
     F, call = eager.F, scan.call
-    (y, *_), grads = eager.run(
-        lambda **x: call(F, **x), {**inputs, "cu_seqlens": bounds}, wanted, [y_grad, *seeds]
-    )
-    for name, x in {"y": y, **grads}.items():
+
+    def run(given, y_grad):
+        tensors = {**given, "cu_seqlens": bounds}
+        (y, *_), grads = eager.run(lambda **x: call(F, **x), tensors, given, [y_grad, *seeds])
+        return {"y": y, **grads}
+
+    unpadded = run(scan.cut(inputs, 0, slice(90)), y_grad[:, :90].copy())
+    scan.poison(inputs, np.s_[:, 90:])
+    y_grad[:, 90:] = np.nan
+    for name, x in run(inputs, y_grad).items():
         if axis := scan.axis(name) or int(name == "y"):
             x, padding = np.split(x, [90], axis)
             assert not padding.any(), name
-        assert_close(x, wanted.get(name, expected[0]), TOLERANCES[dtype], name)
+        assert_close(x, unpadded[name].astype("float64"), TOLERANCES["float32"], name)
 
 
 @by_torch

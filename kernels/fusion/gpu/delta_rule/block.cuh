@@ -188,7 +188,8 @@ class Block : public AffineWorkTile<S> {
   }
 
   __device__ State LoadState(float factor) const {
-    return Base::template LoadState<State>(SliceOf(pass.backward ? p.last : p.initial), factor);
+    return Base::template LoadState<State>(pass.backward ? p.last : p.initial, p.value_dim,
+                                           p.key_dim, factor);
   }
 
   __device__ State LoadInitialState(float factor) const {
@@ -196,11 +197,8 @@ class Block : public AffineWorkTile<S> {
   }
 
   __device__ void StoreState(const State& state, float factor) const {
-    Base::StoreState(state, SliceOf(pass.backward ? p.initial_grad : p.last), factor);
-  }
-
-  __device__ void StoreSnapshot(int chunks, const State& state, float factor) const {
-    Base::SnapshotAfter(chunks, p.snapshots, p.value_dim, p.key_dim).Store(state, factor);
+    Base::StoreState(state, pass.backward ? p.initial_grad : p.last, p.snapshots, p.value_dim,
+                     p.key_dim, factor);
   }
 
   const Problem& p;

@@ -53,16 +53,12 @@ class ForwardMainloop {
     state_ = block_.LoadState(1 / kScale);
     int chunk = 0;
     Enter(chunk);
-    do {
-      const int stop = block_.NextStop(chunk);
-      if constexpr (!S::kFloat) {
-        while (chunk < stop && RunChunk</*kByLevels=*/false>(chunk)) Enter(++chunk);
-      }
-      for (; chunk < stop; Enter(++chunk)) {
-        if (!RunChunk</*kByLevels=*/true>(chunk)) RunRecurrently(chunk);
-      }
-      if (block_.TakesSnapshots()) block_.StoreSnapshot(chunk, state_, kScale);
-    } while (chunk < chunks);
+    if constexpr (!S::kFloat) {
+      while (chunk < chunks && RunChunk</*kByLevels=*/false>(chunk)) Enter(++chunk);
+    }
+    for (; chunk < chunks; Enter(++chunk)) {
+      if (!RunChunk</*kByLevels=*/true>(chunk)) RunRecurrently(chunk);
+    }
     block_.StoreState(state_, kScale);
     if (saves_) block_.ClearLastCheckpoint();
   }

@@ -28,7 +28,10 @@ struct Tile {
   static constexpr int kLanes = kKeysInner ? 8 : kValues / kWidth;  // along the inner axis
   static constexpr int kAcross = kKeysInner ? kKeys / (kLanes * kWidth) : 1;  // vectors along it
   static constexpr int kSums = kKeysInner ? kVectors / kAcross : kWidth;
-  static constexpr int kBlocksPerSm = kKeysInner || kSaves ? 3 : 4;  // the most without spills
+  // The most without spills.
+  static constexpr int kBlocksPerSm = (sizeof(S) == 2         ? 3 - kKeysInner
+                                       : kKeysInner || kSaves ? 3
+                                                              : 4);
   static_assert(kLanes <= kWarpSize && kVectors % kAcross == 0);
   static_assert(kKeys <= kThreads && kValues <= kThreads);
 
@@ -104,10 +107,12 @@ struct alignas(16) Operands {
   float qq[kKeys / kWarpSize], kk[kKeys / kWarpSize], qk[kKeys / kWarpSize];  // by warp
   float beta;
 
+  static constexpr int kLoaders = kKeys > kValues ? kKeys : kValues;  // threads
+
+  template <typename S>
   __device__ void Load(const Problem& p, const Sources& in, int batch, int step, int head,
                        int first_value) {
-    const int own = threadIdx.x;
-    if (own >= kKeys && own >= kValues) return;
+    const int own = threadIdx.x % kLoaders;
     const int key = min(own, int(p.key_dim) - 1);
     const int value = min(first_value + own % kValues, int(p.value_dim) - 1);
     const int key_head = uint32_t(head) / uint32_t(in.heads_per_key);
@@ -127,8 +132,8 @@ struct alignas(16) Operands {
     decayed_q[own] = decay.Value() * own_q;
     decayed_k[own] = decay.Value() * own_k;
     k[own] = own_k;
-    whole[own] = decay.whole;
-    rest[own] = decay.rest;
+    whole[own] = ForState<S>(decay).whole;
+    rest[own] = ForState<S>(decay).rest;
     const float sums[] = {GroupSum(own_q * own_q), GroupSum(own_k * own_k),
                           GroupSum(own_q * own_k)};
     if (own % kWarpSize > 0) return;
@@ -205,10 +210,11 @@ __global__ void __launch_bounds__(kThreads, (Tile<S, kSaves, kKeys, kKeysInner>:
   for (int i = 0; i < kVectors; ++i) {
     if (exists(i) && own.Source() >= 0) loaded[i] = Vector::Load(from + offset(i));
   }
+  constexpr int kLoaders = Operands<kKeys, Layout::kValues>::kLoaders;
   auto* tokens = reinterpret_cast<Operands<kKeys, Layout::kValues>*>(DynamicShared());
 #pragma unroll 1
-  for (int step = 0; step < own.Tokens(); ++step)
-    tokens[step].Load(p, sources, blockIdx.z, step, head, first_value);
+  for (int step = threadIdx.x / kLoaders; step < own.Tokens(); step += kThreads / kLoaders)
+    tokens[step].template Load<S>(p, sources, blockIdx.z, step, head, first_value);
   own.Check();
   __syncthreads();
   float state[kVectors][kWidth];
@@ -251,7 +257,7 @@ __global__ void __launch_bounds__(kThreads, (Tile<S, kSaves, kKeys, kKeysInner>:
       for (int c = 0; c < kWidth; ++c) {
         const int key = Layout::Key(i, c);
         const Decay<float> decay{token.whole[key], token.rest[key]};
-        state[i][c] = decay.MultiplyAdd(state[i][c], u[Layout::Sum(i, c)] * token.k[key]);
+        state[i][c] = Decayed<S>(decay, state[i][c], u[Layout::Sum(i, c)] * token.k[key]);
       }
       if (exists(i) && target >= 0) StoreFour(to + offset(i), state[i]);
     }

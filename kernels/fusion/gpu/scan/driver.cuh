@@ -57,6 +57,8 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
   pass.only_summaries = p.summarises;
   pass.checkpoints = static_cast<uint4*>(p.saved.data);
   pass.rows = p.rows;
+  // These mainloops have no registers to spare for a stop, so each snapshot ends a segment.
+  if (const int64_t every = p.rows.snapshot_every) pass.segments = {spans, every, every};
   Scan scan(context, p, pass);
   const bool has_few_blocks =
       !pass.segments.MayCut() &&

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/funcs/core/aligned_vector.h"
+#include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/sequence/state_rows.h"
@@ -71,6 +72,18 @@ class StepRows {
   const bool saves_;
   int64_t source_;
 };
+
+// decay * state + added. A half state is too coarse to need the decay's two parts.
+template <typename S>
+__device__ __forceinline__ float Decayed(const Decay<float>& decay, float state, float added) {
+  return sizeof(S) == 2 ? fmaf(decay.rest, state, added) : decay.MultiplyAdd(state, added);
+}
+
+// A decay in the form that Decayed takes.
+template <typename S>
+__device__ __forceinline__ Decay<float> ForState(const Decay<float>& decay) {
+  return sizeof(S) == 2 ? Decay<float>{0, decay.Value()} : decay;
+}
 
 // Four elements of a state, in one access.
 template <typename S>

@@ -14,8 +14,15 @@
 namespace seqfuse::gpu::ssd {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kWidth = 4;
+
+// The first two are one token on float32 states, and on a half s that stays packed in shared
+// memory. The last is any call.
+enum class Mode { kFloat, kHalf, kGeneral };
+
+// With half the threads for a half state, each has as many bytes in flight.
+template <Mode kMode>
+constexpr int kThreadsOf = kMode == Mode::kHalf ? 128 : 256;
 
 // The keys are padded to kColumns channels, and the ranks to kRanks.
 template <Form kForm, int kColumns>
@@ -38,8 +45,9 @@ struct StepMemory {
 };
 
 // Reads a token, and replaces the parts of the state other than S.
-template <typename T, Form kForm, int kColumns>
+template <typename T, Form kForm, int kColumns, Mode kMode>
 struct Token {
+  static constexpr int kThreads = kThreadsOf<kMode>;
   using Memory = StepMemory<kForm, kColumns>;
   static constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
 
@@ -51,7 +59,9 @@ struct Token {
   // A task is one rank of a pair, or of a row. With one rank the first warps take the pairs, and
   // the others the rows.
   __device__ __forceinline__ void Prepare(float dt, float decay) const {
-    constexpr int kForPairs = kIsMimo ? 0 : kColumns > 128 ? kColumns / 2 : 64;
+    constexpr int kForPairs = kIsMimo || kColumns / 2 == kThreads ? 0
+                              : kColumns > 128                    ? kColumns / 2
+                                                                  : 64;
     static_assert(kColumns / 2 * kRanks <= kThreads);
     const int task = threadIdx.x / kRanks, rank = threadIdx.x % kRanks;
     if (2 * task < p.key_dim) PreparePair(task, rank, dt);
@@ -68,11 +78,13 @@ struct Token {
   }
 
   __device__ float Initial(const StateView& view, int i, int rank = 0) const {
-    return view.Load<float>(source, coord.head, rank, i);
+    return kMode == Mode::kFloat ? view.At<float>(source, coord.head, rank, i)
+                                 : view.Load<float>(source, coord.head, rank, i);
   }
 
   __device__ void Store(const StateView& view, int i, float value, int rank = 0) const {
-    view.Store(target, coord.head, rank, i, value);
+    if (kMode == Mode::kFloat) view.At<float>(target, coord.head, rank, i) = value;
+    if (kMode != Mode::kFloat) view.Store(target, coord.head, rank, i, value);
   }
 
   // Whether the thread replaces a value that the threads of all ranks have read.
@@ -151,7 +163,7 @@ struct Token {
 };
 
 // Normalises each rank's o, and sums over the ranks. The whole block calls it.
-template <typename T, typename Memory>
+template <int kThreads, typename T, typename Memory>
 __device__ __forceinline__ void JoinRanks(const Problem& p, Memory& memory, T* y) {
   static_assert(Memory::kRanks <= kThreads / kWarpSize && Memory::kMostRows <= kThreads);
   const int rows = p.value_dim;
@@ -174,10 +186,12 @@ __device__ __forceinline__ void JoinRanks(const Problem& p, Memory& memory, T* y
   y[threadIdx.x] = T(sum);
 }
 
-// The thread's vectors of some rows of the state, each in its own 16 bytes of shared memory.
-template <int kColumns, int kRowsAtOnce>
+// The thread's vectors of some rows of the state, each in its own slot of shared memory.
+template <int kColumns, int kRowsAtOnce, Mode kMode>
 struct SharedRows {
-  using Vector = AlignedVector<float, kWidth>;
+  using Vector = AlignedVector<std::conditional_t<kMode == Mode::kHalf, Float16, float>, kWidth>;
+  static constexpr Mode kOwnMode = kMode;
+  static constexpr int kThreads = kThreadsOf<kMode>;
   static constexpr int kLanes = kColumns > 64 ? kWarpSize : 16;
   static constexpr int kVectors = kColumns / kLanes / kWidth;
   static constexpr int kGroups = kThreads / kLanes, kRows = kRowsAtOnce / kGroups;
@@ -209,7 +223,8 @@ struct SharedRows {
   }
 
   __device__ __forceinline__ void Load(int64_t row) const {
-    p.initial.s.IsHalf() ? LoadAs<uint16_t>(row) : LoadAs<float>(row);
+    const bool is_half = kMode == Mode::kGeneral ? p.initial.s.IsHalf() : kMode == Mode::kHalf;
+    is_half ? LoadAs<uint16_t>(row) : LoadAs<float>(row);
   }
 
   template <typename S>
@@ -224,16 +239,19 @@ struct SharedRows {
 
   __device__ __forceinline__ void Wait() const {
     CpAsyncWaitAll();
-    if (p.initial.s.dtype == DType::kBFloat16) WidenAs<BFloat16>();
-    if (p.initial.s.dtype == DType::kFloat16) WidenAs<Float16>();
+    if constexpr (kMode == Mode::kGeneral) {
+      if (p.initial.s.dtype == DType::kBFloat16) WidenAs<BFloat16>();
+      if (p.initial.s.dtype == DType::kFloat16) WidenAs<Float16>();
+    }
   }
 };
 
 // Updates the rows, stores them as S unless `to` is null, and multiplies them by q.
 template <typename T, typename S, Form kForm, int kColumns, typename Rows>
 __device__ __forceinline__ void UpdateRows(StepMemory<kForm, kColumns>& memory, const Rows& rows,
-                                           Decay<float> decay, bool keeps, S* to, T* y) {
+                                           Decay<float> decay, S* to, T* y) {
   using Vector = AlignedVector<float, kWidth>;
+  using Slot = std::conditional_t<Rows::kOwnMode == Mode::kHalf, AlignedVector<S, kWidth>, Vector>;
   constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
   constexpr int kRanks = StepMemory<kForm, kColumns>::kRanks, kVectors = Rows::kVectors;
   const int ranks = kIsMimo ? rows.p.ranks : 1, count = rows.p.value_dim, lane = rows.Lane();
@@ -261,7 +279,7 @@ __device__ __forceinline__ void UpdateRows(StepMemory<kForm, kColumns>& memory, 
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
       float state[kWidth];
-      rows.At(i, vector).Widen(state);
+      BitCast<Slot>(rows.At(i, vector)).Widen(state);
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
         float added = 0;
@@ -270,12 +288,13 @@ __device__ __forceinline__ void UpdateRows(StepMemory<kForm, kColumns>& memory, 
           added = rank ? fmaf(by[rank].y, k[rank][vector][c], added) : by[0].y * k[0][vector][c];
           if (!kIsMamba2) added = fmaf(by[rank].x, k_prev[rank][vector][c], added);
         }
-        state[c] = decay.MultiplyAdd(state[c], added);
+        state[c] = Decayed<S>(decay, state[c], added);
 #pragma unroll
         for (int rank = 0; rank < kRanks; ++rank) sums[rank] += state[c] * q[rank][vector][c];
       }
-      if (keeps) rows.At(i, vector) = Vector::Round(state);
-      if (to && rows.Exists(i, vector)) StoreFour(to + rows.Offset(i, vector), state);
+      if constexpr (Rows::kOwnMode == Mode::kGeneral) rows.At(i, vector) = Vector::Round(state);
+      if ((Rows::kOwnMode != Mode::kGeneral || to) && rows.Exists(i, vector))
+        StoreFour(to + rows.Offset(i, vector), state);
     }
     results[i] = kIsMimo ? SumEach<Rows::kLanes>(sums) : sums[0];
     if (kIsMimo && lane < kRanks && row < count) memory.rows[lane][row].out += results[i];
@@ -287,14 +306,18 @@ __device__ __forceinline__ void UpdateRows(StepMemory<kForm, kColumns>& memory, 
 }
 
 // The grid is [heads, batch_size].
-template <typename T, Form kForm, int kColumns>
-__global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 3 : 5)
+template <typename T, Form kForm, int kColumns, Mode kMode>
+__global__ void __launch_bounds__(kThreadsOf<kMode>, kForm == Form::kMimo    ? 3
+                                                     : kMode == Mode::kHalf  ? 8
+                                                     : kMode == Mode::kFloat ? 5
+                                                                             : 4)
     StepKernel(const __grid_constant__ Problem p) {
   using Memory = StepMemory<kForm, kColumns>;
-  using Rows = SharedRows<kColumns, Memory::kRowsAtOnce>;
+  using Rows = SharedRows<kColumns, Memory::kRowsAtOnce, kMode>;
+  constexpr int kThreads = kThreadsOf<kMode>;
   constexpr bool kIsMamba2 = kForm == Form::kMamba2;
   __shared__ Memory memory;
-  const bool saves = p.rows.saves;
+  const bool saves = kMode == Mode::kGeneral && p.rows.saves;
   StepRows<Problem> own(p, blockIdx.y, saves);
   const auto rows_from = [&](int first) {
     const int place = (saves ? first : 0) * (kColumns / kWidth) + threadIdx.x;
@@ -318,7 +341,8 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 3 : 5)
     }
     const int64_t target = own.Target(token);
     if (token > 0) __syncthreads();
-    Token<T, kForm, kColumns>{p, coord, own.Source(), target, memory}.Prepare(dt, decay.Value());
+    Token<T, kForm, kColumns, kMode>{p, coord, own.Source(), target, memory}.Prepare(dt,
+                                                                                     decay.Value());
     __syncthreads();
 
     // Phase 2.
@@ -329,15 +353,19 @@ __global__ void __launch_bounds__(kThreads, kForm == Form::kMimo ? 3 : 5)
       if (token == 0) rows.Wait();
       const auto update = [&](auto element) {
         auto* to = &p.last.s.At<decltype(element)>(target, coord.head, 0, 0);
-        UpdateRows(memory, rows, decay, saves, target < 0 ? nullptr : to, y);
+        UpdateRows(memory, rows, ForState<decltype(element)>(decay), target < 0 ? nullptr : to, y);
       };
-      !p.last.s.IsHalf()                   ? update(float{})
-      : p.last.s.dtype == DType::kBFloat16 ? update(BFloat16{})
-                                           : update(Float16{});
+      if constexpr (kMode != Mode::kHalf) {
+        if (kMode == Mode::kFloat || !p.last.s.IsHalf()) update(float{});
+      }
+      if constexpr (kMode != Mode::kFloat) {
+        if (p.last.s.dtype == DType::kBFloat16) update(BFloat16{});
+        if (p.last.s.dtype == DType::kFloat16) update(Float16{});
+      }
     }
 
     // Phase 3.
-    if constexpr (kForm == Form::kMimo) JoinRanks(p, memory, y);
+    if constexpr (kForm == Form::kMimo) JoinRanks<kThreads>(p, memory, y);
   }
 }
 
@@ -353,9 +381,23 @@ bool LaunchStep(Context& context, Problem& p, const Spans& spans) {
     if (sizeof(Memory) + bytes > size_t(SharedLimit(context.device.index))) return false;
     p.rows = RowsOf(context, p.serving, spans);
   }
+  const State& state = p.initial;
+  const bool is_float =
+      !(state.theta.IsHalf() || state.s.IsHalf() || state.k.IsHalf() || state.v.IsHalf());
   DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
-    Launch(context, StepKernel<decltype(type), kForm, kColumns>,
-           {GridOf(p.heads, p.batch_size), dim3(kThreads), bytes}, p);
+    using T = decltype(type);
+    const auto launch = [&](auto mode, size_t shared_bytes) {
+      constexpr Mode kMode = decltype(mode)::value;
+      Launch(context, StepKernel<T, kForm, kColumns, kMode>,
+             {GridOf(p.heads, p.batch_size), dim3(kThreadsOf<kMode>), shared_bytes}, p);
+    };
+    // The multi-input form is bound by its arithmetic, and float32 tokens are rare.
+    if constexpr (kForm != Form::kMimo && sizeof(T) == 2) {
+      if (!p.serving.saves && state.s.IsHalf())
+        return launch(std::integral_constant<Mode, Mode::kHalf>{}, bytes / 2);
+    }
+    is_float && !p.serving.saves ? launch(std::integral_constant<Mode, Mode::kFloat>{}, bytes)
+                                 : launch(std::integral_constant<Mode, Mode::kGeneral>{}, bytes);
   });
   return true;
 }
