@@ -188,8 +188,7 @@ class Block : public AffineWorkTile<S> {
   }
 
   __device__ State LoadState(float factor) const {
-    return Base::template LoadState<State>(pass.backward ? p.last : p.initial, p.value_dim,
-                                           p.key_dim, factor);
+    return Base::template LoadState<State>(SliceOf(pass.backward ? p.last : p.initial), factor);
   }
 
   __device__ State LoadInitialState(float factor) const {
@@ -197,8 +196,13 @@ class Block : public AffineWorkTile<S> {
   }
 
   __device__ void StoreState(const State& state, float factor) const {
-    Base::StoreState(state, pass.backward ? p.initial_grad : p.last, p.snapshots, p.value_dim,
-                     p.key_dim, factor);
+    Base::StoreState(state, SliceOf(pass.backward ? p.initial_grad : p.last), factor);
+  }
+
+  // Any snapshot that ends the segment.
+  __device__ void StoreSnapshot(const State& state, float factor) const {
+    if (!this->TakesSnapshots()) return;
+    Base::SnapshotAfter(this->Chunks(), p.snapshots, p.value_dim, p.key_dim).Store(state, factor);
   }
 
   const Problem& p;

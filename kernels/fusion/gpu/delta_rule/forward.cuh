@@ -60,6 +60,7 @@ class ForwardMainloop {
       if (!RunChunk</*kByLevels=*/true>(chunk)) RunRecurrently(chunk);
     }
     block_.StoreState(state_, kScale);
+    block_.StoreSnapshot(state_, kScale);
     if (saves_) block_.ClearLastCheckpoint();
   }
 

@@ -22,9 +22,11 @@ class StateMainloop {
     const float of_states =
         kScales ? pipeline_.params.scalars.StateFactor(p, sequence, pipeline_.head) : 1;
     factor_ = backward ? 1 / pipeline_.params.scalars.unit : of_states;
+    const auto slice_of = [&](const StateView& view) {
+      return pipeline_.SliceOf(view, p.value_dim, p.key_dim);
+    };
     if (backward && !pipeline_.pass.summarising && pipeline_.span.Starts()) {
-      state_ =
-          pipeline_.SliceOf(p.initial, p.value_dim, p.key_dim).template Load<State>(of_states, 0);
+      state_ = slice_of(p.initial).template Load<State>(of_states, 0);
       const Checkpoint<T, kKeys> initial =
           Checkpoint<T, kKeys>{pipeline_.params.initial_states} +
           ((sequence * p.heads + pipeline_.head) * pipeline_.pass.slices + pipeline_.slice +
@@ -33,8 +35,7 @@ class StateMainloop {
       for (int i = 0; i < kKeyTiles; ++i)
         initial.At(i, Warp()) = Fragment<T>::Of(state_.tiles[i]).Transposed();
     }
-    state_ = pipeline_.template LoadState<State>(backward ? p.last : p.initial, p.value_dim,
-                                                 p.key_dim, factor_);
+    state_ = pipeline_.template LoadState<State>(slice_of(backward ? p.last : p.initial), factor_);
     if (backward) {
       ForChunks([&](int chunk) { Backward(chunk); });
     } else if (pipeline_.pass.summarising) {
@@ -45,15 +46,18 @@ class StateMainloop {
       PipelineState at;
       do {
         ForChunks([&](int chunk) { Forward<true, false>(chunk); }, at, pipeline_.NextStop(at.step));
-        if (at.step < pipeline_.chunks) {
-          pipeline_.SnapshotAfter(pipeline_.pass, at.step, p.snapshots, p.value_dim, p.key_dim)
+        if (pipeline_.TakesSnapshots()) {
+          pipeline_.SnapshotAfter(at.step, p.snapshots, p.value_dim, p.key_dim)
               .Store(state_, 1 / factor_);
         }
       } while (at.step < pipeline_.chunks);
     }
-    // A forward pass inside a backward one has no final state, and its snapshots are absent too.
-    const StateView& last = backward ? p.initial_grad : p.backward ? p.snapshots : p.last;
-    pipeline_.StoreState(state_, last, p.snapshots, p.value_dim, p.key_dim, 1 / factor_);
+    const StateView none;
+    pipeline_.StoreState(state_,
+                         slice_of(backward     ? p.initial_grad
+                                  : p.backward ? none
+                                               : p.last),
+                         1 / factor_);
   }
 
  private:

@@ -22,16 +22,15 @@ template <typename S, bool kSaves, int kKeyDim, bool kInner>
 struct Tile {
   static constexpr int kKeys = kKeyDim;
   static constexpr bool kKeysInner = kInner;
-  // Of a thread. For one token a half state stays packed, and so as many bytes are in flight.
-  static constexpr int kVectors = sizeof(S) == 2 && !kSaves && kKeys > 64 ? 16 : 8;
+  static constexpr int kVectors = 8;  // of a thread
   static constexpr int kValues = kThreads * kVectors * kWidth / kKeys;
   static constexpr int kLanes = kKeysInner ? 8 : kValues / kWidth;  // along the inner axis
   static constexpr int kAcross = kKeysInner ? kKeys / (kLanes * kWidth) : 1;  // vectors along it
   static constexpr int kSums = kKeysInner ? kVectors / kAcross : kWidth;
-  // The most without spills.
-  static constexpr int kBlocksPerSm = (sizeof(S) == 2         ? 3 - kKeysInner
-                                       : kKeysInner || kSaves ? 3
-                                                              : 4);
+  // The most that the registers allow. For one token a half state stays packed.
+  static constexpr int kBlocksPerSm = sizeof(S) == 2         ? 5 - kSaves - kKeysInner
+                                      : kKeysInner || kSaves ? 3
+                                                             : 4;
   static_assert(kLanes <= kWarpSize && kVectors % kAcross == 0);
   static_assert(kKeys <= kThreads && kValues <= kThreads);
 

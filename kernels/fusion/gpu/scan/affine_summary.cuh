@@ -34,58 +34,32 @@ class AffineWorkTile : public WorkTile<Shape> {
   }
 
   // The state, or its gradient, with which the block starts, times `factor`. `first` is that of the
-  // sequences.
+  // sequence.
   template <typename State>
-  __device__ State LoadState(const StateView& first, int value_dim, int key_dim,
-                             float factor) const {
-    State local, state;
-    LoadLocal(pass, first, value_dim, key_dim, local);
-    const float nan_if_invalid = this->NanIfInvalid();
+  __device__ State LoadState(const StateMatrix& first, float factor) const {
+    StateMatrix from = SummaryOf(slot + (pass.backward ? 1 : -1));
+    if (pass.summarising) from.rows = 0;
+    if (this->IsFirst()) from = first;
+    const bool copies = this->IsFirst() && this->CopiesPoolRow();
+    if (copies && !pass.summarising) from = SummaryOf(this->LastSlot());
+    State state = from.Load<State>(factor, this->NanIfInvalid());
+    if (copies && pass.summarising) SummaryOf(this->LastSlot()).Store(state, 1 / factor);
 #pragma unroll
     for (int i = 0; i < State::kValues; ++i) {
       const auto [row, column] = State::Position(i);
-      const bool is_one = (slice - pass.slices) * Shape::kSliceRows + row == column;
-      state[i] = is_one ? factor : local[i] * factor + nan_if_invalid;
+      if ((slice - pass.slices) * Shape::kSliceRows + row == column) state[i] = factor;
     }
     return state;
   }
 
-  // It goes to the segment's summary, or else to `last` and to any snapshot that ends here.
   template <typename State>
-  __device__ void StoreState(const State& state, const StateView& last, const StateView& snapshots,
-                             int value_dim, int key_dim, float factor) const {
-    State local;
-#pragma unroll
-    for (int i = 0; i < State::kValues; ++i) local[i] = state[i] * factor;
-    StoreLocal(pass, last, snapshots, value_dim, key_dim, local);
+  __device__ void StoreState(const State& state, StateMatrix last, float factor) const {
+    if (!this->IsLast()) last.rows = 0;
+    if (pass.summarising) last = SummaryOf(slot);
+    last.Store(state, factor);
   }
 
  private:
-  // Like WorkTile's functions that are out of line, these find the block's span again.
-  template <typename State>
-  __device__ __noinline__ static void LoadLocal(const Pass& pass, const StateView& first,
-                                                int value_dim, int key_dim, State& local) {
-    const AffineWorkTile own(pass);
-    StateMatrix from = own.SummaryOf(own.slot + (pass.backward ? 1 : -1));
-    if (pass.summarising) from.rows = 0;
-    if (own.IsFirst()) from = own.SliceOf(first, value_dim, key_dim);
-    const bool copies = own.IsFirst() && own.CopiesPoolRow();
-    if (copies && !pass.summarising) from = own.SummaryOf(own.LastSlot());
-    from.Read(local);
-    if (copies && pass.summarising) own.SummaryOf(own.LastSlot()).Write(local);
-  }
-
-  template <typename State>
-  __device__ __noinline__ static void StoreLocal(const Pass& pass, const StateView& last,
-                                                 const StateView& snapshots, int value_dim,
-                                                 int key_dim, State& local) {
-    const AffineWorkTile own(pass);
-    if (pass.summarising) return own.SummaryOf(own.slot).Write(local);
-    if (own.IsLast()) own.SliceOf(last, value_dim, key_dim).Write(local);
-    if (own.TakesSnapshots())
-      Base::SnapshotAfter(pass, own.Chunks(), snapshots, value_dim, key_dim).Write(local);
-  }
-
   __device__ StateMatrix SummaryOf(int of_slot) const {
     return {{this->Summary(of_slot), DType::kFloat32}, Shape::kKeys, 1, INT32_MAX, Shape::kKeys};
   }

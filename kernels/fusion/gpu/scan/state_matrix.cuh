@@ -37,7 +37,7 @@ struct StateMatrix {
   template <typename State>
   __device__ __forceinline__ State Load(float factor, float shift) const {
     State local, state;
-    Read(local);
+    if (rows > 0) Move<false>(*this, local);
 #pragma unroll
     for (int i = 0; i < State::kValues; ++i) state[i] = local[i] * factor + shift;
     return state;
@@ -48,17 +48,6 @@ struct StateMatrix {
     State local;
 #pragma unroll
     for (int i = 0; i < State::kValues; ++i) local[i] = state[i] * factor;
-    Write(local);
-  }
-
-  // For a state that is in local memory already.
-  template <typename State>
-  __device__ __forceinline__ void Read(State& local) const {
-    if (rows > 0) Move<false>(*this, local);
-  }
-
-  template <typename State>
-  __device__ __forceinline__ void Write(State& local) const {
     if (rows > 0) Move<true>(*this, local);
   }
 

@@ -68,25 +68,17 @@ class WorkTile : public Shape {
 
   // A mainloop may stop for each snapshot. This is its next stop after so many chunks.
   __device__ int NextStop(int chunks) const {
-    return TakesSnapshots() ? NextSnapshot(pass, chunks) : Chunks();
-  }
-
-  // These two find the block's span again, out of line, which spares the mainloop its registers.
-  __device__ __noinline__ static int NextSnapshot(const Pass& pass, int chunks) {
-    const WorkTile own(pass);
+    if (!TakesSnapshots()) return Chunks();
     const uint32_t every = pass.rows.snapshot_every / kChunk;
-    const uint32_t before = (own.span.begin - own.span.first) / kChunk + chunks;
-    return min(own.Chunks(), int(chunks + every - before % every));
+    const uint32_t before = (span.begin - span.first) / kChunk + chunks;
+    return min(Chunks(), int(chunks + every - before % every));
   }
 
   // The block's slice of the snapshot after so many chunks, which is empty if there is none.
-  __device__ __noinline__ static StateMatrix SnapshotAfter(const Pass& pass, int chunks,
-                                                           const StateView& view, int value_dim,
-                                                           int key_dim) {
-    const WorkTile own(pass);
-    const int64_t row =
-        pass.rows.After(own.span, own.span.begin + min(chunks * kChunk, own.length) - 1);
-    return StateMatrix::Of(view, row, own.head, own.slice * kSliceRows, value_dim, key_dim);
+  __device__ StateMatrix SnapshotAfter(int chunks, const StateView& view, int value_dim,
+                                       int key_dim) const {
+    const int64_t row = pass.rows.After(span, span.begin + min(chunks * kChunk, length) - 1);
+    return StateMatrix::Of(view, row, head, slice * kSliceRows, value_dim, key_dim);
   }
 
   __device__ bool TakesSnapshots() const { return pass.rows.snapshot_every && !pass.summarising; }

@@ -46,13 +46,7 @@ class Consumer {
       if (channel < params_.layout.value_dim)
         d_[half] = params_.d.template Load<float>({0, 0, pipeline_.head}, channel);
     }
-    PipelineState at;
-    if (pipeline_.TakesSnapshots()) {
-      RunWithSnapshots();
-    } else {
-      pipeline_.has_outputs ? Mainloop<true>(at, pipeline_.chunks)
-                            : Mainloop<false>(at, pipeline_.chunks);
-    }
+    pipeline_.has_outputs ? Mainloop<true>() : Mainloop<false>();
     if (pass_.summarising) {
       StoreSummary(pipeline_.slot);
     } else if (pipeline_.IsLast()) {
@@ -90,23 +84,22 @@ class Consumer {
   };
 
   template <bool kOutputs>
-  __device__ __forceinline__ void Mainloop(PipelineState& at, int end) {
-    for (; at.step < end; at.Advance(params_.stages)) {
-      stage_ = pipeline_.StageAt(at.stage);
-      pipeline_.Full(at.stage).Wait(at.phase);
-      kOutputs ? ReadAndUpdate(pipeline_.ChunkAt(at.step)) : Update(pipeline_.ChunkAt(at.step));
-      pipeline_.Empty(at.stage).Arrive();
-    }
-  }
-
-  // It has a mainloop of its own, since the stops cost registers.
-  __device__ __forceinline__ void RunWithSnapshots() {
+  __device__ __forceinline__ void Mainloop() {
     const Layout& layout = params_.layout;
-    for (PipelineState at; at.step < pipeline_.chunks;) {
-      Mainloop<true>(at, pipeline_.NextStop(at.step));
-      StoreState(pipeline_.SnapshotAfter(pass_, at.step, params_.snapshots, layout.value_dim,
-                                         layout.key_dim / 2));
-    }
+    PipelineState at;
+    do {
+      const int stop = kOutputs ? pipeline_.NextStop(at.step) : pipeline_.chunks;
+      for (; at.step < stop; at.Advance(params_.stages)) {
+        stage_ = pipeline_.StageAt(at.stage);
+        pipeline_.Full(at.stage).Wait(at.phase);
+        kOutputs ? ReadAndUpdate(pipeline_.ChunkAt(at.step)) : Update(pipeline_.ChunkAt(at.step));
+        pipeline_.Empty(at.stage).Arrive();
+      }
+      if (kOutputs && pipeline_.TakesSnapshots()) {
+        StoreState(pipeline_.SnapshotAfter(at.step, params_.snapshots, layout.value_dim,
+                                           layout.key_dim / 2));
+      }
+    } while (at.step < pipeline_.chunks);
   }
 
   __device__ __forceinline__ void Update(int chunk) {
