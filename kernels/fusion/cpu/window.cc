@@ -11,7 +11,8 @@ using conv::WindowProblem;
 template <typename Acc>
 void StoreWindows(const Context& context, const WindowProblem& p) {
   using Window = conv::Window<Acc>;
-  ParallelFor(context, p.snapshots ? p.spans.Slots(p.rows.snapshot_every) : 0, [&](int64_t slot) {
+  const int64_t slots = p.rows.snapshot_every ? p.spans.Slots(p.rows.snapshot_every) : 0;
+  ParallelFor(context, slots, [&](int64_t slot) {
     for (int64_t c = 0; c < p.channels; ++c) Window::TakeSnapshot(p, slot, c);
   });
   ParallelFor(context, p.rows.targets ? p.spans.count : 0, [&](int64_t sequence) {
@@ -31,7 +32,7 @@ void CloseWindows(const Context& context, const WindowProblem& p, const TokenOut
   (p.dtype == DType::kFloat64 ? StoreWindows<double> : StoreWindows<float>)(context, p);
   if (!p.spans.bounds && !p.rows.targets) return;
   FillSpans(context, p.spans, p.rows, outputs);
-  if (p.snapshots) FillSpans(context, p.rows.snapshots, p.rows, p.Snapshots());
+  if (p.rows.snapshot_every) FillSpans(context, p.rows.snapshots, p.rows, p.Snapshots());
 }
 
 }  // namespace seqfuse::cpu

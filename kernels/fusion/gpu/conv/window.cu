@@ -39,11 +39,11 @@ void OpenWindows(Context& context, WindowProblem& p) {
 }
 
 void CloseWindows(const Context& context, const WindowProblem& p, const TokenOutputs& outputs) {
-  if (p.snapshots) LaunchStores<true>(context, p, p.spans.Slots(p.rows.snapshot_every));
+  if (p.rows.snapshot_every) LaunchStores<true>(context, p, p.spans.Slots(p.rows.snapshot_every));
   if (p.rows.targets) LaunchStores<false>(context, p, p.spans.count);
   if (!p.spans.bounds && !p.rows.targets) return;
   FillSpans(context, p.spans, p.rows, outputs);
-  if (p.snapshots) FillSpans(context, p.rows.snapshots, p.rows, p.Snapshots());
+  if (p.rows.snapshot_every) FillSpans(context, p.rows.snapshots, p.rows, p.Snapshots());
 }
 
 }  // namespace seqfuse::gpu
