@@ -173,7 +173,12 @@ def make_splits(bounds, masked, key_dim=6, value_dim=5):
             delta, True, masked, log_decay=slow, mask=mask, state_v_first=True
         ),
         "fused_mamba2_scan": mamba2_cases.make_case(
-            mamba, masked, 2, without=() if masked else ("z",), mask=mask, return_final_states=True
+            (2, seq_len, 8, value_dim, key_dim),  # with few heads, dt_bias's sums may all cancel
+            masked,
+            2,
+            without=() if masked else ("z",),
+            mask=mask,
+            return_final_states=True,
         ),
         "fused_mamba3_scan": mamba3_cases.make_case(mamba, masked, 2, **final),
         "fused_mamba3_mimo_scan": mamba3_cases.make_case(

@@ -90,6 +90,12 @@ __device__ __forceinline__ void LaunchDependents() {
 #endif
 }
 
+// The first step of a short kernel from LaunchDependent, in a chain of such as in decoding.
+__device__ __forceinline__ void JoinDependentLaunches() {
+  GridDependencySync();
+  LaunchDependents();
+}
+
 // For a kernel that calls GridDependencySync before it touches what that one writes. On Hopper its
 // start overlaps that one's end.
 template <typename... Parameters, typename... Arguments>

@@ -97,6 +97,11 @@ struct Backend {
   }
 
   template <typename Task>
+  void ForEachBeside(int64_t count, const Task& task) {
+    ForEach(count, task);
+  }
+
+  template <typename Task>
   void ForTeams(int64_t count, const Task& task) {
     ForEach(
         count, [&](int64_t index) { task(index, OneThread{}); },

@@ -166,9 +166,10 @@ class PrologueEpilogue {
   void Finish() {
     EndSequences(backend_, work);
     if (!work.backward) return;
-    Sum<Part>(work.q_parts, work.grads.q, work.ranks, work.groups, work.key_dim);
-    Sum<Part>(work.k_parts, work.grads.k, work.ranks, work.groups, work.key_dim);
-    Sum<Acc>(work.angle_parts, work.grads.angles, 1, work.angle_heads, work.angles);
+    Sum<Part, /*kBeside=*/true>(work.q_parts, work.grads.q, work.ranks, work.groups, work.key_dim);
+    Sum<Part, /*kBeside=*/true>(work.k_parts, work.grads.k, work.ranks, work.groups, work.key_dim);
+    Sum<Acc, /*kBeside=*/false>(work.angle_parts, work.grads.angles, 1, work.angle_heads,
+                                work.angles);
     SumParameters();
   }
 
@@ -219,7 +220,7 @@ class PrologueEpilogue {
             parts * width * int64_t{sizeof(T)}};
   }
 
-  template <typename T>
+  template <typename T, bool kBeside>
   void Sum(const TokenView& parts, const TokenView& grad, int ranks, int64_t groups,
            int64_t width) const {
     if (!grad || parts.values.data == grad.values.data) return;
@@ -228,7 +229,8 @@ class PrologueEpilogue {
     const int64_t size = Tokens() * ranks * groups * width;
     constexpr int kWidth = sizeof(T) > 4 ? 1 : kWidestAccess / sizeof(T);
     if (width % kWidth == 0 && grad.values.dtype == DTypeOf<T>()) {
-      backend_.ForEach(size / kWidth, SumParts<T, kWidth>{from, count, width, grad.values});
+      const SumParts<T, kWidth> task{from, count, width, grad.values};
+      kBeside ? backend_.ForEachBeside(size / kWidth, task) : backend_.ForEach(size / kWidth, task);
     } else {
       backend_.ForEach(size, SumParts<T, 1>{from, count, width, grad.values});
     }

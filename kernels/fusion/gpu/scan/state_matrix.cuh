@@ -68,9 +68,13 @@ struct StateMatrix {
 
   template <bool kStores, typename Word, typename State, typename Round, typename Widen>
   __device__ __forceinline__ void MoveAs(State& state, Round round, Widen widen) const {
-    constexpr int kBatch = 8;  // loads in flight
+    // The accesses in flight. A store's caller may still need its registers.
+    constexpr int kBatch = kStores                    ? 8
+                           : State::kValues % 32 == 0 ? 32
+                           : State::kValues % 16 == 0 ? 16
+                                                      : 8;
     static_assert(State::kValues % kBatch == 0);
-#pragma unroll(sizeof(Word) / 2)
+#pragma unroll(kStores ? sizeof(Word) / 2 : 1)
     for (int first = 0; first < State::kValues; first += kBatch) {
       Word words[kBatch];
 #pragma unroll

@@ -20,6 +20,7 @@ template <typename Task>
 __global__ void __launch_bounds__(kStageThreads)
     RunTeams(int64_t count, const __grid_constant__ Task task) {
   const int64_t index = (int64_t{blockIdx.x} * kStageThreads + threadIdx.x) / kWarpSize;
+  LaunchDependents();
   if (index < count) task(index, Warp{int(threadIdx.x % kWarpSize)});
 }
 
@@ -27,7 +28,10 @@ template <typename Task>
 __global__ void __launch_bounds__(kStageThreads)
     RunEach(int64_t count, const __grid_constant__ Task task) {
   const int64_t index = int64_t{blockIdx.x} * kStageThreads + threadIdx.x;
+  LaunchDependents();
   if (index < count) task(index);
+  if (index == count - 1)
+    GridDependencySync();  // so that it never ends before the kernel before it
 }
 
 struct Backend {
@@ -41,6 +45,12 @@ struct Backend {
   template <typename Task>
   void ForEach(int64_t count, const Task& task) {
     if (count > 0) Launch(context, RunEach<Task>, ShapeFor(count), count, task);
+  }
+
+  // The same, beside the stage before it, with which it must share no memory that either writes.
+  template <typename Task>
+  void ForEachBeside(int64_t count, const Task& task) {
+    if (count > 0) LaunchDependent(context, RunEach<Task>, ShapeFor(count), count, task);
   }
 
  private:

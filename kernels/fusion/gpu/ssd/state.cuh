@@ -29,6 +29,7 @@ class Consumer {
   __device__ explicit Consumer(const Pipeline<T, kKeys>& pipeline)
       : pipeline_(pipeline), params_(pipeline.params), pass_(pipeline.pass) {}
 
+  template <bool kSnapshots>
   __device__ __forceinline__ void Run() {
     const bool copies = pipeline_.CopiesPoolRow();
     if (!pass_.summarising && params_.first_checkpoints && pipeline_.span.Starts())
@@ -46,7 +47,7 @@ class Consumer {
       if (channel < params_.layout.value_dim)
         d_[half] = params_.d.template Load<float>({0, 0, pipeline_.head}, channel);
     }
-    pipeline_.has_outputs ? Mainloop<true>() : Mainloop<false>();
+    pipeline_.has_outputs ? Mainloop<true, kSnapshots>() : Mainloop<false, false>();
     if (pass_.summarising) {
       StoreSummary(pipeline_.slot);
     } else if (pipeline_.IsLast()) {
@@ -83,19 +84,19 @@ class Consumer {
     typename Copy::Vectors z, y_grad;
   };
 
-  template <bool kOutputs>
+  template <bool kOutputs, bool kSnapshots>
   __device__ __forceinline__ void Mainloop() {
     const Layout& layout = params_.layout;
     PipelineState at;
     do {
-      const int stop = kOutputs ? pipeline_.NextStop(at.step) : pipeline_.chunks;
+      const int stop = kSnapshots ? pipeline_.NextStop(at.step) : pipeline_.chunks;
       for (; at.step < stop; at.Advance(params_.stages)) {
         stage_ = pipeline_.StageAt(at.stage);
         pipeline_.Full(at.stage).Wait(at.phase);
         kOutputs ? ReadAndUpdate(pipeline_.ChunkAt(at.step)) : Update(pipeline_.ChunkAt(at.step));
         pipeline_.Empty(at.stage).Arrive();
       }
-      if (kOutputs && pipeline_.TakesSnapshots()) {
+      if (kSnapshots && pipeline_.TakesSnapshots()) {
         StoreState(pipeline_.SnapshotAfter(at.step, params_.snapshots, layout.value_dim,
                                            layout.key_dim / 2));
       }
@@ -406,7 +407,7 @@ class Consumer {
   int parity_ = 0;
 };
 
-template <typename T, int kKeys>
+template <typename T, int kKeys, bool kSnapshots>
 __global__ void __launch_bounds__((Shape<T, kKeys>::kProducers + 1) * kWarpgroupSize, 1)
     StateKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
   static_assert(StateSharedBytes(kKeys, sizeof(T), 1) ==
@@ -422,7 +423,7 @@ __global__ void __launch_bounds__((Shape<T, kKeys>::kProducers + 1) * kWarpgroup
   } else {
     if constexpr (S::kProducers > 1) SetMaxRegisters<S::kConsumerRegisters, true>();
     const Pipeline<T, kKeys> pipeline(pass, params);
-    if (pipeline.Start()) Consumer<T, kKeys>(pipeline).Run();
+    if (pipeline.Start()) Consumer<T, kKeys>(pipeline).template Run<kSnapshots>();
   }
 }
 
@@ -436,7 +437,9 @@ __global__ void __launch_bounds__(kWarpgroupSize)
 template <typename T, int kKeys>
 void RunPaddedStates(Context& context, const Spans& spans, bool backward,
                      const StateParams& params) {
-  const auto kernel = StateKernel<T, kKeys>;
+  // Beside the widest state, the code for snapshots would make every call's mainloop spill.
+  const auto kernel = params.rows.snapshot_every ? StateKernel<T, kKeys, true>
+                                                 : StateKernel<T, kKeys, (kKeys < 256)>;
   const Layout& layout = params.layout;
   const LaunchShape shape{dim3(1), dim3(AttributesOf(kernel).maxThreadsPerBlock),
                           size_t(StateSharedBytes(kKeys, sizeof(T), params.stages))};
