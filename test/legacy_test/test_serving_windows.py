@@ -277,6 +277,31 @@ def test_bad_indices_raise_or_give_nan(eager, rows, saves, message, channels, op
         run(eager, op, inputs)
 
 
+@each_op
+@pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["gpu"])
+@pytest.mark.parametrize(("count", "tokens"), [(90, 1), (1500, 1), (90, 3), (700, 3)])
+def test_random_conflicts_spoil_only_their_own_sequences(eager, count, tokens, op):
+    """A large batch counts each row's uses, where a small one compares its indices."""
+    random, size = np.random.default_rng(count), 8 * count * tokens
+    rows, saves = random.integers(size, size=count), random.integers(size, size=(count, tokens))
+    rows[::17], saves[::5, -1] = -1, -1
+    saves[1::4, 0] = rows[1::4]
+    written = (saves if tokens > 1 else rows[:, None]) | -(rows == -1)[:, None].astype(int)
+    bad = np.zeros(count, bool)
+    for own in np.flatnonzero(rows >= 0):
+        others, targets = np.arange(count) != own, written[own][written[own] >= 0]
+        bad[own] = len(set(targets)) < len(targets) or rows[own] in written[others]
+        bad[own] |= np.isin(targets, np.append(written[others], rows[others])).any()
+    assert 0 < bad.sum() < count / 2
+    indices = {"state_indices": rows, "save_indices": saves if tokens > 1 else None}
+    inputs = make_inputs(op, (count, tokens, 8), size, **indices)
+    y, pool, *_ = run(eager, op, inputs)
+    expected = expected_results(op, inputs | {"state_indices": np.where(bad, -1, rows)})
+    assert np.isnan(y[bad]).all()
+    assert_close(y[~bad], expected[0][~bad], TOLERANCES["float32"])
+    np.testing.assert_array_equal(pool, expected[1])
+
+
 @in_torch
 @pytest.mark.parametrize(
     "other", [{"mask": np.ones((1, 2))}, {"cu_seqlens": np.array([0, 2])}, {"snapshot_every": 64}]

@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(kSlideThreads)
   static_assert(kSteps >= kHistory, "only a sequence's first run reaches into the state");
   const int output = Filter::kSeveral ? blockIdx.y : 0;
   const uint32_t at = (blockIdx.z * gridDim.x + blockIdx.x) * kSlideThreads + threadIdx.x;
+  if (!p.rows.sources) JoinDependentLaunches();
   if (at >= count) return;
   const auto [run, column] = columns.Divide(at);
   const auto [batch, index] = runs.Divide(run);
@@ -138,9 +139,7 @@ bool LaunchSlideWindow(const Context& context, const typename Filter::Problem& p
   const LaunchShape shape{dim3(CeilDiv(blocks, stretches), outputs, stretches),
                           dim3(kSlideThreads)};
   const FastDivisor across(columns), along(runs);
-  p.rows.sources
-      ? LaunchDependent(context, SlideWindow<Filter>, shape, p, across, along, uint32_t(threads))
-      : Launch(context, SlideWindow<Filter>, shape, p, across, along, uint32_t(threads));
+  LaunchDependent(context, SlideWindow<Filter>, shape, p, across, along, uint32_t(threads));
   return true;
 }
 

@@ -13,14 +13,14 @@ using conv::Problem;
 // Every warp reads all indices, so those of a larger batch are checked once, by another kernel.
 constexpr int kMostCheckedByWarps = 256;
 
-__device__ int64_t RowOf(const Problem& p, int64_t batch) {
-  return p.rows.targets ? p.rows.targets[batch] : p.serving.pool.At(batch);
-}
-
 // `row`, which is that of `batch`, or kBad if another token has it too. The whole warp calls this.
 __device__ int64_t IfUnique(const Problem& p, int64_t row, int64_t batch) {
   const PoolIndices& pool = p.serving.pool;
-  if (!pool || row < 0 || p.rows.targets) return row;
+  if (p.rows.targets) {
+    GridDependencySync();
+    return p.rows.targets[batch];
+  }
+  if (!pool || row < 0) return row;
   bool repeated = false;
 #pragma unroll 4
   for (int64_t other = threadIdx.x % kWarpSize; other < p.batch_size; other += kWarpSize) {
@@ -35,8 +35,9 @@ __global__ void __launch_bounds__(kStepThreads)
   using Filter = VectorFilter<T, kTaps>;
   using Vector = typename Filter::Vector;
   const auto [batch, channel] = StepPlace(strips, Filter::kWidth);
+  if (!p.rows.targets) JoinDependentLaunches();
   if (batch >= p.batch_size) return;
-  int64_t row = RowOf(p, batch);
+  int64_t row = p.serving.pool.At(batch);  // a state from a bad row goes unused
   Vector tokens[kTaps] = {};
   if (channel < p.channels) {
     tokens[kTaps - 1] = Vector::LoadInput(p.x.At<T>({batch, 0, 0}) + channel);
@@ -61,8 +62,9 @@ __global__ void __launch_bounds__(kStepThreads)
 __global__ void __launch_bounds__(kStepThreads)
     StepElements(const __grid_constant__ Problem p, FastDivisor strips) {
   const auto [batch, channel] = StepPlace(strips, 1);
+  GridDependencySync();
   if (batch >= p.batch_size) return;
-  const int64_t row = IfUnique(p, RowOf(p, batch), batch);
+  const int64_t row = IfUnique(p, p.serving.pool.At(batch), batch);
   if (channel >= p.channels) return;
   if (row < 0) return p.y.Store({batch, 0, 0}, channel, OutputWithoutState(row));
   float z = p.bias.Load<float>({}, channel);
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(kStepThreads)
 void LaunchStep(const Context& context, void (*kernel)(Problem, FastDivisor), const Problem& p,
                 int width) {
   const StepGrid grid(p, width);
-  Launch(context, kernel, grid.shape, p, grid.strips);
+  LaunchDependent(context, kernel, grid.shape, p, grid.strips);
 }
 
 template <typename T, int kTaps>

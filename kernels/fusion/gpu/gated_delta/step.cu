@@ -6,6 +6,7 @@
 //
 //   u = beta (v - (S d) k),  y = scale ((S d) q + u k.q),  S' = S d + u k^T
 #include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/sequence/raw_float.cuh"
 #include "kernels/fusion/common/gated_delta/recurrence.h"
 #include "kernels/fusion/gpu/gated_delta/launch.h"
 #include "kernels/fusion/gpu/scan/step_rows.cuh"
@@ -47,18 +48,6 @@ struct Tile {
   }
 };
 
-// A float32 or half element, or 0 if the type is unknown.
-struct Element {
-  uint16_t low, high;
-  DType dtype;
-
-  __device__ float Widen() const {
-    const uint32_t bits = uint32_t{high} << 16 | (dtype == DType::kFloat32 ? low : 0);
-    const float half = BitCast<Float16>(high);
-    return dtype == DType::kUnknown ? 0 : dtype == DType::kFloat16 ? half : BitCast<float>(bits);
-  }
-};
-
 // A TokenView in 16-bit words. Its loads do not branch, so that all can be in flight together.
 struct Source {
   const uint16_t* data;
@@ -86,7 +75,7 @@ struct Source {
             view.values.dtype};
   }
 
-  __device__ Element Load(int batch, int step, int head, int channel) const {
+  __device__ RawFloat Load(int batch, int step, int head, int channel) const {
     const uint16_t* from = data + (int64_t{batch} * batch_stride + int64_t{step} * step_stride +
                                    int64_t{head} * head_stride + int64_t{channel} * channel_stride);
     return {from[0], from[wide], dtype};
@@ -115,12 +104,12 @@ struct alignas(16) Operands {
     const int key = min(own, int(p.key_dim) - 1);
     const int value = min(first_value + own % kValues, int(p.value_dim) - 1);
     const int key_head = uint32_t(head) / uint32_t(in.heads_per_key);
-    const Element q_in = in.q.Load(batch, step, key_head, key),
-                  k_in = in.k.Load(batch, step, key_head, key);
-    const Element v_in = in.v.Load(batch, step, head, value),
-                  beta_in = in.beta.Load(batch, step, head, 0);
-    const Element g = in.g.Load(batch, step, head, key), bias = in.dt_bias.Load(0, 0, head, key);
-    const Element a_log = in.a_log.Load(0, 0, head, 0);
+    const RawFloat q_in = in.q.Load(batch, step, key_head, key),
+                   k_in = in.k.Load(batch, step, key_head, key);
+    const RawFloat v_in = in.v.Load(batch, step, head, value),
+                   beta_in = in.beta.Load(batch, step, head, 0);
+    const RawFloat g = in.g.Load(batch, step, head, key), bias = in.dt_bias.Load(0, 0, head, key);
+    const RawFloat a_log = in.a_log.Load(0, 0, head, 0);
 
     if (own < kValues) v[own] = v_in.Widen();
     if (own == 0) beta = Beta<float>(p.beta_reach, beta_in.Widen()).value;
@@ -214,6 +203,7 @@ __global__ void __launch_bounds__(kThreads, (Tile<S, kSaves, kKeys, kKeysInner>:
 #pragma unroll 1
   for (int step = threadIdx.x / kLoaders; step < own.Tokens(); step += kThreads / kLoaders)
     tokens[step].template Load<S>(p, sources, blockIdx.z, step, head, first_value);
+  own.PrefetchAhead<S>(p.initial);
   own.Check();
   __syncthreads();
   float state[kVectors][kWidth];
@@ -284,8 +274,9 @@ void LaunchStep(Context& context, Problem& p, const Spans& spans) {
     constexpr bool kSaves = decltype(saves)::value;
     constexpr int kValues = Tile<S, kSaves, kKeys, kKeysInner>::kValues;
     const dim3 grid(CeilDiv(p.value_dim, kValues), p.heads, p.batch_size);
-    Launch(context, StepKernel<S, kSaves, kKeys, kKeysInner>,
-           {grid, dim3(kThreads), p.seq_len * sizeof(Operands<kKeys, kValues>)}, p, sources);
+    LaunchDependent(context, StepKernel<S, kSaves, kKeys, kKeysInner>,
+                    {grid, dim3(kThreads), p.seq_len * sizeof(Operands<kKeys, kValues>)}, p,
+                    sources);
   });
 }
 

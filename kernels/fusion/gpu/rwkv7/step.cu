@@ -73,6 +73,7 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
   }
   __shared__ Token<kLanes * kWidth, kGroups * kRows> tokens[kSaves ? kMostStepTokens : 1];
   LoadTokens<T, S>(p, own.Tokens(), tokens);
+  own.PrefetchAhead<S>(p.initial);
   own.Check();
   __syncthreads();
   float states[kRows][kWidth];
@@ -135,8 +136,9 @@ bool RunStep(Context& context, Problem& p, const Spans& spans) {
                     p.batch_size);
     DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
       using T = decltype(type);
-      Launch(context, lanes == 16 ? StepKernel<T, S, kSaves, 16> : StepKernel<T, S, kSaves, 32>,
-             {grid, dim3(kThreads)}, p);
+      LaunchDependent(context,
+                      lanes == 16 ? StepKernel<T, S, kSaves, 16> : StepKernel<T, S, kSaves, 32>,
+                      {grid, dim3(kThreads)}, p);
     });
   });
   return true;

@@ -38,19 +38,36 @@ void DispatchStep(Context& context, Problem& p, const Spans& spans, DType state,
   });
 }
 
-// Without `saves` a block checks its index itself, while its loads are in flight.
+// A block loads from its index before that is checked: with `saves` by the kernel before it, which
+// is still running, and else by the block itself. The launch must be a LaunchDependent.
 template <typename Problem>
 class StepRows {
  public:
   __device__ StepRows(const Problem& p, int sequence, bool saves)
-      : p_(p),
-        sequence_(sequence),
-        saves_(saves),
-        source_(saves ? p.rows.sources[sequence] : p.serving.pool.At(sequence)) {}
+      : p_(p), sequence_(sequence), saves_(saves) {
+    if (!saves) JoinDependentLaunches();
+    source_ = p.serving.pool.At(sequence);
+  }
+
+  // Has L2 fetch this block's share of a head, for a sequence whose blocks start soon. The grid is
+  // [shares, heads, sequences]. It pays for a half state, of which a block has few bytes in flight.
+  template <typename S>
+  __device__ void PrefetchAhead(const StateView& state) const {
+    constexpr int kBlocksAhead = 400, kApart = 64 / sizeof(S);
+    if constexpr (sizeof(S) == 2) {
+      const int ahead = sequence_ + (kBlocksAhead - 1) / (gridDim.x * gridDim.y) + 1;
+      const int64_t row = ahead < p_.batch_size ? p_.serving.pool.At(ahead) : -1;
+      const int at = (blockIdx.x * blockDim.x + threadIdx.x) * kApart;
+      if (row >= 0 && at < int(p_.key_dim * p_.value_dim))
+        PrefetchToL2(&state.At<S>(row, blockIdx.y, 0, 0) + at);
+    }
+  }
 
   // The whole block calls it, before any store.
   __device__ void Check() {
-    if (!saves_) source_ = p_.serving.pool.IfUnique(source_, sequence_, p_.batch_size);
+    if (saves_) GridDependencySync();
+    source_ = saves_ ? p_.rows.sources[sequence_]
+                     : p_.serving.pool.IfUnique(source_, sequence_, p_.batch_size);
   }
 
   __device__ int Tokens() const { return saves_ ? p_.seq_len : 1; }
@@ -85,15 +102,12 @@ __device__ __forceinline__ Decay<float> ForState(const Decay<float>& decay) {
   return sizeof(S) == 2 ? Decay<float>{0, decay.Value()} : decay;
 }
 
-// Four elements of a state, in one access.
+// Four elements of a state, in one access. They are marked to leave L2 first.
 template <typename S>
 __device__ __forceinline__ void StoreFour(S* to, const float* values) {
   const auto rounded = AlignedVector<S, 4>::Round(values);
-  if constexpr (sizeof(S) == 4) {
-    StoreGlobal(to, BitCast<uint4>(rounded));
-  } else {
-    __stwb(reinterpret_cast<uint2*>(to), BitCast<uint2>(rounded));
-  }
+  using Words = std::conditional_t<sizeof(S) == 4, uint4, uint2>;
+  __stcs(reinterpret_cast<Words*>(to), BitCast<Words>(rounded));
 }
 
 }  // namespace seqfuse::gpu

@@ -11,6 +11,9 @@ using seqfuse::ssd::Form;  // and not the one of matrix.cuh
 // One token, or a few with `save_indices`, with an aligned state. It returns false if it declines.
 bool RunStep(Context& context, Problem& problem, const Spans& spans);
 
+// The part of that for the multi-input form.
+bool RunMimoStep(Context& context, Problem& problem, const Spans& spans);
+
 // Chunks on the tensor cores. It returns false if the call does not fit them.
 bool RunChunked(Context& context, const Problem& problem, const Spans& spans);
 

@@ -1,4 +1,5 @@
-// A step of Mamba's scans, whose time is that of reading and writing the states.
+// A step of Mamba-2 or of single-input Mamba-3, whose time is that of reading and writing the
+// states.
 //
 // A block takes one head, since all its rows need the k_prev that it overwrites. A group of lanes
 // holds a row, in vectors of four columns. The threads start the loads of their rows into shared
@@ -7,6 +8,7 @@
 #include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
+#include "kernels/funcs/sequence/raw_float.cuh"
 #include "kernels/fusion/common/ssd/pairs.h"
 #include "kernels/fusion/gpu/scan/step_rows.cuh"
 #include "kernels/fusion/gpu/ssd/launch.h"
@@ -24,167 +26,117 @@ enum class Mode { kFloat, kHalf, kGeneral };
 template <Mode kMode>
 constexpr int kThreadsOf = kMode == Mode::kHalf ? 128 : 256;
 
-// The keys are padded to kColumns channels, and the ranks to kRanks.
-template <Form kForm, int kColumns>
+// The keys are padded to kColumns channels.
+template <int kColumns>
 struct StepMemory {
-  static constexpr int kRanks = kForm == Form::kMimo ? 4 : 1;
-  static constexpr int kMostRows = kForm == Form::kMimo ? 128 : 256;
+  static constexpr int kMostRows = 256;
   static constexpr int kRowsAtOnce = kColumns > 128 ? 32 : 64;
   static constexpr int kStateBytes = kRowsAtOnce * kColumns * sizeof(float);
 
   struct alignas(16) Row {
     float earlier, own;  // the weights of k_prev and k
-    float out;           // d v, and in the multi-input form later all of o
-    float gate;          // all that multiplies o, but for the norm's scale
+    float direct;        // d v
+    float gate;
   };
 
-  alignas(16) float q[kRanks][kColumns], k[kRanks][kColumns], k_prev[kRanks][kColumns];
-  Row rows[kRanks][kMostRows];
+  alignas(16) float q[kColumns], k[kColumns], k_prev[kColumns];
+  Row rows[kMostRows];
   float theta[kColumns / 2];
-  float scales[kRanks];  // of the norm
 };
 
 // Reads a token, and replaces the parts of the state other than S.
 template <typename T, Form kForm, int kColumns, Mode kMode>
 struct Token {
   static constexpr int kThreads = kThreadsOf<kMode>;
-  using Memory = StepMemory<kForm, kColumns>;
-  static constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
+  static constexpr bool kIsMamba2 = kForm == Form::kMamba2;
 
   const Problem& p;
   const Coord coord;
   const int64_t source, target;  // rows of the states
-  Memory& memory;
+  StepMemory<kColumns>& memory;
 
-  // A task is one rank of a pair, or of a row. With one rank the first warps take the pairs, and
-  // the others the rows.
+  // The first warps take the pairs, and the others the rows.
   __device__ __forceinline__ void Prepare(float dt, float decay) const {
-    constexpr int kForPairs = kIsMimo || kColumns / 2 == kThreads ? 0
-                              : kColumns > 128                    ? kColumns / 2
-                                                                  : 64;
-    static_assert(kColumns / 2 * kRanks <= kThreads);
-    const int task = threadIdx.x / kRanks, rank = threadIdx.x % kRanks;
-    if (2 * task < p.key_dim) PreparePair(task, rank, dt);
-    if (task < kForPairs) return;
-    for (int row = task - kForPairs; row < p.value_dim; row += kThreads / kRanks - kForPairs)
-      PrepareRow(row, rank, dt, decay);
+    constexpr int kForPairs = kColumns / 2 == kThreads ? 0 : kColumns > 128 ? kColumns / 2 : 64;
+    static_assert(kColumns / 2 <= kThreads);
+    if (2 * threadIdx.x < p.key_dim) PreparePair(threadIdx.x, dt);
+    if (int(threadIdx.x) < kForPairs) return;
+    for (int row = threadIdx.x - kForPairs; row < p.value_dim; row += kThreads - kForPairs)
+      PrepareRow(row, dt, decay);
   }
 
  private:
-  static constexpr int kRanks = Memory::kRanks;
-
   __device__ T Read(const TokenView& view, const Coord& at, int i) const {
     return view.At<T>(at)[i * view.channel_stride];
   }
 
-  __device__ float Initial(const StateView& view, int i, int rank = 0) const {
-    return kMode == Mode::kFloat ? view.At<float>(source, coord.head, rank, i)
-                                 : view.Load<float>(source, coord.head, rank, i);
+  // Only the first token has it from the initial state.
+  __device__ auto Initial(const StateView& view, int i, bool wanted = !kIsMamba2) const {
+    const FloatPointer values{view.data, kMode == Mode::kFloat ? DType::kFloat32 : view.dtype};
+    return RawFloat::Load(values, view.Offset(source, coord.head, 0, i), wanted && coord.step == 0);
   }
 
-  __device__ void Store(const StateView& view, int i, float value, int rank = 0) const {
-    if (kMode == Mode::kFloat) view.At<float>(target, coord.head, rank, i) = value;
-    if (kMode != Mode::kFloat) view.Store(target, coord.head, rank, i, value);
+  __device__ void Store(const StateView& view, int i, float value) const {
+    if (kMode == Mode::kFloat) view.At<float>(target, coord.head, 0, i) = value;
+    if (kMode != Mode::kFloat) view.Store(target, coord.head, 0, i, value);
   }
 
-  // Whether the thread replaces a value that the threads of all ranks have read.
-  __device__ bool Replaces(int rank) const {
-    if (kIsMimo) __syncwarp(((1 << kRanks) - 1) << (threadIdx.x % kWarpSize - rank));
-    return rank == 0;
-  }
-
-  // A rank that does not exist repeats the last one, and the mainloop leaves it out.
-  __device__ __forceinline__ void PreparePair(int pair, int slot, float dt) const {
+  __device__ __forceinline__ void PreparePair(int pair, float dt) const {
     const Inputs& in = p.in;
     const Coord group = p.InGroup(coord);
-    const int rank = kIsMimo ? min(slot, p.ranks - 1) : 0;
-    const int columns[2] = {kIsMimo ? pair : 2 * pair,
-                            kIsMimo ? pair + int(p.key_dim) / 2 : 2 * pair + 1};
     const bool rotates = !kIsMamba2 && pair < p.angles;
     const float angle = rotates ? in.angles.At<float>(coord)[pair * in.angles.channel_stride] : 0;
-    const float before = !rotates     ? 0
-                         : coord.step ? memory.theta[pair]
-                                      : Initial(p.initial.theta, pair);
-    float q[2], k[2], k_prev[2] = {}, biases[2][2] = {};
+    const RawFloat first_theta = Initial(p.initial.theta, pair, rotates);
+    T raw_q[2], raw_k[2];
+    RawFloat first_k[2], q_bias[2], k_bias[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      q[i] = Read(in.q.Rank(rank), group, columns[i]);
-      k[i] = Read(in.k.Rank(rank), group, columns[i]);
-      if (kIsMamba2 || rank != slot) continue;
-      k_prev[i] = coord.step ? memory.k[rank][columns[i]] : Initial(p.initial.k, columns[i], rank);
+      raw_q[i] = Read(in.q, group, 2 * pair + i);
+      raw_k[i] = Read(in.k, group, 2 * pair + i);
+      first_k[i] = Initial(p.initial.k, 2 * pair + i);
+      q_bias[i] = RawFloat::Load(in.q_bias, {0, 0, coord.head}, 2 * pair + i, !kIsMamba2);
+      k_bias[i] = RawFloat::Load(in.k_bias, {0, 0, coord.head}, 2 * pair + i, !kIsMamba2);
     }
+    float q[2] = {raw_q[0], raw_q[1]}, k[2] = {raw_k[0], raw_k[1]};
 #pragma unroll
     for (int i = 0; i < 2 && !kIsMamba2; ++i) {
-      biases[0][i] = in.q_bias.Rank(rank).Load<float>(coord, columns[i]);
-      biases[1][i] = in.k_bias.Rank(rank).Load<float>(coord, columns[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 && !kIsMamba2; ++i) {
-      q[i] += biases[0][i];
-      k[i] += biases[1][i];
+      q[i] += q_bias[i].Widen();
+      k[i] += k_bias[i].Widen();
     }
     if (rotates) {
+      const float before = coord.step ? memory.theta[pair] : first_theta.Widen();
       const double theta = Wrapped(before + M_PI * tanhf(angle) * dt);
       const Rotation<float> rotation = RotationBy<float>(theta, false);
       rotation.Apply(q[0], q[1]);
       rotation.Apply(k[0], k[1]);
-      if (Replaces(slot)) Store(p.last.theta, pair, memory.theta[pair] = theta);
+      Store(p.last.theta, pair, memory.theta[pair] = theta);
     }
 #pragma unroll
-    for (int i = 0; i < 2 && rank == slot; ++i) {
-      memory.q[rank][columns[i]] = q[i];
-      memory.k[rank][columns[i]] = k[i];
-      if (kIsMamba2) continue;
-      memory.k_prev[rank][columns[i]] = k_prev[i];
-      Store(p.last.k, columns[i], k[i], rank);
+    for (int i = 0; i < 2; ++i) {
+      const int column = 2 * pair + i;
+      if (!kIsMamba2) memory.k_prev[column] = coord.step ? memory.k[column] : first_k[i].Widen();
+      memory.q[column] = q[i];
+      memory.k[column] = k[i];
+      if (!kIsMamba2) Store(p.last.k, column, k[i]);
     }
   }
 
-  __device__ __forceinline__ void PrepareRow(int row, int slot, float dt, float decay) const {
+  __device__ __forceinline__ void PrepareRow(int row, float dt, float decay) const {
     const Inputs& in = p.in;
-    const int rank = kIsMimo ? min(slot, p.ranks - 1) : 0;
-    const auto weight = [&](const TokenView& view) {
-      return kIsMimo && view ? view.Load<float>(coord, row) : 1;
-    };
-    const float by = weight(in.mimo_v.Rank(rank)), by_z = weight(in.mimo_z.Rank(rank));
-    const float by_out = weight(in.mimo_out.Rank(rank)), by_norm = weight(in.norm_weight);
-    const float v = Read(in.v, coord, row), z = in.z ? float(Read(in.z, coord, row)) : 0;
-    const float v_prev = kIsMamba2 ? 0
-                         : coord.step
-                             ? float(Read(in.v, {coord.batch, coord.step - 1, coord.head}, row))
-                             : Initial(p.initial.v, row);
+    const T raw_v = Read(in.v, coord, row), z = in.z ? Read(in.z, coord, row) : T{};
+    const T last_v =
+        coord.step && !kIsMamba2 ? Read(in.v, {coord.batch, coord.step - 1, coord.head}, row) : T{};
+    const RawFloat first_v = Initial(p.initial.v, row);
+    const RawFloat trap = RawFloat::Load(in.trap, coord, 0, !kIsMamba2);
+    const RawFloat d = RawFloat::Load(in.d, {0, 0, coord.head}, row);
+    const float v = raw_v, v_prev = coord.step ? float(last_v) : first_v.Widen();
     const Trapezoid<float> trapezoid =
-        kIsMamba2 ? Trapezoid<float>(dt) : Trapezoid<float>(in.trap.Load<float>(coord, 0), dt);
-    const float d = in.d.Load<float>(coord, row), gate = in.z ? Gate<float>(z * by_z).value : 1;
-    memory.rows[slot][row] = {decay * trapezoid.ForEarlier() * v_prev * by,
-                              trapezoid.Gamma() * v * by, d * v * by, gate * by_out * by_norm};
-    if (!kIsMamba2 && Replaces(slot)) Store(p.last.v, row, v);
+        kIsMamba2 ? Trapezoid<float>(dt) : Trapezoid<float>(trap.Widen(), dt);
+    memory.rows[row] = {decay * trapezoid.ForEarlier() * v_prev, trapezoid.Gamma() * v,
+                        d.Widen() * v, in.z ? Gate<float>(z).value : 1};
+    if (!kIsMamba2) Store(p.last.v, row, v);
   }
 };
-
-// Normalises each rank's o, and sums over the ranks. The whole block calls it.
-template <int kThreads, typename T, typename Memory>
-__device__ __forceinline__ void JoinRanks(const Problem& p, Memory& memory, T* y) {
-  static_assert(Memory::kRanks <= kThreads / kWarpSize && Memory::kMostRows <= kThreads);
-  const int rows = p.value_dim;
-  __syncthreads();
-  if (const int rank = threadIdx.x / kWarpSize; rank < p.ranks) {
-    float squares = 0;
-    for (int row = threadIdx.x % kWarpSize; row < rows; row += kWarpSize)
-      squares += memory.rows[rank][row].out * memory.rows[rank][row].out;
-    squares = GroupSum(squares);
-    if (threadIdx.x % kWarpSize == 0)
-      memory.scales[rank] = p.in.norm_weight ? rsqrtf(squares / rows + float(p.norm_eps)) : 1;
-  }
-  __syncthreads();
-  if (threadIdx.x >= rows) return;
-  float sum = 0;
-  for (int rank = 0; rank < p.ranks; ++rank) {
-    const auto& row = memory.rows[rank][threadIdx.x];
-    sum += row.out * memory.scales[rank] * row.gate;
-  }
-  y[threadIdx.x] = T(sum);
-}
 
 // The thread's vectors of some rows of the state, each in its own slot of shared memory.
 template <int kColumns, int kRowsAtOnce, Mode kMode>
@@ -247,77 +199,67 @@ struct SharedRows {
 };
 
 // Updates the rows, stores them as S unless `to` is null, and multiplies them by q.
-template <typename T, typename S, Form kForm, int kColumns, typename Rows>
-__device__ __forceinline__ void UpdateRows(StepMemory<kForm, kColumns>& memory, const Rows& rows,
+template <Form kForm, typename T, typename S, int kColumns, typename Rows>
+__device__ __forceinline__ void UpdateRows(const StepMemory<kColumns>& memory, const Rows& rows,
                                            Decay<float> decay, S* to, T* y) {
   using Vector = AlignedVector<float, kWidth>;
   using Slot = std::conditional_t<Rows::kOwnMode == Mode::kHalf, AlignedVector<S, kWidth>, Vector>;
-  constexpr bool kIsMamba2 = kForm == Form::kMamba2, kIsMimo = kForm == Form::kMimo;
-  constexpr int kRanks = StepMemory<kForm, kColumns>::kRanks, kVectors = Rows::kVectors;
-  const int ranks = kIsMimo ? rows.p.ranks : 1, count = rows.p.value_dim, lane = rows.Lane();
+  constexpr bool kIsMamba2 = kForm == Form::kMamba2;
+  constexpr int kVectors = Rows::kVectors;
 
   // Past the ends the vectors are zeros.
-  float q[kRanks][kVectors][kWidth] = {}, k[kRanks][kVectors][kWidth] = {};
-  float k_prev[kRanks][kVectors][kWidth] = {};
+  float q[kVectors][kWidth] = {}, k[kVectors][kWidth] = {}, k_prev[kVectors][kWidth] = {};
 #pragma unroll
-  for (int i = 0; i < kRanks * kVectors; ++i) {
-    const int rank = i / kVectors, vector = i % kVectors, column = rows.Column(vector);
-    if (rank >= ranks || column >= int(rows.p.key_dim)) continue;
-    Vector::Load(memory.q[rank] + column).Widen(q[rank][vector]);
-    Vector::Load(memory.k[rank] + column).Widen(k[rank][vector]);
-    if (!kIsMamba2) Vector::Load(memory.k_prev[rank] + column).Widen(k_prev[rank][vector]);
+  for (int vector = 0; vector < kVectors; ++vector) {
+    const int column = rows.Column(vector);
+    if (column >= int(rows.p.key_dim)) continue;
+    Vector::Load(memory.q + column).Widen(q[vector]);
+    Vector::Load(memory.k + column).Widen(k[vector]);
+    if (!kIsMamba2) Vector::Load(memory.k_prev + column).Widen(k_prev[vector]);
   }
-  float results[Rows::kRows];
+  float sums[Rows::kRows] = {};
 #pragma unroll
   for (int i = 0; i < Rows::kRows; ++i) {
-    const int row = rows.Row(i);
-    float2 by[kRanks];
-    float sums[kRanks] = {};
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank)  // a row past the end is not stored
-      by[rank] = {memory.rows[rank][row].earlier, memory.rows[rank][row].own};
+    const auto& row = memory.rows[rows.Row(i)];  // one past the end is not stored
+    const float earlier = row.earlier, own = row.own;
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
       float state[kWidth];
       BitCast<Slot>(rows.At(i, vector)).Widen(state);
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
-        float added = 0;
-#pragma unroll
-        for (int rank = 0; rank < kRanks; ++rank) {
-          added = rank ? fmaf(by[rank].y, k[rank][vector][c], added) : by[0].y * k[0][vector][c];
-          if (!kIsMamba2) added = fmaf(by[rank].x, k_prev[rank][vector][c], added);
-        }
+        float added = own * k[vector][c];
+        if (!kIsMamba2) added = fmaf(earlier, k_prev[vector][c], added);
         state[c] = Decayed<S>(decay, state[c], added);
-#pragma unroll
-        for (int rank = 0; rank < kRanks; ++rank) sums[rank] += state[c] * q[rank][vector][c];
+        sums[i] += state[c] * q[vector][c];
       }
       if constexpr (Rows::kOwnMode == Mode::kGeneral) rows.At(i, vector) = Vector::Round(state);
       if ((Rows::kOwnMode != Mode::kGeneral || to) && rows.Exists(i, vector))
         StoreFour(to + rows.Offset(i, vector), state);
     }
-    results[i] = kIsMimo ? SumEach<Rows::kLanes>(sums) : sums[0];
-    if (kIsMimo && lane < kRanks && row < count) memory.rows[lane][row].out += results[i];
   }
-  if (kIsMimo) return;
-  const float result = SumEach<Rows::kLanes>(results);
-  if (const int row = rows.Row(lane); lane < Rows::kRows && row < count)
-    y[row] = T((result + memory.rows[0][row].out) * memory.rows[0][row].gate);
+  const float sum = SumEach<Rows::kLanes>(sums);
+  if (const int row = rows.Row(rows.Lane());
+      rows.Lane() < Rows::kRows && row < int(rows.p.value_dim))
+    y[row] = T((sum + memory.rows[row].direct) * memory.rows[row].gate);
 }
 
 // The grid is [heads, batch_size].
 template <typename T, Form kForm, int kColumns, Mode kMode>
-__global__ void __launch_bounds__(kThreadsOf<kMode>, kForm == Form::kMimo    ? 3
-                                                     : kMode == Mode::kHalf  ? 8
+__global__ void __launch_bounds__(kThreadsOf<kMode>, kMode == Mode::kHalf    ? 8
                                                      : kMode == Mode::kFloat ? 5
                                                                              : 4)
     StepKernel(const __grid_constant__ Problem p) {
-  using Memory = StepMemory<kForm, kColumns>;
+  using Memory = StepMemory<kColumns>;
   using Rows = SharedRows<kColumns, Memory::kRowsAtOnce, kMode>;
   constexpr int kThreads = kThreadsOf<kMode>;
   constexpr bool kIsMamba2 = kForm == Form::kMamba2;
   __shared__ Memory memory;
   const bool saves = kMode == Mode::kGeneral && p.rows.saves;
+  if (!kIsMamba2 && blockIdx.y == 0 && threadIdx.x < p.key_dim) {
+    PrefetchParameter(p.in.q_bias, blockIdx.x, threadIdx.x);
+    PrefetchParameter(p.in.k_bias, blockIdx.x, threadIdx.x);
+  }
   StepRows<Problem> own(p, blockIdx.y, saves);
   const auto rows_from = [&](int first) {
     const int place = (saves ? first : 0) * (kColumns / kWidth) + threadIdx.x;
@@ -353,7 +295,8 @@ __global__ void __launch_bounds__(kThreadsOf<kMode>, kForm == Form::kMimo    ? 3
       if (token == 0) rows.Wait();
       const auto update = [&](auto element) {
         auto* to = &p.last.s.At<decltype(element)>(target, coord.head, 0, 0);
-        UpdateRows(memory, rows, ForState<decltype(element)>(decay), target < 0 ? nullptr : to, y);
+        UpdateRows<kForm>(memory, rows, ForState<decltype(element)>(decay),
+                          target < 0 ? nullptr : to, y);
       };
       if constexpr (kMode != Mode::kHalf) {
         if (kMode == Mode::kFloat || !p.last.s.IsHalf()) update(float{});
@@ -363,18 +306,14 @@ __global__ void __launch_bounds__(kThreadsOf<kMode>, kForm == Form::kMimo    ? 3
         if (p.last.s.dtype == DType::kFloat16) update(Float16{});
       }
     }
-
-    // Phase 3.
-    if constexpr (kForm == Form::kMimo) JoinRanks<kThreads>(p, memory, y);
   }
 }
 
 template <Form kForm, int kColumns>
 bool LaunchStep(Context& context, Problem& p, const Spans& spans) {
-  using Memory = StepMemory<kForm, kColumns>;
+  using Memory = StepMemory<kColumns>;
   static_assert(sizeof(Memory) <= 16 << 10 && Memory::kStateBytes <= 32 << 10, "it fits any GPU");
-  if (p.key_dim > kColumns || p.value_dim > Memory::kMostRows || p.ranks > Memory::kRanks)
-    return false;
+  if (p.key_dim > kColumns || p.value_dim > Memory::kMostRows) return false;
   size_t bytes = Memory::kStateBytes;
   if (p.serving.saves) {
     bytes *= CeilDiv(p.value_dim, Memory::kRowsAtOnce);
@@ -388,11 +327,10 @@ bool LaunchStep(Context& context, Problem& p, const Spans& spans) {
     using T = decltype(type);
     const auto launch = [&](auto mode, size_t shared_bytes) {
       constexpr Mode kMode = decltype(mode)::value;
-      Launch(context, StepKernel<T, kForm, kColumns, kMode>,
-             {GridOf(p.heads, p.batch_size), dim3(kThreadsOf<kMode>), shared_bytes}, p);
+      LaunchDependent(context, StepKernel<T, kForm, kColumns, kMode>,
+                      {GridOf(p.heads, p.batch_size), dim3(kThreadsOf<kMode>), shared_bytes}, p);
     };
-    // The multi-input form is bound by its arithmetic, and float32 tokens are rare.
-    if constexpr (kForm != Form::kMimo && sizeof(T) == 2) {
+    if constexpr (sizeof(T) == 2) {  // float32 tokens are rare
       if (!p.serving.saves && state.s.IsHalf())
         return launch(std::integral_constant<Mode, Mode::kHalf>{}, bytes / 2);
     }
@@ -413,9 +351,15 @@ bool LaunchAnyStep(Context& context, Problem& p, const Spans& spans) {
 bool RunStep(Context& context, Problem& p, const Spans& spans) {
   if (!IsStep(p) || p.saved) return false;
   if (!HasDenseHeads(p.initial.s, p.key_dim) || !HasDenseHeads(p.last.s, p.key_dim)) return false;
+  const Inputs& in = p.in;
+  for (const TokenView& view :
+       std::initializer_list<TokenView>{in.trap, in.q_bias, in.k_bias, in.d, in.mimo_v, in.mimo_z,
+                                        in.mimo_out, in.norm_weight}) {
+    if (view && view.values.dtype == DType::kFloat64) return false;  // which RawFloat lacks
+  }
   return LaunchAnyStep<Form::kMamba2, 64, 128, 256>(context, p, spans) ||
          LaunchAnyStep<Form::kMamba3, 64, 128, 256>(context, p, spans) ||
-         LaunchAnyStep<Form::kMimo, 64, 128>(context, p, spans);
+         (p.form == Form::kMimo && RunMimoStep(context, p, spans));
 }
 
 }  // namespace seqfuse::gpu::ssd
