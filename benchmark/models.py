@@ -13,31 +13,41 @@ from torch.nn import Embedding, LayerNorm, Linear, Module, ModuleList, RMSNorm
 from seqfuse.torch import functional as F
 from seqfuse.torch import nn
 
-from . import mamba_peer
+from . import mamba_peer, unfused
 from .families import rope, rwkv7
 
-WIDTH = 1024
+WIDTH, EPS = 1024, 1e-5
 CONTEXT = 1024  # the tokens that attention sees while decoding
 
 
+def _add_norm(ops: Any, norm: Any, x: Tensor, residual: Tensor | None) -> Any:
+    """The norm of the sum, and the sum."""
+    if residual is None:
+        return norm(x), x
+    rms = isinstance(norm, RMSNorm)
+    return ops.fused_add_norm(x, residual, norm.weight, None if rms else norm.bias, norm.eps, rms)
+
+
 class Model(Module):
-    """A block maps x, what the block before passes on, and its state to the same three."""
+    """A block maps x, the residual that is yet to be added to it, what the block before passes
+    on, and its state to the same four."""
 
     def __init__(
-        self, vocabulary: int, width: int, blocks: list[Module], tied: bool = False
+        self, vocabulary: int, width: int, blocks: list[Module], tied: bool = False, ops: Any = F
     ) -> None:
         super().__init__()
+        self.ops = ops
         self.embedding, self.blocks = Embedding(vocabulary, width), ModuleList(blocks)
-        self.norm, self.head = RMSNorm(width), Linear(width, vocabulary, bias=False)
+        self.norm, self.head = RMSNorm(width, EPS), Linear(width, vocabulary, bias=False)
         if tied:
             self.embedding.weight = self.head.weight
 
     def forward(self, tokens: Tensor, states: list[Any] | None = None) -> tuple[Tensor, list[Any]]:
-        x, passed, after = self.embedding(tokens), None, []
+        x, residual, passed, after = self.embedding(tokens), None, None, []
         for index, block in enumerate(self.blocks):
-            x, passed, state = block(x, passed, states and states[index])
+            x, residual, passed, state = block(x, residual, passed, states and states[index])
             after.append(state)
-        return self.head(self.norm(x)), after
+        return self.head(_add_norm(self.ops, self.norm, x, residual)[0]), after
 
 
 class _Lstm(Module):
@@ -45,9 +55,9 @@ class _Lstm(Module):
         super().__init__()
         self.layers: Module = (nn.LSTM if ours else torch.nn.LSTM)(1150, 1150, 3, batch_first=True)
 
-    def forward(self, x: Tensor, _: None, state: Any) -> tuple[Tensor, None, Any]:
+    def forward(self, x: Tensor, residual: None, _: None, state: Any) -> tuple[Any, ...]:
         y, state = self.layers(x, state)
-        return y, None, state
+        return y, None, None, state
 
 
 def _on(layer: Any, functional: Any) -> Any:
@@ -58,11 +68,15 @@ def _on(layer: Any, functional: Any) -> Any:
     return layer
 
 
+def _compiled(*names: str) -> dict[str, Any]:
+    return {name: torch.compile(getattr(unfused, name), dynamic=False) for name in names}
+
+
 def _rwkv7_peer() -> Any:
     """flash-linear-attention's recurrence, and torch.compile around it."""
     from fla.ops.rwkv7 import fused_recurrent_rwkv7
 
-    def shift(x: Tensor, mu: Any, previous: Tensor | None, _: None) -> tuple[Any, Tensor]:
+    def shift(x: Tensor, mu: Any, previous: Tensor | None, **_: None) -> tuple[Any, Tensor]:
         before = (
             torch.nn.functional.pad(x, (0, 0, 1, -1)) if previous is None else previous[:, None]
         )
@@ -72,45 +86,51 @@ def _rwkv7_peer() -> Any:
 
     log_decay = torch.compile(lambda w: -math.exp(-0.5) * w.sigmoid(), dynamic=False)
 
+    def key(k: Tensor, logit: Tensor, *weights: Tensor, rate_is_logit: bool) -> Any:
+        return rwkv7.plain_key(k, logit.sigmoid(), *weights)
+
     def output(*arguments: Any) -> Tensor:
         return rwkv7.plain_output(*arguments[:-1])[0]  # which has the default eps built in
 
-    def scan(r: Tensor, w: Tensor, *rest: Any, **_: Any) -> Any:
-        *tokens, state = rest
+    def scan(r: Tensor, w: Tensor, *tokens: Tensor, initial_state: Any, **_: Any) -> Any:
         run = fused_recurrent_rwkv7 if r.shape[1] == 1 else rwkv7.fla_scan(training=True)
-        return run(r, log_decay(w), *tokens, scale=1.0, initial_state=state)
+        return run(r, log_decay(w), *tokens, scale=1.0, initial_state=initial_state)
 
     return SimpleNamespace(
         fused_token_shift=torch.compile(shift, dynamic=False),
-        fused_rwkv7_key=torch.compile(rwkv7.plain_key, dynamic=False),
+        fused_rwkv7_key=torch.compile(key, dynamic=False),
         fused_rwkv7_output=torch.compile(output, dynamic=False),
         generalized_delta_rule=scan,
+        **_compiled(
+            "fused_add_norm", "fused_squared_relu", "fused_rwkv7_value", "fused_rwkv7_gates"
+        ),
     )
 
 
 class _Rwkv7(Module):
     def __init__(self, functional: Any, index: int) -> None:
         super().__init__()
-        self.ln1, self.ln2 = LayerNorm(WIDTH), LayerNorm(WIDTH)
+        self.ops, self.ln1, self.ln2 = functional, LayerNorm(WIDTH), LayerNorm(WIDTH)
         self.att = _on(nn.RWKV7TimeMix(WIDTH, 64, index, 24), functional)
         self.ffn = _on(nn.RWKV7ChannelMix(WIDTH, None, index, 24), functional)
         for weight in (self.att.output.weight, self.ffn.value.weight):  # which start as zeros
             torch.nn.init.normal_(weight, std=0.01)
 
-    def forward(self, x: Tensor, v_first: Any, state: Any) -> tuple[Tensor, Any, Any]:
+    def forward(self, x: Tensor, residual: Any, v_first: Any, state: Any) -> tuple[Any, ...]:
         att, ffn = state or (None, None)
-        change, v_first, att = self.att(self.ln1(x), v_first, att)
-        x = x + change
-        change, ffn = self.ffn(self.ln2(x), ffn)
-        return x + change, v_first, (att, ffn)
+        x, residual = _add_norm(self.ops, self.ln1, x, residual)
+        x, v_first, att = self.att(x, v_first, att)
+        x, residual = _add_norm(self.ops, self.ln2, x, residual)
+        x, ffn = self.ffn(x, ffn)
+        return x, residual, v_first, (att, ffn)
 
 
 def _mamba3_peer() -> Any:
     combined = mamba_peer.kernel("mamba3_siso_combined", "mamba3_siso_combined")
     step = mamba_peer.kernel("mamba3_siso_step", "mamba3_siso_step")
 
-    def scan(*arguments: Any) -> Any:
-        *inputs, state, _, _ = arguments
+    def scan(*tensors: Tensor, initial_state: Any, **_: Any) -> Any:
+        inputs, state = list(tensors), initial_state
         inputs[8] = inputs[8].expand(-1, -1, inputs[2].shape[2], -1)  # the angles
         if state is None and torch.is_grad_enabled():
             return combined(*inputs), None
@@ -120,17 +140,21 @@ def _mamba3_peer() -> Any:
         y, after = step(*mamba_peer.step_inputs(inputs), state)
         return y[:, None], after
 
-    return SimpleNamespace(fused_mamba3_scan=scan)
+    return SimpleNamespace(
+        fused_mamba3_scan=scan, **_compiled("fused_add_norm", "fused_mamba3_split")
+    )
 
 
 class _Mamba3(Module):
     def __init__(self, functional: Any) -> None:
         super().__init__()
-        self.norm, self.mixer = RMSNorm(WIDTH), _on(nn.Mamba3(WIDTH), functional)
+        self.ops, self.norm = functional, RMSNorm(WIDTH, EPS)
+        self.mixer = _on(nn.Mamba3(WIDTH), functional)
 
-    def forward(self, x: Tensor, _: None, state: Any) -> tuple[Tensor, None, Any]:
-        change, state = self.mixer(self.norm(x), state)
-        return x + change, None, state
+    def forward(self, x: Tensor, residual: Any, _: None, state: Any) -> tuple[Any, ...]:
+        x, residual = _add_norm(self.ops, self.norm, x, residual)
+        x, state = self.mixer(x, state)
+        return x, residual, None, state
 
 
 class _Qwen3(Module):
@@ -141,7 +165,7 @@ class _Qwen3(Module):
         self.qkv, self.out = Linear(WIDTH, 32 * 128, False), Linear(16 * 128, WIDTH, False)
         self.up, self.down = Linear(WIDTH, 2 * 3072, False), Linear(3072, WIDTH, False)
 
-    def forward(self, x: Tensor, _: None, cache: Any) -> tuple[Tensor, None, Any]:
+    def forward(self, x: Tensor, residual: None, _: None, cache: Any) -> tuple[Any, ...]:
         rotated = self.rotate(self.qkv(self.norms[0](x)), self.q_norm, self.k_norm)
         q, k, v = (each.transpose(1, 2) for each in rotated)
         decodes = x.shape[1] == 1
@@ -154,7 +178,7 @@ class _Qwen3(Module):
         )
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.up(self.norms[1](x)).chunk(2, -1)
-        return x + self.down(torch.nn.functional.silu(gate) * up), None, cache
+        return x + self.down(torch.nn.functional.silu(gate) * up), None, None, cache
 
 
 def lstm(ours: bool, seq_len: int) -> Module:
@@ -163,12 +187,14 @@ def lstm(ours: bool, seq_len: int) -> Module:
 
 def rwkv7_model(ours: bool, seq_len: int) -> Module:
     functional = F if ours else _rwkv7_peer()
-    return Model(65536, WIDTH, [_Rwkv7(functional, index) for index in range(24)]).bfloat16()
+    blocks: list[Module] = [_Rwkv7(functional, index) for index in range(24)]
+    return Model(65536, WIDTH, blocks, ops=functional).bfloat16()
 
 
 def mamba3_model(ours: bool, seq_len: int) -> Module:
     functional = F if ours else _mamba3_peer()
-    return Model(65536, WIDTH, [_Mamba3(functional) for _ in range(48)], tied=True).bfloat16()
+    blocks: list[Module] = [_Mamba3(functional) for _ in range(48)]
+    return Model(65536, WIDTH, blocks, tied=True, ops=functional).bfloat16()
 
 
 def qwen3(ours: bool, seq_len: int) -> Module:

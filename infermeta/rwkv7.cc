@@ -55,6 +55,35 @@ void CheckSaves(const FusedTokenShiftArgs& args) {
 
 }  // namespace
 
+void FusedRwkv7GatesInferMeta(const FusedRwkv7GatesArgs& args, FusedRwkv7GatesOuts& outs) {
+  Dim batch_size{"batch_size"}, seq_len{"seq_len"}, channels{"channels"}, one{"1", 1};
+  ExpectFloating(args.x_w);
+  for (const Tensor* part : {&args.v, &args.v_first, &args.v0, &args.v1, &args.v2}) {
+    if (bool(*part) != bool(args.x_v))
+      throw TypeError(part->name, " and x_v must be given together");
+  }
+  for (const Tensor* x : {&args.x_w, &args.x_a, &args.x_g, &args.x_v, &args.v, &args.v_first}) {
+    ExpectDTypeOf(*x, args.x_w);
+    ExpectShape(*x, {batch_size, seq_len, channels});
+  }
+  for (const Tensor* offset : {&args.w0, &args.a0, &args.v0}) {
+    ExpectFloating(*offset);
+    ExpectAnyShape(*offset, {{channels}, {one, one, channels}});
+  }
+  for (const auto& [down, up] : {std::pair{&args.w1, &args.w2},
+                                 {&args.a1, &args.a2},
+                                 {&args.g1, &args.g2},
+                                 {&args.v1, &args.v2}}) {
+    Dim rank{"rank"};
+    ExpectDTypeOf(*down, args.x_w);
+    ExpectDTypeOf(*up, args.x_w);
+    ExpectShape(*down, {channels, rank});
+    ExpectShape(*up, {rank, channels});
+  }
+  for (Tensor* output : {&outs.w, &outs.rate, &outs.g}) SetLike(*output, args.x_w);
+  SetLike(outs.out_v, args.v);
+}
+
 void FusedRwkv7KeyInferMeta(const FusedRwkv7KeyArgs& args, FusedRwkv7KeyOuts& outs) {
   CheckHeads({&args.k, &args.rate}, {&args.k_k, &args.k_a});
   for (Tensor* output : {&outs.out_k, &outs.a, &outs.b}) SetLike(*output, args.k);
@@ -63,6 +92,15 @@ void FusedRwkv7KeyInferMeta(const FusedRwkv7KeyArgs& args, FusedRwkv7KeyOuts& ou
 void FusedRwkv7KeyGradInferMeta(const FusedRwkv7KeyGradArgs& args, FusedRwkv7KeyGradOuts&) {
   CheckHeads({&args.k, &args.rate, &args.out_k_grad, &args.a_grad, &args.b_grad},
              {&args.k_k, &args.k_a});
+}
+
+void FusedRwkv7ValueInferMeta(const FusedRwkv7ValueArgs& args, FusedRwkv7ValueOuts& outs) {
+  CheckHeads({&args.v, &args.v_first, &args.logit}, {&args.v0});
+  SetLike(outs.out, args.v);
+}
+
+void FusedRwkv7ValueGradInferMeta(const FusedRwkv7ValueGradArgs& args, FusedRwkv7ValueGradOuts&) {
+  CheckHeads({&args.v, &args.v_first, &args.logit, &args.out_grad}, {&args.v0});
 }
 
 void FusedRwkv7OutputInferMeta(const FusedRwkv7OutputArgs& args, FusedRwkv7OutputOuts& outs) {

@@ -302,3 +302,45 @@
   kernel :
     func : fused_gated_rms_norm_grad
     data_type : x
+
+- backward_op : fused_add_norm_grad
+  forward : fused_add_norm
+  args : (Tensor weight, Tensor bias, Tensor out, Tensor total, Tensor out_grad, Tensor total_grad)
+  output : Tensor(x_grad), Tensor(residual_grad), Tensor(weight_grad), Tensor(bias_grad)
+  infer_meta :
+    func : FusedAddNormGradInferMeta
+  kernel :
+    func : fused_add_norm_grad
+    data_type : out
+
+- backward_op : fused_mamba3_split_grad
+  forward : fused_mamba3_split
+  args : (Tensor x, Tensor dt_bias, Tensor k_weight, Tensor q_weight, Tensor is_heavy_tail,
+          Tensor q_grad, Tensor k_grad, Tensor adt_grad, Tensor dt_grad, Tensor trap_grad,
+          Tensor angles_grad)
+  output : Tensor(x_grad), Tensor(dt_bias_grad), Tensor(k_weight_grad), Tensor(q_weight_grad)
+  infer_meta :
+    func : FusedMamba3SplitGradInferMeta
+  kernel :
+    func : fused_mamba3_split_grad
+    data_type : x
+
+- backward_op : fused_rwkv7_value_grad
+  forward : fused_rwkv7_value
+  args : (Tensor v, Tensor v_first, Tensor logit, Tensor v0, Tensor out_grad)
+  output : Tensor(v_grad), Tensor(v_first_grad), Tensor(logit_grad), Tensor(v0_grad)
+  infer_meta :
+    func : FusedRwkv7ValueGradInferMeta
+  kernel :
+    func : fused_rwkv7_value_grad
+    data_type : v
+
+- backward_op : fused_squared_relu_grad
+  forward : fused_squared_relu
+  args : (Tensor x, Tensor out_grad)
+  output : Tensor(x_grad)
+  infer_meta :
+    func : FusedSquaredReluGradInferMeta
+  kernel :
+    func : fused_squared_relu_grad
+    data_type : x

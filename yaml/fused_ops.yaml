@@ -439,6 +439,51 @@
         y: Like v.
         state: Like initial_state, after each sequence's last token, or None.
 
+- op : fused_mamba3_split
+  args : (Tensor x, Tensor dt_bias, Tensor k_weight, Tensor q_weight, Tensor is_heavy_tail,
+          int64_t num_groups = 1, str A_activation = "softplus", double A_floor = 1e-4,
+          double eps = 1e-5)
+  output : Tensor(q), Tensor(k), Tensor(adt), Tensor(dt), Tensor(trap), Tensor(angles)
+  optional : is_heavy_tail
+  infer_meta :
+    func : FusedMamba3SplitInferMeta
+  kernel :
+    func : fused_mamba3_split
+    data_type : x
+  sharding :
+    batch_size :
+      0 : x, q, k, adt, dt, trap, angles
+  backward : fused_mamba3_split_grad
+  doc : |
+    Turn a Mamba-3 block's projection into the inputs of its scan, in one pass.
+
+    The channels of x are k, q, dt, A, trap and the angles, in that order. k and q get an RMS norm,
+    and the others become:
+
+        dt = softplus(dt + dt_bias)
+        adt = -dt * max(A_activation(A), A_floor)
+
+    Args:
+        x: `[batch_size, seq_len, 2 * num_groups * key_dim + 3 * num_heads + num_angles]`: the
+            projection after its z and v.
+        dt_bias: `[num_heads]`, of any floating-point dtype.
+        k_weight: `[key_dim]`, of any floating-point dtype.
+        q_weight: Like k_weight.
+        is_heavy_tail: `[1]`, a bool or a number. If given, it chooses the activation instead of
+            `A_activation`, so that a traced program can follow its checkpoint.
+        num_groups: The heads of q and of k. For the multi-input scan it counts the ranks too.
+        A_activation: "softplus", or "heavy_tail", which is `1 + A` from 0 on and else `1 / (1 - A)`.
+        A_floor: The least rate of decay.
+        eps: Added to the mean squares.
+
+    Returns:
+        q: `[batch_size, seq_len, num_groups, key_dim]`.
+        k: Like q.
+        adt: `[batch_size, num_heads, seq_len]`, in float32, or float64 if x is.
+        dt: Like adt.
+        trap: `[batch_size, num_heads, seq_len]`, in x's dtype.
+        angles: `[batch_size, seq_len, 1, num_angles]`, in adt's dtype.
+
 - op : fused_mamba3_step
   args : (Tensor q, Tensor k, Tensor v, Tensor adt, Tensor dt, Tensor trap, Tensor q_bias,
           Tensor k_bias, Tensor angles, Tensor d, Tensor z, Tensor theta, Tensor s, Tensor k_prev,
@@ -680,8 +725,45 @@
         k: Like k, or None without k.
         v: Like v, or None without v.
 
+- op : fused_rwkv7_gates
+  args : (Tensor x_w, Tensor x_a, Tensor x_g, Tensor w0, Tensor w1, Tensor w2, Tensor a0, Tensor a1,
+          Tensor a2, Tensor g1, Tensor g2, Tensor x_v, Tensor v, Tensor v_first, Tensor v0,
+          Tensor v1, Tensor v2)
+  output : Tensor(w), Tensor(rate), Tensor(g), Tensor(out_v)
+  optional : x_v, v, v_first, v0, v1, v2, out_v
+  learnable : x_w, x_a, x_g, w0, w1, w2, a0, a1, a2, g1, g2, x_v, v, v_first, v0, v1, v2
+  infer_meta :
+    func : FusedRwkv7GatesInferMeta
+  kernel :
+    func : fused_rwkv7_gates
+    data_type : x_w
+  sharding :
+    batch_size :
+      0 : x_w, x_a, x_g, x_v, v, v_first, w, rate, g, out_v
+    seq_len :
+      1 : x_w, x_a, x_g, x_v, v, v_first, w, rate, g, out_v
+  doc : |
+    Run all of RWKV-7's low-rank branches in two launches, for decoding.
+
+    It is made for up to about a hundred tokens; with more, the framework's products are faster. A
+    call that needs a gradient runs in the framework's own ops.
+
+    Args:
+        x_w: `[batch_size, seq_len, channels]`, as `fused_token_shift` gives it. So are x_a and x_g.
+        w0: `[channels]` or `[1, 1, channels]`, of any floating-point dtype. So is a0.
+        w1: `[channels, rank]`, of x_w's dtype. So are a1 and g1, each with its own rank.
+        w2: `[rank, channels]`, of x_w's dtype. So are a2 and g2.
+        x_v: Like x_w. It comes with v and v_first, which are like it, and with v0, v1 and v2. A
+            model's first block has none of them.
+
+    Returns:
+        w: `w0 + tanh(x_w @ w1) @ w2`.
+        rate: `a0 + x_a @ a1 @ a2`, for `fused_rwkv7_key` with `rate_is_logit`.
+        g: `sigmoid(x_g @ g1) @ g2`.
+        v: `v + (v_first - v) * sigmoid(v0 + x_v @ v1 @ v2)`, or None.
+
 - op : fused_rwkv7_key
-  args : (Tensor k, Tensor rate, Tensor k_k, Tensor k_a)
+  args : (Tensor k, Tensor rate, Tensor k_k, Tensor k_a, bool rate_is_logit = false)
   output : Tensor(out_k), Tensor(a), Tensor(b)
   infer_meta :
     func : FusedRwkv7KeyInferMeta
@@ -708,6 +790,7 @@
         rate: Like k: the in-context learning rate, after its sigmoid.
         k_k: `[num_heads, head_dim]`, of any floating-point dtype.
         k_a: Like k_k.
+        rate_is_logit: Whether the op applies that sigmoid itself.
 
     Returns:
         k: Like k.
@@ -750,6 +833,60 @@
 
     Returns:
         out: Like y.
+
+- op : fused_rwkv7_value
+  args : (Tensor v, Tensor v_first, Tensor logit, Tensor v0)
+  output : Tensor(out)
+  infer_meta :
+    func : FusedRwkv7ValueInferMeta
+  kernel :
+    func : fused_rwkv7_value
+    data_type : v
+  sharding :
+    batch_size :
+      0 : v, v_first, logit, out
+    seq_len :
+      1 : v, v_first, logit, out
+    num_heads :
+      2 : v, v_first, logit, out
+      0 : v0
+  backward : fused_rwkv7_value_grad
+  doc : |
+    Compute RWKV-7's value residual, `v + (v_first - v) * sigmoid(v0 + logit)`, in one pass.
+
+    Args:
+        v: `[batch_size, seq_len, num_heads, head_dim]`.
+        v_first: Like v: the first block's v.
+        logit: Like v.
+        v0: `[num_heads, head_dim]`, of any floating-point dtype.
+
+    Returns:
+        out: Like v.
+
+- op : fused_squared_relu
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta :
+    func : FusedSquaredReluInferMeta
+  kernel :
+    func : fused_squared_relu
+    data_type : x
+  sharding :
+    batch_size :
+      -3 : x, out
+    seq_len :
+      -2 : x, out
+    channels :
+      -1 : x, out
+  backward : fused_squared_relu_grad
+  doc : |
+    Compute `relu(x) ** 2` in one pass.
+
+    Args:
+        x: `[..., channels]`.
+
+    Returns:
+        out: Like x.
 
 - op : fused_token_shift
   args : (Tensor x, Tensor mu0, Tensor mu1, Tensor mu2, Tensor mu3, Tensor mu4, Tensor mu5,
@@ -1177,3 +1314,34 @@
 
     Returns:
         out: Like x.
+
+- op : fused_add_norm
+  args : (Tensor x, Tensor residual, Tensor weight, Tensor bias, double eps = 1e-5,
+          bool rms = false)
+  output : Tensor(out), Tensor(total)
+  optional : bias
+  infer_meta :
+    func : FusedAddNormInferMeta
+  kernel :
+    func : fused_add_norm
+    data_type : x
+  sharding :
+    batch_size :
+      -3 : x, residual, out, total
+    seq_len :
+      -2 : x, residual, out, total
+  backward : fused_add_norm_grad
+  doc : |
+    Add a block's output to the residual stream, and normalise the sum for the next, in one pass.
+
+    Args:
+        x: `[..., channels]`.
+        residual: Like x, or in float32 beside a half x.
+        weight: `[channels]`, of any floating-point dtype.
+        bias: Like weight.
+        eps: Added to the variance, or to the mean square.
+        rms: Whether it is an RMS norm, which does not subtract the mean, instead of a layer norm.
+
+    Returns:
+        out: `norm(total) * weight + bias`, like x.
+        total: `residual + x`, like residual.

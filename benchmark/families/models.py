@@ -25,7 +25,7 @@ MODELS: dict[str, tuple[_Maker, str, tuple[int, int]]] = {
     "Mamba-3 0.4B": (models.mamba3_model, "mamba_ssm", (8, 2048)),
     "Qwen3 0.6B": (models.qwen3, "torch.compile", (8, 2048)),
 }
-DECODING = (64, 1)
+DECODING = {"Decoding 64 sequences": (64, 1), "Decoding one sequence": (1, 1)}
 
 
 def _run_of(make: _Maker, ours: bool, shape: tuple[int, int]) -> Run:
@@ -38,7 +38,7 @@ def _run_of(make: _Maker, ours: bool, shape: tuple[int, int]) -> Run:
         torch.autograd.grad(loss, list(model.parameters()))
         return [loss.detach()]
 
-    if shape != DECODING:
+    if shape[1] > 1:
         return train
     step = torch.no_grad()(model)
     _, states = step(tokens)
@@ -84,5 +84,6 @@ def cells(make: _Maker, peer: str, shape: tuple[int, int], graph: bool) -> dict[
 def rows() -> Iterator[Figures]:
     for name, (make, peer, shape) in MODELS.items():
         yield Figures("Training", name, partial(cells, make, peer, shape, graph=False))
-    for name, (make, peer, _) in MODELS.items():
-        yield Figures("Decoding", name, partial(cells, make, peer, DECODING, graph=True))
+    for table, shape in DECODING.items():
+        for name, (make, peer, _) in MODELS.items():
+            yield Figures(table, name, partial(cells, make, peer, shape, graph=True))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import seqfuse
 
-from . import conv_and_norm, gated_delta, mamba2, mamba3, rnn, rope, rwkv7
+from . import blocks, conv_and_norm, gated_delta, mamba2, mamba3, rnn, rope, rwkv7
 from .show import Function, Show
 
 Arrays = list[NDArray[Any]]
@@ -100,7 +100,7 @@ def main() -> None:
     print(f"{'':41}{'eager':>8}{'static':>9}{'SeqFuse':>10}{'plain':>10}{'speed-up':>10}")
     inaccurate = [
         show.name
-        for family in (rope, rnn, rwkv7, gated_delta, mamba2, mamba3, conv_and_norm)
+        for family in (rope, rnn, rwkv7, gated_delta, mamba2, mamba3, conv_and_norm, blocks)
         for show in family.shows()
         if not report(show)
     ]

@@ -35,10 +35,12 @@ class Call:
         """Along the last axis, which stays."""
         return self.xp.ops.sum(x * y, -1)[..., None]
 
-    def root_mean_square(self, x: Tensor, eps: float) -> Tensor:
+    def mean(self, x: Tensor) -> Tensor:
         """Along the last axis, which stays. Paddle 2.6 would round plain numbers to float32."""
-        mean = self.dot(x, x) / self.constant([x.shape[-1]])
-        return self.xp.ops.sqrt(mean + self.constant([eps]))
+        return self.xp.ops.sum(x, -1)[..., None] / self.constant([x.shape[-1]])
+
+    def root_mean_square(self, x: Tensor, eps: float) -> Tensor:
+        return self.xp.ops.sqrt(self.mean(x * x) + self.constant([eps]))
 
     def where(self, condition: Tensor, x: Tensor, otherwise: Tensor = None) -> Tensor:
         """By default zeros where the condition fails, whose axes are the first of x."""

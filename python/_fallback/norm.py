@@ -1,4 +1,4 @@
-"""The gated RMS norm."""
+"""The norms."""
 
 from __future__ import annotations
 
@@ -25,3 +25,12 @@ def fused_gated_rms_norm(
 
     factor = call.xp.sigmoid(gate) * gate if activation == "silu" else call.xp.sigmoid(gate)
     return (norm(x) * weight * factor if norm_before_gate else norm(x * factor) * weight,)
+
+
+def fused_add_norm(
+    call: Call, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, rms: bool
+) -> Tensors:
+    total = residual + x
+    centred = total if rms else total - call.mean(total)
+    out = centred / call.root_mean_square(centred, eps) * weight
+    return out if bias is None else out + bias, total

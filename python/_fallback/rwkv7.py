@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from .arrays import Tensor, Tensors
 from .call import Call
@@ -70,7 +71,30 @@ def fused_token_shift(
     return history[:, 1], *[None if mu is None else mix(mu) for mu in mus.values()]
 
 
-def fused_rwkv7_key(call: Call, k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor) -> Tensors:
+def fused_squared_relu(call: Call, x: Tensor) -> Tensors:
+    positive = call.xp.ops.where(x <= 0, call.xp.ops.zeros_like(x), x)
+    return (positive * positive,)
+
+
+def fused_rwkv7_gates(call: Call, v: Tensor, v_first: Tensor, **named: Tensor) -> Tensors:
+    def branch(name: str, activation: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        hidden = activation(ops.matmul(named[f"x_{name}"], named[f"{name}1"]))
+        out = ops.matmul(hidden, named[f"{name}2"])
+        return out if name == "g" else out + named[f"{name}0"]
+
+    ops, sigmoid = call.xp.ops, call.xp.sigmoid
+    mixed = None if v is None else v + (v_first - v) * sigmoid(branch("v"))
+    return branch("w", ops.tanh), branch("a"), branch("g", sigmoid), mixed
+
+
+def fused_rwkv7_value(call: Call, v: Tensor, v_first: Tensor, logit: Tensor, v0: Tensor) -> Tensors:
+    return (v + (v_first - v) * call.xp.sigmoid(v0 + logit),)
+
+
+def fused_rwkv7_key(
+    call: Call, k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor, rate_is_logit: bool
+) -> Tensors:
+    rate = call.xp.sigmoid(rate) if rate_is_logit else rate
     ops, scaled = call.xp.ops, k * k_k
     square = call.dot(scaled, scaled)
     unit = scaled / ops.sqrt(ops.where(square < 1e-24, ops.zeros_like(square) + 1e-24, square))
@@ -89,6 +113,6 @@ def fused_rwkv7_output(
     bias: Tensor,
     eps: float,
 ) -> Tensors:
-    centred = y - call.xp.ops.sum(y, -1)[..., None] / call.constant([y.shape[-1]])
+    centred = y - call.mean(y)
     normed = centred / call.root_mean_square(centred, eps)
     return ((normed * weight + bias + call.dot(r * k, r_k) * v) * g,)

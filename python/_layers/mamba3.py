@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._runtime import attributes
@@ -36,25 +36,28 @@ class RMSNorm:
         factory.add(self, weight=Constant((math.prod(shape),), 1.0))
 
     def forward(self: Any, x: Tensor, z: Tensor | None = None) -> Tensor:
+        """With z, the heads come as one axis."""
         kit = self._kit
-        wide, weight = kit.upcast(x), kit.upcast(self.weight)
-        if len(self.weight_shape) > 1:
-            weight = weight.reshape(self.weight_shape)
-        y = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt() * weight
         if kit.is_tensor(z):  # Paddle's default tracer breaks the graph at `z is None`
-            y = y * kit.ops.silu(kit.upcast(z))
-        return kit.cast_like(y, x)
+            options = {"eps": self.eps, "group_size": self.weight_shape[-1]}
+            return kit.functional.fused_gated_rms_norm(x, z, self.weight, **options)
+        wide = kit.upcast(x)
+        normed = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt()
+        return kit.cast_like(normed * kit.upcast(self.weight), x)
 
     def extra_repr(self) -> str:
         return f"{self.weight_shape}, eps={self.eps}"
 
 
-class ScanNorm(RMSNorm):
-    """The multi-input scan normalises each rank itself, and a call of this gives it the weight."""
+class FusedNorm(RMSNorm):
+    """A norm that is part of a larger op.
 
-    def forward(self: Any) -> Tensor:  # type: ignore[override]
-        # A copy, since offloading and sharding take the parameter away when this call ends.
-        return self.weight.reshape(self.weight_shape).clone()
+    Offloading and sharding provide a layer's parameters only while it is being called. So this one
+    is called with a function and its first arguments, and adds the weight to those.
+    """
+
+    def forward(self: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments, self.weight)
 
 
 class Block(MarksNoWeightDecay):
@@ -86,7 +89,7 @@ class Block(MarksNoWeightDecay):
 
     _kit: Toolkit
     _norm_type: type[RMSNorm]
-    _scan_norm_type: type[ScanNorm]
+    _fused_norm_type: type[FusedNorm]
     is_mimo, mimo_rank = False, 1  # for layers that were pickled without them
     _no_weight_decay_names = ("dt_bias", "D")
     # Each framework keeps the weights' activation where its checkpoints can carry it.
@@ -147,14 +150,14 @@ class Block(MarksNoWeightDecay):
         factory.add(self, dt_bias=dt_bias(heads, dt_min, dt_max, dt_init_floor))
         bias = Constant((heads, rank, d_state), 1.0)
         factory.add(self, B_bias=bias, C_bias=bias)
-        self.B_norm = self._norm_type([d_state], eps, factory)
-        self.C_norm = self._norm_type([d_state], eps, factory)
+        self.B_norm = self._fused_norm_type([d_state], eps, factory)
+        self.C_norm = self._fused_norm_type([d_state], eps, factory)
         if is_mimo:
             ones, mean = (Constant((heads, rank, headdim), value) for value in (1.0, 1 / rank))
             factory.add(self, mimo_x=mean, mimo_z=ones, mimo_o=mean)
         factory.add(self, D=Constant((heads,), 1.0))
         if is_outproj_norm:
-            norm_type = self._scan_norm_type if is_mimo else self._norm_type
+            norm_type = self._fused_norm_type if is_mimo else self._norm_type
             self.norm = norm_type([heads, headdim], eps, factory)
         self.out_proj = linear(factory, inner, d_model)
         self._mark_no_weight_decay()
@@ -192,21 +195,19 @@ class Block(MarksNoWeightDecay):
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
         batch = serving.batch_of(kit, "Mamba3", u, *options, sequence_group)
         u = serving.without_padding(kit, u, batch)
-        z, v, k, q, dt, decay, trap, angles = kit.split(self.in_proj(u), self._widths)
-        dt = kit.ops.softplus(kit.upcast(dt) + kit.upcast(self.dt_bias))
-        adt = -dt * self._activated(kit.upcast(decay)).clip(min=self.A_floor)
-        groups, heads = [self.ngroups, self.d_state], [self.nheads, self.headdim]
+        inner, heads = self._widths[0], [self.nheads, self.headdim]
+        z, v, rest = kit.split(self.in_proj(u), [inner, inner, sum(self._widths[2:])])
+        q, k, adt, dt, trap, angles = self.B_norm(self._split_with, rest)
         if self.is_mimo:
-            groups = [self.mimo_rank, *groups]
-        q, k = self.C_norm(kit.split_heads(q, groups)), self.B_norm(kit.split_heads(k, groups))
-        v, z = kit.split_heads(v, heads), kit.split_heads(z, heads)
-        tokens = q, k, v, kit.swap_last(adt), kit.swap_last(dt), kit.swap_last(trap)
+            groups = [self.mimo_rank, self.ngroups, self.d_state]
+            q, k = kit.split_heads(q.flatten(2), groups), kit.split_heads(k.flatten(2), groups)
+        tokens = q, k, kit.split_heads(v, heads), adt, dt, trap
         scan = self._multi_input_scan if self.is_mimo else self._single_input_scan
-        results = scan(tokens, angles.unsqueeze(2), z, state, batch)
-        y = results[0]
+        results = scan(tokens, angles, kit.split_heads(z, heads), state, batch)
+        y = results[0].flatten(2)
         if self.is_outproj_norm and not self.is_mimo:
             y = self.norm(y, z)
-        return self.out_proj(y.flatten(2)), *results[1:]
+        return self.out_proj(y), *results[1:]
 
     def make_pool(self: Any, rows: int, dtype: Any = None) -> tuple[Tensor, ...]:
         """A state of zeros with this many rows, for `state_indices`. `dtype` is not for theta."""
@@ -217,6 +218,18 @@ class Block(MarksNoWeightDecay):
             pools.of_states(*[self.mimo_rank] * self.is_mimo, heads, self.d_state),
             pools.of_states(heads, self.headdim),
         )
+
+    def _split_with(self: Any, x: Tensor, k_weight: Tensor) -> Any:
+        return self.C_norm(self._split, x, k_weight)
+
+    def _split(self: Any, x: Tensor, k_weight: Tensor, q_weight: Tensor) -> Any:
+        groups, chosen = self.mimo_rank * self.ngroups, self._activation_for(x)
+        options = {"num_groups": groups, "A_floor": self.A_floor, "eps": self.B_norm.eps}
+        tensors = x, self.dt_bias, k_weight, q_weight
+        return self._kit.functional.fused_mamba3_split(*tensors, **options, **chosen)
+
+    def _copy_by_head(self, weight: Tensor) -> Tensor:
+        return weight.reshape([self.nheads, self.headdim]).clone()
 
     def _single_input_scan(
         self: Any,
@@ -242,7 +255,7 @@ class Block(MarksNoWeightDecay):
         weights = self.C_bias, self.B_bias, self.mimo_x, self.mimo_z, self.mimo_o
         norm = {}
         if self.is_outproj_norm:
-            norm = {"norm_weight": self.norm(), "norm_eps": self.norm.eps}
+            norm = {"norm_weight": self.norm(self._copy_by_head), "norm_eps": self.norm.eps}
         tensors = *tokens, *weights, angles, self.D, z
         return serving.run(self._kit, "fused_mamba3_mimo_scan", tensors, norm, state, batch)
 

@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 from .._runtime import attributes
-from .toolkit import Tensor, Toolkit
 
 NAMES = ("softplus", "heavy_tail")
 INDEX_KEY = "A_activation_index"  # a checkpoint's tensor of one index into NAMES, if it has one
 FRESH = "softplus"
-
-
-def apply(kit: Toolkit, name: str, x: Tensor) -> Tensor:
-    if name == "softplus":
-        return kit.ops.softplus(x)
-    below = x.clip(max=0.0)  # one clip, so that the slope at 0 is 1 whichever side it takes there
-    return (x - below) + (1 - below).reciprocal()
 
 
 def checked(name: object) -> str:

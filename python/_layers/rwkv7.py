@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._runtime import attributes
-from . import serving
+from . import rwkv7_gates, serving
 from .toolkit import (
     Constant,
     Factory,
@@ -160,7 +160,7 @@ class TimeMix:
             check_tokens(self._kit, "RWKV7TimeMix", "v_first", v_first, self.hidden_size)
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
         batch = serving.batch_of(self._kit, "RWKV7TimeMix", x, *options, sequence_group)
-        F, ops, split = self._kit.functional, self._kit.ops, self._kit.split_heads
+        F, split = self._kit.functional, self._kit.split_heads
         heads = [self.hidden_size // self.head_dim, self.head_dim]
         previous, memory = None, None
         if isinstance(state, (tuple, list)):  # Paddle 2.6's tracer stops at a tuple's `is None`
@@ -171,18 +171,19 @@ class TimeMix:
         shift = F.fused_token_shift(x, mus, previous, **batch)
         x_r, x_w, x_k, x_v, x_a, x_g = shift[0]
         r, k, v = self.receptance(x_r), self.key(x_k), self.value(x_v)
-        w = self.w0 + (x_w @ self.w1).tanh() @ self.w2
-        rate = ops.sigmoid(self.a0 + x_a @ self.a1 @ self.a2)
-        g = ops.sigmoid(x_g @ self.g1) @ self.g2
+        tensors = [x_w, x_a, x_g, self.w0, self.w1, self.w2, self.a0, self.a1, self.a2]
+        tensors += [self.g1, self.g2]
         if self.layer_id == 0:
             v_first = v
+            w, rate, g = self._gates(tensors)
         else:
-            v = v + (v_first - v) * ops.sigmoid(self.v0 + x_v @ self.v1 @ self.v2)
+            w, rate, g, v = self._gates([*tensors, x_v, v, v_first, self.v0, self.v1, self.v2])
 
         # Paddle 2.6's default tracer skips a function that has a comprehension.
         r, w, k = split(r, heads), split(w, heads), split(k, heads)
         v, rate, g = split(v, heads), split(rate, heads), split(g, heads)
-        k, a, b = F.fused_rwkv7_key(k, rate, self.k_k.reshape(heads), self.k_a.reshape(heads))
+        k_k, k_a = self.k_k.reshape(heads), self.k_a.reshape(heads)
+        k, a, b = F.fused_rwkv7_key(k, rate, k_k, k_a, rate_is_logit=True)
         tokens, decay = (r, w, k, v, a, b), {"decay": "logit"}
         scan = serving.run(self._kit, "generalized_delta_rule", tokens, decay, memory, batch)
         y = self.output(self.ln_x(scan[0], r, k, v, g, self.r_k).flatten(2))
@@ -194,6 +195,9 @@ class TimeMix:
         pools = serving.Pools(self, "RWKV7TimeMix", rows, dtype)
         size, head_dim = self.hidden_size, self.head_dim
         return pools.of_tokens(size), pools.of_states(size // head_dim, head_dim, head_dim)
+
+    def _gates(self, tensors: list[Tensor]) -> list[Tensor]:
+        return rwkv7_gates.run(self._kit, self.head_dim, tensors)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, head_dim={self.head_dim}, layer_id={self.layer_id}"
@@ -255,8 +259,7 @@ class ChannelMix:
         options = cu_seqlens, mask, state_indices, has_initial_state, save_indices, snapshot_every
         batch = serving.batch_of(self._kit, "RWKV7ChannelMix", x, *options, sequence_group)
         shift = self._kit.functional.fused_token_shift(x, self.x_k, state, **batch)
-        hidden = self._kit.ops.relu(self.key(shift[0]))
-        return self.value(hidden * hidden), *shift[1:]
+        return self.value(self._kit.functional.fused_squared_relu(self.key(shift[0]))), *shift[1:]
 
     def make_pool(self: Any, rows: int, dtype: Any = None) -> Tensor:
         """A state of zeros with this many rows. It has no scan, so `dtype` changes nothing."""

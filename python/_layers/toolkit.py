@@ -59,7 +59,9 @@ class Toolkit(NamedTuple):
     cast_like: Callable[[Tensor, Tensor], Tensor]
     split: Callable[[Tensor, list[int]], Any]  # along the last axis
     split_heads: Callable[[Tensor, list[int]], Tensor]  # makes axes of the last of three
-    swap_last: Callable[[Tensor], Tensor]  # swaps the last two of three axes
+    affine: Callable[[Tensor, Tensor, Tensor], Tensor]  # x @ matrix + bias, in one product
+    expects_backward: Callable[[list[Tensor]], bool]
+    autocasts: Callable[[Tensor], bool]
     concat: Callable[[list[Tensor]], Tensor]  # along the last axis
     keep: Callable[[Tensor, Tensor], Tensor]  # the second's tokens, or 0 where the first is 0
     steps: Callable[[Tensor, Tensor], Tensor]  # [1, the first's seq_len], in the second's dtype

@@ -92,9 +92,16 @@ def generalized_delta_rule_step(
 
 @wrapper
 def fused_rwkv7_key(
-    k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor
+    k: Tensor, rate: Tensor, k_k: Tensor, k_a: Tensor, *, rate_is_logit: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _ops.fused_rwkv7_key(host.autocast(k), host.autocast(rate), k_k, k_a)
+    return _ops.fused_rwkv7_key(host.autocast(k), host.autocast(rate), k_k, k_a, rate_is_logit)
+
+
+@wrapper
+def fused_rwkv7_value(v: Tensor, v_first: Tensor, logit: Tensor, v0: Tensor) -> Tensor:
+    return _ops.fused_rwkv7_value(
+        host.autocast(v), host.autocast(v_first), host.autocast(logit), v0
+    )
 
 
 @wrapper

@@ -17,6 +17,7 @@ Tensors = dict[str, Tensor]  # by name, without the absent ones
 Run = Callable[[Tensors], Tensors]
 
 _STEP_RANKS = {"causal_conv1d_step": 2}  # of a token without a time axis, unless it is 3
+_ON_ANY_ROWS = ("fused_add_norm", "fused_gated_rms_norm", "fused_squared_relu")  # with any axes
 
 
 class Padding:
@@ -70,8 +71,9 @@ class Padding:
     def pass_on(self, outputs: Tensors) -> Tensors:
         """The mask keeps its form: with or without an axis for the heads, or for a step's time."""
         given = next(iter(self.masks.values()))
-        if self.op == "fused_gated_rms_norm":  # whose rows may have any axes
-            set_keras_mask(outputs["out"], _all_of(list(self.masks.values())))
+        if self.op in _ON_ANY_ROWS:
+            for y in outputs.values():
+                set_keras_mask(y, _all_of(list(self.masks.values())))
             return outputs
         for name in outputs.keys() & self.tokens:
             y, axis = outputs[name], self.time_axis(name)
@@ -219,6 +221,7 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "bwd_dtrap_ddt": ("trap dt dfactor dgamma_diag ddt dtrap", _trapezoid),
     "causal_conv1d": ("x y", _own_mask),
     "causal_conv1d_step": ("x y", _step),
+    "fused_add_norm": ("x residual out total", _pointwise),
     "fused_gated_rms_norm": ("x gate out", _pointwise),
     "fused_gru": ("x y", _rnn),
     "fused_lstm": ("x y cells", _rnn),
@@ -227,13 +230,17 @@ _RULES: dict[str, tuple[str, Callable[[Padding, Tensors, Run], Tensors]]] = {
     "fused_mamba3_mimo_scan": (_MAMBA3, _own_mask),
     "fused_mamba3_mimo_step": (_MAMBA3, _step),
     "fused_mamba3_scan": (_MAMBA3, _own_mask),
+    "fused_mamba3_split": ("x q k adt dt trap angles", _pointwise),
     "fused_mamba3_step": (_MAMBA3, _step),
     "fused_qkv_rope": ("qkv out_q out_k out_v", _rope),
     "fused_rnn_stack": ("x y cells", _rnn),
     "fused_rope": ("q k out_q out_k", _rope),
     "fused_rotary_position_embedding": ("q k v out_q out_k out_v", _rope_by_tables),
+    "fused_rwkv7_gates": ("x_w x_a x_g x_v v v_first w rate g out_v", _pointwise),
     "fused_rwkv7_key": ("k rate out_k a b", _pointwise),
     "fused_rwkv7_output": ("y r k v g out", _pointwise),
+    "fused_rwkv7_value": ("v v_first logit out", _pointwise),
+    "fused_squared_relu": ("x out", _pointwise),
     "fused_token_shift": ("x out0 out1 out2 out3 out4 out5", _own_mask),
     "fused_trapezoid_weights": ("trap dt factor gamma", _trapezoid),
     "generalized_delta_rule": (_DELTA_RULE, _own_mask),

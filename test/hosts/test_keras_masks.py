@@ -135,6 +135,16 @@ CASES = {
         [],
     ),
     "rwkv7_key": lambda t: (F.fused_rwkv7_key(t["k"], t["a"], normal(2, 4), normal(2, 4)), []),
+    "rwkv7_value": lambda t: ([F.fused_rwkv7_value(t["v"], t["k"], t["a"], normal(2, 4))], []),
+    "rwkv7_gates": lambda t: (
+        F.fused_rwkv7_gates(
+            *[t["x"]] * 3, *[normal(8), *normal(2, 8, 8)] * 2, *normal(2, 8, 8, seed=1)
+        )[:3],
+        [],
+    ),
+    "squared_relu": lambda t: ([F.fused_squared_relu(t["x"])], []),
+    "add_norm": lambda t: (F.fused_add_norm(t["v"], t["z"], normal(4)), []),
+    "mamba3_split": lambda t: (F.fused_mamba3_split(t["x"], normal(1), *normal(2, 2))[:2], []),
     "rwkv7_output": lambda t: (
         [F.fused_rwkv7_output(*[t[name] for name in "qrkvz"], *normal(3, 2, 4))],
         [],

@@ -31,6 +31,26 @@ def test_prefill_and_steps_equal_one_call(eager, name):
     assert_close(np.concatenate(eager.arrays(parts), 1), eager.array(call(x)[0]), 1e-5)
 
 
+@pytest.mark.parametrize("name", ["first_time_mix", "time_mix"])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.filterwarnings("error:.*needs a gradient")
+def test_decoding_without_gradients_takes_one_op_for_the_gates(eager, compiled, name):
+    layer, call = make(eager, name)
+    x, (_, state) = eager.tensor(X[:, 9:10].copy()), call(eager.tensor(X[:, :9].copy()))
+    expected = eager.array(call(x, state=state)[0])
+    F = layer._kit.functional
+    with runners.require_host(eager.host).no_grad():
+        if compiled and eager.host == "paddle":
+            runners.require_host("paddle").jit.to_static(layer, full_graph=True)
+        elif compiled:
+            layer.compile(fullgraph=True, backend="aot_eager")
+        else:
+            with mock.patch.object(F, "fused_rwkv7_gates", wraps=F.fused_rwkv7_gates) as op:
+                call(x, state=state)
+            op.assert_called_once()
+        assert_close(eager.array(call(x, state=state)[0]), expected, 1e-5)
+
+
 @each_variant
 def test_a_packed_batch_equals_its_sequences(eager, name):
     _, call = make(eager, name)
@@ -105,7 +125,12 @@ def test_a_change_of_eps_equals_a_change_of_scale(eager, name):
     assert np.abs(expected - eager.array(make(eager, name)[1](x)[0])).max() > 0.01
     for norm in norms:
         norm.eps = 50.0
-        norm.register_forward_pre_hook(lambda _, inputs: (10 * inputs[0], *inputs[1:]))
+        if norm not in (getattr(layer, "B_norm", None), getattr(layer, "C_norm", None)):
+            norm.register_forward_pre_hook(lambda _, inputs: (10 * inputs[0], *inputs[1:]))
+    if hasattr(layer, "B_norm"):  # whose op takes k and q from the projection
+        factors = np.repeat([1, 1, 10, 10, 1, 1, 1, 1], layer._widths).astype("float32")
+        add_hook = getattr(layer.in_proj, "register_forward_post_hook", None)
+        (add_hook or layer.in_proj.register_forward_hook)(lambda *y: y[2] * eager.tensor(factors))
     assert_close(eager.array(call(x)[0]), expected, 1e-5)
 
 

@@ -200,6 +200,27 @@ CASES = {
         _at(0, "y r k v g"),
         _at(2, "y r k v g") | _at(0, "r_k weight bias"),
     ),
+    "rwkv7_value": Sharded(
+        _op("fused_rwkv7_value"),
+        {**_normal("v v_first logit", 2, 5, 4, 6), **_normal("v0", 4, 6)},
+        _at(0, "v v_first logit"),
+        _at(2, "v v_first logit") | _at(0, "v0"),
+    ),
+    "squared_relu": Sharded(
+        _op("fused_squared_relu"), _normal("x", 2, 5, 6), _at(0, "x"), _at(2, "x")
+    ),
+    "add_norm": Sharded(
+        _op("fused_add_norm"),
+        {**_normal("x residual", 2, 4, 6), **_normal("weight bias", 6)},
+        _at(0, "x residual"),
+        _at(1, "x residual"),
+    ),
+    "mamba3_split": Sharded(
+        _op("fused_mamba3_split"),
+        {**_normal("x", 2, 5, 16), **_normal("dt_bias", 2), **_normal("k_weight q_weight", 4)},
+        _at(0, "x"),
+        {},
+    ),
     "trapezoid": Sharded(
         _op("fused_trapezoid_weights"),
         _normal("trap dt", 2, 4, 5),

@@ -63,6 +63,14 @@ OPS = {
     "qkv_rope": (qkv_rope, [(5 * 20,)], [(20,)], True),
     "trapezoid": (trapezoid, [(3,)] * 2, [], True),
     "norm": (lambda F, *x: [F.fused_gated_rms_norm(*x)], [(256,)] * 2, [(256,)], False),
+    "add_norm": (lambda F, *x: F.fused_add_norm(*x), [(264,)] * 2, [(264,)] * 2, False),
+    "split": (
+        lambda F, *x: F.fused_mamba3_split(*x)[:2],
+        [(2 * 136 + 16,)],
+        [(4,), (136,), (136,)],
+        False,
+    ),
+    "value": (lambda F, *x: [F.fused_rwkv7_value(*x)], [HEADS] * 3, [HEADS], False),
     "key": (lambda F, *x: F.fused_rwkv7_key(*x), [HEADS] * 2, [HEADS] * 2, False),
     "output": (lambda F, *x: [F.fused_rwkv7_output(*x)], [HEADS] * 5, [HEADS] * 3, False),
 }

@@ -1,4 +1,4 @@
-"""The ops around RWKV-7's recurrence: token shift, key preparation and output."""
+"""The ops around RWKV-7's recurrence: token shift, key preparation, value residual and output."""
 
 import functools
 from dataclasses import replace
@@ -20,6 +20,7 @@ from op_test import (
 from reference import rwkv7
 
 KEY = (["k", "rate"], ["k_k", "k_a"])
+VALUE = (["v", "v_first", "logit"], ["v0"])
 OUTPUT = (list("yrkvg"), ["r_k", "weight", "bias"])
 
 
@@ -49,8 +50,18 @@ class TestFusedRwkv7Key(OpTest):
     autocasts = tuple(KEY[0])
     cases = {
         "aligned": head_case(KEY, (2, 5, 3, 64)),
+        "logit": head_case(KEY, (1, 3, 2, 16), rate_is_logit=True),
         "odd": replace(head_case(KEY, (1, 3, 2, 7)), unused=(1,)),
     }
+
+
+class TestFusedRwkv7Value(OpTest):
+    op = "fused_rwkv7_value"
+    reference = staticmethod(rwkv7.fused_rwkv7_value)
+    random_case = staticmethod(functools.partial(random_head_case, VALUE))
+    gpu_dtypes = GPU_DTYPES
+    autocasts = tuple(VALUE[0])
+    cases = {"aligned": head_case(VALUE, (2, 5, 3, 64))}
 
 
 class TestFusedRwkv7Output(OpTest):

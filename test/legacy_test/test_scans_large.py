@@ -44,6 +44,7 @@ def test_the_delta_rule(eager):
 def test_the_ops_around_it(eager):
     x, weight = random(BATCH_SIZE, 128, 16, 64), random(16, 64)
     check_last_row(lambda x: eager.F.fused_rwkv7_key(x, x, weight, weight), [x])
+    check_last_row(lambda x: [eager.F.fused_rwkv7_value(x, x, x, weight)], [x])
     check_last_row(lambda x: [eager.F.fused_rwkv7_output(*[x] * 5, *[weight] * 3)], [x])
     check_last_row(lambda x: eager.F.fused_token_shift(x, weight.flatten()), [x.flatten(2)])
     mus = [weight.flatten(), -weight.flatten()]
@@ -152,6 +153,9 @@ def test_the_convolutions_step(eager, width):
 
 
 @pytest.mark.parametrize("channels", [128, 129])
-def test_the_gated_norm(eager, channels):
+def test_the_ops_on_rows(eager, channels):
     x, weight = random(BATCH_SIZE, 1024, channels), random(channels)
     check_last_row(lambda x: [eager.F.fused_gated_rms_norm(x, x, weight)], [x])
+    check_last_row(lambda x: eager.F.fused_add_norm(x, x, weight, weight), [x])
+    check_last_row(lambda x: [eager.F.fused_squared_relu(x)], [x])
+    check_last_row(lambda x: eager.F.fused_mamba3_split(x, weight[:2], *[weight[:56]] * 2), [x])

@@ -1,5 +1,6 @@
 // The gated RMS norm on the CPU. A task takes a stretch of rows.
 #include "kernels/funcs/core/arithmetic.h"
+#include "kernels/funcs/core/mean.h"
 #include "kernels/funcs/core/parallel.h"
 #include "kernels/fusion/common/norm/element.h"
 #include "kernels/fusion/common/norm/problem.h"
@@ -12,20 +13,6 @@ using norm::Problem;
 constexpr int64_t kMostTasks = 64;     // it is fixed, and with it the order of the sums
 constexpr int64_t kLeastWork = 16384;  // elements that are worth a task
 constexpr int kScratchRows = norm::kInputs + 1;
-
-// Several running sums let it vectorise.
-template <typename Acc>
-Acc Mean(const Acc* terms, int64_t count) {
-  constexpr int kLanes = 16;
-  Acc sums[kLanes] = {}, sum = 0;
-  int64_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += terms[at + lane];
-  }
-  for (; at < count; ++at) sum += terms[at];
-  for (Acc part : sums) sum += part;
-  return sum / count;
-}
 
 // It replaces x by the result, or x and the gate by their gradients. The options are constants, or
 // else its loops would not vectorise.

@@ -22,7 +22,9 @@ _KIT = Toolkit(
     lambda x, model: x.to(model.dtype),
     lambda x, widths: x.split(widths, -1),
     lambda x, heads: x.unflatten(2, heads),
-    lambda x: x.mT,
+    lambda x, matrix, bias: torch.nn.functional.linear(x, matrix.mT, bias.flatten()),
+    _host.expects_backward,
+    _host.autocasts,
     lambda tensors: torch.cat(tensors, -1),
     lambda kept, x: x.where(kept.bool().unsqueeze(2), 0),
     lambda x, model: torch.arange(x.shape[1], dtype=model.dtype, device=x.device).unsqueeze(0),
@@ -38,7 +40,7 @@ class RMSNorm(mamba3.RMSNorm, Module):
     _kit = _KIT
 
 
-class ScanNorm(mamba3.ScanNorm, Module):
+class FusedNorm(mamba3.FusedNorm, Module):
     _kit = _KIT
 
 
@@ -93,7 +95,7 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Module):
 
 class Mamba3(mamba3.Block, KeepsMarks, RecordsActivation, Module):
     __doc__ = mamba3.Block.__doc__
-    _kit, _norm_type, _scan_norm_type = _KIT, RMSNorm, ScanNorm
+    _kit, _norm_type, _fused_norm_type = _KIT, RMSNorm, FusedNorm
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -111,11 +113,11 @@ class Mamba3(mamba3.Block, KeepsMarks, RecordsActivation, Module):
         super().reset_parameters()
         self._start_activation()
 
-    def _activated(self, x: torch.Tensor) -> Any:
+    def _activation_for(self, x: torch.Tensor) -> dict[str, Any]:
         name = self.A_activation
         if name is None and not x.is_meta:
             raise activation.unknown("the weights came from a loader that brings no A_activation")
-        return activation.apply(self._kit, name or activation.FRESH, x)
+        return {"A_activation": name or activation.FRESH}
 
 
 class ShortConvolution(parts.ShortConvolution, Module):

@@ -1,4 +1,4 @@
-"""The gated RMS norm."""
+"""The gated RMS norm, and the norm after a residual addition."""
 
 import numpy as np
 
@@ -27,3 +27,23 @@ def fused_gated_rms_norm(
         return {"x": u_grad * inner, "gate": factor_grad * slope, "weight": weight_grad}
 
     return (normed * weight * outer,), backward
+
+
+def fused_add_norm(x, residual, weight, bias=None, eps=1e-5, rms=False):
+    def mean(values):
+        return values.sum(-1, keepdims=True) / max(x.shape[-1], 1)
+
+    def centred(values):
+        return values if rms else values - mean(values)
+
+    total = residual + x
+    root = np.sqrt(mean(centred(total) ** 2) + eps)
+    normed, rows = centred(total) / root, tuple(range(x.ndim - 1))
+
+    def backward(out_grad, total_grad):
+        normed_grad = out_grad * weight
+        grad = total_grad + (centred(normed_grad) - normed * mean(normed_grad * normed)) / root
+        grads = {"x": grad, "residual": grad, "weight": (out_grad * normed).sum(rows)}
+        return grads if bias is None else grads | {"bias": out_grad.sum(rows)}
+
+    return (normed * weight + (0 if bias is None else bias), total), backward

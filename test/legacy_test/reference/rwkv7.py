@@ -145,7 +145,38 @@ def _over_head(x):
     return x.sum(-1, keepdims=True)
 
 
-def fused_rwkv7_key(k, rate, k_k, k_a):
+def _sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def fused_squared_relu(x):
+    return (np.maximum(x, 0) ** 2,), lambda out_grad: {"x": 2 * np.maximum(x, 0) * out_grad}
+
+
+def fused_rwkv7_gates(x_w, x_a, x_g, w0, w1, w2, a0, a1, a2, g1, g2, **value):
+    """Only the fallback has a gradient, and the layers' tests check it."""
+    mixed = None
+    if value:
+        share = _sigmoid(value["v0"] + value["x_v"] @ value["v1"] @ value["v2"])
+        mixed = (1 - share) * value["v"] + share * value["v_first"]
+    w, rate = w0 + np.tanh(x_w @ w1) @ w2, a0 + x_a @ a1 @ a2
+    return (w, rate, _sigmoid(x_g @ g1) @ g2, mixed), lambda *grads: {}
+
+
+def fused_rwkv7_value(v, v_first, logit, v0):
+    share = _sigmoid(v0 + logit)
+
+    def backward(out_grad):
+        logit_grad = out_grad * (v_first - v) * share * (1 - share)
+        grads = {"v": out_grad * (1 - share), "v_first": out_grad * share}
+        return grads | {"logit": logit_grad, "v0": logit_grad.sum((0, 1))}
+
+    return ((1 - share) * v + share * v_first,), backward
+
+
+def fused_rwkv7_key(k, rate, k_k, k_a, rate_is_logit=False):
+    rate = _sigmoid(rate) if rate_is_logit else rate
+    slope = rate * (1 - rate) if rate_is_logit else 1
     norm = np.sqrt(_over_head((k * k_k) ** 2))
     divisor = np.maximum(norm, 1e-12)
     unit, gain = k * k_k / divisor, 1 + (rate - 1) * k_a
@@ -155,7 +186,7 @@ def fused_rwkv7_key(k, rate, k_k, k_a):
         scaled_grad = (unit_grad - (norm >= 1e-12) * unit * _over_head(unit * unit_grad)) / divisor
         return {
             "k": scaled_grad * k_k + k_grad * gain,
-            "rate": b_grad * unit + k_grad * k * k_a,
+            "rate": (b_grad * unit + k_grad * k * k_a) * slope,
             "k_k": (scaled_grad * k).sum((0, 1)),
             "k_a": (k_grad * k * (rate - 1)).sum((0, 1)),
         }

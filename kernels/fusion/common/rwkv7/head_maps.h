@@ -1,4 +1,5 @@
-// Key preparation and output, forward and backward: maps from one head of one token to the same.
+// Key preparation, the value residual and the output, forward and backward: maps from one head of
+// one token to the same.
 //
 // A map is written for one channel, and a driver for each device runs it over a head:
 //
@@ -12,6 +13,7 @@
 #include <cmath>
 
 #include "generated/ops.h"
+#include "kernels/funcs/core/activations.h"
 #include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::rwkv7 {
@@ -25,14 +27,21 @@ SEQFUSE_HOST_DEVICE Acc InverseRoot(Acc x) {
 #endif
 }
 
+// Each map uses some of these.
 template <typename Acc>
-struct KeyMap {
+struct MapOptions {
+  Acc inverse_dim, eps;
+  bool rate_is_logit;
+
+  SEQFUSE_HOST_DEVICE Acc Rate(Acc given) const { return rate_is_logit ? Sigmoid(given) : given; }
+};
+
+template <typename Acc>
+struct KeyMap : MapOptions<Acc> {
   enum { kKey, kRate, kInputs };
   enum { kKk, kKa, kParameters };
   enum { kSquares, kSums, kEarlySums = kSums, kOutputs = 3, kGrads = 0 };
   static constexpr Acc kLeastSquares = 1e-24;
-
-  Acc inverse_dim, eps;  // which this map does not need
 
   SEQFUSE_HOST_DEVICE static Acc InverseNorm(const Acc* sums) {
     return InverseRoot(sums[kSquares] < kLeastSquares ? kLeastSquares : sums[kSquares]);
@@ -43,22 +52,22 @@ struct KeyMap {
   }
 
   SEQFUSE_HOST_DEVICE void Finish(const Acc* x, const Acc* p, const Acc* sums, Acc* y, Acc*) const {
-    const Acc unit = x[kKey] * p[kKk] * InverseNorm(sums);
-    y[0] = x[kKey] * (1 + (x[kRate] - 1) * p[kKa]);
+    const Acc unit = x[kKey] * p[kKk] * InverseNorm(sums), rate = this->Rate(x[kRate]);
+    y[0] = x[kKey] * (1 + (rate - 1) * p[kKa]);
     y[1] = -unit;
-    y[2] = unit * x[kRate];
+    y[2] = unit * rate;
   }
 };
 
 template <typename Acc>
-struct KeyGradMap {
+struct KeyGradMap : MapOptions<Acc> {
   enum { kKey, kRate, kKeyGrad, kAGrad, kBGrad, kInputs };
   enum { kKk, kKa, kParameters };
   enum { kSquares, kAlong, kSums, kEarlySums = kSums, kOutputs = 2, kGrads = 2 };
 
-  Acc inverse_dim, eps;
-
-  SEQFUSE_HOST_DEVICE static Acc UnitGrad(const Acc* x) { return x[kBGrad] * x[kRate] - x[kAGrad]; }
+  SEQFUSE_HOST_DEVICE Acc UnitGrad(const Acc* x) const {
+    return x[kBGrad] * this->Rate(x[kRate]) - x[kAGrad];
+  }
 
   SEQFUSE_HOST_DEVICE void Add(int, const Acc* x, const Acc* p, const Acc*, Acc* terms) const {
     const Acc scaled = x[kKey] * p[kKk];
@@ -71,20 +80,51 @@ struct KeyGradMap {
     const Acc inverse = KeyMap<Acc>::InverseNorm(sums), unit = x[kKey] * p[kKk] * inverse;
     const Acc along = sums[kSquares] < KeyMap<Acc>::kLeastSquares ? 0 : sums[kAlong] * inverse;
     const Acc scaled_grad = inverse * (UnitGrad(x) - unit * along);
-    y[0] = scaled_grad * p[kKk] + x[kKeyGrad] * (1 + (x[kRate] - 1) * p[kKa]);
-    y[1] = x[kBGrad] * unit + x[kKeyGrad] * x[kKey] * p[kKa];
+    const Acc rate = this->Rate(x[kRate]), slope = this->rate_is_logit ? rate * (1 - rate) : 1;
+    y[0] = scaled_grad * p[kKk] + x[kKeyGrad] * (1 + (rate - 1) * p[kKa]);
+    y[1] = slope * (x[kBGrad] * unit + x[kKeyGrad] * x[kKey] * p[kKa]);
     dp[kKk] += scaled_grad * x[kKey];
-    dp[kKa] += x[kKeyGrad] * x[kKey] * (x[kRate] - 1);
+    dp[kKa] += x[kKeyGrad] * x[kKey] * (rate - 1);
+  }
+};
+
+// The value residual needs no sum.
+template <typename Acc>
+struct ValueMap : MapOptions<Acc> {
+  enum { kValue, kFirst, kLogit, kInputs };
+  enum { kOffset, kParameters };
+  enum { kEarlySums, kSums, kOutputs = 1, kGrads = 0 };
+
+  SEQFUSE_HOST_DEVICE void Add(int, const Acc*, const Acc*, const Acc*, Acc*) const {}
+
+  SEQFUSE_HOST_DEVICE void Finish(const Acc* x, const Acc* p, const Acc*, Acc* y, Acc*) const {
+    y[0] = x[kValue] + (x[kFirst] - x[kValue]) * Sigmoid(p[kOffset] + x[kLogit]);
   }
 };
 
 template <typename Acc>
-struct OutputMap {
+struct ValueGradMap : MapOptions<Acc> {
+  enum { kValue, kFirst, kLogit, kOutGrad, kInputs };
+  enum { kOffset, kParameters };
+  enum { kEarlySums, kSums, kOutputs = 3, kGrads = 1 };
+
+  SEQFUSE_HOST_DEVICE void Add(int, const Acc*, const Acc*, const Acc*, Acc*) const {}
+
+  SEQFUSE_HOST_DEVICE void Finish(const Acc* x, const Acc* p, const Acc*, Acc* y, Acc* dp) const {
+    const Acc share = Sigmoid(p[kOffset] + x[kLogit]);
+    y[kValue] = x[kOutGrad] * (1 - share);
+    y[kFirst] = x[kOutGrad] * share;
+    y[kLogit] = y[kValue] * share * (x[kFirst] - x[kValue]);
+    dp[kOffset] += y[kLogit];
+  }
+};
+
+template <typename Acc>
+struct OutputMap : MapOptions<Acc> {
   enum { kY, kR, kKey, kValue, kGate, kInputs };
   enum { kRk, kWeight, kBias, kParameters };
   enum { kTotal, kBonus, kEarlySums, kSquares = kEarlySums, kSums, kOutputs = 1, kGrads = 0 };
-
-  Acc inverse_dim, eps;
+  using MapOptions<Acc>::inverse_dim, MapOptions<Acc>::eps;
 
   SEQFUSE_HOST_DEVICE void Add(int round, const Acc* x, const Acc* p, const Acc* sums,
                                Acc* terms) const {
@@ -105,13 +145,12 @@ struct OutputMap {
 };
 
 template <typename Acc>
-struct OutputGradMap {
+struct OutputGradMap : MapOptions<Acc> {
   enum { kY, kR, kKey, kValue, kGate, kOutGrad, kInputs };
   enum { kRk, kWeight, kBias, kParameters };
   enum { kTotal, kBonus, kBonusGrad, kNormedGrads, kEarlySums };
   enum { kSquares = kEarlySums, kAlong, kSums, kOutputs = 5, kGrads = 3 };
-
-  Acc inverse_dim, eps;
+  using MapOptions<Acc>::inverse_dim, MapOptions<Acc>::eps;
 
   SEQFUSE_HOST_DEVICE void Add(int round, const Acc* x, const Acc* p, const Acc* sums,
                                Acc* terms) const {
@@ -154,13 +193,14 @@ struct HeadProblem {
   DType dtype;
   int64_t batch_size, seq_len, heads, head_dim;
   double eps;
+  bool rate_is_logit;
   TokenView inputs[Counts::kInputs], parameters[Counts::kParameters], outputs[Counts::kOutputs];
   FloatPointer grads[Counts::kParameters];
 
   HeadProblem(std::initializer_list<const Tensor*> x, std::initializer_list<const Tensor*> p,
               std::initializer_list<const Tensor*> y, std::initializer_list<const Tensor*> dp = {},
-              double eps = 0)
-      : eps(eps) {
+              double eps = 0, bool rate_is_logit = false)
+      : eps(eps), rate_is_logit(rate_is_logit) {
     const Tensor& first = **x.begin();
     dtype = first.dtype;
     batch_size = first.dim(0);
@@ -178,13 +218,15 @@ struct HeadProblem {
 
   template <typename Acc>
   SEQFUSE_HOST_DEVICE Map<Acc> MapIn() const {
-    return {1 / Acc(head_dim), Acc(eps)};
+    return {{1 / Acc(head_dim), Acc(eps), rate_is_logit}};
   }
 };
 
 inline HeadProblem<KeyMap> Describe(const Context&, const FusedRwkv7KeyArgs& args,
                                     const FusedRwkv7KeyOuts& outs) {
-  return {{&args.k, &args.rate}, {&args.k_k, &args.k_a}, {&outs.out_k, &outs.a, &outs.b}};
+  return {
+      {&args.k, &args.rate}, {&args.k_k, &args.k_a}, {&outs.out_k, &outs.a, &outs.b}, {}, /*eps=*/0,
+      args.rate_is_logit};
 }
 
 inline HeadProblem<KeyGradMap> Describe(const Context&, const FusedRwkv7KeyGradArgs& args,
@@ -192,7 +234,22 @@ inline HeadProblem<KeyGradMap> Describe(const Context&, const FusedRwkv7KeyGradA
   return {{&args.k, &args.rate, &args.out_k_grad, &args.a_grad, &args.b_grad},
           {&args.k_k, &args.k_a},
           {&outs.k_grad, &outs.rate_grad},
-          {&outs.k_k_grad, &outs.k_a_grad}};
+          {&outs.k_k_grad, &outs.k_a_grad},
+          /*eps=*/0,
+          args.rate_is_logit};
+}
+
+inline HeadProblem<ValueMap> Describe(const Context&, const FusedRwkv7ValueArgs& args,
+                                      const FusedRwkv7ValueOuts& outs) {
+  return {{&args.v, &args.v_first, &args.logit}, {&args.v0}, {&outs.out}};
+}
+
+inline HeadProblem<ValueGradMap> Describe(const Context&, const FusedRwkv7ValueGradArgs& args,
+                                          const FusedRwkv7ValueGradOuts& outs) {
+  return {{&args.v, &args.v_first, &args.logit, &args.out_grad},
+          {&args.v0},
+          {&outs.v_grad, &outs.v_first_grad, &outs.logit_grad},
+          {&outs.v0_grad}};
 }
 
 inline HeadProblem<OutputMap> Describe(const Context&, const FusedRwkv7OutputArgs& args,

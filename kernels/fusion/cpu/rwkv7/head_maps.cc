@@ -70,6 +70,7 @@ void RunMap(Context& context, const HeadProblem<Map>& problem) {
 }  // namespace
 
 SEQFUSE_DEFINE_KERNELS(FusedRwkv7Key, RunMap, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRwkv7Value, RunMap, rwkv7::Describe)
 SEQFUSE_DEFINE_KERNELS(FusedRwkv7Output, RunMap, rwkv7::Describe)
 
 }  // namespace seqfuse::cpu

@@ -7,6 +7,7 @@
 #include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/fusion/common/norm/element.h"
 #include "kernels/fusion/common/norm/problem.h"
+#include "kernels/fusion/gpu/norm/group_sums.cuh"
 
 namespace seqfuse::gpu {
 namespace {
@@ -14,10 +15,9 @@ namespace {
 using norm::Problem;
 using Element = norm::Element<float>;
 
-constexpr int kThreads = 128;    // of a block whose groups fit a warp
-constexpr int kMostLanes = 512;  // of a group
-constexpr int kPerLane = 16;     // channels
-constexpr int kAxes = 3;         // of rows, in the vectorised kernels
+constexpr int kThreads = 128;  // of a block whose groups fit a warp
+constexpr int kPerLane = 16;   // channels
+constexpr int kAxes = 3;       // of rows, in the vectorised kernels
 
 struct Layout {
   FastDivisor groups, axes[kAxes - 1];
@@ -26,23 +26,6 @@ struct Layout {
   bool dense_weight;
   float* partials;  // [bands, channels]
 };
-
-// Sums each value over the block's x axis, which is a power of two within a warp, or whole warps in
-// a block of one row. The whole block calls this.
-template <int kCount>
-__device__ __forceinline__ void SumOverGroup(float (&values)[kCount]) {
-  for (float& value : values) value = GroupSum(value, blockDim.x);
-  if (blockDim.x <= kWarpSize) return;
-  __shared__ float shared[kCount][kMostLanes / kWarpSize];
-  const int lane = threadIdx.x % kWarpSize;
-  for (int i = 0; i < kCount; ++i) {
-    if (lane == 0) shared[i][threadIdx.x / kWarpSize] = values[i];
-  }
-  __syncthreads();
-  for (int i = 0; i < kCount; ++i)
-    values[i] = GroupSum(lane < blockDim.x / kWarpSize ? shared[i][lane] : 0);
-  __syncthreads();
-}
 
 // A thread's 16-byte vectors of a group, which lie `blockDim.x` vectors apart.
 template <typename T>
@@ -111,6 +94,7 @@ __global__ void __launch_bounds__(kMostLanes, 2)
   const Lane<T> lane(p, layout);
   const uint32_t row = lane.band * blockDim.y + threadIdx.y;
   typename Lane<T>::Vector xs[kVectors], gates[kVectors];
+  JoinDependentLaunches();
   lane.Load(norm::kX, row, xs);
   lane.Load(norm::kGate, row, gates);
   float out[kVectors][kWidth], squares[1] = {};
@@ -254,11 +238,8 @@ __global__ void __launch_bounds__(kMostLanes)
 bool HasVectors(const Problem& p, int width) {
   bool fits = p.rank <= kAxes && p.rows <= (1 << 30) && p.channels <= (1 << 30) &&
               p.group_size % width == 0 && p.group_size <= kMostLanes * kPerLane;
-  for (int i = 0; i < (p.backward ? norm::kInputs : norm::kOutGrad); ++i) {
-    fits &= p.inputs[i] && p.inputs[i].HasVectors(kWidestAccess);
-    for (const norm::RowAxis& axis : p.axes) fits &= axis.strides[i] % width == 0;
-  }
-  return fits;
+  for (int i = 0; i < (p.backward ? norm::kInputs : norm::kOutGrad); ++i) fits &= bool(p.inputs[i]);
+  return fits && p.HasVectors(width);
 }
 
 // The grid is [rows], and `to` is [2, rows, channels].
@@ -279,7 +260,7 @@ Problem WithDenseInputs(Context& context, const Problem& p) {
   Launch(context, CopyInputs<T>, {GridOf(p.rows), dim3(kThreads)}, p, copies);
   Problem dense = p;
   dense.rank = 1;
-  std::fill_n(dense.axes, Tensor::kMaxRank, norm::RowAxis{});
+  std::fill_n(dense.axes, Tensor::kMaxRank, StridedRows::Axis{});
   dense.axes[0] = {p.rows, {p.channels, p.channels}};
   dense.inputs[norm::kX] = {{copies, p.dtype}, 0, 0, 0, 1};
   dense.inputs[norm::kGate] = {{copies + p.rows * p.channels, p.dtype}, 0, 0, 0, 1};
@@ -317,7 +298,10 @@ void LaunchNorm(Context& context, const Problem& p) {
     if (!vectorised) context.Fill(layout.partials, 0, layout.bands * p.channels * sizeof(float));
   }
   shape.grid = GridOf(layout.bands * groups);
-  if (layout.bands > 0) Launch(context, kernel, shape, p, layout);
+  if (layout.bands > 0) {
+    vectorised && !p.backward ? LaunchDependent(context, kernel, shape, p, layout)
+                              : Launch(context, kernel, shape, p, layout);
+  }
   if (!p.backward) return;
   SumPartials(context, layout.partials, layout.bands, p.channels, SumTargets<1>{p.weight_grad});
 }

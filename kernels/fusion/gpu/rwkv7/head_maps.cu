@@ -5,6 +5,7 @@
 #include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/fast_divisor.h"
 #include "kernels/funcs/core/reduce.cuh"
+#include "kernels/funcs/sequence/raw_float.cuh"
 #include "kernels/fusion/common/rwkv7/head_maps.h"
 
 namespace seqfuse::gpu {
@@ -165,6 +166,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto [batch, step] = steps.Divide(token);
   const bool exists = batch < p.batch_size;
   Lane lane{p, lanes, int(threadIdx.x & (lanes - 1)) * Lane::kWidth};
+  for (int i = 0; i < MapOf<float>::kParameters && token == 0 && lane.HasChannels(); ++i)
+    PrefetchParameter(p.parameters[i], head, lane.channel);
+  JoinDependentLaunches();
   const auto loaded = lane.Load({batch, step, head}, exists);
   lane.LoadParameters(head);
   lane.Widen(loaded);
@@ -290,10 +294,10 @@ void LaunchFor(Context& context, HeadProblem<MapOf> p) {
     if constexpr (MapOf<float>::kGrads > 0) {
       return LaunchPersistent(context, MapAndSum<T, MapOf>, p, lanes, vectorised);
     } else if (groups > 0 && groups <= (1 << 30)) {  // its indices have 32 bits
-      return Launch(context, MapOnce<T, MapOf>,
-                    {GridOf(CeilDiv(groups * lanes, kThreads)), dim3(kThreads)}, p,
-                    p.template MapIn<float>(), __builtin_ctz(lanes), FastDivisor(p.heads),
-                    FastDivisor(p.seq_len));
+      return LaunchDependent(context, MapOnce<T, MapOf>,
+                             {GridOf(CeilDiv(groups * lanes, kThreads)), dim3(kThreads)}, p,
+                             p.template MapIn<float>(), __builtin_ctz(lanes), FastDivisor(p.heads),
+                             FastDivisor(p.seq_len));
     }
   }
   LaunchPersistent(context, MapElements<MapOf>, p,
@@ -311,6 +315,7 @@ void RunMap(Context& context, const HeadProblem<MapOf>& p) {
 }  // namespace
 
 SEQFUSE_DEFINE_KERNELS(FusedRwkv7Key, RunMap, rwkv7::Describe)
+SEQFUSE_DEFINE_KERNELS(FusedRwkv7Value, RunMap, rwkv7::Describe)
 SEQFUSE_DEFINE_KERNELS(FusedRwkv7Output, RunMap, rwkv7::Describe)
 
 }  // namespace seqfuse::gpu

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from ...._layers import gated_delta, mamba2, mamba3, parts, rwkv7
+from ...._layers import gated_delta, mamba2, mamba3, parts, rwkv7, rwkv7_gates
 from ...._layers import mamba3_activation as activation
 from ...._layers.toolkit import Toolkit
 from ...._paddle import host
@@ -37,8 +37,8 @@ def _split_heads(x: Tensor, heads: list[int]) -> Tensor:
     return x.reshape([*(max(size, 0) for size in x.shape[:2]), *heads])
 
 
-def _swap_last(x: Tensor) -> Tensor:
-    return x.transpose([0, 2, 1])
+def _affine(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+    return paddle.nn.functional.linear(x, matrix, bias.flatten())
 
 
 def _concat(tensors: list[Tensor]) -> Tensor:
@@ -72,12 +72,19 @@ _KIT = Toolkit(
     _cast_like,
     _split,
     _split_heads,
-    _swap_last,
+    _affine,
+    host.expects_backward,
+    host.autocasts,
     _concat,
     _keep,
     _steps,
     _place_of,
 )
+
+
+@host.public  # the default tracer cannot follow its choice
+def _run_gates(head_dim: int, tensors: list[Tensor]) -> list[Tensor]:
+    return rwkv7_gates.run(_KIT, head_dim, tensors)
 
 
 class OutputNorm(rwkv7.OutputNorm, Layer):
@@ -88,13 +95,16 @@ class RMSNorm(mamba3.RMSNorm, Layer):
     _kit = _KIT
 
 
-class ScanNorm(mamba3.ScanNorm, Layer):
+class FusedNorm(mamba3.FusedNorm, Layer):
     _kit = _KIT
 
 
 class RWKV7TimeMix(rwkv7.TimeMix, Layer):
     __doc__ = rwkv7.TimeMix.__doc__
     _kit, _norm_type = _KIT, OutputNorm
+
+    def _gates(self, tensors: list[Tensor]) -> list[Tensor]:
+        return _run_gates(self.head_dim, tensors)
 
 
 class RWKV7ChannelMix(rwkv7.ChannelMix, Layer):
@@ -104,7 +114,7 @@ class RWKV7ChannelMix(rwkv7.ChannelMix, Layer):
 
 class Mamba3(mamba3.Block, Layer):
     __doc__ = mamba3.Block.__doc__
-    _kit, _norm_type, _scan_norm_type = _KIT, RMSNorm, ScanNorm
+    _kit, _norm_type, _fused_norm_type = _KIT, RMSNorm, FusedNorm
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -131,13 +141,11 @@ class Mamba3(mamba3.Block, Layer):
         # `jit.save` reads every attribute in static mode, where no op may run on the buffer.
         return activation.NAMES[bool(self._buffers[activation.INDEX_KEY].numpy().any())]
 
-    def _activated(self, x: Tensor) -> Tensor:
+    def _activation_for(self, x: Tensor) -> dict[str, Any]:
         if self._stated_activation is not None or not self._has_record:
-            return activation.apply(self._kit, self._stated_activation or activation.FRESH, x)
+            return {"A_activation": self._stated_activation or activation.FRESH}
         # The choice is in the graph, so a program that was traced before a load follows it too.
-        softplus = activation.apply(self._kit, "softplus", x)
-        heavy_tail = activation.apply(self._kit, "heavy_tail", x)
-        return paddle.where(self.A_activation_index.cast("bool"), heavy_tail, softplus)
+        return {"is_heavy_tail": self.A_activation_index}
 
     def _state_dict_impl(
         self,
