@@ -125,7 +125,7 @@ def test_no_weight_decay_stays_on_dt_bias_and_d(eager):
     [
         ("time_mix", ["32, head_dim=16, layer_id=2", "(ln_x): OutputNorm(2, 32, eps=0.00064)"]),
         ("channel_mix", ["intermediate_size=128", "Linear(in_features=32, out_features=128"]),
-        ("mamba3", ["d_state=16", "A_activation='softplus'", "RMSNorm([16], eps=1e-05)"]),
+        ("mamba3", ["d_state=16", "A_activation='softplus'", "FusedNorm([16], eps=1e-05)"]),
         ("mimo", ["mimo_rank=4", "FusedNorm([4, 16], eps=1e-05)"]),
         ("mamba2", ["d_ssm=64", "group_size=32, norm_before_gate=False"]),
         ("gated_delta_net", ["num_v_heads=16", "GatedRMSNorm(16, eps=1e-05, activation='silu')"]),

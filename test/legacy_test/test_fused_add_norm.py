@@ -17,7 +17,7 @@ def make_case(shape, bias=True, random=None, **attrs):
 
 def random_case(random):
     leading = [int(random.choice([0, 1, 2, 3, 5])) for _ in range(random.integers(4))]
-    shape = (*leading, int(random.choice([7, 8, 72, 1024, 4104, 4099])))
+    shape = (*leading, int(random.choice([7, 8, 72, 1024, 5120, 8200, 8195])))
     case = make_case(shape, random.random() < 0.5, random, rms=bool(random.random() < 0.5))
     case.layout = scattered(random) if random.random() < 0.4 else None
     case.dtypes = {

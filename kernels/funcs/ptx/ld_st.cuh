@@ -33,6 +33,17 @@ __device__ __forceinline__ void PrefetchToL2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+// The same for many lines, in one instruction on Hopper. Elsewhere it does nothing.
+__device__ __forceinline__ void BulkPrefetchToL2(const void* start, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  const uint32_t lead = -reinterpret_cast<uintptr_t>(start) % 16;
+  if (bytes < lead + 16) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(start) + lead),
+      "r"((bytes - lead) / 16 * 16));
+#endif
+}
+
 // Four 8 x 8 matrices of 16-bit values, of whose 32 rows each lane points to one. Lane 4 g + q gets
 // from each the columns 2 q and 2 q + 1 of row g, or if transposed those rows of column g.
 template <bool kTransposed>

@@ -11,7 +11,7 @@ namespace {
 
 using add_norm::Problem;
 
-constexpr int kWidth = 8;
+constexpr int kWidth = 8, kMostLanes = 1024;
 
 // Eight channels of a row, which stay packed until their use. The rows have one axis.
 template <typename T>
@@ -21,10 +21,18 @@ struct Part {
 
   Vector vectors[kVectors];
 
+  __device__ static const T* RowOf(const Problem& p, int input, int64_t row) {
+    return p.inputs[input].At<T>({}) + row * p.axes[0].strides[input];
+  }
+
+  __device__ static void PrefetchRow(const Problem& p, int input, int64_t row) {
+    if (p.inputs[input]) BulkPrefetchToL2(RowOf(p, input, row), p.channels * sizeof(T));
+  }
+
   __device__ static Part Load(const Problem& p, int input, int64_t row, int64_t first) {
     Part part{};
     if (!p.inputs[input] || first >= p.channels) return part;
-    const T* from = p.inputs[input].At<T>({}) + row * p.axes[0].strides[input] + first;
+    const T* from = RowOf(p, input, row) + first;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) part.vectors[i] = Vector::LoadInput(from + i * kSize);
     return part;
@@ -61,6 +69,8 @@ struct Part {
 template <>
 struct Part<void> {
   float values[kWidth];
+
+  __device__ static void PrefetchRow(const Problem&, int, int64_t) {}
 
   __device__ static Part Load(const Problem& p, int input, int64_t row, int64_t first) {
     Part part{};
@@ -129,8 +139,7 @@ __device__ __forceinline__ float MeanOf(const Problem& p, Held& held, const Load
 
 // T is x's type, and R the residual's. The grid is [rows].
 template <typename T, typename R, bool kWide>
-__global__ void __launch_bounds__(kMostLanes, kWide ? 1 : 2)
-    AddNorm(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kMostLanes) AddNorm(const __grid_constant__ Problem p) {
   struct Held {
     float total[kWidth], weight[kWidth] = {}, bias[kWidth] = {};
   };
@@ -179,7 +188,7 @@ __global__ void __launch_bounds__(kMostLanes, kWide ? 1 : 2)
 
 // `partials` is [gridDim.x, 2, channels]. It must start as zeros if a row has further parts.
 template <typename T, typename R, bool kWide>
-__global__ void __launch_bounds__(kMostLanes, kWide ? 1 : 2)
+__global__ void __launch_bounds__(kMostLanes)
     AddNormBackward(const __grid_constant__ Problem p, float* partials) {
   struct Held {
     float total[kWidth], out_grad[kWidth], weight[kWidth] = {};
@@ -200,6 +209,11 @@ __global__ void __launch_bounds__(kMostLanes, kWide ? 1 : 2)
       return held;
     };
     Held held = load(own);
+    if (const int64_t next = row + gridDim.x; threadIdx.x == 0 && next < p.rows) {
+      Part<T>::PrefetchRow(p, add_norm::kOutGrad, next);
+      Part<R>::PrefetchRow(p, add_norm::kTotal, next);
+      Part<R>::PrefetchRow(p, add_norm::kTotalGrad, next);
+    }
 
     const float mean = MeanOf<kWide>(p, held, load);
     float sums[3] = {};  // of c^2, dn c and dn

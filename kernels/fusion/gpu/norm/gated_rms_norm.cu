@@ -15,9 +15,10 @@ namespace {
 using norm::Problem;
 using Element = norm::Element<float>;
 
-constexpr int kThreads = 128;  // of a block whose groups fit a warp
-constexpr int kPerLane = 16;   // channels
-constexpr int kAxes = 3;       // of rows, in the vectorised kernels
+constexpr int kThreads = 128;    // of a block whose groups fit a warp
+constexpr int kMostLanes = 512;  // of a group
+constexpr int kPerLane = 16;     // channels
+constexpr int kAxes = 3;         // of rows, in the vectorised kernels
 
 struct Layout {
   FastDivisor groups, axes[kAxes - 1];

@@ -49,14 +49,19 @@ class StepRows {
     source_ = p.serving.pool.At(sequence);
   }
 
+  // The unchecked row of the sequence that starts at least this many blocks later.
+  __device__ int64_t RowAhead(int blocks, int blocks_per_sequence) const {
+    const int ahead = sequence_ + (blocks - 1) / blocks_per_sequence + 1;
+    return ahead < p_.batch_size ? p_.serving.pool.At(ahead) : PoolIndices::kSkipped;
+  }
+
   // Has L2 fetch this block's share of a head, for a sequence whose blocks start soon. The grid is
   // [shares, heads, sequences]. It pays for a half state, of which a block has few bytes in flight.
   template <typename S>
   __device__ void PrefetchAhead(const StateView& state) const {
     constexpr int kBlocksAhead = 400, kApart = 64 / sizeof(S);
     if constexpr (sizeof(S) == 2) {
-      const int ahead = sequence_ + (kBlocksAhead - 1) / (gridDim.x * gridDim.y) + 1;
-      const int64_t row = ahead < p_.batch_size ? p_.serving.pool.At(ahead) : -1;
+      const int64_t row = RowAhead(kBlocksAhead, gridDim.x * gridDim.y);
       const int at = (blockIdx.x * blockDim.x + threadIdx.x) * kApart;
       if (row >= 0 && at < int(p_.key_dim * p_.value_dim))
         PrefetchToL2(&state.At<S>(row, blockIdx.y, 0, 0) + at);

@@ -19,6 +19,7 @@ namespace seqfuse::gpu::ssd {
 namespace {
 
 constexpr int kRanks = 4, kColumns = 128, kStrips = kColumns / 16;
+constexpr int kBlocksAhead = 256;
 constexpr int kWarpRows = 16, kMostWarps = 8, kKeyThreads = kColumns / 2 * kRanks / 2;
 
 // A token's right operands, which are 0 past the ends. The pitches spread a warp over the banks.
@@ -227,6 +228,9 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 255 : 168)
   }
   pair.Start();
   own.Check();
+  // Few blocks fit a multiprocessor, so memory would idle while they compute.
+  if (const int64_t later = own.RowAhead(kBlocksAhead, gridDim.x); later >= 0 && threadIdx.x == 0)
+    BulkPrefetchToL2(&p.initial.s.At<S>(later, head, 0, 0), keys * int(p.value_dim) * sizeof(S));
   float state[kStrips][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) loaded[i / 2][i % 2].Widen(state[i / 2][i % 2]);
