@@ -43,6 +43,7 @@ def test_decoding_without_gradients_takes_one_op_for_the_gates(eager, compiled, 
         if compiled and eager.host == "paddle":
             runners.require_host("paddle").jit.to_static(layer, full_graph=True)
         elif compiled:
+            runners.require_host("torch").compiler.reset()
             layer.compile(fullgraph=True, backend="aot_eager")
         else:
             with mock.patch.object(F, "fused_rwkv7_gates", wraps=F.fused_rwkv7_gates) as op:
@@ -75,6 +76,7 @@ def test_a_compiled_layer_equals_the_eager_one(eager, name):
     if eager.host == "paddle":
         runners.require_host("paddle").jit.to_static(layer, full_graph=True)
     else:
+        runners.require_host("torch").compiler.reset()
         layer.compile(fullgraph=True, backend="aot_eager")
     assert_same_results(results_of(eager, layer, call), expected)
 

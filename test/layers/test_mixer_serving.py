@@ -164,6 +164,7 @@ def test_a_compiled_layer_updates_its_pool(eager, no_grad, name):
         layer.eval()  # or Paddle builds a backward pass
         runners.require_host("paddle").jit.to_static(layer, full_graph=True)
     else:
+        runners.require_host("torch").compiler.reset()  # the layers share their count of recompiles
         layer.compile(fullgraph=True, backend="aot_eager")
     assert_same_results(eager.arrays(prefill_and_verify(layer, pools[1], *arguments)), expected)
 
