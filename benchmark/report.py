@@ -1,4 +1,4 @@
-"""python -m benchmark.report: rewrites the docs' tables and plot from benchmark/results/."""
+"""python -m benchmark.report: rewrites the docs' tables and plots from benchmark/results/."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .row import OURS, speedup_cell
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
 PLOT = PAGE.with_suffix(".svg")
+MODELS_PLOT = PAGE.with_name("whole-models.svg")
 MARKER = "<!-- The rest of this page is generated from benchmark/results/ by `make docs`. -->\n"
 
 Record = dict[str, Any]
@@ -92,7 +93,6 @@ def page(results: list[Record]) -> str:
 
 def plot(results: list[Record], path: Path) -> None:
     """A dot for each row: its speed-up over the fastest peer."""
-    import matplotlib
     from matplotlib.figure import Figure
 
     tables = [
@@ -112,6 +112,33 @@ def plot(results: list[Record], path: Path) -> None:
     axes.set_ylim(len(tables) - 0.5, -0.5)
     axes.set_xlabel("Speed-up over the fastest peer, one dot for each row")
     axes.grid(axis="x", alpha=0.3)
+    _save(figure, path)
+
+
+def plot_models(results: list[Record], path: Path) -> None:
+    """A bar for each whole model and kind of work, from a CUDA graph."""
+    from matplotlib.figure import Figure
+
+    rows = [row for result in results for row in result["rows"] if "Peer" in row.get("cells", ())]
+    tables = [table for table in _tables(rows) if table[0] != "Training"]
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(tables)
+    for index, (title, own) in enumerate(tables):
+        ratios = [float(row["cells"]["Speed-up"].strip("*")) for row in own]
+        places = [place + (index + 0.5) * width - 0.4 for place in range(len(own))]
+        axes.bar_label(axes.bar(places, ratios, width, label=title), fmt="%.2f")
+    labels = [f"{row['name']}\nagainst {row['cells']['Peer']}" for row in tables[0][1]]
+    axes.set_xticks(range(len(labels)), labels, fontsize=9)
+    axes.axhline(1, color="grey", linewidth=1)
+    axes.margins(y=0.1)
+    axes.set_ylabel("Speed-up")
+    axes.legend()
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
+    import matplotlib
+
     with matplotlib.rc_context({"svg.hashsalt": "seqfuse", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
 
@@ -120,6 +147,7 @@ def main() -> None:
     results = saved_results()
     PAGE.write_text(page(results), encoding="utf-8")
     plot(results, PLOT)
+    plot_models(results, MODELS_PLOT)
 
 
 if __name__ == "__main__":
