@@ -15,7 +15,8 @@ def run(kit: Toolkit, head_dim: int, tensors: list[Tensor]) -> list[Tensor]:
     hidden = (x_w @ w1).tanh()
     # Under autocast w keeps the precision of w0.
     w = kit.affine(hidden, w2, w0) if hidden.dtype == w0.dtype else w0 + hidden @ w2
-    results = [w, kit.affine(x_a @ a1, a2, a0), kit.ops.sigmoid(x_g @ g1) @ g2]
+    rate = kit.affine(x_a @ a1, a2, kit.cast_like(a0, a2))
+    results = [w, rate, kit.ops.sigmoid(x_g @ g1) @ g2]
     if not value:
         return results
     x_v, v, v_first, v0, v1, v2 = value
@@ -26,6 +27,6 @@ def run(kit: Toolkit, head_dim: int, tensors: list[Tensor]) -> list[Tensor]:
 
 def _is_decoding(kit: Toolkit, tensors: list[Tensor]) -> bool:
     x = tensors[0]
-    if x.shape[1] != 1 or not 0 < x.shape[0] <= _MOST_DECODED or kit.expects_backward(tensors):
+    if kit.expects_backward(tensors) or x.shape[1] != 1 or not 0 < x.shape[0] <= _MOST_DECODED:
         return False
     return not kit.autocasts(x) and all(each.dtype == x.dtype for each in tensors)

@@ -52,6 +52,30 @@ def test_decoding_without_gradients_takes_one_op_for_the_gates(eager, compiled, 
         assert_close(eager.array(call(x, state=state)[0]), expected, 1e-5)
 
 
+@pytest.mark.runners(hosts=["torch"], devices=["cpu"])
+def test_an_exported_step_takes_any_batch_and_trains(eager):
+    torch = runners.require_host("torch")
+    layer, call = make(eager, "time_mix")
+    x, rows = eager.tensor(np.resize(X, (200, 1, 32))), {0: torch.export.Dim("batch_size")}
+    with torch.no_grad():
+        step = torch.export.export(layer, (x[:2], x[2:4]), dynamic_shapes=(rows, rows)).module()
+    results = step(x, x)[0], call(x)[0]
+    grads = [
+        torch.autograd.grad(y.sum(), m.w1)[0] for y, m in zip(results, (step, layer), strict=True)
+    ]
+    assert_same_results(eager.arrays([results[0], grads[0]]), eager.arrays([results[1], grads[1]]))
+
+
+@pytest.mark.runners(hosts=["torch"])
+def test_a_half_time_mix_may_keep_its_offsets_in_float32(eager):
+    layer, call = make(eager, "time_mix")
+    x = eager.tensor(X)
+    expected, offsets = eager.array(call(x)[0]), [layer.w0.data, layer.a0.data, layer.v0.data]
+    layer.half()
+    layer.w0.data, layer.a0.data, layer.v0.data = offsets
+    assert_close(eager.array(call(x.half())[0]), expected, 2 * TOLERANCES["float16"])
+
+
 @each_variant
 def test_a_packed_batch_equals_its_sequences(eager, name):
     _, call = make(eager, name)

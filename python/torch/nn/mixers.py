@@ -13,6 +13,10 @@ from .. import _host, functional
 from ._mamba3_loading import RecordsActivation
 from ._mixer_base import Factory, KeepsMarks, Module, ResetLinear
 
+# An exported program may later be trained, or meet any batch size. PyTorch 2.6 cannot tell
+# exporting from compiling.
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
 _KIT = Toolkit(
     functional,
     torch.nn.functional,
@@ -23,7 +27,7 @@ _KIT = Toolkit(
     lambda x, widths: x.split(widths, -1),
     lambda x, heads: x.unflatten(2, heads),
     lambda x, matrix, bias: torch.nn.functional.linear(x, matrix.mT, bias.flatten()),
-    _host.expects_backward,
+    lambda tensors: _is_exporting() or _host.expects_backward(tensors),
     _host.autocasts,
     lambda tensors: torch.cat(tensors, -1),
     lambda kept, x: x.where(kept.bool().unsqueeze(2), 0),
