@@ -1,0 +1,125 @@
+"""Models of `transformers` with about 1B random weights, after `convert` and before it.
+
+Before it they take whichever kernels `transformers` finds, so install those of PACKAGES.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import seqfuse
+
+from ..row import Figures, speedup_cell
+
+TITLE = "Converted models"
+PACKAGES = ["torch", "transformers", "triton", "fla-core", "mamba-ssm", "causal-conv1d"]
+
+_LINEAR, _FULL = "linear_attention", "full_attention"
+_VOCABULARY = 65536
+_COMMON = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+_THREE_TO_ONE = {"num_hidden_layers": 24, "layer_types": [*[_LINEAR] * 3, _FULL] * 6}
+# The types' own head sizes and mixes of layers. Kimi Linear has no experts here.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3.5": (
+        "qwen3_5_text",
+        {
+            **_THREE_TO_ONE,
+            "hidden_size": 1536,
+            "intermediate_size": 4608,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+        },
+    ),
+    "Kimi Linear": (
+        "kimi_linear",
+        {
+            **_THREE_TO_ONE,
+            "mlp_layer_types": ["dense"] * 24,
+            "hidden_size": 1536,
+            "intermediate_size": 4608,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "linear_num_heads": 16,
+        },
+    ),
+    "Nemotron-H": (
+        "nemotron_h",
+        {
+            "layers_block_type": [*[_LINEAR, "mlp"] * 5, _LINEAR, _FULL, "mlp"] * 4,
+            "hidden_size": 1536,
+            "intermediate_size": 6144,
+            "num_attention_heads": 12,
+            "num_key_value_heads": 4,
+            "mamba_num_heads": 48,
+        },
+    ),
+}
+# The batch size and the length. Decoding adds one token to such a prompt.
+WORK = {"Training": (4, 2048), "Prefill": (4, 2048), "Decoding": (64, 256)}
+_ROUNDS, _CALLS = 3, 3
+
+
+def model_of(kind: str, settings: dict[str, Any]) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_COMMON, **settings)
+    build: Any = transformers.AutoModelForCausalLM.from_config
+    return build(config, dtype=torch.bfloat16)
+
+
+def run_of(model: Any, work: str, tokens: torch.Tensor) -> Callable[[], object]:
+    model.train(work == "Training")
+
+    def train() -> object:
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    if work == "Training":
+        return train
+    infer = torch.no_grad()(partial(model, use_cache=True, logits_to_keep=1))
+    if work == "Prefill":
+        return partial(infer, tokens)
+    prompt = infer(tokens)
+    cache = {name: prompt[name] for name in ("past_key_values", "cache_params") if name in prompt}
+    return partial(infer, tokens[:, -1:], **cache)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _cells(kind: str, settings: dict[str, Any], work: str) -> dict[str, str]:
+    """Eager calls, by the wall clock. The two models take turns."""
+    with torch.device("cuda"):
+        models = seqfuse.convert(model_of(kind, settings)), model_of(kind, settings)
+        tokens = torch.randint(_VOCABULARY, WORK[work])
+    runs = [run_of(model, work, tokens) for model in models]
+    samples: list[list[float]] = [[], []]
+    for _ in range(_ROUNDS):
+        for run, own in zip(runs, samples, strict=True):
+            own += [_seconds(run) for _ in range(_CALLS)]
+    count = len(tokens) if work == "Decoding" else tokens.numel()
+    after, before = (count / statistics.median(own) for own in samples)
+    return {
+        "Tokens/s, converted": f"{after:,.0f}",
+        "Tokens/s, before": f"{before:,.0f}",
+        "Speed-up": speedup_cell(after / before),
+    }
+
+
+def rows() -> Iterator[Figures]:
+    for work in WORK:
+        for name, (kind, settings) in MODELS.items():
+            yield Figures(f"Converted, {work.lower()}", name, partial(_cells, kind, settings, work))
