@@ -171,8 +171,8 @@ class TimeMix:
         shift = F.fused_token_shift(x, mus, previous, **batch)
         x_r, x_w, x_k, x_v, x_a, x_g = shift[0]
         r, k, v = self.receptance(x_r), self.key(x_k), self.value(x_v)
-        tensors = [x_w, x_a, x_g, self.w0, self.w1, self.w2, self.a0, self.a1, self.a2]
-        tensors += [self.g1, self.g2]
+        weights = [self.w0, self.w1, self.w2, self.a0, self.a1, self.a2, self.g1, self.g2]
+        tensors = [x_w, x_a, x_g, *weights]
         if self.layer_id == 0:
             v_first = v
             w, rate, g = self._gates(tensors)
