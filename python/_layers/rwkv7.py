@@ -188,7 +188,7 @@ class TimeMix:
         scan = serving.run(self._kit, "generalized_delta_rule", tokens, decay, memory, batch)
         y = self.output(self.ln_x(scan[0], r, k, v, g, self.r_k).flatten(2))
         y = serving.without_skipped(self._kit, y, batch)  # `ln_x` has a bias
-        return y, v_first, *serving.paired(shift, scan)
+        return y, self._passed_on(v_first), *serving.paired(shift, scan)
 
     def make_pool(self: Any, rows: int, dtype: Any = None) -> tuple[Tensor, Tensor]:
         """A state of zeros with this many rows, for `state_indices`. `dtype` is for the scan's."""
@@ -198,6 +198,9 @@ class TimeMix:
 
     def _gates(self, tensors: list[Tensor]) -> list[Tensor]:
         return rwkv7_gates.run(self._kit, self.head_dim, tensors)
+
+    def _passed_on(self, v_first: Tensor) -> Tensor:
+        return v_first
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, head_dim={self.head_dim}, layer_id={self.layer_id}"

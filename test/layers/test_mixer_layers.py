@@ -129,6 +129,27 @@ def test_paddles_default_tracer_makes_one_graph(eager, name, monkeypatch):
     assert graphs.call_count == 5  # one for each call
 
 
+@each_variant
+@pytest.mark.runners(hosts=["paddle"])
+def test_a_static_layer_keeps_the_gradient_of_each_result(eager, name, monkeypatch):
+    paddle = runners.require_host("paddle")
+    layer, _ = make(eager, name)
+
+    def grads():
+        inputs = [eager.tensor(X, requires_grad=True) for _ in range(1 + (name == "time_mix"))]
+        results = [y for y in paddle.utils.flatten(layer(*inputs)) if y is not None]
+        random = np.random.default_rng(2)
+        seeds = [eager.tensor(random.standard_normal(y.shape, "float32")) for y in results]
+        return eager.arrays(eager.gradients(results, inputs, seeds))
+
+    expected = grads()
+    # Paddle 2.6 leaves this out for half tensors, whose products its CPU lacks.
+    program = "paddle.jit.dy2static.partial_program.PartialProgramLayer"
+    monkeypatch.setattr(f"{program}.prepare_gradient_aggregation", lambda *_: None)
+    paddle.jit.to_static(layer, full_graph=True)
+    assert_same_results(grads(), expected)
+
+
 @each_layer
 @pytest.mark.parametrize("shape", [(2, 0, 32), (0, 3, 32)])
 def test_no_tokens(eager, name, shape):

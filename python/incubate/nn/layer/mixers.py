@@ -87,6 +87,12 @@ def _run_gates(head_dim: int, tensors: list[Tensor]) -> list[Tensor]:
     return rwkv7_gates.run(_KIT, head_dim, tensors)
 
 
+@host.public
+def _as_result(x: Tensor) -> Tensor:
+    """Paddle 2.6's `to_static` drops the gradient of a half result that its graph also reads."""
+    return paddle.assign(x) if host.is_legacy_static() and host.expects_backward([x]) else x
+
+
 class OutputNorm(rwkv7.OutputNorm, Layer):
     _kit = _KIT
 
@@ -105,6 +111,9 @@ class RWKV7TimeMix(rwkv7.TimeMix, Layer):
 
     def _gates(self, tensors: list[Tensor]) -> list[Tensor]:
         return _run_gates(self.head_dim, tensors)
+
+    def _passed_on(self, v_first: Tensor) -> Tensor:
+        return _as_result(v_first)
 
 
 class RWKV7ChannelMix(rwkv7.ChannelMix, Layer):
