@@ -16,7 +16,8 @@ from seqfuse.torch import nn
 from . import mamba_peer, unfused
 from .families import rope, rwkv7
 
-WIDTH, EPS = 1024, 1e-5
+WIDTH, VOCABULARY, EPS = 1024, 65536, 1e-5
+RWKV7_DEPTH, MAMBA3_DEPTH = 24, 48
 CONTEXT = 1024  # the tokens that attention sees while decoding
 
 
@@ -48,6 +49,9 @@ class Model(Module):
             x, residual, passed, state = block(x, residual, passed, states and states[index])
             after.append(state)
         return self.head(_add_norm(self.ops, self.norm, x, residual)[0]), after
+
+    def loss(self: Module, tokens: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(self(tokens)[0].flatten(0, 1), tokens.flatten())
 
 
 class _Lstm(Module):
@@ -111,8 +115,8 @@ class _Rwkv7(Module):
     def __init__(self, functional: Any, index: int) -> None:
         super().__init__()
         self.ops, self.ln1, self.ln2 = functional, LayerNorm(WIDTH), LayerNorm(WIDTH)
-        self.att = _on(nn.RWKV7TimeMix(WIDTH, 64, index, 24), functional)
-        self.ffn = _on(nn.RWKV7ChannelMix(WIDTH, None, index, 24), functional)
+        self.att = _on(nn.RWKV7TimeMix(WIDTH, 64, index, RWKV7_DEPTH), functional)
+        self.ffn = _on(nn.RWKV7ChannelMix(WIDTH, None, index, RWKV7_DEPTH), functional)
         for weight in (self.att.output.weight, self.ffn.value.weight):  # which start as zeros
             torch.nn.init.normal_(weight, std=0.01)
 
@@ -187,14 +191,14 @@ def lstm(ours: bool, seq_len: int) -> Module:
 
 def rwkv7_model(ours: bool, seq_len: int) -> Module:
     functional = F if ours else _rwkv7_peer()
-    blocks: list[Module] = [_Rwkv7(functional, index) for index in range(24)]
-    return Model(65536, WIDTH, blocks, ops=functional).bfloat16()
+    blocks: list[Module] = [_Rwkv7(functional, index) for index in range(RWKV7_DEPTH)]
+    return Model(VOCABULARY, WIDTH, blocks, ops=functional).bfloat16()
 
 
 def mamba3_model(ours: bool, seq_len: int) -> Module:
     functional = F if ours else _mamba3_peer()
-    blocks: list[Module] = [_Mamba3(functional) for _ in range(48)]
-    return Model(65536, WIDTH, blocks, tied=True, ops=functional).bfloat16()
+    blocks: list[Module] = [_Mamba3(functional) for _ in range(MAMBA3_DEPTH)]
+    return Model(VOCABULARY, WIDTH, blocks, tied=True, ops=functional).bfloat16()
 
 
 def qwen3(ours: bool, seq_len: int) -> Module:

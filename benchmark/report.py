@@ -83,7 +83,9 @@ def markdown(result: Record) -> str:
 
 
 def saved_results() -> list[Record]:
-    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))]
+    """The whole models come first."""
+    paths = sorted(RESULTS.glob("*.json"), key=lambda path: ("models" not in path.stem, path))
+    return [json.loads(path.read_text()) for path in paths]
 
 
 def page(results: list[Record]) -> str:
@@ -119,7 +121,8 @@ def plot_models(results: list[Record], path: Path) -> None:
     """A bar for each whole model and kind of work, from a CUDA graph."""
     from matplotlib.figure import Figure
 
-    rows = [row for result in results for row in result["rows"] if "Peer" in row.get("cells", ())]
+    rows = [row for result in results for row in result["rows"]]
+    rows = [row for row in rows if "Tokens/s, peer" in row.get("cells", ())]
     tables = [table for table in _tables(rows) if table[0] != "Training"]
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(tables)

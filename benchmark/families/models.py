@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +18,10 @@ from ..row import Figures, Run, speedup_cell
 TITLE = "Whole models"
 PACKAGES = ["torch", "triton", "nvidia-cudnn-cu13", "fla-core", "mamba-ssm"]
 
-_Maker = Callable[[bool, int], torch.nn.Module]
+Maker = Callable[[bool, int], torch.nn.Module]
 
 # Each has its peer, and the batch size and length of a training step.
-MODELS: dict[str, tuple[_Maker, str, tuple[int, int]]] = {
+MODELS: dict[str, tuple[Maker, str, tuple[int, int]]] = {
     "LSTM, 3 x 1,150, TF32": (models.lstm, "cuDNN", (32, 256)),
     "RWKV-7 0.4B": (models.rwkv7_model, "flash-linear-attention", (8, 2048)),
     "Mamba-3 0.4B": (models.mamba3_model, "mamba_ssm", (8, 2048)),
@@ -28,19 +30,20 @@ MODELS: dict[str, tuple[_Maker, str, tuple[int, int]]] = {
 DECODING = {"Decoding 64 sequences": (64, 1), "Decoding one sequence": (1, 1)}
 
 
-def _run_of(make: _Maker, ours: bool, shape: tuple[int, int]) -> Run:
+def run_of(build: Callable[[], Any], shape: tuple[int, int]) -> Run:
+    """A training step, or with a length of 1 a step of decoding."""
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, tokens = make(ours, shape[1]), torch.randint(10000, shape)
+        model, tokens = build(), torch.randint(10000, shape)
 
     def train() -> Sequence[Tensor]:
-        loss = torch.nn.functional.cross_entropy(model(tokens)[0].flatten(0, 1), tokens.flatten())
+        loss = model.loss(tokens)
         torch.autograd.grad(loss, list(model.parameters()))
         return [loss.detach()]
 
     if shape[1] > 1:
         return train
-    step = torch.no_grad()(model)
+    step = torch.no_grad()(model.eval())
     _, states = step(tokens)
     return lambda: step(tokens, states)[:1]
 
@@ -55,29 +58,35 @@ def _tf32() -> Iterator[None]:
 
 
 @_tf32()
-def cells(make: _Maker, peer: str, shape: tuple[int, int], graph: bool) -> dict[str, str]:
-    rates, peaks = [], []
-    for ours in (True, False):
-        torch.compiler.reset()
-        torch._C._cuda_clearCublasWorkspaces()  # or only the first contender would pay for them
-        before = torch.cuda.memory_allocated()
-        try:
-            run = _run_of(make, ours, shape)
-        except ImportError:
-            return {"Peer": f"{peer} is missing"}
-        run()
-        peaks.append(torch.cuda.memory_allocated() - before + measure.peak_bytes(run))
-        if graph:
-            run = replayed(run)
-        microseconds = measure.median_times({"run": run}, rounds=1)["run"]
-        rates.append(shape[0] * shape[1] / microseconds * 1e6)
-        del run
+def rate_and_peak(
+    build: Callable[[], Any], shape: tuple[int, int], graph: bool
+) -> tuple[float, float]:
+    """Tokens per second, and GiB with the weights."""
+    torch.compiler.reset()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # or only the first contender would pay for them
+    before = torch.cuda.memory_allocated()
+    run = run_of(build, shape)
+    run()
+    peak = torch.cuda.memory_allocated() - before + measure.peak_bytes(run)
+    microseconds = measure.median_times({"run": replayed(run) if graph else run}, rounds=1)["run"]
+    return shape[0] * shape[1] / microseconds * 1e6, peak / 2**30
+
+
+def cells(make: Maker, peer: str, shape: tuple[int, int], graph: bool) -> dict[str, str]:
+    try:
+        ours, theirs = (
+            rate_and_peak(partial(make, is_ours, shape[1]), shape, graph)
+            for is_ours in (True, False)
+        )
+    except ImportError:
+        return {"Peer": f"{peer} is missing"}
     return {
         "Peer": peer,
-        "Tokens/s, ours": f"{rates[0]:,.0f}",
-        "Tokens/s, peer": f"{rates[1]:,.0f}",
-        "Speed-up": speedup_cell(rates[0] / rates[1]),
-        "Peak GiB, ours / peer": " / ".join(f"{peak / 2**30:.1f}" for peak in peaks),
+        "Tokens/s, ours": f"{ours[0]:,.0f}",
+        "Tokens/s, peer": f"{theirs[0]:,.0f}",
+        "Speed-up": speedup_cell(ours[0] / theirs[0]),
+        "Peak GiB, ours / peer": f"{ours[1]:.1f} / {theirs[1]:.1f}",
     }
 
 

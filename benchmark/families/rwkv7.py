@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +17,9 @@ from ..passes import Function, compiled, grad_outputs_for, randn, run_of
 from ..row import OURS, Row, Run
 
 TITLE = "RWKV-7"
-PACKAGES = ["torch", "triton", "fla-core"]
+PACKAGES = ["torch", "triton", "fla-core", "tilelang"]
 FLA = "flash-linear-attention"
+TILELANG = f"{FLA}, TileLang"
 
 _Shape = tuple[int, int, int, int]  # batch_size, seq_len, num_heads, head_dim
 
@@ -34,15 +36,18 @@ def tokens_for(shape: _Shape, log_decay: float | None = None) -> list[Tensor]:
     return [r, w if log_decay is None else w.fill_(log_decay), k, v, -unit, unit * rate.sigmoid()]
 
 
-def fla_scan(training: bool) -> Function:
+def fla_scan(training: bool, tilelang: bool = False) -> Function:
+    """On Hopper the size of the chunks picks the back end, and is the fastest for it."""
     from fla.ops.rwkv7 import chunk_rwkv7
 
+    if tilelang:
+        importlib.import_module("tilelang")
     return partial(
         chunk_rwkv7,
         output_final_state=True,
         safe_gate=True,
         lower_bound=-math.exp(-0.5),
-        chunk_size=64,
+        chunk_size=32 if tilelang else 64,
         disable_recompute=training,
     )
 
@@ -56,7 +61,7 @@ def scan_of(
     log_decay: float | None = None,
 ) -> Run:
     ours: Function = partial(F.generalized_delta_rule, decay="log")
-    scan = ours if name == OURS else fla_scan(direction == "training")
+    scan = ours if name == OURS else fla_scan(direction == "training", name == TILELANG)
     return run_of(
         lambda *x: scan(*x, cu_seqlens=bounds)[:1],
         [x.to(dtype) for x in tokens_for(shape, log_decay)],
@@ -171,7 +176,7 @@ def rows() -> Iterator[Row]:
         yield Row(
             f"`generalized_delta_rule`, {direction}",
             ", ".join(map(str, shape)),
-            {name: partial(scan_of, name, shape, direction) for name in (OURS, FLA)},
+            {name: partial(scan_of, name, shape, direction) for name in (OURS, FLA, TILELANG)},
             tolerance=1e-2 if training else 2e-2,  # in the latter both sides round
             traffic=traffic_of(shape, training),
             exact=(partial(exact_scan, shape), SAMPLE) if training else None,
