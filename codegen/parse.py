@@ -30,7 +30,7 @@ FORWARD_FIELDS = (
     "backward",
     "doc",
 )
-BACKWARD_FIELDS = ("backward_op", "forward", *_SHARED, "only_with")
+BACKWARD_FIELDS = ("backward_op", "forward", *_SHARED, "only_with", "no_need_buffer")
 
 
 def read_ops(folder: Path) -> dict[str, Op]:
@@ -144,7 +144,9 @@ def _backward(entry: Entry, forward: Op) -> tuple[Op, Gradient]:
         order=1,
         splits=forward.splits,
     )
-    return op, Gradient(op.name, tuple(sources), targets)
+    given = [name for name in tensors if known[name].kind == "output"]
+    unread = tuple(known[name].position for name in entry.names("no_need_buffer", given))
+    return op, Gradient(op.name, tuple(sources), targets, no_need_buffer=unread)
 
 
 def _with_gradients(entry: Entry, forward: Op, backward_entry: Entry) -> list[Op]:

@@ -74,6 +74,7 @@ class Gradient:
     sources: tuple[Source, ...]  # for each input of the other op
     targets: tuple[int | None, ...]  # for each of its outputs, the input whose gradient it is
     unless: tuple[int, ...] = ()  # inputs that rule this gradient out when they are given
+    no_need_buffer: tuple[int, ...] = ()  # outputs of which the other op reads no element
 
 
 @dataclass(frozen=True)

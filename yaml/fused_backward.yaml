@@ -312,6 +312,7 @@
   kernel :
     func : fused_add_norm_grad
     data_type : out
+  no_need_buffer : out
 
 - backward_op : fused_mamba3_split_grad
   forward : fused_mamba3_split

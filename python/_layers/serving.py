@@ -1,6 +1,7 @@
 """How a layer hands its sequences to the ops, and makes its pools. docs/serving.md has the rules.
 
 Paddle's tracers follow this code, and stop at a comprehension and at a tensor's `is None`.
+That of 2.6 fails at a `get` of a key that is absent.
 """
 
 from __future__ import annotations
@@ -92,8 +93,9 @@ def paired(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, ...]:
 
 def without_padding(kit: Toolkit, x: Tensor, batch: Batch) -> Tensor:
     """With 0 for the tokens that are masked, or lie after the last bound."""
-    mask: Tensor = batch.get("mask")
-    bounds: Tensor = batch.get("cu_seqlens")
+    if "save_indices" in batch:
+        return x
+    mask, bounds = batch["mask"], batch["cu_seqlens"]
     if kit.is_tensor(mask):
         x = kit.keep(mask, x)
     if kit.is_tensor(bounds) and bounds.shape[0] != 0:  # without bounds, an op raises
@@ -104,7 +106,7 @@ def without_padding(kit: Toolkit, x: Tensor, batch: Batch) -> Tensor:
 def without_skipped(kit: Toolkit, y: Tensor, batch: Batch) -> Tensor:
     """With 0 for all tokens that the ops skip, where their zeros do not make a layer's output 0."""
     rows: Tensor = batch["state_indices"]
-    bounds: Tensor = batch.get("cu_seqlens")
+    bounds: Tensor = None if "save_indices" in batch else batch["cu_seqlens"]
     if kit.is_tensor(rows):
         kept = (rows != -1).unsqueeze(1)
         if kit.is_tensor(bounds):

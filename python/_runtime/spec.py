@@ -22,6 +22,7 @@ class Gradient(NamedTuple):
     sources: tuple[Source, ...]
     targets: tuple[int | None, ...]
     unless: tuple[int, ...]
+    no_need_buffer: tuple[int, ...]
 
     def exists_for(self, inputs: Sequence[object]) -> bool:
         return all(inputs[index] is None for index in self.unless)

@@ -2,6 +2,7 @@
 
 A backward op may read an output that the program has since changed in place. An eager call only
 watches for that, and then computes the output again. A compiled graph cannot, so it saves a copy.
+Where the op does not save its inputs, such a change is PyTorch's usual error.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._C._functorch import is_legacy_batchedtensor
 
-from .._runtime.spec import Gradient
+from .._runtime.spec import Gradient, Spec
 from ._kernel import Tensors
 
 if TYPE_CHECKING:
@@ -22,6 +24,15 @@ _HELPERS = torch.library.Library("seqfuse_autograd", "DEF")
 _HELPERS.define("copy(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 _HELPERS.impl("copy", torch.clone, "CompositeExplicitAutograd")
 torch.library.register_fake("seqfuse_autograd::copy", torch.empty_like, lib=_HELPERS)
+
+
+def changeable_results(spec: Spec) -> list[int]:
+    """The outputs that both the program and the backward op get, if it can compute them again."""
+    sources = spec.gradient.sources if spec.gradient else ()
+    if sum(source.kind == "input" for source in sources) < len(spec.inputs):
+        return []
+    outputs = [source.position for source in sources if source.kind == "output"]
+    return [index for index in outputs if spec.outputs[index] not in spec.intermediate]
 
 
 class EagerNode(torch.autograd.Function):
@@ -64,7 +75,13 @@ def _save(op: Op, ctx: Any, inputs: Tensors, attrs: Sequence[Any], outputs: Tens
     ctx.attrs = attrs
     ctx.differentiable = gradient and gradient.exists_for(inputs)
     if gradient and ctx.differentiable:
-        ctx.save_for_backward(*gradient.saved(inputs, outputs))
+        kept = [
+            y.new_empty(()).expand(y.shape)
+            if y is not None and index in gradient.no_need_buffer
+            else y
+            for index, y in enumerate(outputs)
+        ]
+        ctx.save_for_backward(*gradient.saved(inputs, kept))
 
 
 def backward(op: Op, ctx: Any, grads: Tensors) -> Tensors:
@@ -75,8 +92,9 @@ def backward(op: Op, ctx: Any, grads: Tensors) -> Tensors:
     if not gradient or not ctx.differentiable:
         raise op.spec.no_gradient()
     saved = ctx.saved_tensors
-    if torch.is_grad_enabled() and getattr(ctx, "twice_differentiable", False):
-        return _backward_with_graph(op, _inputs_among(op, gradient, saved), ctx.attrs, grads)
+    if getattr(ctx, "twice_differentiable", False) and (cause := _fallback_cause(grads)):
+        inputs = _inputs_among(op, gradient, saved)
+        return _backward_in_fallback(op, inputs, ctx.attrs, grads, cause)
     if any(counter._version != version for counter, version in getattr(ctx, "watched", ())):
         inputs = _inputs_among(op, gradient, saved)
         saved = gradient.saved(inputs, op.run(inputs, ctx.attrs))
@@ -93,15 +111,26 @@ def _inputs_among(op: Op, gradient: Gradient, saved: Tensors) -> Tensors:
     return [given.get(index) for index in range(len(op.spec.inputs))]
 
 
-def _backward_with_graph(op: Op, saved: Tensors, attrs: Sequence[Any], grads: Tensors) -> Tensors:
-    """Differentiates the fallback, whose gradients have gradients."""
-    inputs = [None if x is None else x.view_as(x) for x in saved]  # two may be one tensor
-    outputs = op.fall_back(inputs, attrs, "the backward pass has create_graph=True")
+def _fallback_cause(grads: Tensors) -> str:
+    """Why the backward kernel cannot serve this pass, if that is so."""
+    if torch.is_grad_enabled():
+        return "the backward pass has create_graph=True"
+    if any(grad is not None and is_legacy_batchedtensor(grad) for grad in grads):
+        return "the backward pass has batched gradients"
+    return ""
+
+
+def _backward_in_fallback(
+    op: Op, saved: Tensors, attrs: Sequence[Any], grads: Tensors, cause: str
+) -> Tensors:
+    with torch.enable_grad():
+        inputs = [None if x is None else x.view_as(x) for x in saved]  # two may be one tensor
+        outputs = op.fall_back(inputs, attrs, cause)
     used: list[Any] = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
     wanted = {i: x for i, x in enumerate(inputs) if x is not None and x.requires_grad}
     ends, seeds = zip(*used, strict=True)
     found = torch.autograd.grad(
-        ends, list(wanted.values()), seeds, create_graph=True, allow_unused=True
+        ends, list(wanted.values()), seeds, create_graph=torch.is_grad_enabled(), allow_unused=True
     )
     by_index = dict(zip(wanted, found, strict=True))
     return [by_index.get(index) for index in range(len(inputs))]

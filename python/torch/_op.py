@@ -16,7 +16,7 @@ from .._runtime.spec import Meta
 from .._runtime.specs import SPECS
 from . import _host, _kernel
 from ._arrays import TorchArrays
-from ._autograd import EagerNode
+from ._autograd import EagerNode, changeable_results
 from ._kernel import DTYPES, Tensors
 from ._registration import Registration
 
@@ -32,12 +32,7 @@ class Op:
         self.spec = spec = SPECS[name]
         self.by_name[name] = self
         self.is_forward = "_grad" not in name
-        # The outputs that both the program and the backward op get.
-        self.saved_results = [
-            position
-            for kind, position, _ in (spec.gradient.sources if spec.gradient else ())
-            if kind == "output" and spec.outputs[position] not in spec.intermediate
-        ]
+        self.saved_results = changeable_results(spec)
         self._required = [i for i, each in enumerate(spec.inputs) if each not in spec.optional]
         self._core = _core.find_op(name)
         self._registered = Registration(self, schema)

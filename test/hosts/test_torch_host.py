@@ -242,6 +242,28 @@ def test_a_returned_state_can_be_changed_in_place():
     torch.testing.assert_close(*grads)
 
 
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_a_norms_result_can_be_changed_in_place(backend):
+    def plain(x, residual, weight):
+        return torch.nn.functional.layer_norm(x + residual, [8], weight), x + residual
+
+    fused = torch.compile(F.fused_add_norm, backend=backend) if backend else F.fused_add_norm
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 8), (3, 8), (8,)]]
+    grads = []
+    for op in (fused, plain):
+        out, total = op(*inputs)
+        grads.append(torch.autograd.grad((out.relu_() * total).sum(), inputs))
+    torch.testing.assert_close(*grads)
+
+
+def test_a_change_of_the_sum_that_a_norm_reads_is_pytorchs_error():
+    x = torch.randn(3, 8, requires_grad=True)
+    out, total = F.fused_add_norm(x, x, torch.ones(8))
+    total += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 @pytest.mark.runners(hosts=["torch"], modes=["eager"], devices=["gpu"])
 def test_values_on_the_cpu_cannot_be_captured(eager):
     q, layer = torch.ones(2, 3, 1, 8, device="cuda"), nn.GRU(8, 8, device="cuda")

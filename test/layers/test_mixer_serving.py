@@ -155,17 +155,18 @@ def prefill_and_verify(layer, pool, x, packed, saved):
 @pytest.mark.parametrize(
     "name", [x if x == "time_mix" else pytest.param(x, marks=pytest.mark.thorough) for x in LAYERS]
 )
-def test_a_compiled_layer_updates_its_pool(eager, no_grad, name):
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_a_compiled_layer_updates_its_pool(eager, no_grad, full_graph, name):
     layer, _ = make(eager, name)
     arguments = eager.tensor(LONG), tensors(eager, PACKED), tensors(eager, SAVED)
     pools = [filled_pool(eager, layer)[0] for _ in range(2)]
     expected = eager.arrays(prefill_and_verify(layer, pools[0], *arguments))
     if eager.host == "paddle":
         layer.eval()  # or Paddle builds a backward pass
-        runners.require_host("paddle").jit.to_static(layer, full_graph=True)
+        runners.require_host("paddle").jit.to_static(layer, full_graph=full_graph)
     else:
         runners.require_host("torch").compiler.reset()  # the layers share their count of recompiles
-        layer.compile(fullgraph=True, backend="aot_eager")
+        layer.compile(fullgraph=full_graph, backend="aot_eager")
     assert_same_results(eager.arrays(prefill_and_verify(layer, pools[1], *arguments)), expected)
 
 

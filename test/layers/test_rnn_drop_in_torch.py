@@ -232,6 +232,18 @@ def test_second_derivatives(eager, kind):
     assert_same(*results, 1e-9)
 
 
+@each_kind
+@pytest.mark.filterwarnings("ignore:.*runs in the framework's own ops")
+def test_vectorised_jacobians_and_hessians(kind):
+    x, functional = tokens(kind, width=6).double(), torch.autograd.functional
+
+    def derivatives(layer):
+        jacobian = functional.jacobian(lambda x: layer(x)[0], x, vectorize=True)
+        return jacobian, functional.hessian(lambda x: layer(x)[0].sin().sum(), x, vectorize=True)
+
+    assert_same(*map(derivatives, pair(kind, 6, 6, dtype=torch.float64)), 1e-9)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_layer_has_the_latest_weights_and_checks_its_input():
     layer, x = nn.LSTM(4, 6), tokens("LSTM")
