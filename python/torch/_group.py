@@ -42,7 +42,7 @@ class TorchGroup(Group):
     def with_backward(
         self, rule: Rule, saved: Sequence[Any], outputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        return _Node.apply(rule, saved, *outputs)  # type: ignore[no-any-return,no-untyped-call]
+        return _Node.apply(rule, saved, *outputs)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
 
 
 class _Node(torch.autograd.Function):

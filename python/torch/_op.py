@@ -67,7 +67,7 @@ class Op:
         if not direct:
             return self._registered.call(inputs, attrs)
         if needs_grad:
-            return EagerNode.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call]
+            return EagerNode.apply(*inputs, (self, attrs))  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
         return self.run(inputs, attrs)
 
     def _fallback_cause(self, inputs: Tensors, needs_grad: bool, direct: bool) -> str:
