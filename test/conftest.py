@@ -18,6 +18,13 @@ import runners
 
 import seqfuse
 
+_JAX = ("jax", "eager", "cpu")  # which compiles each shape
+_LEFT_OUT = {  # by --quick
+    "test_random_cases": runners.SLOWEST,
+    "test_frozen_inputs": runners.SLOWEST,
+    "test_results_repeat_bit_for_bit": [_JAX],
+}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -64,23 +71,20 @@ def is_beyond_brief(name, chosen, dtype):
         return True
     if name == "test_random_cases":
         return chosen[0] != "torch" or dtype != "float32"
-    if name == "test_frozen_inputs":
-        return chosen in runners.SLOWEST
     return chosen[:2] != ("torch", "eager") and dtype not in (None, "float32")
 
 
 def is_thorough(item):
-    """The slowest modes keep bfloat16, and in `test_frozen_inputs` also float32."""
+    """The slowest modes keep an op's listed cases in bfloat16."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
     chosen = params.get("runner") or params.get("eager")
     if marker := item.get_closest_marker("thorough"):
         return "mode" not in marker.kwargs or marker.kwargs["mode"] == chosen[1]
+    if chosen in _LEFT_OUT.get(item.originalname, ()):
+        return True
     if item.get_closest_marker("brief") and chosen and chosen[2] == "cpu":
         return is_beyond_brief(item.originalname, chosen, params.get("dtype"))
-    slowest = {
-        "test_case": runners.SLOWEST,
-        "test_random_cases": [*runners.SLOWEST, ("jax", "eager", "cpu")],  # it compiles each shape
-    }
+    slowest = {"test_case": runners.SLOWEST, "test_random_cases": [_JAX]}
     return chosen in slowest.get(item.originalname, ()) and params["dtype"] != "bfloat16"
 
 
