@@ -1,5 +1,6 @@
 """Importing this registers the ops with Paddle, and compiles the adapter if it is not cached."""
 
+from ..._paddle import recompute as _recompute
 from . import functional
 from .layer.cells import GRUCell, LSTMCell
 from .layer.mixers import (
@@ -11,6 +12,8 @@ from .layer.mixers import (
     RWKV7TimeMix,
 )
 from .layer.rnn import GRU, LSTM, LSTM_fullc
+
+_recompute.flatten_states()
 
 __all__ = [
     "GRU",
