@@ -224,9 +224,13 @@ class Block(MarksNoWeightDecay):
 
     def _split(self: Any, x: Tensor, k_weight: Tensor, q_weight: Tensor) -> Any:
         groups, chosen = self.mimo_rank * self.ngroups, self._activation_for(x)
-        options = {"num_groups": groups, "A_floor": self.A_floor, "eps": self.B_norm.eps}
+        options = {"num_groups": groups, "A_floor": self.A_floor, **chosen}
+        split = self._kit.functional.fused_mamba3_split
         tensors = x, self.dt_bias, k_weight, q_weight
-        return self._kit.functional.fused_mamba3_split(*tensors, **options, **chosen)
+        results = split(*tensors, eps=self.B_norm.eps, **options)
+        if self.C_norm.eps == self.B_norm.eps:
+            return results
+        return split(*tensors, eps=self.C_norm.eps, **options)[0], *results[1:]
 
     def _copy_by_head(self, weight: Tensor) -> Tensor:
         return weight.reshape([self.nheads, self.headdim]).clone()

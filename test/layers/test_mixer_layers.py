@@ -159,6 +159,14 @@ def test_no_tokens(eager, name, shape):
     assert tuple(y.shape) == shape
 
 
+def scale_projection(eager, layer, parts):
+    """Multiplies these parts of a Mamba-3 layer's projection by 10."""
+    factors = np.repeat([10 if i in parts else 1 for i in range(8)], layer._widths)
+    add_hook = getattr(layer.in_proj, "register_forward_post_hook", None)
+    add_hook = add_hook or layer.in_proj.register_forward_hook
+    add_hook(lambda *y: y[2] * eager.tensor(factors.astype("float32")))
+
+
 @pytest.mark.parametrize(
     "name", ["time_mix", "mamba3", "normed_mamba3", "mamba2", "gated_delta_net", "kda"]
 )
@@ -175,10 +183,17 @@ def test_a_change_of_eps_equals_a_change_of_scale(eager, name):
         if norm not in (getattr(layer, "B_norm", None), getattr(layer, "C_norm", None)):
             norm.register_forward_pre_hook(lambda _, inputs: (10 * inputs[0], *inputs[1:]))
     if hasattr(layer, "B_norm"):  # whose op takes k and q from the projection
-        factors = np.repeat([1, 1, 10, 10, 1, 1, 1, 1], layer._widths).astype("float32")
-        add_hook = getattr(layer.in_proj, "register_forward_post_hook", None)
-        (add_hook or layer.in_proj.register_forward_hook)(lambda *y: y[2] * eager.tensor(factors))
+        scale_projection(eager, layer, [2, 3])
     assert_close(eager.array(call(x)[0]), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("norm", "part"), [("B_norm", 2), ("C_norm", 3)])
+def test_each_of_mamba3s_norms_has_its_own_eps(eager, norm, part):
+    layer, call = make(eager, "mamba3", norm_eps=0.5)
+    expected = results_of(eager, layer, call)
+    getattr(layer, norm).eps = 50.0
+    scale_projection(eager, layer, [part])
+    assert_same_results(results_of(eager, layer, call), expected)
 
 
 @each_variant
