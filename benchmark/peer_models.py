@@ -47,13 +47,23 @@ class Mamba3(Module):
     def __init__(self, depth: int) -> None:
         super().__init__()
         mixer = mamba_peer.load("modules.mamba3")
-        mixer.mamba3_siso_combined = torch.compiler.disable(mixer.mamba3_siso_combined)
+        for name in ("mamba3_siso_combined", "mamba3_step_fn", "apply_rotary_qk_inference_fwd"):
+            if kernel := getattr(mixer, name):
+                setattr(mixer, name, torch.compiler.disable(kernel))
+
+        class Mixer(mixer.Mamba3):  # type: ignore[name-defined,misc]
+            def forward(self, u: Tensor, inference_params: Any) -> Any:
+                """The original passes a length axis to its `step`, which takes none."""
+                if inference_params is None:
+                    return super().forward(u)
+                return self.step(u[:, 0], *inference_params)[0][:, None]
+
         norm, block = mamba_peer.load("ops.triton.layer_norm"), mamba_peer.load("modules.block")
         self.embedding, self.head = Embedding(VOCABULARY, WIDTH), Linear(WIDTH, VOCABULARY, False)
         self.embedding.weight = self.head.weight
         self.norm = norm.RMSNorm(WIDTH, EPS)
         self.blocks = ModuleList(
-            block.Block(WIDTH, mixer.Mamba3, Identity, norm.RMSNorm, fused_add_norm=True)
+            block.Block(WIDTH, Mixer, Identity, norm.RMSNorm, fused_add_norm=True)
             for _ in range(depth)
         )
         self.bfloat16()
@@ -65,14 +75,5 @@ class Mamba3(Module):
             states = [block.mixer.allocate_inference_cache(len(tokens), 1) for block in blocks]
         x, residual = self.embedding(tokens), None
         for index, block in enumerate(self.blocks):
-            if states is None:
-                x, residual = block(x, residual)
-            else:
-                x, residual = _step(block, x, residual, states[index])
+            x, residual = block(x, residual, states and states[index])
         return self.head(self.norm(x, residual)), states
-
-
-def _step(block: Any, x: Tensor, residual: Tensor | None, state: Any) -> tuple[Tensor, Any]:
-    """The mixer's `forward` passes a length axis to its `step`, which takes none."""
-    x, residual = block.norm(x, residual, prenorm=True)
-    return block.mixer.step(x[:, 0], *state)[0][:, None], residual
