@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -55,6 +56,20 @@ def median_times(
         for name, work in works.items():
             samples[name] += _times(work, *plans[name])
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wall_times(
+    works: Mapping[str, Callable[[], object]], rounds: int, calls: int
+) -> dict[str, float]:
+    """Median microseconds from an eager call until its results are there. They take turns."""
+    samples: dict[str, list[float]] = {name: [] for name in works}
+    for _, name, _ in itertools.product(range(rounds), works, range(calls)):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        works[name]()
+        torch.cuda.synchronize()
+        samples[name].append(1e6 * (time.perf_counter() - start))
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def copy_of(traffic: int) -> Callable[[], object]:

@@ -5,8 +5,6 @@ Before it they take whichever kernels `transformers` finds, so install those of 
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +13,7 @@ import torch
 
 import seqfuse
 
+from .. import measure
 from ..row import Figures, speedup_cell
 
 TITLE = "Converted models"
@@ -92,26 +91,15 @@ def run_of(model: Any, work: str, tokens: torch.Tensor) -> Callable[[], object]:
     return partial(infer, tokens[:, -1:], **cache)
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    run()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def _cells(kind: str, settings: dict[str, Any], work: str) -> dict[str, str]:
-    """Eager calls, by the wall clock. The two models take turns."""
     with torch.device("cuda"):
-        models = seqfuse.convert(model_of(kind, settings)), model_of(kind, settings)
+        models = {"after": seqfuse.convert(model_of(kind, settings))}
+        models["before"] = model_of(kind, settings)
         tokens = torch.randint(_VOCABULARY, WORK[work])
-    runs = [run_of(model, work, tokens) for model in models]
-    samples: list[list[float]] = [[], []]
-    for _ in range(_ROUNDS):
-        for run, own in zip(runs, samples, strict=True):
-            own += [_seconds(run) for _ in range(_CALLS)]
+    runs = {name: run_of(model, work, tokens) for name, model in models.items()}
+    times = measure.wall_times(runs, _ROUNDS, _CALLS)
     count = len(tokens) if work == "Decoding" else tokens.numel()
-    after, before = (count / statistics.median(own) for own in samples)
+    after, before = (count / each * 1e6 for each in times.values())
     return {
         "Tokens/s, converted": f"{after:,.0f}",
         "Tokens/s, before": f"{before:,.0f}",

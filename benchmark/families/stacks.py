@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +12,7 @@ from torch import Tensor
 
 import seqfuse
 
+from .. import measure
 from ..passes import replayed
 from ..row import OURS, Figures, Row, Run, speedup_cell
 from .rnn import EXCHANGE
@@ -93,16 +92,8 @@ def _exact(stack: Stack, dtype: torch.dtype, training: bool) -> Sequence[Tensor]
 
 
 def _wall_clock(stack: Stack, dtype: torch.dtype, training: bool) -> dict[str, str]:
-    """Microseconds from an eager call until its results are there. The contenders take turns."""
     runs = {name: _contender(name, stack, dtype, training) for name in (OURS, CUDNN)}
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _, name, _ in itertools.product(range(_ROUNDS), runs, range(_CALLS)):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        runs[name]()
-        torch.cuda.synchronize()
-        samples[name].append(1e6 * (time.perf_counter() - start))
-    times = {name: statistics.median(each) for name, each in samples.items()}
+    times = measure.wall_times(runs, _ROUNDS, _CALLS)
     cells = {name: f"{each:.0f}" for name, each in times.items()}
     return {**cells, "Speed-up": speedup_cell(times[CUDNN] / times[OURS])}
 

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from .mamba3 import sigmoid
+
 
 def _softplus(x):
     """With its slope."""
-    return np.logaddexp(0, x), np.exp(-np.logaddexp(0, -x))
+    return np.logaddexp(0, x), sigmoid(x)
 
 
 def _heavy_tail(x):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .mamba3 import sigmoid
 from .sequences import spans_of, tokens_of
 
 
@@ -145,10 +146,6 @@ def _over_head(x):
     return x.sum(-1, keepdims=True)
 
 
-def _sigmoid(x):
-    return np.exp(-np.logaddexp(0, -x))
-
-
 def fused_squared_relu(x):
     return (np.maximum(x, 0) ** 2,), lambda out_grad: {"x": 2 * np.maximum(x, 0) * out_grad}
 
@@ -157,14 +154,14 @@ def fused_rwkv7_gates(x_w, x_a, x_g, w0, w1, w2, a0, a1, a2, g1, g2, **value):
     """Only the fallback has a gradient, and the layers' tests check it."""
     mixed = None
     if value:
-        share = _sigmoid(value["v0"] + value["x_v"] @ value["v1"] @ value["v2"])
+        share = sigmoid(value["v0"] + value["x_v"] @ value["v1"] @ value["v2"])
         mixed = (1 - share) * value["v"] + share * value["v_first"]
     w, rate = w0 + np.tanh(x_w @ w1) @ w2, a0 + x_a @ a1 @ a2
-    return (w, rate, _sigmoid(x_g @ g1) @ g2, mixed), lambda *grads: {}
+    return (w, rate, sigmoid(x_g @ g1) @ g2, mixed), lambda *grads: {}
 
 
 def fused_rwkv7_value(v, v_first, logit, v0):
-    share = _sigmoid(v0 + logit)
+    share = sigmoid(v0 + logit)
 
     def backward(out_grad):
         logit_grad = out_grad * (v_first - v) * share * (1 - share)
@@ -175,7 +172,7 @@ def fused_rwkv7_value(v, v_first, logit, v0):
 
 
 def fused_rwkv7_key(k, rate, k_k, k_a, rate_is_logit=False):
-    rate = _sigmoid(rate) if rate_is_logit else rate
+    rate = sigmoid(rate) if rate_is_logit else rate
     slope = rate * (1 - rate) if rate_is_logit else 1
     norm = np.sqrt(_over_head((k * k_k) ** 2))
     divisor = np.maximum(norm, 1e-12)
