@@ -12,6 +12,19 @@
 
 namespace seqfuse::mamba3 {
 
+// What x has for one head of one token.
+template <typename T>
+struct RawScalars {
+  T dt, a, trap;
+};
+
+// What the scan gets of them, or the gradients of that.
+template <typename T>
+struct Scalars {
+  AccumulatorOf<T> adt, dt;
+  T trap;
+};
+
 struct SplitProblem {
   DType dtype;
   bool backward;
@@ -37,43 +50,65 @@ struct SplitProblem {
     return heavy_tail_flag.data ? heavy_tail_flag.Keeps(0, 0) : heavy_tail;
   }
 
-  // One head of one token, in either direction. It returns the gradient of dt_bias. T is x's type.
+  // The rest is for one head of one token. T is x's type.
+  template <typename T>
+  SEQFUSE_HOST_DEVICE RawScalars<T> LoadRaw(const Coord& coord) const {
+    const T* from = x.At<T>(coord) + (ScalarStart() + coord.head) * x.channel_stride;
+    const int64_t apart = heads * x.channel_stride;
+    return {from[0], from[apart], from[2 * apart]};
+  }
+
   template <typename T, typename Acc = AccumulatorOf<T>>
-  SEQFUSE_HOST_DEVICE Acc MapScalars(const Coord& coord) const {
-    const int64_t channel = ScalarStart() + coord.head, apart = heads * x.channel_stride;
-    const T* from = x.At<T>(coord) + channel * x.channel_stride;
-    const T raw_dt = from[0], raw_a = from[apart], raw_trap = from[2 * apart];
-    const Acc biased = Acc(raw_dt) + dt_bias.Load<Acc>(coord, 0), a = raw_a;
+  SEQFUSE_HOST_DEVICE Scalars<T> LoadGrads(const Coord& coord) const {
+    return {adt ? *adt.At<Acc>(coord) : 0, dt ? *dt.At<Acc>(coord) : 0,
+            trap ? *trap.At<T>(coord) : T(0.f)};
+  }
+
+  template <typename T, typename Acc = AccumulatorOf<T>>
+  SEQFUSE_HOST_DEVICE void StoreOutputs(const Coord& coord, const Scalars<T>& outputs) const {
+    *adt.At<Acc>(coord) = outputs.adt;
+    *dt.At<Acc>(coord) = outputs.dt;
+    *trap.At<T>(coord) = outputs.trap;
+  }
+
+  // The forward pass sets `scalars`. The backward pass takes them as gradients, stores x's, and
+  // returns that of dt_bias.
+  template <typename T, typename Acc = AccumulatorOf<T>>
+  SEQFUSE_HOST_DEVICE Acc MapScalars(bool is_backward, const Coord& coord, const RawScalars<T>& raw,
+                                     Scalars<T>& scalars) const {
+    const Acc biased = Acc(raw.dt) + dt_bias.Load<Acc>(coord, 0), a = raw.a;
     const bool is_heavy_tail = IsHeavyTail();
     const Acc tail = 1 / (1 - (a < 0 ? a : 0));
     const Acc activated = !is_heavy_tail ? Softplus(a) : a < 0 ? tail : 1 + a;
     const bool is_floored = activated < Acc(floor);
     const Acc step = Softplus(biased), rate = is_floored ? Acc(floor) : activated;
-    if (!backward) {
-      *dt.At<Acc>(coord) = step;
-      *adt.At<Acc>(coord) = -step * rate;
-      *trap.At<T>(coord) = raw_trap;
+    if (!is_backward) {
+      scalars = {-step * rate, step, raw.trap};
       return 0;
     }
-    const Acc adt_grad = adt ? *adt.At<Acc>(coord) : 0, dt_grad = dt ? *dt.At<Acc>(coord) : 0;
-    const T trap_grad = trap ? *trap.At<T>(coord) : T(0.f);
-    const Acc biased_grad = (dt_grad - adt_grad * rate) * Sigmoid(biased);
+    const Acc biased_grad = (scalars.dt - scalars.adt * rate) * Sigmoid(biased);
     const Acc slope = is_floored ? 0 : is_heavy_tail ? tail * tail : Sigmoid(a);
-    T* to = x_grad.At<T>(coord) + channel;
+    T* to = x_grad.At<T>(coord) + ScalarStart() + coord.head;
     to[0] = T(biased_grad);
-    to[heads] = T(-adt_grad * step * slope);
-    to[2 * heads] = trap_grad;
+    to[heads] = T(-scalars.adt * step * slope);
+    to[2 * heads] = scalars.trap;
     return biased_grad;
   }
 
+  // An angle only changes its type.
   template <typename T, typename Acc = AccumulatorOf<T>>
-  SEQFUSE_HOST_DEVICE void MapAngle(const Coord& token, int64_t angle) const {
-    const int64_t channel = AngleStart() + angle;
-    if (backward) {
-      x_grad.At<T>(token)[channel] =
-          T(angles ? angles.At<Acc>(token)[angle * angles.channel_stride] : 0);
+  SEQFUSE_HOST_DEVICE Acc LoadAngle(bool is_backward, const Coord& token, int64_t angle) const {
+    if (!is_backward) return x.At<T>(token)[(AngleStart() + angle) * x.channel_stride];
+    return angles ? angles.At<Acc>(token)[angle * angles.channel_stride] : 0;
+  }
+
+  template <typename T, typename Acc>
+  SEQFUSE_HOST_DEVICE void StoreAngle(bool is_backward, const Coord& token, int64_t angle,
+                                      Acc value) const {
+    if (is_backward) {
+      x_grad.At<T>(token)[AngleStart() + angle] = T(value);
     } else {
-      angles.At<Acc>(token)[angle] = x.At<T>(token)[channel * x.channel_stride];
+      angles.At<Acc>(token)[angle] = value;
     }
   }
 };

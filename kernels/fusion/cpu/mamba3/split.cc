@@ -39,6 +39,15 @@ SEQFUSE_VECTORISED void MapNorm(const SplitProblem& p, int which, const Coord& c
   p.x_grad.StoreRow(coord, start, size, x);
 }
 
+// Returns the gradient of dt_bias.
+template <typename T>
+AccumulatorOf<T> MapHead(const SplitProblem& p, const Coord& coord) {
+  mamba3::Scalars<T> scalars = p.backward ? p.LoadGrads<T>(coord) : mamba3::Scalars<T>{};
+  const auto bias_grad = p.MapScalars(p.backward, coord, p.LoadRaw<T>(coord), scalars);
+  if (!p.backward) p.StoreOutputs(coord, scalars);
+  return bias_grad;
+}
+
 template <typename T>
 void RunIn(Context& context, const SplitProblem& p) {
   using Acc = AccumulatorOf<T>;
@@ -54,9 +63,11 @@ void RunIn(Context& context, const SplitProblem& p) {
           for (int64_t i = 0; i < 2 * p.groups; ++i)
             MapNorm(p, i % 2, {batch, step, i / 2}, scratch, sums + i % 2 * p.key_dim);
           for (int64_t head = 0; head < p.heads; ++head)
-            sums[2 * p.key_dim + head] += p.MapScalars<T>({batch, step, head});
-          for (int64_t angle = 0; angle < p.angle_count; ++angle)
-            p.MapAngle<T>({batch, step, 0}, angle);
+            sums[2 * p.key_dim + head] += MapHead<T>(p, {batch, step, head});
+          for (int64_t angle = 0; angle < p.angle_count; ++angle) {
+            const Coord coord{batch, step, 0};
+            p.StoreAngle<T>(p.backward, coord, angle, p.LoadAngle<T>(p.backward, coord, angle));
+          }
         }
       });
   for (int which = 0; which < 2; ++which)

@@ -1,9 +1,9 @@
-// The split of Mamba-3's projection on the GPU. A block takes tiles of eight tokens, in the role
-// that the grid's y axis gives it, so that a lone token's parts wait for memory side by side.
+// The split of Mamba-3's projection on the GPU. A warp takes a token, and starts all its loads
+// before it uses any. The scalars are transposed in shared memory, so that the eight tokens of a
+// block fill a sector for each head.
 //
-// For a norm, a warp takes a token. For the scalars, neighbouring threads take neighbouring tokens,
-// which fills the sectors of the transposed outputs. Each thread adds to its own partial sums,
-// with atomics only so that it need not wait for them.
+// A block has 128 channels of one group's k and q, 32 heads and 32 angles, as far as they exist.
+// These stay the same from token to token, so the parameters' gradients add up in registers.
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/core/row_vector.cuh"
 #include "kernels/funcs/sequence/raw_float.cuh"
@@ -15,138 +15,188 @@ namespace {
 using mamba3::SplitProblem;
 
 constexpr int kTokens = 8, kThreads = kTokens * kWarpSize;
-constexpr int kWidth = 4;
+constexpr int kForwardBlocksPerSm = 5, kBackwardBlocksPerSm = 3;
+constexpr int kWidth = 4, kBlockChannels = kWarpSize * kWidth;
 
-enum Role { kNormOfK, kNormOfQ, kScalars, kRoles };
-
-struct Partials {
-  float* weights;  // [gridDim.x * kTokens, 2, key_dim]
-  float* dt_bias;  // [gridDim.x * kTokens, heads]
+// The grid is [rows * parts], and a row of blocks covers a token's channels.
+struct Plan {
+  unsigned rows, parts, parts_per_group;
+  float* weight_grads;   // [rows, groups, 2, key_dim]
+  float* dt_bias_grads;  // [rows, heads]
 };
 
-// A lane's neighbouring channels of k or q.
-template <typename T, bool kVectors>
+// A lane's neighbouring channels of k or q, at a coord whose head is the group.
+template <typename T, bool kVectors, bool kBackward>
 struct Channels {
   using Vector = RowVector<T, kWidth>;
 
-  Vector x, grad{};
-  float weight[kWidth] = {};
+  Vector x{}, grad{};
 
-  __device__ __forceinline__ Channels(const SplitProblem& p, int which, const Coord& coord,
-                                      int first) {
+  __device__ __forceinline__ void Load(const SplitProblem& p, int which, const Coord& coord,
+                                       int first) {
     const auto load = [&](const TokenView& view, int64_t start) {
       const int64_t stride = kVectors ? 1 : view.channel_stride;
       return Vector::template Load<kVectors>(view.At<T>(coord) + start * stride, stride, first,
                                              p.key_dim);
     };
     x = load(p.x, p.NormStart(which, coord.head));
-    if (p.backward && p.normed[which]) grad = load(p.normed[which], 0);
-    if (kVectors && first < p.key_dim) p.weights[which].LoadSome<kWidth>({}, first, weight);
+    if (kBackward && p.normed[which]) grad = load(p.normed[which], 0);
+  }
+
+  __device__ __forceinline__ static void LoadWeights(const SplitProblem& p, int which, int first,
+                                                     float (&weights)[kWidth]) {
+    if (kVectors && first < p.key_dim) p.weights[which].LoadSome<kWidth>({}, first, weights);
 #pragma unroll
     for (int i = 0; i < kWidth && !kVectors; ++i) {
-      if (first + i < p.key_dim) weight[i] = p.weights[which].Load<float>({}, first + i);
+      if (first + i < p.key_dim) weights[i] = p.weights[which].Load<float>({}, first + i);
     }
+  }
+
+  __device__ __forceinline__ void AddTerms(const float (&weights)[kWidth], float& squares,
+                                           float& along) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      squares = fmaf(x.values[i], x.values[i], squares);
+      if (kBackward) along = fmaf(grad.values[i] * weights[i], x.values[i], along);
+    }
+  }
+
+  // The whole warp calls it. The norm's sums also take the channels of other blocks.
+  __device__ __forceinline__ void Map(const SplitProblem& p, int which, const Coord& coord,
+                                      int first, float* weight_grads) const {
+    const int size = p.key_dim;
+    float weights[kWidth] = {}, squares = 0, along = 0;
+    LoadWeights(p, which, first, weights);
+    if (size <= kBlockChannels) AddTerms(weights, squares, along);
+#pragma unroll 1
+    for (int at = first % kBlockChannels; size > kBlockChannels && at < size;
+         at += kBlockChannels) {
+      Channels other;
+      float other_weights[kWidth] = {};
+      other.Load(p, which, coord, at);
+      if (kBackward) LoadWeights(p, which, at, other_weights);
+      other.AddTerms(other_weights, squares, along);
+    }
+    const float share = Reciprocal(size), rstd = rsqrtf(GroupSum(squares) * share + float(p.eps));
+    if (kBackward) along = GroupSum(along) * share * rstd;
+    Vector out;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const float normed = x.values[i] * rstd, own = grad.values[i];
+      out.values[i] =
+          T(kBackward ? rstd * (own * weights[i] - normed * along) : normed * weights[i]);
+      weight_grads[i] = fmaf(own, normed, weight_grads[i]);
+    }
+    T* to = kBackward ? p.x_grad.At<T>(coord) + p.NormStart(which, coord.head)
+                      : p.normed[which].At<T>(coord);
+    out.template Store<kVectors>(to, first, size);
   }
 };
 
-// Of k or q, at a coord whose head is the group. The whole warp calls it.
-template <typename T, bool kVectors>
-__device__ __forceinline__ void MapNorm(const SplitProblem& p, int which, const Coord& coord,
-                                        float* weight_grad) {
-  using Own = Channels<T, kVectors>;
-  const int start = threadIdx.x % kWarpSize * kWidth, size = p.key_dim;
-  const Own held(p, which, coord, start);
-  const auto for_channels = [&](const auto& action) {
-    if (start < size) action(start, held);
-#pragma unroll 1
-    for (int first = start + kWarpSize * kWidth; first < size; first += kWarpSize * kWidth)
-      action(first, Own(p, which, coord, first));
-  };
-  float squares = 0, along = 0;
-  for_channels([&](int, const Own& own) {
+// The sum of a value over the warps, for each lane and each of its `values`, goes to `store`.
+template <int kCount, typename Store>
+__device__ __forceinline__ void SumOverWarps(const float* values, const Store& store) {
+  __shared__ float parts[kTokens][kCount * kWarpSize];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      squares = fmaf(own.x.values[i], own.x.values[i], squares);
-      along = fmaf(own.grad.values[i] * own.weight[i], own.x.values[i], along);
-    }
-  });
-  const float share = Reciprocal(size), rstd = rsqrtf(GroupSum(squares) * share + float(p.eps));
-  if (p.backward) along = GroupSum(along) * share * rstd;
-  T* to = p.backward ? p.x_grad.At<T>(coord) + p.NormStart(which, coord.head)
-                     : p.normed[which].At<T>(coord);
-  for_channels([&](int first, const Own& own) {
-    typename Own::Vector out;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const float normed = own.x.values[i] * rstd, grad = own.grad.values[i];
-      out.values[i] =
-          T(p.backward ? rstd * (grad * own.weight[i] - normed * along) : normed * own.weight[i]);
-      if (p.backward && first + i < size) atomicAdd(weight_grad + first + i, grad * normed);
-    }
-    out.template Store<kVectors>(to, first, size);
-  });
+  for (int i = 0; i < kCount; ++i)
+    parts[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize * kCount + i] = values[i];
+  __syncthreads();
+  if (threadIdx.x >= kCount * kWarpSize) return;
+  float sum = 0;
+  for (const auto& part : parts) sum += part[threadIdx.x];
+  store(threadIdx.x / kCount, threadIdx.x % kCount, sum);
 }
 
-// The partial sums start as zeros.
-template <typename T, bool kVectors>
-__global__ void __launch_bounds__(kThreads)
-    Split(const __grid_constant__ SplitProblem p, const Partials partials) {
-  const int role = kRoles - 1 - blockIdx.y;  // the slowest first
-  const int slot = role == kScalars ? threadIdx.x % kTokens : threadIdx.x / kWarpSize;
-  const int64_t row = int64_t{blockIdx.x} * kTokens + slot;
-  if (blockIdx.x == 0 && threadIdx.x < (role == kScalars ? p.heads : p.key_dim)) {
-    role == kScalars ? PrefetchParameter(p.dt_bias, threadIdx.x, 0)
-                     : PrefetchParameter(p.weights[role], 0, threadIdx.x);
-  }
+template <typename T, bool kVectors, bool kBackward>
+__global__ void __launch_bounds__(kThreads, kBackward ? kBackwardBlocksPerSm : kForwardBlocksPerSm)
+    Split(const __grid_constant__ SplitProblem p, const Plan plan) {
+  const unsigned row = blockIdx.x / plan.parts, part = blockIdx.x % plan.parts;
+  const unsigned warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int group = part / plan.parts_per_group;
+  const int first = part % plan.parts_per_group * kBlockChannels + lane * kWidth;
+  const int64_t index = int64_t{part} * kWarpSize + lane;  // of a head and of an angle
+  // A thread's place when it takes the transposed scalars.
+  const unsigned turned_token = threadIdx.x % kTokens, turned_lane = threadIdx.x / kTokens;
+  if (row == 0 && warp < 2 && first < p.key_dim) PrefetchParameter(p.weights[warp], 0, first);
+  if (row == 0 && warp == 2 && index < p.heads) PrefetchParameter(p.dt_bias, index, 0);
   JoinDependentLaunches();
+
+  __shared__ mamba3::Scalars<T> scalars[kTokens][kWarpSize + 4];
+  const auto coord_of = [&](int64_t token, int64_t head) {
+    const int64_t batch = token / p.seq_len;
+    return Coord{batch, token - batch * p.seq_len, head};
+  };
+  const int64_t tokens = p.batch_size * p.seq_len;
+  float weight_grads[2 * kWidth] = {}, bias_grad = 0;
 #pragma unroll 1
-  for (int64_t token = row; token < p.batch_size * p.seq_len;
-       token += int64_t{gridDim.x} * kTokens) {
-    const int64_t batch = token / p.seq_len, step = token - batch * p.seq_len;
-    if (role != kScalars) {
-#pragma unroll 1
-      for (int group = 0; group < p.groups; ++group)
-        MapNorm<T, kVectors>(p, role, {batch, step, group},
-                             partials.weights + (row * 2 + role) * p.key_dim);
-      continue;
+  for (int64_t tile = int64_t{row} * kTokens; tile < tokens; tile += plan.rows * kTokens) {
+    const Coord token = coord_of(tile + warp, 0);
+    const Coord of_group{token.batch, token.step, group}, of_head{token.batch, token.step, index};
+    const Coord turned = coord_of(tile + turned_token, index - lane + turned_lane);
+    const bool exists = tile + warp < tokens, has_norms = exists && group < p.groups;
+    const bool has_head = exists && index < p.heads, has_angle = exists && index < p.angle_count;
+    const bool has_turned = tile + turned_token < tokens && turned.head < p.heads;
+
+    Channels<T, kVectors, kBackward> channels[2];
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (has_norms) channels[which].Load(p, which, of_group, first);
     }
-#pragma unroll 1
-    for (int64_t i = threadIdx.x / kTokens; i < max(p.heads, p.angle_count);
-         i += kThreads / kTokens) {
-      if (i < p.angle_count) p.MapAngle<T>({batch, step, 0}, i);
-      if (i >= p.heads) continue;
-      const float grad = p.MapScalars<T>({batch, step, i});
-      if (p.backward) atomicAdd(partials.dt_bias + row * p.heads + i, grad);
+    const auto raw = has_head ? p.LoadRaw<T>(of_head) : mamba3::RawScalars<T>{};
+    const float angle = has_angle ? p.LoadAngle<T>(kBackward, token, index) : 0;
+    if (kBackward && has_turned) scalars[turned_token][turned_lane] = p.LoadGrads<T>(turned);
+
+    if (kBackward) __syncthreads();
+    if (has_head) bias_grad += p.MapScalars(kBackward, of_head, raw, scalars[warp][lane]);
+    __syncthreads();
+    if (!kBackward && has_turned) p.StoreOutputs(turned, scalars[turned_token][turned_lane]);
+    if (has_angle) p.StoreAngle<T>(kBackward, token, index, angle);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (has_norms) channels[which].Map(p, which, of_group, first, weight_grads + which * kWidth);
     }
+    if (!kBackward) return;  // it has a row for each tile
   }
+
+  SumOverWarps<2 * kWidth>(weight_grads, [&](int of_lane, int i, float sum) {
+    const int channel = first + (of_lane - int(lane)) * kWidth + i % kWidth;
+    if (group >= p.groups || channel >= p.key_dim) return;
+    plan.weight_grads[((row * p.groups + group) * 2 + i / kWidth) * p.key_dim + channel] = sum;
+  });
+  SumOverWarps<1>(&bias_grad, [&](int, int, float sum) {
+    if (index < p.heads) plan.dt_bias_grads[row * p.heads + index] = sum;
+  });
 }
 
 void RunSplit(Context& context, const SplitProblem& p) {
-  constexpr int64_t kMostBackwardBlocks = 256;  // for each role
   RejectFloat64(p.dtype, "x");
+  const int64_t parts_per_group = std::max<int64_t>(CeilDiv(p.key_dim, kBlockChannels), 1);
+  const int64_t parts =
+      std::max(p.groups * parts_per_group, CeilDiv(std::max(p.heads, p.angle_count), kWarpSize));
   const int64_t tiles = CeilDiv(p.batch_size * p.seq_len, kTokens);
-  const int64_t blocks = p.backward ? std::min(tiles, kMostBackwardBlocks) : tiles;
-  const int64_t rows = blocks * kTokens, sums = rows * (2 * p.key_dim + p.heads);
-  Partials partials{};
+  const int resident =
+      kBackwardBlocksPerSm * DeviceAttribute(cudaDevAttrMultiProcessorCount, context.device.index);
+  const int64_t rows = p.backward ? std::min(tiles, std::max<int64_t>(resident / parts, 1)) : tiles;
+  const LaunchShape shape{GridOf(rows * parts), dim3(kThreads)};
+  Plan plan{unsigned(rows), unsigned(parts), unsigned(parts_per_group)};
   if (p.backward) {
-    partials.weights = context.Workspace<float>(sums);
-    partials.dt_bias = partials.weights + rows * 2 * p.key_dim;
-    context.Fill(partials.weights, 0, sums * sizeof(float));
+    plan.weight_grads = context.Workspace<float>(rows * p.groups * 2 * p.key_dim);
+    plan.dt_bias_grads = context.Workspace<float>(rows * p.heads);
   }
   bool has_vectors = p.key_dim % kWidth == 0;
   for (const TokenView& view : {p.x, p.x_grad, p.normed[0], p.normed[1]})
     has_vectors &= view.HasVectors(kWidth * SizeOf(p.dtype));
   DispatchFloating</*kWithDouble=*/false>(p.dtype, [&](auto type) {
     using T = decltype(type);
-    const LaunchShape shape{GridOf(blocks, kRoles), dim3(kThreads)};
-    if (blocks > 0)
-      LaunchDependent(context, has_vectors ? Split<T, true> : Split<T, false>, shape, p, partials);
+    const auto forward = has_vectors ? Split<T, true, false> : Split<T, false, false>;
+    const auto backward = has_vectors ? Split<T, true, true> : Split<T, false, true>;
+    if (rows > 0) LaunchDependent(context, p.backward ? backward : forward, shape, p, plan);
   });
   if (!p.backward) return;
   const SumTargets<2> weights{{p.weight_grads[0], p.weight_grads[1]}};
-  if (p.key_dim > 0) SumPartials(context, partials.weights, rows, p.key_dim, weights);
+  if (p.key_dim > 0) SumPartials(context, plan.weight_grads, rows * p.groups, p.key_dim, weights);
   if (p.heads > 0)
-    SumPartials(context, partials.dt_bias, rows, p.heads, SumTargets<1>{p.dt_bias_grad});
+    SumPartials(context, plan.dt_bias_grads, rows, p.heads, SumTargets<1>{p.dt_bias_grad});
 }
 
 }  // namespace
