@@ -13,6 +13,17 @@ from .families import rwkv7
 from .models import EPS, VOCABULARY, WIDTH, Model
 
 
+class _BlockCache(list[dict[str, Any]]):
+    """One block's states, at either layer index. The peer's own cache also counts the tokens, for
+    each of which `torch.compile` would compile again."""
+
+    def __init__(self) -> None:
+        super().__init__([dict.fromkeys(["conv_state", "recurrent_state", "ffn_state"])] * 2)
+
+    def update(self, layer_idx: int, offset: int, **states: Any) -> None:
+        self[layer_idx].update(states)
+
+
 class Rwkv7(Module):
     """flash-linear-attention's model and loss. Its layer gets the scan's fastest settings."""
 
@@ -28,12 +39,17 @@ class Rwkv7(Module):
         sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "num_hidden_layers": depth}
         self.inner = RWKV7ForCausalLM(RWKV7Config(**sizes, **ranks, use_l2warp=False)).bfloat16()
         self.blocks = self.inner.model.layers
-        for block in self.blocks:  # whose last weight starts as zeros
-            torch.nn.init.normal_(block.ffn.value.weight, std=0.01)
+        for index, block in enumerate(self.blocks):
+            torch.nn.init.normal_(block.ffn.value.weight, std=0.01)  # which starts as zeros
+            # Or `torch.compile` would compile each block anew.
+            block.attn.layer_idx = block.ffn.layer_idx = min(index, 1)
 
-    def forward(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        results = self.inner(tokens, past_key_values=cache, use_cache=True)
-        return results.logits, results.past_key_values
+    def forward(self, tokens: Tensor, caches: list[Any] | None = None) -> tuple[Tensor, Any]:
+        model, caches = self.inner.model, caches or [_BlockCache() for _ in self.blocks]
+        x, v_first = model.embeddings(tokens), None
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x, _, _, v_first = block(x, past_key_values=cache, use_cache=True, v_first=v_first)
+        return self.inner.lm_head(model.norm(x)), caches
 
     def loss(self, tokens: Tensor) -> Any:
         return self.inner(tokens, shift_labels=tokens, use_cache=False).loss

@@ -27,6 +27,28 @@ def _candidates(tuner: Any) -> list[Any]:
     return [each for each in tuner.configs if each.num_warps <= _MOST_WARPS] or list(tuner.configs)
 
 
+def _saved() -> dict[str, dict[str, str]]:
+    return json.loads(WINNERS.read_text()) if WINNERS.exists() else {}
+
+
+def _winners_of(tuner: Any) -> list[tuple[str, Any]]:
+    """The kernel's saved calls, by name, and their configurations."""
+    by_text = {str(config): config for config in tuner.configs}
+    return [
+        (name, by_text[text])
+        for setting in _saved().values()
+        for name, text in setting.items()
+        if name.split()[0] == tuner.base_fn.__name__ and text in by_text
+    ]
+
+
+def _candidates_in(family: str, tuner: Any) -> list[Any]:
+    """A whole model's kernel tries only its winners, if other rows have found some."""
+    if not getattr(importlib.import_module(family), "TRIES_WINNERS", False):
+        return _candidates(tuner)
+    return list(dict.fromkeys(config for _, config in _winners_of(tuner))) or _candidates(tuner)
+
+
 def _compile_share(family: str, share: int, shares: int) -> None:
     """Walks through the family's `warm_up()`, and compiles its kernels instead of running them."""
     from triton.runtime.autotuner import Autotuner
@@ -35,8 +57,8 @@ def _compile_share(family: str, share: int, shares: int) -> None:
 
     def compile_only(tuner: Any, *arguments: Any, **options: Any) -> None:
         # A kernel that comes again finds each configuration in the same process.
-        first = firsts.setdefault(tuner, sum(len(_candidates(each)) for each in firsts))
-        for index, config in enumerate(_candidates(tuner), first):
+        first = firsts.setdefault(tuner, sum(len(_candidates_in(family, each)) for each in firsts))
+        for index, config in enumerate(_candidates_in(family, tuner), first):
             tuner.best_config = config  # mamba_ssm reads it after a call
             if index % shares == share:
                 with contextlib.suppress(Exception):  # the tuner passes over these too
@@ -65,73 +87,75 @@ def _name_of(tuner: Any, values: list[Any]) -> str:
     return f"{tuner.base_fn.__name__} {len(tensors)} {list(largest.shape)}"
 
 
-def _run_with(
-    configs: list[Any], original: Callable[..., Any], tuner: Any, *arguments: Any, **options: Any
-) -> Any:
-    from triton.testing import do_bench
-
-    own, tuner.configs, tuner.cache, tuner.cache_results = tuner.configs, configs, {}, False
-    tuner.do_bench = partial(do_bench, warmup=1, rep=5)
-    try:
-        return original(tuner, *arguments, **options)
-    finally:
-        tuner.configs, tuner.nargs = own, None  # a failed run leaves its tensors in `nargs`
-
-
-def _saved() -> dict[str, dict[str, str]]:
-    return json.loads(WINNERS.read_text()) if WINNERS.exists() else {}
-
-
 @contextlib.contextmanager
-def borrowed() -> Iterator[None]:
-    """For many shapes: a kernel takes a saved winner, or if that does not fit a frugal one."""
+def _choosing(choose: Callable[[Any, str, Callable[[list[Any]], Any]], Any]) -> Iterator[None]:
+    """`choose(tuner, name, run)` makes a kernel's first call for each shape, with `run(configs)`.
+
+    Later calls repeat its choice, so that an eager peer's host does not pay for the search.
+    """
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.errors import OutOfResources
+    from triton.testing import do_bench
 
-    original = Autotuner.run
-    winners = [each for setting in _saved().values() for each in setting.items()]
+    original, briefly = Autotuner.run, partial(do_bench, warmup=1, rep=5)
+    chosen: dict[tuple[Any, str], Any] = {}
 
-    def run(tuner: Any, *arguments: Any, **options: Any) -> Any:
+    def patched(tuner: Any, *arguments: Any, **options: Any) -> Any:
         name = _name_of(tuner, [*arguments, *options.values()])
-        by_text = {str(config): config for config in tuner.configs}
-        own = [
-            (key, text)
-            for key, text in winners
-            if key.split()[0] == name.split()[0] and text in by_text
-        ]
-        # The same head size comes first.
-        own.sort(key=lambda item: item[0].split()[-1] != name.split()[-1])
-        frugal = sorted(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
-        for config in [*(by_text[text] for _, text in own[:1]), *frugal]:
+
+        def run(configs: list[Any]) -> Any:
+            own, tuner.configs, tuner.cache = tuner.configs, configs, {}
+            tuner.cache_results, tuner.do_bench = False, briefly
             try:
-                return _run_with([config], original, tuner, *arguments, **options)
+                result = original(tuner, *arguments, **options)
+            finally:
+                tuner.configs, tuner.nargs = own, None  # a failed run leaves its tensors there
+            chosen[tuner, name] = tuner.best_config
+            return result
+
+        if (tuner, name) in chosen:
+            with contextlib.suppress(OutOfResources):  # as with the same shapes in a wider dtype
+                return run([chosen[tuner, name]])
+        return choose(tuner, name, run)
+
+    with mock.patch.object(Autotuner, "run", patched):
+        yield
+
+
+def borrowed() -> contextlib.AbstractContextManager[None]:
+    """For many shapes: a kernel takes a saved winner, or if that does not fit a frugal one."""
+    from triton.runtime.errors import OutOfResources
+
+    def choose(tuner: Any, name: str, run: Callable[[list[Any]], Any]) -> Any:
+        # The same head size comes first.
+        own = sorted(_winners_of(tuner), key=lambda item: item[0].split()[-1] != name.split()[-1])
+        frugal = sorted(_candidates(tuner), key=lambda c: (c.num_stages, abs(c.num_warps - 4)))
+        for config in [*(config for _, config in own[:1]), *frugal]:
+            try:
+                return run([config])
             except OutOfResources as error:
                 error.__traceback__ = None  # a cycle through it holds every caller's tensors
         raise NotImplementedError(f"{name} needs more shared memory than the GPU has")
 
-    with mock.patch.object(Autotuner, "run", run):
-        yield
+    return _choosing(choose)
 
 
 @contextlib.contextmanager
 def tuned(family: str, setting: str) -> Iterator[None]:
     """`family` is a module's name, and `setting` names the GPU and the versions."""
-    from triton.runtime.autotuner import Autotuner
-
     saved = _saved()
     if setting not in saved:
         _fill_cache(family)
-    winners, original = saved.setdefault(setting, {}), Autotuner.run
+    winners = saved.setdefault(setting, {})
 
-    def run(tuner: Any, *arguments: Any, **options: Any) -> Any:
-        name = _name_of(tuner, [*arguments, *options.values()])
+    def choose(tuner: Any, name: str, run: Callable[[list[Any]], Any]) -> Any:
         known = [config for config in tuner.configs if str(config) == winners.get(name)]
-        result = _run_with(known[:1] or _candidates(tuner), original, tuner, *arguments, **options)
+        result = run(known[:1] or _candidates_in(family, tuner))
         winners[name] = str(tuner.best_config)
         return result
 
     try:
-        with mock.patch.object(Autotuner, "run", run):
+        with _choosing(choose):
             yield
     finally:
         if winners:

@@ -5,6 +5,7 @@ Before it they take whichever kernels `transformers` finds, so install those of 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,11 +14,21 @@ import torch
 
 import seqfuse
 
-from .. import measure
+from .. import mamba_peer, measure
 from ..row import Figures, speedup_cell
 
 TITLE = "Converted models"
-PACKAGES = ["torch", "transformers", "triton", "fla-core", "mamba-ssm", "causal-conv1d"]
+PACKAGES = [
+    "torch",
+    "transformers",
+    "triton",
+    "fla-core",
+    "flash-qla",
+    "tilelang",
+    "mamba-ssm",
+    "causal-conv1d",
+]
+TRIES_WINNERS = True
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _VOCABULARY = 65536
@@ -62,14 +73,16 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 # The batch size and the length. Decoding adds one token to such a prompt.
 WORK = {"Training": (4, 2048), "Prefill": (4, 2048), "Decoding": (64, 256)}
-_ROUNDS, _CALLS = 3, 3
+_ROUNDS, _CALLS = 5, 3
 
 
 def model_of(kind: str, settings: dict[str, Any]) -> Any:
     import transformers
 
+    with contextlib.suppress(ImportError):  # so that `transformers` finds its Triton kernels
+        mamba_peer.load("ops.triton.ssd_combined")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_COMMON, **settings)
+    config = transformers.AutoConfig.for_model(kind, **{**_COMMON, **settings})
     build: Any = transformers.AutoModelForCausalLM.from_config
     return build(config, dtype=torch.bfloat16)
 
@@ -97,6 +110,8 @@ def _cells(kind: str, settings: dict[str, Any], work: str) -> dict[str, str]:
         models["before"] = model_of(kind, settings)
         tokens = torch.randint(_VOCABULARY, WORK[work])
     runs = {name: run_of(model, work, tokens) for name, model in models.items()}
+    # cuDNN's attention plans anew for each length, which only the first contender would pay for.
+    torch.backends.cuda.enable_cudnn_sdp(work != "Decoding")
     times = measure.wall_times(runs, _ROUNDS, _CALLS)
     count = len(tokens) if work == "Decoding" else tokens.numel()
     after, before = (count / each * 1e6 for each in times.values())
@@ -105,6 +120,23 @@ def _cells(kind: str, settings: dict[str, Any], work: str) -> dict[str, str]:
         "Tokens/s, before": f"{before:,.0f}",
         "Speed-up": speedup_cell(after / before),
     }
+
+
+def warm_up() -> None:
+    for kind, settings in MODELS.values():
+        _warm_up(kind, settings)
+
+
+def _warm_up(kind: str, settings: dict[str, Any]) -> None:
+    """Runs the last four layers, with a vocabulary that takes little memory."""
+    few = {
+        name: value[-4:] if isinstance(value, list) else value for name, value in settings.items()
+    }
+    depth = {"num_hidden_layers": 4} if "num_hidden_layers" in settings else {}
+    with torch.device("cuda"):
+        model = model_of(kind, {**few, **depth, "vocab_size": 256})
+    for work, shape in WORK.items():
+        run_of(model, work, torch.randint(256, shape, device="cuda"))()
 
 
 def rows() -> Iterator[Figures]:

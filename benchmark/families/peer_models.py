@@ -15,10 +15,12 @@ from . import models as family
 
 TITLE = "Whole models against the peers' own"
 PACKAGES = [*family.PACKAGES, "flash-linear-attention", "tilelang", "quack-kernels"]
+TRIES_WINNERS = True
 
 _Maker = Callable[[int], Any]  # from the number of blocks
 
-# Each has SeqFuse's model, the number of blocks, and the peer's model on each of its back ends.
+# Each has SeqFuse's model, the number of blocks, and the peer's model on each back end of its
+# chunked scan, which decoding does not use.
 MODELS: dict[str, tuple[family.Maker, int, dict[str, _Maker]]] = {
     "RWKV-7 0.4B": (
         models.rwkv7_model,
@@ -40,7 +42,7 @@ def _compiled(make: _Maker, depth: int) -> Any:
 def _cells(name: str, shape: tuple[int, int]) -> dict[str, str]:
     ours, depth, peers = MODELS[name]
     makers: dict[str, Callable[[], Any]] = {OURS: partial(ours, True, shape[1])}
-    for peer, make in peers.items():
+    for peer, make in peers.items() if shape[1] > 1 else [("Peer", peers["Peer"])]:
         makers[peer] = partial(make, depth)
         makers[f"{peer}, compiled"] = partial(_compiled, make, depth)
     rates, peaks = {}, {}

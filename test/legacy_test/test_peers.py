@@ -157,6 +157,8 @@ def test_mamba_ssms_mamba2_scan(eager, kind, mamba_ssm):
 def test_mamba_ssms_multi_input_scan(eager, normed, mamba_ssm):
     pytest.importorskip("tilelang")
     scan = mamba_ssm.load("ops.tilelang.mamba3.mamba3_mimo").mamba3_mimo
+    if normed and "outproj_norm_weight" not in inspect.signature(scan).parameters:
+        pytest.skip("this version of mamba_ssm has no norm in its multi-input scan")
     without = [] if normed else ["norm_weight"]
     case = mamba3_cases.make_case((2, 256, 8, 64, 128), rank=4, without=without)
     case.dtypes = dict.fromkeys(["q_bias", "k_bias", "d", *mamba3.WEIGHTS], "float32")
@@ -164,8 +166,8 @@ def test_mamba_ssms_multi_input_scan(eager, normed, mamba_ssm):
 
     def theirs(norm_weight=None, **x):
         names = [*mamba3.INPUTS[:8], *mamba3.WEIGHTS[:3], *mamba3.INPUTS[8:]]
-        norm = {"fuse_pregate_headwise_rms_norm": normed, "outproj_norm_weight": norm_weight}
-        return (scan(*map(x.get, names), 16, 4, torch.bfloat16, **norm),)
+        norm = {"fuse_pregate_headwise_rms_norm": True, "outproj_norm_weight": norm_weight}
+        return (scan(*map(x.get, names), 16, 4, torch.bfloat16, **(norm if normed else {})),)
 
     compare(
         eager,
@@ -285,6 +287,8 @@ def gated_delta_case(kind, per_channel):
     [("fused", 5e-2), ("mixed_decays", 5e-2), ("64k_tokens", 5e-2), ("reflections", 1)],
 )
 def test_flash_linear_attentions_gated_delta_rules(eager, kind, slack, per_channel, untuned):
+    if not per_channel:
+        pytest.importorskip("triton", "3.7.1")  # or the peer refuses its backward pass on Hopper
     name = "kda" if per_channel else "gated_delta_rule"
     theirs = getattr(pytest.importorskip(f"fla.ops.{name}"), f"chunk_{name}")
     case = gated_delta_case(kind, per_channel)
