@@ -251,10 +251,12 @@ class GatedDeltaNet(_Mixer, MarksNoWeightDecay):
         batch = serving.batch_of(self._kit, self._name, x, *options, sequence_group)
         window, memory = states_of(self._name, state)
         x = serving.without_padding(self._kit, x, batch)
+        # The products come first, so that in decoding the ops' launches overlap each other.
+        g, beta = self.in_proj_a(x), self.in_proj_b(x)
+        gate = self._value_heads(self.in_proj_z(x)) if self.use_gate else None
         q, k, v, conv = self._mix(self.in_proj_qkv(x), window, batch)
-        tokens = q, k, v, self.in_proj_a(x), self.in_proj_b(x)
-        scan = _run_rule(self, tokens, None, memory, batch)
-        y = self.norm(scan[0], self._value_heads(self.in_proj_z(x)) if self.use_gate else None)
+        scan = _run_rule(self, (q, k, v, g, beta), None, memory, batch)
+        y = self.norm(scan[0], gate)
         return self.out_proj(y.flatten(2)), *serving.paired(conv, scan)
 
 
@@ -346,8 +348,9 @@ class KimiDeltaAttention(_Mixer):
         batch = serving.batch_of(self._kit, self._name, x, *options, sequence_group)
         window, memory = states_of(self._name, state)
         x = serving.without_padding(self._kit, x, batch)
+        beta, gate = self.b_proj(x), self._value_heads(self.g_b_proj(self.g_a_proj(x)))
         qkv = self._kit.concat([self.q_proj(x), self.k_proj(x), self.v_proj(x)])
         q, k, v, conv = self._mix(qkv, window, batch)
-        scan = self.forget_gate(x, q, k, v, self.b_proj(x), memory, batch)
-        y = self.o_norm(scan[0], self._value_heads(self.g_b_proj(self.g_a_proj(x))))
+        scan = self.forget_gate(x, q, k, v, beta, memory, batch)
+        y = self.o_norm(scan[0], gate)
         return self.o_proj(y.flatten(2)), *serving.paired(conv, scan)

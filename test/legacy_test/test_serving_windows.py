@@ -198,9 +198,11 @@ def test_random_saved_steps(eager, dtype):
 @in_torch
 @pytest.mark.parametrize("pool", GPU_DTYPES)
 @pytest.mark.parametrize(("batch_size", "channels"), [(3, 264), (3, 7), (300, 8)])
-def test_a_step_takes_a_pool_of_any_dtype(eager, batch_size, channels, pool, dtype):
-    shape, rows = (batch_size, channels), np.arange(batch_size)[::-1].copy() - 1
-    check(eager, Conv(), make_inputs(Conv(), shape, batch_size, dtype, pool, state_indices=rows))
+def test_one_token_takes_a_pool_of_any_dtype(eager, batch_size, channels, pool, dtype):
+    rows = np.arange(batch_size)[::-1].copy() - 1
+    for shape in [(batch_size, channels), (batch_size, 1, channels)]:  # the step, and a prefill
+        inputs = make_inputs(Conv(), shape, batch_size, dtype, pool, state_indices=rows)
+        check(eager, Conv(), inputs)
 
 
 SERVED = pytest.mark.runners(modes=["eager", "jit", "cuda_graph", "side_stream"])

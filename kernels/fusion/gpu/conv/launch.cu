@@ -5,7 +5,15 @@
 namespace seqfuse::gpu {
 namespace {
 
+// A layer decodes from a pool through the op for sequences. The step does that in one launch.
+bool IsPoolStep(const conv::Problem& p) {
+  const Serving& serving = p.serving;
+  if (!serving.pool || serving.has_initial_state.data || serving.snapshot_every) return false;
+  return p.seq_len == 1 && !p.packed && !p.mask.data && !Options::Get().batch_invariant;
+}
+
 void RunConv(Context& context, conv::Problem p) {
+  if (IsPoolStep(p)) return RunConvStep(context, p);
   DispatchTokens(p, [&](auto type) {
     using Filter = VectorFilter<decltype(type), 4>;
     OpenWindows(context, p);
