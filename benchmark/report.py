@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,20 @@ MODELS_PLOT = PAGE.with_name("whole-models.svg")
 MARKER = "<!-- The rest of this page is generated from benchmark/results/ by `make docs`. -->\n"
 
 Record = dict[str, Any]
+
+# The tables in the plot of whole models, and their kinds of work.
+_MODEL_WORK = {
+    "Converted, training": "Training",
+    "Training, tokens per second": "Training",
+    "Training from a CUDA graph": "Training",
+    "Converted, prefill": "Prefill",
+    "Converted, decoding": "Decoding 64 sequences",
+    "Decoding 64 sequences, tokens per second": "Decoding 64 sequences",
+    "Decoding 64 sequences": "Decoding 64 sequences",
+    "Decoding one sequence, tokens per second": "Decoding one sequence",
+    "Decoding one sequence": "Decoding one sequence",
+}
+_FIRST = ["converted", "peer_models", "models", "models_replayed"]
 
 
 def fastest_peer(row: Record) -> str | None:
@@ -84,8 +99,8 @@ def markdown(result: Record) -> str:
 
 def saved_results() -> list[Record]:
     """The whole models come first."""
-    paths = sorted(RESULTS.glob("*.json"), key=lambda path: ("models" not in path.stem, path))
-    return [json.loads(path.read_text()) for path in paths]
+    names = dict.fromkeys([*_FIRST, *sorted(path.stem for path in RESULTS.glob("*.json"))])
+    return [json.loads((RESULTS / f"{name}.json").read_text()) for name in names]
 
 
 def page(results: list[Record]) -> str:
@@ -117,25 +132,38 @@ def plot(results: list[Record], path: Path) -> None:
     _save(figure, path)
 
 
+def model_speedups(results: list[Record]) -> dict[str, dict[str, float]]:
+    """By model and kind of work. Of two comparisons with one peer, the closer one counts."""
+    speedups: dict[str, dict[str, float]] = {}
+    for row in (row for result in results for row in result["rows"]):
+        work = _MODEL_WORK.get(row["table"])
+        if work and "Speed-up" in row["cells"]:
+            own, ratio = speedups.setdefault(row["name"], {}), row["cells"]["Speed-up"].strip("*")
+            own[work] = min(own.get(work, math.inf), float(ratio))
+    return speedups
+
+
 def plot_models(results: list[Record], path: Path) -> None:
-    """A bar for each whole model and kind of work, from a CUDA graph."""
+    """A bar for each whole model and kind of work."""
     from matplotlib.figure import Figure
 
-    rows = [row for result in results for row in result["rows"]]
-    rows = [row for row in rows if "Tokens/s, peer" in row.get("cells", ())]
-    tables = [table for table in _tables(rows) if table[0] != "Training"]
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(tables)
-    for index, (title, own) in enumerate(tables):
-        ratios = [float(row["cells"]["Speed-up"].strip("*")) for row in own]
-        places = [place + (index + 0.5) * width - 0.4 for place in range(len(own))]
-        axes.bar_label(axes.bar(places, ratios, width, label=title), fmt="%.2f")
-    labels = [f"{row['name']}\nagainst {row['cells']['Peer']}" for row in tables[0][1]]
-    axes.set_xticks(range(len(labels)), labels, fontsize=9)
+    speedups, width = model_speedups(results), 0.28
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    works = list(dict.fromkeys(_MODEL_WORK.values()))
+    for work in works:
+        bars = {
+            place + (sorted(own, key=works.index).index(work) - 1) * width: own[work]
+            for place, own in enumerate(speedups.values())
+            if work in own
+        }
+        drawn = axes.bar(list(bars), list(bars.values()), width, label=work)
+        axes.bar_label(drawn, fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(speedups)), [name.partition(",")[0] for name in speedups])
     axes.axhline(1, color="grey", linewidth=1)
     axes.margins(y=0.1)
-    axes.set_ylabel("Speed-up")
-    axes.legend()
+    axes.set_ylabel("Speed-up over the fastest peer")
+    axes.legend(loc="upper left")
     _save(figure, path)
 
 

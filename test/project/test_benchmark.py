@@ -65,3 +65,16 @@ def test_a_table_keeps_the_columns_that_its_first_row_lacks_or_has_as_zero():
 def test_the_limit_of_a_row():
     assert Row("Table", "streams", {}, 0, traffic=6000).limit(3000) == 2
     assert Row("Table", "waits", {}, 0, latency=5).limit(3000) == 5
+
+
+def test_the_plot_of_a_model_takes_its_closest_comparison():
+    rows = [
+        {"table": table, "name": "Model", "cells": cells}
+        for table, cells in [
+            ("Training, tokens per second", {"Speed-up": "1.50"}),
+            ("Training from a CUDA graph", {"Speed-up": "**0.90**"}),
+            ("Training", {"Speed-up": "**0.10**"}),  # an eager step, which is not plotted
+            ("Decoding one sequence", {"Peer": "it is missing"}),
+        ]
+    ]
+    assert report.model_speedups([{"rows": rows}]) == {"Model": {"Training": 0.9}}
