@@ -1,7 +1,6 @@
 // The causal convolution's step, in the grid of pool_step.cuh. The kernels here take one token, and
 // can check a pool's indices by themselves.
 #include "kernels/funcs/core/reduce.cuh"
-#include "kernels/funcs/sequence/raw_float.cuh"
 #include "kernels/fusion/gpu/conv/launch.h"
 #include "kernels/fusion/gpu/conv/pool_step.cuh"
 #include "kernels/fusion/gpu/conv/vector_filter.cuh"
@@ -36,7 +35,6 @@ __global__ void __launch_bounds__(kStepThreads)
   using Filter = VectorFilter<T, kTaps>;
   using Vector = typename Filter::Vector;
   const auto [batch, channel] = StepPlace(strips, Filter::kWidth);
-  if (batch == 0 && channel < p.channels) PrefetchParameter(p.weight, 0, channel);
   if (!p.rows.targets) JoinDependentLaunches();
   if (batch >= p.batch_size) return;
   int64_t row = p.serving.pool.At(batch);  // a state from a bad row goes unused

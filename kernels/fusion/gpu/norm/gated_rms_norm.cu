@@ -5,7 +5,6 @@
 #include "kernels/funcs/core/load_floats.cuh"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/ld_st.cuh"
-#include "kernels/funcs/sequence/raw_float.cuh"
 #include "kernels/fusion/common/norm/element.h"
 #include "kernels/fusion/common/norm/problem.h"
 #include "kernels/fusion/gpu/norm/group_sums.cuh"
@@ -96,8 +95,6 @@ __global__ void __launch_bounds__(kMostLanes, 2)
   const Lane<T> lane(p, layout);
   const uint32_t row = lane.band * blockDim.y + threadIdx.y;
   typename Lane<T>::Vector xs[kVectors], gates[kVectors];
-  if (row == 0 && threadIdx.x * kPerLane < p.group_size)
-    PrefetchParameter(p.weight, 0, lane.first_channel + threadIdx.x * kPerLane);
   JoinDependentLaunches();
   lane.Load(norm::kX, row, xs);
   lane.Load(norm::kGate, row, gates);
