@@ -2,6 +2,7 @@
 
 Each kernel is tuned for each call's own shapes, over all its configurations of at most 8 warps. The
 winners are kept in triton_configs.json, by GPU and versions. Delete an entry to tune again.
+In a family that sets TRIES_WINNERS, a kernel with winners from other rows tries only those.
 """
 
 from __future__ import annotations
@@ -43,7 +44,6 @@ def _winners_of(tuner: Any) -> list[tuple[str, Any]]:
 
 
 def _candidates_in(family: str, tuner: Any) -> list[Any]:
-    """A whole model's kernel tries only its winners, if other rows have found some."""
     if not getattr(importlib.import_module(family), "TRIES_WINNERS", False):
         return _candidates(tuner)
     return list(dict.fromkeys(config for _, config in _winners_of(tuner))) or _candidates(tuner)
