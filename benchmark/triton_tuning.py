@@ -53,12 +53,14 @@ def _compile_share(family: str, share: int, shares: int) -> None:
     """Walks through the family's `warm_up()`, and compiles its kernels instead of running them."""
     from triton.runtime.autotuner import Autotuner
 
-    firsts: dict[Any, int] = {}
+    numbered: dict[Any, list[tuple[int, Any]]] = {}
 
     def compile_only(tuner: Any, *arguments: Any, **options: Any) -> None:
         # A kernel that comes again finds each configuration in the same process.
-        first = firsts.setdefault(tuner, sum(len(_candidates_in(family, each)) for each in firsts))
-        for index, config in enumerate(_candidates_in(family, tuner), first):
+        if tuner not in numbered:
+            first = sum(map(len, numbered.values()))
+            numbered[tuner] = list(enumerate(_candidates_in(family, tuner), first))
+        for index, config in numbered[tuner]:
             tuner.best_config = config  # mamba_ssm reads it after a call
             if index % shares == share:
                 with contextlib.suppress(Exception):  # the tuner passes over these too

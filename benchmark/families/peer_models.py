@@ -46,7 +46,7 @@ def _cells(name: str, shape: tuple[int, int]) -> dict[str, str]:
         makers[peer] = partial(make, depth)
         makers[f"{peer}, compiled"] = partial(_compiled, make, depth)
     rates, peaks = {}, {}
-    # A block's code is compiled again for each layer index.
+    # Past the limit a block would silently run uncompiled.
     with torch._dynamo.config.patch(recompile_limit=4 * depth, fail_on_recompile_limit_hit=True):
         for contender, build in makers.items():
             with contextlib.suppress(ImportError):

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, kBackward ? kBackwardBlocksPerSm : k
   const int first = part % plan.parts_per_group * kBlockChannels + lane * kWidth;
   const int64_t index = int64_t{part} * kWarpSize + lane;  // of a head and of an angle
   // A thread's place when it takes the transposed scalars.
-  const unsigned turned_token = threadIdx.x % kTokens, turned_lane = threadIdx.x / kTokens;
+  const unsigned transposed_token = threadIdx.x % kTokens, transposed_lane = threadIdx.x / kTokens;
   if (row == 0 && warp < 2 && first < p.key_dim) PrefetchParameter(p.weights[warp], 0, first);
   if (row == 0 && warp == 2 && index < p.heads) PrefetchParameter(p.dt_bias, index, 0);
   JoinDependentLaunches();
@@ -132,10 +132,10 @@ __global__ void __launch_bounds__(kThreads, kBackward ? kBackwardBlocksPerSm : k
   for (int64_t tile = int64_t{row} * kTokens; tile < tokens; tile += plan.rows * kTokens) {
     const Coord token = coord_of(tile + warp, 0);
     const Coord of_group{token.batch, token.step, group}, of_head{token.batch, token.step, index};
-    const Coord turned = coord_of(tile + turned_token, index - lane + turned_lane);
+    const Coord transposed = coord_of(tile + transposed_token, index - lane + transposed_lane);
     const bool exists = tile + warp < tokens, has_norms = exists && group < p.groups;
     const bool has_head = exists && index < p.heads, has_angle = exists && index < p.angle_count;
-    const bool has_turned = tile + turned_token < tokens && turned.head < p.heads;
+    const bool has_transposed = tile + transposed_token < tokens && transposed.head < p.heads;
 
     Channels<T, kVectors, kBackward> channels[2];
 #pragma unroll
@@ -144,12 +144,14 @@ __global__ void __launch_bounds__(kThreads, kBackward ? kBackwardBlocksPerSm : k
     }
     const auto raw = has_head ? p.LoadRaw<T>(of_head) : mamba3::RawScalars<T>{};
     const float angle = has_angle ? p.LoadAngle<T>(kBackward, token, index) : 0;
-    if (kBackward && has_turned) scalars[turned_token][turned_lane] = p.LoadGrads<T>(turned);
+    if (kBackward && has_transposed)
+      scalars[transposed_token][transposed_lane] = p.LoadGrads<T>(transposed);
 
     if (kBackward) __syncthreads();
     if (has_head) bias_grad += p.MapScalars(kBackward, of_head, raw, scalars[warp][lane]);
     __syncthreads();
-    if (!kBackward && has_turned) p.StoreOutputs(turned, scalars[turned_token][turned_lane]);
+    if (!kBackward && has_transposed)
+      p.StoreOutputs(transposed, scalars[transposed_token][transposed_lane]);
     if (has_angle) p.StoreAngle<T>(kBackward, token, index, angle);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
