@@ -58,6 +58,20 @@ def test_each_place_where_a_sequence_can_end(eager, seq_len):
 
 
 @in_torch
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("offset", range(8))
+def test_steps_last_at_each_offset_in_a_vector(eager, dtype, offset):
+    def layout(array):
+        if array.ndim != 3:
+            return array
+        memory = np.pad(array, [(0, 0), (offset, 0), (0, 0)], constant_values=np.nan)
+        return transposed(memory)[:, offset:]
+
+    case = make_case((1, 400, 139), [4, 8][offset % 3 == 0], cu_seqlens=[0, 5, 270, 400])
+    TEST.check(eager, dtype, replace(case, layout=layout))
+
+
+@in_torch
 @pytest.mark.parametrize("weight", DTYPES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_parameters_of_any_dtype(eager, dtype, weight):

@@ -44,8 +44,10 @@ class TestFusedMamba3Split(OpTest):
 
 
 @pytest.mark.runners(modes=["eager"], devices=["gpu"])
-def test_a_block_takes_several_tiles(eager):
-    TestFusedMamba3Split().check(eager, "float32", make_case((3, 1501), 32, 128, 32))
+@pytest.mark.parametrize(("heads", "key_dim", "groups"), [(32, 128, 1), (70, 136, 2)])
+def test_a_block_takes_several_tiles(eager, heads, key_dim, groups):
+    case = make_case((3, 1501), heads, key_dim, 32, num_groups=groups)
+    TestFusedMamba3Split().check(eager, "float32", case)
 
 
 @pytest.mark.runners(modes=["eager", "fallback"])

@@ -5,14 +5,14 @@
 
 namespace seqfuse::gpu {
 
-// Starts to copy 16, 8 or 4 bytes to shared memory. Unless `wanted`, it reads nothing and writes
-// zeros.
+// Starts to copy 16, 8 or 4 bytes to shared memory. It reads only the first `bytes`, and writes
+// zeros for the rest.
 template <int kBytes = 16>
-__device__ __forceinline__ void CpAsync(void* to, const void* from, bool wanted) {
+__device__ __forceinline__ void CpAsyncPrefix(void* to, const void* from, int bytes) {
 #define SEQFUSE_COPY(cache)                                                            \
   asm volatile("cp.async." cache                                                       \
                ".shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(SharedAddress(to)), \
-               "l"(from), "n"(kBytes), "r"(wanted ? kBytes : 0)                        \
+               "l"(from), "n"(kBytes), "r"(bytes)                                      \
                : "memory")
   if constexpr (kBytes == 16) {
     SEQFUSE_COPY("cg");
@@ -20,6 +20,12 @@ __device__ __forceinline__ void CpAsync(void* to, const void* from, bool wanted)
     SEQFUSE_COPY("ca");
   }
 #undef SEQFUSE_COPY
+}
+
+// The same for all of the bytes, or unless `wanted` for none.
+template <int kBytes = 16>
+__device__ __forceinline__ void CpAsync(void* to, const void* from, bool wanted) {
+  CpAsyncPrefix<kBytes>(to, from, wanted ? kBytes : 0);
 }
 
 // Waits for all the thread's copies.

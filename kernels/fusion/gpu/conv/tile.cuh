@@ -20,6 +20,20 @@ inline constexpr int kStrip = kWarpSize * kLaneBytes / sizeof(T);
 template <typename T>
 using Row = T[kStrip<T>];
 
+// A tile of one tensor. With steps last it first holds a line for each channel, in groups that
+// become one vector of each row. The groups lie an odd number of vectors apart, in different banks.
+template <typename T, int kRows>
+union alignas(kWidestAccess) TileMemory {
+  static constexpr int kWidth = kWidestAccess / sizeof(T), kGroups = kStrip<T> / kWidth;
+  static constexpr int kRowsAtOnce = kThreads / kGroups, kTurns = CeilDiv(kRows, kRowsAtOnce);
+  static constexpr int kLine = kTurns * kRowsAtOnce + kWidth;
+
+  Row<T> rows[kRows];
+  T groups[kGroups][kWidth * kLine + kWidth];
+
+  __device__ T* Line(int group, int member) { return &groups[group][member * kLine]; }
+};
+
 // Which axis of a tensor has 16-byte vectors.
 enum class Order : uint8_t { kChannelsLast, kStepsLast, kOther };
 
@@ -52,15 +66,16 @@ class Tile : public conv::TileRows {
     return has_gaps_ ? p_.kept.Step(batch_, first_rank + row) : origin_ + row;
   }
 
-  // Starts to fill the rows from `begin` to before `stop`. CpAsyncWaitAll completes that.
+  // Starts to fill the rows from `begin` to before `stop`. Transpose and then CpAsyncWaitAll
+  // complete that.
+  template <int kRows>
   __device__ void LoadTokens(const TokenView& view, Order order, int begin, int stop,
-                             Row<T>* rows) const {
+                             TileMemory<T, kRows>& memory) const {
     if (begin >= stop) return;
-    const T* from = view.At<T>({batch_, 0, 0}) + first_channel_ * view.channel_stride;
+    const T* from = Start(view);
+    Row<T>* const rows = memory.rows;
     if (order == Order::kChannelsLast) return CopyRows(from, view.step_stride, begin, stop, rows);
-    if (order == Order::kStepsLast && !has_gaps_) {
-      return TransposeRows(from, view.channel_stride, origin_ + begin, stop - begin, rows + begin);
-    }
+    if (NeedsTranspose(order)) return CopyLines(view, begin, stop, memory);
     const int channel = threadIdx.x % kStrip<T>;
     if (channel >= channels_) return;
     from += channel * view.channel_stride;
@@ -70,7 +85,41 @@ class Tile : public conv::TileRows {
     }
   }
 
-  // Fills the rows that precede the sequence.
+  // If LoadTokens left lines, turns them into rows, in place: registers hold the tile in between.
+  template <int kRows>
+  __device__ void Transpose(const TokenView& view, Order order, int begin, int stop,
+                            TileMemory<T, kRows>& memory) const {
+    using Memory = TileMemory<T, kRows>;
+    if (begin >= stop || !NeedsTranspose(order)) return;
+    // A warp takes eight groups and four rows, so that neither its loads nor its stores collide.
+    static_assert(Memory::kGroups == 16 && Memory::kRowsAtOnce == 8);
+    const int group = threadIdx.x % 8 + threadIdx.x / 64 * 8, first = threadIdx.x / 8 % 8;
+    CpAsyncWaitAll();
+    __syncthreads();
+    uint4 vectors[Memory::kTurns];
+    const T* lines[kWidth];
+#pragma unroll
+    for (int member = 0; member < kWidth; ++member)
+      lines[member] = memory.Line(group, member) + Skew(view, member, begin) + first;
+#pragma unroll
+    for (int turn = 0; turn < Memory::kTurns; ++turn) {
+      struct {
+        T values[kWidth];
+      } gathered;
+#pragma unroll
+      for (int member = 0; member < kWidth; ++member)
+        gathered.values[member] = lines[member][turn * Memory::kRowsAtOnce];
+      vectors[turn] = BitCast<uint4>(gathered);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < Memory::kTurns; ++turn) {
+      const int row = begin + first + turn * Memory::kRowsAtOnce;
+      if (row < stop) reinterpret_cast<uint4*>(memory.rows[row])[group] = vectors[turn];
+    }
+  }
+
+  // Fills the rows that precede the sequence. It follows Transpose.
   __device__ void LoadInitial(int64_t sequence, Row<T>* rows) const {
     if (threadIdx.x >= channels_ || first_token == 0) return;
     const int64_t source = p_.SourceOf(sequence), channel = first_channel_ + threadIdx.x;
@@ -106,54 +155,36 @@ class Tile : public conv::TileRows {
       CpAsync(&rows[row][channel], from, true);
   }
 
-  // kAlong lanes share a channel: more read longer pieces, but collide in the banks. They load the
-  // aligned vectors that cover its steps, so that seq_len may be odd.
-  __device__ void TransposeRows(const T* from, int64_t channel_stride, int64_t first_step,
-                                int count, Row<T>* rows) const {
-    using Vector = AlignedVector<T, kWidth>;
-    constexpr int kAlong = 2;
-    constexpr int kAhead = 9, kJump = kAlong * kWidth;  // all of a 16-bit channel is in flight
-    // The rows that lie inside the tensor, as far as a vector can reach.
-    const int lowest = first_step < kWidth ? -first_step : -kWidth;
-    const int64_t steps_left = p_.seq_len - first_step;
-    const int highest = steps_left < count + kWidth ? steps_left : count + kWidth;
-    const auto is_whole = [&](int row) {
-      return row < count && row >= lowest && row + kWidth <= highest;
-    };
-#pragma unroll 1
-    for (int channel = threadIdx.x / kAlong; channel < channels_; channel += kThreads / kAlong) {
-      const T* line = from + channel * channel_stride + first_step;
-      const int skew = reinterpret_cast<uintptr_t>(line) / sizeof(T) % kWidth;
-#pragma unroll 1
-      for (int top = threadIdx.x % kAlong * kWidth - skew; top < count; top += kAhead * kJump) {
-        Vector vectors[kAhead];
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-          if (is_whole(top + i * kJump)) vectors[i] = Vector::LoadInput(line + top + i * kJump);
-        }
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-          const int row = top + i * kJump;
-          if (is_whole(row)) {
-#pragma unroll
-            for (int e = 0; e < kWidth; ++e) {
-              if (unsigned(row + e) < count) rows[row + e][channel] = ElementOf(vectors[i], e);
-            }
-          } else {
-#pragma unroll 1
-            for (int at = row < 0 ? 0 : row; at < row + kWidth && at < count; ++at)
-              rows[at][channel] = line[at];
-          }
-        }
-      }
-    }
+  __device__ bool NeedsTranspose(Order order) const {
+    return order == Order::kStepsLast && !has_gaps_;
   }
 
-  __device__ static T ElementOf(const AlignedVector<T, kWidth>& vector, int index) {
-    if constexpr (sizeof(T) == 2) {
-      return BitCast<T>(uint16_t(vector.words[index / 2] >> index % 2 * 16));
-    } else {
-      return BitCast<T>(vector.words[index]);
+  __device__ const T* Start(const TokenView& view) const {
+    return view.At<T>({batch_, 0, 0}) + first_channel_ * view.channel_stride;
+  }
+
+  // How far into its aligned vector a channel's step at `row` lies. It repeats from group to group.
+  __device__ int Skew(const TokenView& view, int channel, int row) const {
+    const T* step = Start(view) + channel * view.channel_stride + origin_ + row;
+    return reinterpret_cast<uintptr_t>(step) / sizeof(T) % kWidth;
+  }
+
+  // Copies the aligned vectors that cover each channel's steps, so that seq_len may be odd. The
+  // last is cut short, since the tensor's memory may end there.
+  template <int kRows>
+  __device__ void CopyLines(const TokenView& view, int begin, int stop,
+                            TileMemory<T, kRows>& memory) const {
+    constexpr int kAlong = kThreads / kWidth;
+    const int member = threadIdx.x / kAlong, skew = Skew(view, member, begin);
+#pragma unroll 1
+    for (int at = threadIdx.x % kAlong * kWidth; at < skew + stop - begin; at += kThreads) {
+      const int row = begin - skew + at, bytes = min(stop - row, kWidth) * sizeof(T);
+      const T* from = Start(view) + member * view.channel_stride + origin_ + row;
+#pragma unroll 4
+      for (int group = 0; group * kWidth + member < channels_; ++group) {
+        CpAsyncPrefix(memory.Line(group, member) + at, from, bytes);
+        from += kWidth * view.channel_stride;
+      }
     }
   }
 

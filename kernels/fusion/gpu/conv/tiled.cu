@@ -11,11 +11,13 @@ namespace {
 using namespace conv_tile;
 using conv::Problem;
 
+// Of the backward pass. Short-lived blocks stay close together in memory, but each leaves its sums.
+constexpr int kSpansPerBlock = 2;
+
 struct Layout {
   Order x_order, y_grad_order;
   FastDivisor strips;
   int64_t slots, bands;
-  int spans_per_block;
   float *weight_partials, *bias_partials;  // [bands, channels, width] and [bands, channels]
 };
 
@@ -283,7 +285,7 @@ struct SharedMemory {
 
   union {
     // Of x, and in the backward pass of y's gradient.
-    Row<T> tiles[1 + kBackward][kSpan + (1 + kBackward) * (kTaps - 1)];
+    TileMemory<T, kSpan + (1 + kBackward) * (kTaps - 1)> tiles[1 + kBackward];
     Parameters sums[kBackward ? kWarps : 1];
   };
   Parameters parameters;
@@ -295,11 +297,11 @@ struct SharedMemory {
 
 // A block takes one span.
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 5)
     ConvolveTile(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   using Own = Lane<T, kTaps>;
   auto& shared = SharedMemory<T, kTaps, false>::OfBlock();
-  Row<T>* const x = shared.tiles[0];
+  auto& x = shared.tiles[0];
   const auto [slot, strip] = layout.strips.Divide(blockIdx.x);
   const int64_t first_channel = int64_t{strip} * kStrip<T>;
   const Span span = p.spans.AtSlot(slot, kSpan);
@@ -309,13 +311,14 @@ __global__ void __launch_bounds__(kThreads, 4)
   const Tile<T> tile(p, span, Own::kHalo, first_channel);
   tile.LoadTokens(p.x, layout.x_order, tile.first_token, Own::kHalo + tile.own, x);
   Own::StageParameters(p, first_channel, nan, shared.parameters);
-  tile.LoadInitial(span.sequence, x);
+  tile.Transpose(p.x, layout.x_order, tile.first_token, Own::kHalo + tile.own, x);
+  tile.LoadInitial(span.sequence, x.rows);
   CpAsyncWaitAll();
   __syncthreads();
 
   Own lane(p, first_channel, nan);
   lane.LoadParameters(shared.parameters);
-  lane.Forward(span, tile, x);
+  lane.Forward(span, tile, x.rows);
   if (tile.own < span.end - span.begin) lane.ZeroMasked(p.y, span);
 }
 
@@ -331,26 +334,27 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 4 ? 3 : 2)
   Own::StageParameters(p, first_channel, nan, shared.parameters);
   Own lane(p, first_channel, nan);
 
-  const int64_t first_slot = int64_t{band} * layout.spans_per_block;
-  for (int64_t slot = first_slot; slot < min(first_slot + layout.spans_per_block, layout.slots);
-       ++slot) {
+  const int64_t first_slot = int64_t{band} * kSpansPerBlock;
+#pragma unroll 1
+  for (int64_t slot = first_slot; slot < min(first_slot + kSpansPerBlock, layout.slots); ++slot) {
     const Span span = p.spans.AtSlot(slot, kSpan);
     if (!span.Exists()) continue;
     const Tile<T> tile(p, span, Own::kHalo, first_channel);
-    // Asynchronous copies go first. One call for both tensors halves the code.
-    const bool grad_first = layout.x_order != Order::kChannelsLast;
+    const auto for_both = [&](const auto& action) {  // a loop halves the code
 #pragma unroll 1
-    for (int turn = 0; turn < 2; ++turn) {
-      const bool is_grad = turn != grad_first;
-      tile.LoadTokens(is_grad ? p.y : p.x, is_grad ? layout.y_grad_order : layout.x_order,
-                      is_grad ? Own::kHalo : tile.first_token, tile.end, shared.tiles[is_grad]);
-    }
-    tile.LoadInitial(span.sequence, shared.tiles[0]);
+      for (int is_grad = 0; is_grad < 2; ++is_grad) {
+        action(is_grad ? p.y : p.x, is_grad ? layout.y_grad_order : layout.x_order,
+               is_grad ? kTaps - 1 : tile.first_token, tile.end, shared.tiles[is_grad]);
+      }
+    };
+    for_both([&](auto&&... arguments) { tile.LoadTokens(arguments...); });
+    for_both([&](auto&&... arguments) { tile.Transpose(arguments...); });
+    tile.LoadInitial(span.sequence, shared.tiles[0].rows);
     CpAsyncWaitAll();
     __syncthreads();
 
     lane.LoadParameters(shared.parameters);  // each time, which leaves their registers to the loads
-    lane.Backward(span, tile, shared.tiles[0], shared.tiles[1]);
+    lane.Backward(span, tile, shared.tiles[0].rows, shared.tiles[1].rows);
     if (tile.own < span.end - span.begin) lane.ZeroMasked(p.x_grad, span);
     __syncthreads();
   }
@@ -373,9 +377,7 @@ void LaunchTiles(Context& context, const Problem& p) {
       p.backward ? sizeof(SharedMemory<T, kTaps, true>) : sizeof(SharedMemory<T, kTaps, false>)};
   const int64_t weights = p.channels * p.width;
   if (p.backward) {
-    // Short-lived blocks stay close together in memory, but each leaves its partial sums.
-    layout.spans_per_block = layout.x_order == Order::kStepsLast ? 1 : 2;
-    layout.bands = CeilDiv(layout.slots, layout.spans_per_block);
+    layout.bands = CeilDiv(layout.slots, kSpansPerBlock);
     layout.weight_partials = context.Workspace<float>(layout.bands * (weights + p.channels));
     layout.bias_partials = layout.weight_partials + layout.bands * weights;
   }
