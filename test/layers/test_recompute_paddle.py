@@ -41,6 +41,8 @@ def test_two_calls_that_share_a_state(eager, name, used):
 
 
 def test_another_function_keeps_its_results(eager):
+    if not eager.own_kernels_work:
+        pytest.skip("this Paddle's own GPU kernels cannot multiply")
     x = eager.tensor(X, requires_grad=True)
     y = recomputed(lambda x: x * x)(x)
     y.sum().backward()
