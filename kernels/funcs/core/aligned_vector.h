@@ -10,6 +10,9 @@ namespace seqfuse {
 
 inline constexpr int kWidestAccess = 16;  // bytes
 
+template <typename T>
+inline constexpr int kVectorWidth = kWidestAccess / sizeof(T);
+
 // Two 16-bit values in a word, the first in the low half.
 template <typename T>
 SEQFUSE_HOST_DEVICE uint32_t PackPair(float low, float high) {

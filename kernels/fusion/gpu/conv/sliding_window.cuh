@@ -29,9 +29,6 @@ namespace seqfuse::gpu {
 inline constexpr int kSlideThreads = 128;
 
 template <typename T>
-inline constexpr int kVectorWidth = kWidestAccess / sizeof(T);
-
-template <typename T>
 using WidestVector = AlignedVector<T, kVectorWidth<T>>;
 
 // Whether states are absent, or of type T and made of aligned vectors. They may be dense, or have

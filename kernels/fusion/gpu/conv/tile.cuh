@@ -1,6 +1,7 @@
 // A tile of the convolution in shared memory, and the ways to fill it from each memory order.
 #pragma once
 
+#include "kernels/funcs/core/aligned_vector.h"
 #include "kernels/funcs/core/reduce.cuh"
 #include "kernels/funcs/ptx/cp_async.cuh"
 #include "kernels/fusion/common/conv/problem.h"
@@ -20,16 +21,22 @@ inline constexpr int kStrip = kWarpSize * kLaneBytes / sizeof(T);
 template <typename T>
 using Row = T[kStrip<T>];
 
+// A row's vectors, each of a group of channels, and the rows in which a block has a thread for
+// each.
+template <typename T>
+inline constexpr int kGroups = kStrip<T> / kVectorWidth<T>;
+template <typename T>
+inline constexpr int kRowsAtOnce = kThreads / kGroups<T>;
+
 // A tile of one tensor. With steps last it first holds a line for each channel, in groups that
 // become one vector of each row. The groups lie an odd number of vectors apart, in different banks.
 template <typename T, int kRows>
 union alignas(kWidestAccess) TileMemory {
-  static constexpr int kWidth = kWidestAccess / sizeof(T), kGroups = kStrip<T> / kWidth;
-  static constexpr int kRowsAtOnce = kThreads / kGroups, kTurns = CeilDiv(kRows, kRowsAtOnce);
-  static constexpr int kLine = kTurns * kRowsAtOnce + kWidth;
+  static constexpr int kTurns = CeilDiv(kRows, kRowsAtOnce<T>);
+  static constexpr int kLine = kTurns * kRowsAtOnce<T> + kVectorWidth<T>;
 
   Row<T> rows[kRows];
-  T groups[kGroups][kWidth * kLine + kWidth];
+  T groups[kGroups<T>][kVectorWidth<T> * (kLine + 1)];
 
   __device__ T* Line(int group, int member) { return &groups[group][member * kLine]; }
 };
@@ -92,7 +99,7 @@ class Tile : public conv::TileRows {
     using Memory = TileMemory<T, kRows>;
     if (begin >= stop || !NeedsTranspose(order)) return;
     // A warp takes eight groups and four rows, so that neither its loads nor its stores collide.
-    static_assert(Memory::kGroups == 16 && Memory::kRowsAtOnce == 8);
+    static_assert(kGroups<T> == 16 && kRowsAtOnce<T> == 8);
     const int group = threadIdx.x % 8 + threadIdx.x / 64 * 8, first = threadIdx.x / 8 % 8;
     CpAsyncWaitAll();
     __syncthreads();
@@ -108,13 +115,13 @@ class Tile : public conv::TileRows {
       } gathered;
 #pragma unroll
       for (int member = 0; member < kWidth; ++member)
-        gathered.values[member] = lines[member][turn * Memory::kRowsAtOnce];
+        gathered.values[member] = lines[member][turn * kRowsAtOnce<T>];
       vectors[turn] = BitCast<uint4>(gathered);
     }
     __syncthreads();
 #pragma unroll
     for (int turn = 0; turn < Memory::kTurns; ++turn) {
-      const int row = begin + first + turn * Memory::kRowsAtOnce;
+      const int row = begin + first + turn * kRowsAtOnce<T>;
       if (row < stop) reinterpret_cast<uint4*>(memory.rows[row])[group] = vectors[turn];
     }
   }
@@ -132,26 +139,24 @@ class Tile : public conv::TileRows {
   }
 
  private:
-  static constexpr int kWidth = kWidestAccess / sizeof(T);
+  static constexpr int kWidth = kVectorWidth<T>;
   static_assert(kStrip<T> <= kThreads && kThreads % kStrip<T> == 0);
 
   __device__ void CopyRows(const T* from, int64_t step_stride, int begin, int stop,
                            Row<T>* rows) const {
-    constexpr int kAcross = kStrip<T> / kWidth;
-    const int channel = threadIdx.x % kAcross * kWidth;
+    const int channel = threadIdx.x % kGroups<T> * kWidth;
     if (channel >= channels_) return;
-    constexpr int kJump = kThreads / kAcross;
-    int row = begin + threadIdx.x / kAcross;
+    int row = begin + threadIdx.x / kGroups<T>;
     from += channel;
     if (has_gaps_) {
 #pragma unroll 1
-      for (; row < stop; row += kJump)
+      for (; row < stop; row += kRowsAtOnce<T>)
         CpAsync(&rows[row][channel], from + StepOf(row) * step_stride, true);
       return;
     }
     from += (origin_ + row) * step_stride;
 #pragma unroll 1
-    for (; row < stop; row += kJump, from += kJump * step_stride)
+    for (; row < stop; row += kRowsAtOnce<T>, from += kRowsAtOnce<T> * step_stride)
       CpAsync(&rows[row][channel], from, true);
   }
 
