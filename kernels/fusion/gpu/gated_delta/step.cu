@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, (Tile<S, kSaves, kKeys, kKeysInner>:
       u[s] = k_factor * token.beta * (token.v[Layout::Value(s)] - k_factor * recalled[s]);
     }
     S* to = &p.last.At<S>(target, head, first_value, 0) + start;
-    asm volatile("" : "+l"(to));  // or it would be worked out again for each vector
+    FenceOperand(to);  // or it would be worked out again for each vector
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       if constexpr (sizeof(S) == 2 && !kSaves) {  // or the wide values would be kept

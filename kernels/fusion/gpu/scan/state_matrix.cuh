@@ -1,8 +1,10 @@
 // Moves a state between global memory and a block's accumulators.
 //
-// This is rare in a kernel, so it stays out of line, and goes through local memory.
+// A short sequence spends much of its time here, so a float32 state goes straight to and from the
+// registers. A half one is rarer. Its code stays out of line, and goes through local memory.
 #pragma once
 
+#include "kernels/funcs/ptx/predicated.cuh"
 #include "kernels/funcs/sequence/token_view.h"
 
 namespace seqfuse::gpu {
@@ -36,58 +38,78 @@ struct StateMatrix {
   // Times `factor`, plus `shift`.
   template <typename State>
   __device__ __forceinline__ State Load(float factor, float shift) const {
-    State local, state;
-    if (rows > 0) Move<false>(*this, local);
+    State state;
+    if (rows > 0 && values.dtype == DType::kFloat32) {
+      ForElements<float, State>(0, [&](int i, bool exists, const float* element) {
+        uint32_t word = 0;
+        LoadIf<4>(exists, element, &word);
+        state[i] = BitCast<float>(word);
+      });
+    } else if (rows > 0) {
+      State local;
+      MoveHalves<false>(*this, local);
+      state = local;
+    }
 #pragma unroll
-    for (int i = 0; i < State::kValues; ++i) state[i] = local[i] * factor + shift;
+    for (int i = 0; i < State::kValues; ++i) state[i] = state[i] * factor + shift;
     return state;
   }
 
   template <typename State>
   __device__ __forceinline__ void Store(const State& state, float factor) const {
-    State local;
+    if (rows > 0 && values.dtype == DType::kFloat32) {
+      ForElements<float, State>(0, [&](int i, bool exists, float* element) {
+        const uint32_t word = BitCast<uint32_t>(state[i] * factor);
+        StoreIf<4>(exists, element, &word);
+      });
+    } else if (rows > 0) {
+      State local;
 #pragma unroll
-    for (int i = 0; i < State::kValues; ++i) local[i] = state[i] * factor;
-    if (rows > 0) Move<true>(*this, local);
+      for (int i = 0; i < State::kValues; ++i) local[i] = state[i] * factor;
+      MoveHalves<true>(*this, local);
+    }
   }
 
  private:
-  template <bool kStores, typename State>
-  __device__ __noinline__ static void Move(StateMatrix matrix, State& state) {
-    const bool is_bfloat16 = matrix.values.dtype == DType::kBFloat16;
-    if (matrix.values.dtype == DType::kFloat32) {
-      const auto same = [](float x) { return x; };
-      return matrix.MoveAs<kStores, float>(state, same, same);
+  // Calls `visit(i, exists, element)` for the lane's values `first + i`. Their positions must lie
+  // as far apart as those from 0 on.
+  template <typename Element, typename State, int kCount = State::kValues, typename Visit>
+  __device__ __forceinline__ void ForElements(int first, const Visit& visit) const {
+    const int2 start = State::Position(first), origin = State::Position(0);
+    Element* element =
+        static_cast<Element*>(values.data) + start.x * row_stride + start.y * column_stride;
+    int2 last{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int2 at{State::Position(i).x - origin.x, State::Position(i).y - origin.y};
+      element += (at.x - last.x) * row_stride + (at.y - last.y) * column_stride;
+      FenceOperand(element);  // or each address would take its own 64-bit products
+      visit(i, (at.x < rows - start.x) & (at.y < columns - start.y), element);
+      last = at;
     }
-    matrix.MoveAs<kStores, uint16_t>(
-        state, [=](float x) { return is_bfloat16 ? BFloat16(x).bits : Float16(x).bits; },
-        [=](uint16_t x) -> float {
-          return is_bfloat16 ? float(BitCast<BFloat16>(x)) : float(BitCast<Float16>(x));
-        });
   }
 
-  template <bool kStores, typename Word, typename State, typename Round, typename Widen>
-  __device__ __forceinline__ void MoveAs(State& state, Round round, Widen widen) const {
+  template <bool kStores, typename State>
+  __device__ __noinline__ static void MoveHalves(StateMatrix matrix, State& state) {
+    const bool is_bfloat16 = matrix.values.dtype == DType::kBFloat16;
     // The accesses in flight. A store's caller may still need its registers.
-    constexpr int kBatch = kStores                    ? 8
-                           : State::kValues % 32 == 0 ? 32
-                           : State::kValues % 16 == 0 ? 16
-                                                      : 8;
+    constexpr int kBatch = kStores || State::kValues % 32 != 0 ? 16 : 32;
     static_assert(State::kValues % kBatch == 0);
-#pragma unroll(kStores ? sizeof(Word) / 2 : 1)
+#pragma unroll 1
     for (int first = 0; first < State::kValues; first += kBatch) {
-      Word words[kBatch];
+      uint32_t words[kBatch] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) words[i] = kStores ? round(state[first + i]) : 0;
+      for (int i = 0; kStores && i < kBatch; ++i)
+        words[i] = is_bfloat16 ? BFloat16(state[first + i]).bits : Float16(state[first + i]).bits;
+      matrix.ForElements<uint16_t, State, kBatch>(first, [&](int i, bool exists, uint16_t* at) {
+        kStores ? StoreIf<2>(exists, at, words + i) : LoadIf<2>(exists, at, words + i);
+      });
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const auto [row, column] = State::Position(first + i);
-        if (row >= rows || column >= columns) continue;
-        Word& held = static_cast<Word*>(values.data)[row * row_stride + column * column_stride];
-        (kStores ? held : words[i]) = kStores ? words[i] : held;
+      for (int i = 0; !kStores && i < kBatch; ++i) {
+        const uint16_t bits = words[i];
+        state[first + i] =
+            is_bfloat16 ? float(BitCast<BFloat16>(bits)) : float(BitCast<Float16>(bits));
       }
-#pragma unroll
-      for (int i = 0; !kStores && i < kBatch; ++i) state[first + i] = widen(words[i]);
     }
   }
 };

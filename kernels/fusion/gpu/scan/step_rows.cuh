@@ -5,6 +5,7 @@
 #include "kernels/funcs/core/decay.h"
 #include "kernels/funcs/core/launch.cuh"
 #include "kernels/funcs/ptx/ld_st.cuh"
+#include "kernels/funcs/ptx/predicated.cuh"
 #include "kernels/funcs/sequence/state_rows.h"
 
 namespace seqfuse::gpu {
