@@ -146,18 +146,21 @@ class BackwardMainloop {
       FinishKeyGrads(tiles, WarpIndex(), factors, grads);
     } else {  // the registers hold only one tile's factors and gradients
       __syncthreads();
+      constexpr int kSpilled = kByLevels && S::kKeys == 256 ? kKeyTiles / 2 : 0;
+      WithSpilled<kSpilled>(grad_, [&] {
 #pragma unroll 1
-      for (int tile_index = WarpIndex(); tile_index < kKeyTiles; tile_index += kWarps) {
-        const auto from_states = [&] { return GradsFromStates(tiles, tile_index); };
-        if constexpr (kByLevels) {
-          FinishByLevels(block_, tiles, tile_index, GramGrad(0), from_states);
-        } else {
-          ScaledGrads grads = from_states();
-          FindFactors(block_, tiles, tile_index, memory_, factors);
-          __syncwarp();
-          FinishKeyGrads(tiles, tile_index, factors, grads);
+        for (int tile_index = WarpIndex(); tile_index < kKeyTiles; tile_index += kWarps) {
+          const auto from_states = [&] { return GradsFromStates(tiles, tile_index); };
+          if constexpr (kByLevels) {
+            FinishByLevels(block_, tiles, tile_index, GramGrad(0), from_states);
+          } else {
+            ScaledGrads grads = from_states();
+            FindFactors(block_, tiles, tile_index, memory_, factors);
+            __syncwarp();
+            FinishKeyGrads(tiles, tile_index, factors, grads);
+          }
         }
-      }
+      });
       __syncthreads();
       LoadCheckpoint(chunk - 1);
     }

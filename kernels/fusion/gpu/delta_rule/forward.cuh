@@ -88,7 +88,9 @@ class ForwardMainloop {
     float4* const scratch = reinterpret_cast<float4*>(tiles.memory);
     bool out_of_range;
     if constexpr (kByLevels) {
-      out_of_range = ScaleByLevels(block_, tiles, memory_, scratch);
+      constexpr int kSpilled = S::kKeys == 64 && !S::kFloat ? 2 : 0;
+      WithSpilled<kSpilled>(state_,
+                            [&] { out_of_range = ScaleByLevels(block_, tiles, memory_, scratch); });
     } else {
       Factors factors;
       out_of_range = ScaleChunk(block_, tiles, memory_, factors);

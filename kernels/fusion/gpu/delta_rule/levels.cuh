@@ -11,10 +11,27 @@
 // below it and Arb^T above it. So two matrices hold all four.
 #pragma once
 
+#include "kernels/funcs/ptx/predicated.cuh"
 #include "kernels/fusion/gpu/delta_rule/chunk.cuh"
 #include "kernels/fusion/gpu/scan/decay_levels.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
+
+// Keeps a state's first kTiles in local memory while `work` runs. Else the compiler would make room
+// for the levels by spilling values that the first mainloop needs too, and reload them there.
+template <int kTiles, typename State, typename Work>
+__device__ __forceinline__ void WithSpilled(State& state, const Work& work) {
+  alignas(16) Accumulator spilled[kTiles ? kTiles : 1];
+  Accumulator* at = spilled;
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) at[i] = state.tiles[i];
+  if (kTiles > 0) FenceOperand(at);
+  work();
+  at = static_cast<Accumulator*>(__builtin_assume_aligned(at, 16));
+  __builtin_assume(__isLocal(at));
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) state.tiles[i] = at[i];
+}
 
 // The inputs at a tile's 16 channels, and the operands that they make at each level.
 template <typename S, bool kTokensAreRows>
