@@ -11,6 +11,8 @@ from op_test import DTYPES, GPU_DTYPES, TOLERANCES, OpTest, assert_close
 from reference import rwkv7
 from runners import kernels_in_paddle_and_torch, kernels_only
 
+import seqfuse
+
 OP = "generalized_delta_rule"
 HALVES = ["bfloat16", "float16"]
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES)
@@ -102,6 +104,17 @@ def test_training_with_99_kib_of_shared_memory(
     monkeypatch.setenv("SEQFUSE_SHARED_KIB", "99")
     monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", "2")
     TEST.check(eager, dtype, make_case((2, 70, 2, key_dim, value_dim), 2, d=d, save=save))
+
+
+@each_dtype
+@on_a_gpu
+@pytest.mark.parametrize("states", [None, 1, 3])
+@pytest.mark.parametrize("dims", [(32, 32), (72, 200)], ids=str)
+def test_training_on_one_token_starts_with_a_step(eager, dims, states, dtype):
+    case = make_case((3, 1, 2, *dims), states, save=True)
+    TEST.check(eager, dtype, case)
+    TEST.check(eager, dtype, replace(case, wrt=slice(0)))
+    assert seqfuse.last_scan_path() == "step"
 
 
 @on_a_gpu

@@ -56,6 +56,7 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
     StepKernel(const __grid_constant__ Problem p) {
   using Vector = AlignedVector<S, kWidth>;
   constexpr int kGroups = kThreads / kLanes, kRows = kRowsOf<S, kSaves>;
+  constexpr bool kStreams = kSaves || sizeof(S) == 2;  // else streaming stores are slower
   StepRows<Problem> own(p, blockIdx.z, kSaves);
   const int head = blockIdx.y, lane = threadIdx.x % kLanes;
   const int first_row = blockIdx.x * kGroups * kRows + threadIdx.x / kLanes, rows = p.value_dim;
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
   Vector loaded[kRows] = {};
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    if (exists(i) && own.Source() >= 0) loaded[i] = Vector::Load(from + i * jump);
+    if (exists(i) && p.initial && own.Source() >= 0) loaded[i] = Vector::Load(from + i * jump);
   }
   __shared__ Token<kLanes * kWidth, kGroups * kRows> tokens[kSaves ? kMostStepTokens : 1];
   LoadTokens<T, S>(p, own.Tokens(), tokens);
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
     };
 
     S* to = &p.last.At<S>(target, head, 0, 0) + offset;
-    asm volatile("" : "+l"(to));  // or it would be worked out again for each row
+    FenceOperand(to);  // or it would be worked out again for each row
     float sums[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -110,7 +111,9 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
         state[c] =
             Decayed<S>({whole[c], inputs[kW][c]}, state[c], u * inputs[kB][c] + v * inputs[kK][c]);
       }
-      if (exists(i) && target >= 0) StoreFour(to + i * jump, state);
+      if (exists(i) && target >= 0) {
+        kStreams ? StoreFour(to + i * jump, state) : Vector::Round(state).Store(to + i * jump);
+      }
       sums[i] = dot(state, kR);
     }
     const float y = own.OrBlank(float(p.scale) * SumEach<kLanes>(sums));
@@ -122,14 +125,14 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
 }  // namespace
 
 bool RunStep(Context& context, Problem& p, const Spans& spans) {
-  if (!IsStep(p) || p.saved) return false;
-  if (!HasDenseHeads(p.initial, p.key_dim) || !HasDenseHeads(p.last, p.key_dim)) return false;
+  if (!IsStep(p) || !HasDenseHeads(p.last, p.key_dim)) return false;
+  if (p.initial && !HasDenseHeads(p.initial, p.key_dim)) return false;
   if (p.key_dim > kWarpSize * kWidth || p.value_dim > (1 << 20)) return false;
   for (const TokenView& input : p.inputs) {
     if (input.channel_stride != 1) return false;
   }
   const int lanes = p.key_dim <= 16 * kWidth ? 16 : 32;
-  DispatchStep(context, p, spans, p.initial.dtype, [&](auto element, auto saves) {
+  DispatchStep(context, p, spans, p.last.dtype, [&](auto element, auto saves) {
     using S = decltype(element);
     constexpr bool kSaves = decltype(saves)::value;
     const dim3 grid(CeilDiv(p.value_dim, kThreads / lanes * kRowsOf<S, kSaves>), p.heads,
@@ -141,6 +144,7 @@ bool RunStep(Context& context, Problem& p, const Spans& spans) {
                       {grid, dim3(kThreads)}, p);
     });
   });
+  p.ClearSaved(context);  // a sequence's first chunk has no checkpoint
   return true;
 }
 
