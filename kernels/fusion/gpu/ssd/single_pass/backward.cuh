@@ -39,7 +39,7 @@ struct BackwardMemory {
   Panel grad[kCount], angles[kCount], masked, masked_grad, v_grad;
   ChunkScalars scalars[2];
   float theta[2][kThreads];
-  TokenIterator iterators[kOperands];
+  Iterators iterators;
   TermParts terms;
   Stage stages[2];  // the second only if pipelined
 };
@@ -366,7 +366,7 @@ class BackwardMainloop {
     } else {
       add(terms.gamma);
     }
-    float* to = &w_.TermAt(block_.slice, term, block_.CoordOf(chunk, t));
+    float* to = block_.TermsOf(term, chunk) + t;
     if (t < block_.TokensIn(chunk)) to[0] = sum.x;
     if (t + 1 < block_.TokensIn(chunk)) to[1] = sum.y;
   }

@@ -61,6 +61,14 @@ enum Operand {
   kOperands
 };
 
+// Where a block's segment starts in each tensor. It lies in shared memory, to spare registers.
+struct Iterators {
+  TokenIterator operands[kOperands];
+  const ChunkScalars* scalars;
+  uint4* checkpoints;
+  float* terms[kTerms];
+};
+
 template <typename T, int kDim>
 class Block : public WorkTile<Shape<kDim>> {
  public:
@@ -69,14 +77,8 @@ class Block : public WorkTile<Shape<kDim>> {
   using State = StripAccumulator<kDim>;
   static constexpr int kCount = State::kCount;
 
-  __device__ Block(const Pass& pass, const Params& params, TokenIterator* iterators)
-      : Base(pass),
-        w(params.work),
-        iterators_(iterators),
-        scalars_(params.scalars +
-                 (w.spans.FirstSlot(span.sequence, kChunk) + (span.begin - span.first) / kChunk) *
-                     w.heads +
-                 head) {}
+  __device__ Block(const Pass& pass, const Params& params, Iterators& iterators)
+      : Base(pass), w(params.work), params_(params), iterators_(iterators) {}
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
@@ -93,7 +95,18 @@ class Block : public WorkTile<Shape<kDim>> {
       if (operand < kAngles) start = w.InGroup(start);
       if (operand >= kQGrad && kind < kV) start = w.PartAt(slice, start);
       const int end = kind >= kV ? w.value_dim : kind == kAngles ? w.angles : w.key_dim;
-      iterators_[operand] = TokenIterator::Of(*view, start, kind >= kV ? slice * kSlice : 0, end);
+      iterators_.operands[operand] =
+          TokenIterator::Of(*view, start, kind >= kV ? slice * kSlice : 0, end);
+    }
+    if (WarpIndex() == 1) {
+      const int64_t chunk =
+          w.spans.FirstSlot(span.sequence, kChunk) + (span.begin - span.first) / kChunk;
+      if (LaneIndex() == 0) {
+        iterators_.scalars = params_.scalars + chunk * w.heads + head;
+        iterators_.checkpoints = Base::Checkpoint(0);
+      }
+      if (LaneIndex() < kTerms)
+        iterators_.terms[LaneIndex()] = &w.TermAt(slice, LaneIndex(), this->CoordOf(0));
     }
     __syncthreads();
     return true;
@@ -102,12 +115,12 @@ class Block : public WorkTile<Shape<kDim>> {
   // Starts to load one panel of a chunk.
   __device__ __forceinline__ void Load(Operand operand, int chunk, Panel& panel,
                                        int index = 0) const {
-    Copy(iterators_[operand], chunk, this->length).Load(Copy::Own(panel.Rows()), index);
+    Copy(iterators_.operands[operand], chunk, this->length).Load(Copy::Own(panel.Rows()), index);
   }
 
   __device__ __forceinline__ void Store(Operand operand, int chunk, Panel& panel,
                                         int index = 0) const {
-    Copy(iterators_[operand], chunk, this->length)
+    Copy(iterators_.operands[operand], chunk, this->length)
         .Store(Copy::Read(Copy::Own(panel.Rows())), index);
   }
 
@@ -122,12 +135,17 @@ class Block : public WorkTile<Shape<kDim>> {
   }
 
   __device__ __forceinline__ void LoadScalars(int chunk, ChunkScalars& scalars) const {
-    LoadStruct(scalars, scalars_[chunk * w.heads]);
+    LoadStruct(scalars, iterators_.scalars[chunk * w.heads]);
+  }
+
+  // Of a chunk's first token.
+  __device__ float* TermsOf(int term, int chunk) const {
+    return InGlobal(iterators_.terms[term]) + chunk * kChunk;
   }
 
   __device__ __forceinline__ void StoreCheckpoint(int chunk, const Panel* state,
                                                   const float (&theta)[kCount]) const {
-    uint4* to = this->Checkpoint(chunk);
+    uint4* to = Checkpoint(chunk);
     uint4 vectors[kOwnVectors];
 #pragma unroll
     for (int i = 0; i < kOwnVectors; ++i)
@@ -141,7 +159,7 @@ class Block : public WorkTile<Shape<kDim>> {
   // Null panels are not wanted. A thread loads the very vectors that it has stored from them.
   __device__ __forceinline__ void LoadCheckpoint(int chunk, Panel* state, float* theta) const {
     if (this->StartsSequence(chunk)) return;
-    const uint4* from = this->Checkpoint(chunk);
+    const uint4* from = Checkpoint(chunk);
     if (threadIdx.x < kThreads / 4)
       CpAsync(theta + 4 * threadIdx.x, from + kStateVectors + threadIdx.x, true);
     if (!state) return;
@@ -220,6 +238,16 @@ class Block : public WorkTile<Shape<kDim>> {
   static constexpr int kOwnVectors = kStateVectors / kThreads;
   static_assert(kCount <= 2, "a checkpoint has room for the theta of two strips");
 
+  template <typename Value>
+  __device__ static Value* InGlobal(Value* pointer) {
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+  }
+
+  __device__ uint4* Checkpoint(int chunk) const {
+    return InGlobal(iterators_.checkpoints) + int64_t{chunk} * Base::kCheckpointVectors;
+  }
+
   __device__ float InitialTheta(int strip) const {
     const int pair = State::PairIndex(strip);
     return pair < w.angles
@@ -227,8 +255,8 @@ class Block : public WorkTile<Shape<kDim>> {
                : 0;
   }
 
-  TokenIterator* const iterators_;
-  const ChunkScalars* const scalars_;
+  const Params& params_;
+  Iterators& iterators_;
 };
 
 }  // namespace seqfuse::gpu::ssd::single_pass

@@ -16,7 +16,7 @@ struct ForwardMemory {
 
   Panel state[kCount], angles[kCount], masked;
   ChunkScalars scalars[2];
-  TokenIterator iterators[kOperands];
+  Iterators iterators;
   Stage stages[2];  // the second only if pipelined
 };
 
@@ -47,8 +47,9 @@ __device__ __forceinline__ void CutAtNonFinite(Panel& values, PanelAccumulator& 
   __syncthreads();
 }
 
+// With 64 key channels, two blocks fit in Hopper's shared memory, and fill each other's waits.
 template <typename T, int kDim>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kDim == 64 && kHasWgmma ? 2 : 1)
     ForwardKernel(const __grid_constant__ Pass pass, const __grid_constant__ Params params) {
   constexpr int kCount = StripAccumulator<kDim>::kCount;
   auto& shared = *reinterpret_cast<ForwardMemory<kDim>*>(DynamicShared());
