@@ -19,16 +19,20 @@ struct LoadStates {
     View h, state, bias_ih, bias_hh;
   } problems[kMostProblems];
 
+  // Of each problem: its sequences, and then each gate of its two biases.
+  SEQFUSE_HOST_DEVICE int64_t Rows() const { return sizes.batch_size + 2 * GatesOf(sizes.cell); }
+
   template <typename Loop>
   SEQFUSE_HOST_DEVICE void operator()(int64_t row, const Loop& loop) const {
-    const int64_t index = row / (sizes.batch_size + 1), batch = row % (sizes.batch_size + 1);
+    const int64_t index = row / Rows(), batch = row % Rows();
     const auto& own = problems[index];
-    if (batch == sizes.batch_size) {
-      loop(index == 0 ? sizes.hidden + sizes.output : 0, [&](int64_t i) { own.to.zeros[i] = 0; });
-      return loop(sizes.GateWidth(), [&](int64_t i) {
-        own.to.biases[i] = own.bias_ih.template At<Acc>(0, i);
-        own.to.biases[sizes.GateWidth() + i] = own.bias_hh.template At<Acc>(0, i);
-      });
+    if (const int64_t gate = batch - sizes.batch_size; gate >= 0) {
+      if (index == 0 && gate == 0)
+        loop(sizes.hidden + sizes.output, [&](int64_t i) { own.to.zeros[i] = 0; });
+      const View& bias = gate % 2 ? own.bias_hh : own.bias_ih;
+      const int64_t first = gate / 2 * sizes.hidden;
+      Acc* to = own.to.biases + gate % 2 * sizes.GateWidth() + first;
+      return loop(sizes.hidden, [&](int64_t i) { to[i] = bias.At<Acc>(0, first + i); });
     }
     const int64_t length = lengths ? lengths[batch * lengths_stride] : sizes.seq_len;
     const bool valid = length >= 0 && length <= sizes.seq_len;
@@ -162,7 +166,7 @@ void RunLayers(Backend& backend, Stack stack, const RunLayer& run_layer) {
     }
   }
 
-  backend.ForRows(count * (rows + 1), sizes.hidden, load);
+  backend.ForRows(count * load.Rows(), sizes.hidden, load);
   for (int done = 0; done < count; done += stack.directions) {
     const int begin = first.backward ? count - stack.directions - done : done;
     Directions<Acc> directions;
