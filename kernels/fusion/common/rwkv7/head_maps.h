@@ -3,6 +3,7 @@
 //
 // A map is written for one channel, and a driver for each device runs it over a head:
 //
+//   Activate(x)                     replaces inputs by their activations, before the other two
 //   Add(round, x, p, sums, terms)   sets this channel's terms of the head's sums. Round 0 finds the
 //                                   first kEarlySums, and round 1, which may use those, the rest
 //   Finish(x, p, sums, y, dp)       sets the outputs, and adds to the parameters' gradients
@@ -34,6 +35,7 @@ struct MapOptions {
   bool rate_is_logit;
 
   SEQFUSE_HOST_DEVICE Acc Rate(Acc given) const { return rate_is_logit ? Sigmoid(given) : given; }
+  SEQFUSE_HOST_DEVICE void Activate(Acc*) const {}
 };
 
 template <typename Acc>
@@ -65,9 +67,9 @@ struct KeyGradMap : MapOptions<Acc> {
   enum { kKk, kKa, kParameters };
   enum { kSquares, kAlong, kSums, kEarlySums = kSums, kOutputs = 2, kGrads = 2 };
 
-  SEQFUSE_HOST_DEVICE Acc UnitGrad(const Acc* x) const {
-    return x[kBGrad] * this->Rate(x[kRate]) - x[kAGrad];
-  }
+  SEQFUSE_HOST_DEVICE static Acc UnitGrad(const Acc* x) { return x[kBGrad] * x[kRate] - x[kAGrad]; }
+
+  SEQFUSE_HOST_DEVICE void Activate(Acc* x) const { x[kRate] = this->Rate(x[kRate]); }
 
   SEQFUSE_HOST_DEVICE void Add(int, const Acc* x, const Acc* p, const Acc*, Acc* terms) const {
     const Acc scaled = x[kKey] * p[kKk];
@@ -80,7 +82,7 @@ struct KeyGradMap : MapOptions<Acc> {
     const Acc inverse = KeyMap<Acc>::InverseNorm(sums), unit = x[kKey] * p[kKk] * inverse;
     const Acc along = sums[kSquares] < KeyMap<Acc>::kLeastSquares ? 0 : sums[kAlong] * inverse;
     const Acc scaled_grad = inverse * (UnitGrad(x) - unit * along);
-    const Acc rate = this->Rate(x[kRate]), slope = this->rate_is_logit ? rate * (1 - rate) : 1;
+    const Acc rate = x[kRate], slope = this->rate_is_logit ? rate * (1 - rate) : 1;
     y[0] = scaled_grad * p[kKk] + x[kKeyGrad] * (1 + (rate - 1) * p[kKa]);
     y[1] = slope * (x[kBGrad] * unit + x[kKeyGrad] * x[kKey] * p[kKa]);
     dp[kKk] += scaled_grad * x[kKey];

@@ -21,6 +21,7 @@ SEQFUSE_VECTORISED void MapHead(const Map& map, int64_t dim, Acc* rows, Acc* gra
     for (int64_t i = 0; i < dim; ++i) {
       Acc terms[Map::kSums] = {};
       for (int row = 0; row < kRead; ++row) read[row] = rows[row * dim + i];
+      map.Activate(read);
       map.Add(round, read, read + Map::kInputs, sums, terms);
       for (int sum = 0; sum < Map::kSums; ++sum) found[sum] += terms[sum];
     }
@@ -29,6 +30,7 @@ SEQFUSE_VECTORISED void MapHead(const Map& map, int64_t dim, Acc* rows, Acc* gra
   for (int64_t i = 0; i < dim; ++i) {
     Acc outputs[Map::kOutputs], added[Map::kParameters] = {};
     for (int row = 0; row < kRead; ++row) read[row] = rows[row * dim + i];
+    map.Activate(read);
     map.Finish(read, read + Map::kInputs, sums, outputs, added);
     for (int row = 0; row < Map::kOutputs; ++row) rows[(kRead + row) * dim + i] = outputs[row];
     for (int row = 0; row < Map::kGrads; ++row) grads[row * pitch + i] += added[row];

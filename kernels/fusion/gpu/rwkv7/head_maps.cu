@@ -132,6 +132,8 @@ struct VectorLane {
 
   // `offset` is the head's in the outputs. The whole warp must call this.
   __device__ void Run(const Map& map, int64_t offset, bool exists) {
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) map.Activate(x[c]);
     float sums[Map::kSums];
     FindSums(
         map, lanes,
@@ -232,6 +234,7 @@ __global__ void __launch_bounds__(kThreads)
         for (int i = 0; i < Map::kParameters; ++i) {
           parameters[i] = p.parameters[i].template Load<float>(tokens.coord, channel);
         }
+        map.Activate(x);
         action(x, parameters);
       }
     };
