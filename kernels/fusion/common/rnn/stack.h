@@ -19,19 +19,19 @@ struct LoadStates {
     View h, state, bias_ih, bias_hh;
   } problems[kMostProblems];
 
-  // Of each problem: its sequences, and then each gate of its two biases.
+  // Each problem has a row for each sequence, and then two for each gate: b_ih's and b_hh's.
   SEQFUSE_HOST_DEVICE int64_t Rows() const { return sizes.batch_size + 2 * GatesOf(sizes.cell); }
 
   template <typename Loop>
   SEQFUSE_HOST_DEVICE void operator()(int64_t row, const Loop& loop) const {
     const int64_t index = row / Rows(), batch = row % Rows();
     const auto& own = problems[index];
-    if (const int64_t gate = batch - sizes.batch_size; gate >= 0) {
-      if (index == 0 && gate == 0)
+    if (const int64_t bias_row = batch - sizes.batch_size; bias_row >= 0) {
+      if (index == 0 && bias_row == 0)
         loop(sizes.hidden + sizes.output, [&](int64_t i) { own.to.zeros[i] = 0; });
-      const View& bias = gate % 2 ? own.bias_hh : own.bias_ih;
-      const int64_t first = gate / 2 * sizes.hidden;
-      Acc* to = own.to.biases + gate % 2 * sizes.GateWidth() + first;
+      const View& bias = bias_row % 2 ? own.bias_hh : own.bias_ih;
+      const int64_t first = bias_row / 2 * sizes.hidden;
+      Acc* to = own.to.biases + bias_row % 2 * sizes.GateWidth() + first;
       return loop(sizes.hidden, [&](int64_t i) { to[i] = bias.At<Acc>(0, first + i); });
     }
     const int64_t length = lengths ? lengths[batch * lengths_stride] : sizes.seq_len;

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "kernels/funcs/ptx/math.cuh"
+#include "kernels/funcs/ptx/predicated.cuh"
 #include "kernels/fusion/gpu/delta_rule/block.cuh"
 
 namespace seqfuse::gpu::rwkv7 {
@@ -211,7 +212,7 @@ template <typename S>
 __device__ __forceinline__ void Invert(const Accumulator& aab, ChunkMemory<S>& memory) {
   using T = typename S::T;
   int lane = LaneIndex();
-  asm volatile("" : "+r"(lane));  // or the identity's entries would be kept from chunk to chunk
+  FenceOperand(lane);  // or the identity's entries would be kept from chunk to chunk
 #pragma unroll
   for (int i : {0, 6})
     *reinterpret_cast<float2*>(&memory.aab[Accumulator::Row(i)][Accumulator::Column(0)]) = {

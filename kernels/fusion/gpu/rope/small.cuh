@@ -7,6 +7,7 @@
 // wide ones.
 #pragma once
 
+#include "kernels/funcs/ptx/predicated.cuh"
 #include "kernels/fusion/gpu/rope/vectorised.cuh"
 
 namespace seqfuse::gpu::rope_small {
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Param
   }
   T* destination = static_cast<T*>(part.destination) +
                    ((token * part.heads + first_head) * 2 * p.pairs + channel);
-  asm volatile("" : "+l"(destination));  // or it would be worked out after the wait for the loads
+  FenceOperand(destination);  // or it would be worked out after the wait for the loads
   __builtin_assume(__isGlobal(destination));
 
   // Find the token's rotation meanwhile.

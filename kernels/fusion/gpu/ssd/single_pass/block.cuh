@@ -138,7 +138,7 @@ class Block : public WorkTile<Shape<kDim>> {
     LoadStruct(scalars, iterators_.scalars[chunk * w.heads]);
   }
 
-  // Of a chunk's first token.
+  // Where one term of the scalars' gradients lies for a chunk's first token. The others follow.
   __device__ float* TermsOf(int term, int chunk) const {
     return InGlobal(iterators_.terms[term]) + chunk * kChunk;
   }
