@@ -146,21 +146,20 @@ class BackwardMainloop {
       FinishKeyGrads(tiles, WarpIndex(), factors, grads);
     } else {  // the registers hold only one tile's factors and gradients
       __syncthreads();
-      constexpr int kSpilled = kByLevels && S::kKeys == 256 ? kKeyTiles / 2 : 0;
-      WithSpilled<kSpilled>(grad_, [&] {
+      const Spilled<kByLevels && S::kKeys == 256 ? kKeyTiles / 2 : 0> spilled(grad_);
 #pragma unroll 1
-        for (int tile_index = WarpIndex(); tile_index < kKeyTiles; tile_index += kWarps) {
-          const auto from_states = [&] { return GradsFromStates(tiles, tile_index); };
-          if constexpr (kByLevels) {
-            FinishByLevels(block_, tiles, tile_index, GramGrad(0), from_states);
-          } else {
-            ScaledGrads grads = from_states();
-            FindFactors(block_, tiles, tile_index, memory_, factors);
-            __syncwarp();
-            FinishKeyGrads(tiles, tile_index, factors, grads);
-          }
+      for (int tile_index = WarpIndex(); tile_index < kKeyTiles; tile_index += kWarps) {
+        const auto from_states = [&] { return GradsFromStates(tiles, tile_index); };
+        if constexpr (kByLevels) {
+          FinishByLevels(block_, tiles, tile_index, GramGrad(0), from_states);
+        } else {
+          ScaledGrads grads = from_states();
+          FindFactors(block_, tiles, tile_index, memory_, factors);
+          __syncwarp();
+          FinishKeyGrads(tiles, tile_index, factors, grads);
         }
-      });
+      }
+      spilled.Restore(grad_);
       __syncthreads();
       LoadCheckpoint(chunk - 1);
     }

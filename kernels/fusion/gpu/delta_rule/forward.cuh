@@ -88,9 +88,9 @@ class ForwardMainloop {
     float4* const scratch = reinterpret_cast<float4*>(tiles.memory);
     bool out_of_range;
     if constexpr (kByLevels) {
-      constexpr int kSpilled = S::kKeys == 64 && !S::kFloat ? 2 : 0;
-      WithSpilled<kSpilled>(state_,
-                            [&] { out_of_range = ScaleByLevels(block_, tiles, memory_, scratch); });
+      const Spilled<S::kKeys == 64 && !S::kFloat ? 2 : 0> spilled(state_);
+      out_of_range = ScaleByLevels(block_, tiles, memory_, scratch);
+      spilled.Restore(state_);
     } else {
       Factors factors;
       out_of_range = ScaleChunk(block_, tiles, memory_, factors);

@@ -17,21 +17,32 @@
 
 namespace seqfuse::gpu::rwkv7 {
 
-// Keeps a state's first kTiles in local memory while `work` runs. Else the compiler would make room
-// for the levels by spilling values that the first mainloop needs too, and reload them there.
-template <int kTiles, typename State, typename Work>
-__device__ __forceinline__ void WithSpilled(State& state, const Work& work) {
-  alignas(16) Accumulator spilled[kTiles ? kTiles : 1];
-  Accumulator* at = spilled;
+// Keeps a state's first kTiles in local memory. Else the compiler would make room for the levels by
+// spilling values that the first mainloop needs too, and reload them there.
+template <int kTiles>
+class Spilled {
+ public:
+  template <typename State>
+  __device__ __forceinline__ explicit Spilled(const State& state) {
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) at[i] = state.tiles[i];
-  if (kTiles > 0) FenceOperand(at);
-  work();
-  at = static_cast<Accumulator*>(__builtin_assume_aligned(at, 16));
-  __builtin_assume(__isLocal(at));
+    for (int i = 0; i < kTiles; ++i) tiles_[i] = state.tiles[i];
+  }
+
+  template <typename State>
+  __device__ __forceinline__ void Restore(State& state) const {
+    if constexpr (kTiles > 0) {
+      const Accumulator* at = tiles_;
+      FenceOperand(at);  // or the tiles would stay in registers
+      at = static_cast<const Accumulator*>(__builtin_assume_aligned(at, 16));
+      __builtin_assume(__isLocal(at));
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) state.tiles[i] = at[i];
-}
+      for (int i = 0; i < kTiles; ++i) state.tiles[i] = at[i];
+    }
+  }
+
+ private:
+  alignas(16) Accumulator tiles_[kTiles ? kTiles : 1];
+};
 
 // The inputs at a tile's 16 channels, and the operands that they make at each level.
 template <typename S, bool kTokensAreRows>
