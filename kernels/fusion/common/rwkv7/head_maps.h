@@ -49,15 +49,17 @@ struct KeyMap : MapOptions<Acc> {
     return InverseRoot(sums[kSquares] < kLeastSquares ? kLeastSquares : sums[kSquares]);
   }
 
+  SEQFUSE_HOST_DEVICE void Activate(Acc* x) const { x[kRate] = this->Rate(x[kRate]); }
+
   SEQFUSE_HOST_DEVICE void Add(int, const Acc* x, const Acc* p, const Acc*, Acc* terms) const {
     terms[kSquares] = (x[kKey] * p[kKk]) * (x[kKey] * p[kKk]);
   }
 
   SEQFUSE_HOST_DEVICE void Finish(const Acc* x, const Acc* p, const Acc* sums, Acc* y, Acc*) const {
-    const Acc unit = x[kKey] * p[kKk] * InverseNorm(sums), rate = this->Rate(x[kRate]);
-    y[0] = x[kKey] * (1 + (rate - 1) * p[kKa]);
+    const Acc unit = x[kKey] * p[kKk] * InverseNorm(sums);
+    y[0] = x[kKey] * (1 + (x[kRate] - 1) * p[kKa]);
     y[1] = -unit;
-    y[2] = unit * rate;
+    y[2] = unit * x[kRate];
   }
 };
 
