@@ -7,7 +7,6 @@
 #pragma once
 
 #include "kernels/funcs/core/aligned_vector.h"
-#include "kernels/funcs/ptx/ld_st.cuh"
 #include "kernels/funcs/ptx/mma.cuh"
 #include "kernels/fusion/common/rnn/problem.h"
 #include "kernels/fusion/gpu/rnn/common/scales.cuh"
@@ -68,12 +67,6 @@ class Weights {
         squares[i / 2][i % 2] = AlignedVector<Element, 2>::LoadInput(rows + row * hidden + column);
       }
     };
-
-    // The loops wait for one gate at a time, so L2 fetches the later ones meanwhile.
-    constexpr int kLine = 128 / sizeof(Element);
-    for (int i = hidden * hidden + threadIdx.x * kLine; i < gates * hidden * hidden;
-         i += blockDim.x * kLine)
-      PrefetchToL2(weight + i);
 
     float scale = 1;
     if constexpr (kPrecision == Precision::kTf32) {
