@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(kThreads, (Tile<S, kSaves, kKeys, kKeysInner>:
         const Decay<float> decay{token.whole[key], token.rest[key]};
         state[i][c] = Decayed<S>(decay, state[i][c], u[Layout::Sum(i, c)] * token.k[key]);
       }
-      if (exists(i) && target >= 0) StoreFour(to + offset(i), state[i]);
+      if (exists(i) && target >= 0) Vector::Round(state[i]).Store(to + offset(i));
     }
 
     // Of the threads that share some values, each of the first stores one y.

@@ -56,7 +56,6 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
     StepKernel(const __grid_constant__ Problem p) {
   using Vector = AlignedVector<S, kWidth>;
   constexpr int kGroups = kThreads / kLanes, kRows = kRowsOf<S, kSaves>;
-  constexpr bool kStreams = kSaves || sizeof(S) == 2;  // else streaming stores are slower
   StepRows<Problem> own(p, blockIdx.z, kSaves);
   const int head = blockIdx.y, lane = threadIdx.x % kLanes;
   const int first_row = blockIdx.x * kGroups * kRows + threadIdx.x / kLanes, rows = p.value_dim;
@@ -111,9 +110,7 @@ __global__ void __launch_bounds__(kThreads, kSaves ? 5 : 8)
         state[c] =
             Decayed<S>({whole[c], inputs[kW][c]}, state[c], u * inputs[kB][c] + v * inputs[kK][c]);
       }
-      if (exists(i) && target >= 0) {
-        kStreams ? StoreFour(to + i * jump, state) : Vector::Round(state).Store(to + i * jump);
-      }
+      if (exists(i) && target >= 0) Vector::Round(state).Store(to + i * jump);
       sums[i] = dot(state, kR);
     }
     const float y = own.OrBlank(float(p.scale) * SumEach<kLanes>(sums));

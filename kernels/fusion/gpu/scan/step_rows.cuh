@@ -108,12 +108,4 @@ __device__ __forceinline__ Decay<float> ForState(const Decay<float>& decay) {
   return sizeof(S) == 2 ? Decay<float>{0, decay.Value()} : decay;
 }
 
-// Four elements of a state, in one access. They are marked to leave L2 first.
-template <typename S>
-__device__ __forceinline__ void StoreFour(S* to, const float* values) {
-  const auto rounded = AlignedVector<S, 4>::Round(values);
-  using Words = std::conditional_t<sizeof(S) == 4, uint4, uint2>;
-  __stcs(reinterpret_cast<Words*>(to), BitCast<Words>(rounded));
-}
-
 }  // namespace seqfuse::gpu

@@ -285,8 +285,8 @@ __global__ void __maxnreg__(sizeof(T) == 4 ? 255 : 168)
         AddProduct<sizeof(T) == 4>(out, {upper[c], lower[c], upper[c + 1], lower[c + 1]},
                                    c ? float2{q.z, q.w} : float2{q.x, q.y});
       }
-      if (target >= 0 && exists(strip, 0)) StoreFour(to + 16 * strip, upper);
-      if (target >= 0 && exists(strip, 1)) StoreFour(lower_to + 16 * strip, lower);
+      if (target >= 0 && exists(strip, 0)) Vector::Round(upper).Store(to + 16 * strip);
+      if (target >= 0 && exists(strip, 1)) Vector::Round(lower).Store(lower_to + 16 * strip);
     }
 
     // Phase 3: normalise each rank's o, which is 0 past the ends, and sum over the ranks.

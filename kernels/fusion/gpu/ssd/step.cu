@@ -235,7 +235,7 @@ __device__ __forceinline__ void UpdateRows(const StepMemory<kColumns>& memory, c
       }
       if constexpr (Rows::kOwnMode == Mode::kGeneral) rows.At(i, vector) = Vector::Round(state);
       if ((Rows::kOwnMode != Mode::kGeneral || to) && rows.Exists(i, vector))
-        StoreFour(to + rows.Offset(i, vector), state);
+        AlignedVector<S, kWidth>::Round(state).Store(to + rows.Offset(i, vector));
     }
   }
   const float sum = SumEach<Rows::kLanes>(sums);
