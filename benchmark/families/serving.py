@@ -21,7 +21,7 @@ from . import gated_delta, mamba2, mamba3, mamba3_mimo, rwkv7
 TITLE = "Serving"
 PACKAGES = ["torch"]
 
-PREFILLS = [(4, 4096), (32, 512), (1, 16384)]  # the sequences, and their length
+PREFILLS = [(4, 4096), (32, 512), (256, 64), (1, 16384)]  # the sequences, and their length
 SNAPSHOT_EVERY = 256
 STEP_BATCH, DRAFT_TOKENS = 128, 4
 

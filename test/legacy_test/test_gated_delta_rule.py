@@ -126,6 +126,15 @@ def test_segments(eager, chunks, key_dim, value_dim, per_channel, dtype, monkeyp
 
 
 @each_rule
+@pytest.mark.runners(modes=["eager", "jit", "side_stream", "cuda_graph"], devices=["gpu"])
+def test_the_summaries_own_stream_works_in_every_host(runner, per_channel, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", "1")
+    case = make_case((2, 250, 1, 2, 128, 128), per_channel, use_qk_l2norm_in_kernel=True)
+    case.inputs["g"] /= 50
+    TEST.check(runner, "bfloat16", case)
+
+
+@each_rule
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("g_dtype", [None, "state"])
 @pytest.mark.parametrize("shared_kib", ["99", "163", ""])
@@ -147,7 +156,7 @@ def test_a_full_gpu_with_less_shared_memory(
     "shape",
     [
         (1, 4099, 1, 2, 64, 64),
-        (1, 2000, 1, 2, 128, 128),
+        (1, 2500, 1, 2, 128, 128),
         (1, 1000, 1, 1, 200, 256),
         (1, 1500, 2, 2, 64, 264),
         (2, 20, 1, 2, 600, 9),

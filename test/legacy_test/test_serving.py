@@ -115,6 +115,30 @@ def test_prefill_in_each_kernel(eager, scan, dtype, dims, segment_tokens, monkey
     assert seqfuse.last_scan_path() == ("recurrent" if dims == DIMS[0] else "chunked")
 
 
+@on_the_gpu
+@every_scan
+@pytest.mark.parametrize("seed", range(6))
+def test_any_packed_batch_may_be_cut(eager, scan, seed, monkeypatch):
+    """Sequences end at, before and after the segments' ends, among empty ones and padding."""
+    rng, segment = np.random.default_rng(seed), 64
+    lengths = rng.choice([0, 0, 1, 9, 63, 64, 65, 127, 128, 129, 200], size=2 + 3 * seed)
+    bounds, rows = np.cumsum([0, *lengths]), rng.permutation(len(lengths))
+    chunk = 16 if scan is SCANS["rwkv7"] else 64
+    monkeypatch.setenv("SEQFUSE_SEGMENT_CHUNKS", str(segment // chunk))
+    inputs = scan.inputs("bfloat16", (1, bounds[-1] + seed % 3 * 70), (64, 64))
+    pool = scan.pool("float32", len(rows), (64, 64))
+    scan.poison(inputs, np.s_[:, bounds[-1] :])
+    y, *after = scan.run(eager, {**inputs, **pool, "state_indices": rows, "cu_seqlens": bounds})
+    assert not y[:, bounds[-1] :].any()
+    for row, (begin, end) in zip(rows, pairwise(bounds), strict=True):
+        wanted = list(rows_of(pool, row, is_fresh=False).values())
+        if begin < end:
+            tokens = scan.cut(inputs, 0, slice(begin, end))
+            wanted_y, *wanted = scan.expected(tokens, rows_of(pool, row, is_fresh=False))
+            assert_close(y[:, begin:end], wanted_y, TOLERANCES["bfloat16"], "y")
+        assert_state(scan, after, row, wanted, "bfloat16")
+
+
 @by_torch
 @every_scan
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -2,6 +2,7 @@
 // backward pass runs that in reverse, and then the gradient kernel.
 #pragma once
 
+#include "kernels/funcs/core/side_stream.h"
 #include "kernels/fusion/gpu/gated_delta/grads.cuh"
 #include "kernels/fusion/gpu/gated_delta/prepare.cuh"
 #include "kernels/fusion/gpu/gated_delta/state.cuh"
@@ -55,6 +56,8 @@ class Launcher {
   using Sizes = Shape<T, kKeys>;
   using Grads = GradBlock<T, kKeys>;
 
+  static constexpr CutCost kCutCost{/*segments=*/2.25, /*tokens=*/1400, /*early=*/1};
+
   int PrepareBytes() const {
     return sizeof(PrepareMemory<kKeys>) + Matrix<T>::Bytes(2 * kKeys) + gate_bytes_;
   }
@@ -88,26 +91,44 @@ class Launcher {
     char *state_grads, *initial_states;
   };
 
+  // A launch of the state kernel, but for its tasks.
+  struct StateLaunch {
+    Pass pass;
+    StateParams<T, kKeys> params;
+
+    LaunchShape Shape() const {
+      return {dim3(1), dim3((pass.slices_per_block + 1) * kWarpgroupSize),
+              sizeof(PipelineMemory) + params.stages * params.stage_bytes};
+    }
+
+    void Run(const Context& context, int64_t first, int64_t end) const {
+      LaunchTasks(context, StateKernel<T, kKeys>, Shape(), pass, params, first, end);
+    }
+  };
+
+  // Two slices in a block share their loads, but one runs sooner.
+  void SetSlicesPerBlock(StateLaunch& launch, bool fills_gpu) const {
+    const bool has_two = Sizes::kMostSlices > 1 && launch.pass.Slices() > 1 && StateStages(2) > 0;
+    const int slices = fills_gpu && has_two ? 2 : 1;
+    launch.pass.slices_per_block = slices;
+    launch.params.stages = StateStages(slices);
+    launch.params.stage_bytes = StageBytes(slices);
+  }
+
   void RunStates(const Checkpoints& checkpoints, bool backward, const TokenView& out) const {
     const auto kernel = StateKernel<T, kKeys>;
-    // Two slices in a block share their loads, but one runs sooner. A summary fills the GPU
-    // with segments.
-    const bool fills_gpu =
-        p_.summarises || spans_.count * p_.heads * slices_ >
-                             DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
-    const int per_block =
-        Sizes::kMostSlices > 1 && slices_ > 1 && fills_gpu && StateStages(2) > 0 ? 2 : 1;
-    StateParams<T, kKeys> params{{},
-                                 p_,
-                                 scalars_,
-                                 prepared_,
-                                 {p_.in.q, p_.in.k, backward ? p_.y : p_.in.v},
-                                 out,
-                                 backward ? TokenView{} : p_.saved.Values(p_.dtype),
-                                 checkpoints.state_grads,
-                                 checkpoints.initial_states,
-                                 StateStages(per_block),
-                                 StageBytes(per_block)};
+    StateLaunch main{
+        {{}, int(p_.heads), slices_, slices_ + Sizes::kExtraSummarySlices, backward, p_.summarises},
+        {{},
+         p_,
+         scalars_,
+         prepared_,
+         {p_.in.q, p_.in.k, backward ? p_.y : p_.in.v},
+         out,
+         backward ? TokenView{} : p_.saved.Values(p_.dtype),
+         checkpoints.state_grads,
+         checkpoints.initial_states}};
+    auto& [pass, params] = main;
     const bool on_hopper = RunsHopperCode(kernel);
     for (int i = p_.per_channel ? kValues : kQ; on_hopper && i < kOperands; ++i) {
       const int mapped = params.operands[i] ? i : kK;  // an absent dy is read outside any tensor
@@ -115,19 +136,34 @@ class Launcher {
                         mapped == kValues ? p_.heads : p_.key_heads,
                         mapped == kValues ? p_.value_dim : p_.key_dim};
     }
-    LaunchShape shape{dim3(1), dim3((per_block + 1) * kWarpgroupSize),
-                      sizeof(PipelineMemory) + params.stages * params.stage_bytes};
-    const int summary_slices = slices_ + Sizes::kExtraSummarySlices;
-    const int64_t blocks = p_.heads * CeilDiv(p_.summarises ? summary_slices : slices_, per_block);
-    Pass pass{Segments::Plan(spans_, blocks, kChunk, ResidentBlocks(context_, kernel, shape),
-                             /*least=*/p_.summarises ? 1 : 3),
-              int(p_.heads), slices_, summary_slices, backward};
     pass.only_summaries = p_.summarises;
-    pass.slices_per_block = per_block;
     pass.rows = p_.rows;
-    LaunchPass<Sizes>(context_, kernel, shape, pass, params, [&](const Pass& summarised) {
-      LaunchChain<Sizes>(context_, summarised, p_);
-    });
+    const int processors = DeviceAttribute(cudaDevAttrMultiProcessorCount, context_.device.index);
+    SetSlicesPerBlock(main, p_.summarises || spans_.count * p_.heads * slices_ > processors);
+    pass.segments = Segments::Plan(spans_, p_.heads * pass.BlocksPerHead(), kChunk,
+                                   ResidentBlocks(context_, kernel, main.Shape()),
+                                   p_.summarises ? CutCost{1} : kCutCost);
+    const int64_t sequences = pass.segments.Sequences(), tasks = pass.segments.Tasks();
+    if (!p_.summarises && !pass.segments.MayCut()) return main.Run(context_, 0, tasks);
+
+    const Context::Scope workspaces(context_);
+    pass.summaries = NewSummaries<Sizes>(context_, pass);
+    if (p_.summarises) {
+      main.Run(context_, 0, tasks);
+      return LaunchChain<Sizes>(context_, pass, p_);
+    }
+
+    // The first segments need no summary, so they run beside those of the middle ones.
+    StateLaunch summaries = main;
+    summaries.pass.summarising = true;
+    SetSlicesPerBlock(summaries, /*fills_gpu=*/true);
+    {
+      const SideStream side(context_);
+      main.Run(context_, 0, sequences);
+      summaries.Run(side, sequences, tasks);
+    }
+    LaunchChain<Sizes>(context_, pass, p_);
+    main.Run(context_, sequences, tasks);
   }
 
   void RunBackward() const {

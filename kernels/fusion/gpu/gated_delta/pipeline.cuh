@@ -13,6 +13,7 @@ inline constexpr int kMostStages = 3;
 
 template <typename T, int kKeys>
 struct Shape : AffineShape<kSlice, kKeys> {
+  static constexpr bool kFirstRunsEarly = true;
   static constexpr int kChunk = gated_delta::kChunk;
   static constexpr int kMostSlices = kKeys == 256 ? 1 : 2;  // in a block, as the registers allow
   static constexpr int kCheckpointVectors = kSlice * kKeys * sizeof(T) / 16;
@@ -278,9 +279,9 @@ class Pipeline : public AffineWorkTile<Shape<T, kKeys>> {
   // The places of the tokens after the sequence's last whole chunk, and after its last checkpoint.
   // The span is found again, which spares the mainloop its registers.
   __device__ __forceinline__ void ClearUnusedSaved() const {
-    int slot = this->slot;
-    asm volatile("" : "+r"(slot));
-    const Span own = pass.segments.AtSlot(slot);
+    int task = this->Task();
+    FenceOperand(task);
+    const Span own = this->SpanOf(task);
     if (!own.Ends()) return;
     const auto after = [&](int64_t tokens) { return Coord{own.batch, own.first + tokens, head}; };
     const int64_t length = own.last - own.first;

@@ -14,6 +14,9 @@ namespace seqfuse::gpu {
 // The keys are padded with zeros to kKeyDim channels.
 template <int kRows, int kKeyDim>
 struct AffineShape {
+  // Whether the first segments' main pass runs beside the other segments' summaries. The state
+  // after each is then its summary.
+  static constexpr bool kFirstRunsEarly = false;
   static constexpr int kSliceRows = kRows, kKeys = kKeyDim;
   static constexpr int kSummaryFloats = kSliceRows * kKeys,
                        kExtraSummarySlices = kKeys / kSliceRows;
@@ -28,7 +31,9 @@ class AffineWorkTile : public WorkTile<Shape> {
   // How many of the block's slices are needed. No state comes before the first segment's P, which
   // only the whole transition needs.
   __device__ int ActiveSlices() const {
-    if (!this->HasWork()) return 0;
+    if (!this->span.Exists()) return 0;
+    if (Shape::kFirstRunsEarly && pass.summarising && this->IsFirst() && !pass.only_summaries)
+      return 0;
     const bool skips_map = this->IsFirst() && (pass.backward || !pass.only_summaries);
     return min((skips_map ? pass.slices : pass.Slices()) - slice, pass.slices_per_block);
   }
@@ -40,7 +45,7 @@ class AffineWorkTile : public WorkTile<Shape> {
     StateMatrix from = SummaryOf(slot + (pass.backward ? 1 : -1));
     if (pass.summarising) from.rows = 0;
     if (this->IsFirst()) from = first;
-    const bool copies = this->IsFirst() && this->CopiesPoolRow();
+    const bool copies = !Shape::kFirstRunsEarly && this->IsFirst() && this->CopiesPoolRow();
     if (copies && !pass.summarising) from = SummaryOf(this->LastSlot());
     State state = from.Load<State>(factor, this->NanIfInvalid());
     if (copies && pass.summarising) SummaryOf(this->LastSlot()).Store(state, 1 / factor);
@@ -55,7 +60,8 @@ class AffineWorkTile : public WorkTile<Shape> {
   template <typename State>
   __device__ void StoreState(const State& state, StateMatrix last, float factor) const {
     if (!this->IsLast()) last.rows = 0;
-    if (pass.summarising) last = SummaryOf(slot);
+    if (pass.summarising || (Shape::kFirstRunsEarly && this->IsFirst() && !this->IsLast()))
+      last = SummaryOf(slot);
     last.Store(state, factor);
   }
 
@@ -69,20 +75,19 @@ inline constexpr int kChainThreads = 256;
 
 // The rows of Q that a thread of ChainSegments has a value of. Its block reads all of P.
 template <int kKeys>
-inline constexpr int kChainRows = kKeys == 256 ? 4 : 1;
+inline constexpr int kChainRows = kKeys == 64 ? 1 : 4;
 
-// Turns each segment's Q into the state after it. The grid is [sequences * heads, blocks of rows].
+// Turns each segment's Q into the state after it. The grid is [MostCut() * heads, blocks of rows].
 template <int kKeys, int kSliceRows>
 __global__ void __launch_bounds__(kChainThreads) ChainSegments(const Pass pass) {
   constexpr int kOwn = kChainRows<kKeys>, kAtOnce = kKeys < 128 ? kKeys : 128;
   constexpr int64_t kFloats = kSliceRows * kKeys;
   __shared__ float rows[kChainThreads / kKeys][kKeys][kOwn];
   const Segments& segments = pass.segments;
-  const Span span = segments.spans.Whole(blockIdx.x / pass.heads);
+  const Span span = segments.CutAt(blockIdx.x / pass.heads);
   const int64_t count = segments.CountIn(span);
   if (count <= 2) return;
-  const int64_t slot =
-      segments.spans.FirstSlot(span.sequence, segments.length) + (pass.backward ? count - 1 : 0);
+  const int64_t slot = segments.FirstSlot(span) + (pass.backward ? count - 1 : 0);
   const int row = threadIdx.x / kKeys, column = threadIdx.x % kKeys;
   const int own = blockIdx.y * kChainThreads * kOwn + threadIdx.x;
   const int64_t head_stride = pass.summary_slices * kFloats;
@@ -142,7 +147,7 @@ void LaunchChain(const Context& context, const Pass& pass, const Problem& p) {
   if (pass.only_summaries) return ChainIntoOutputs<Shape>(context, pass, p);
   const int blocks = pass.slices * Shape::kSummaryFloats / kChainThreads / kChainRows<Shape::kKeys>;
   Launch(context, ChainSegments<Shape::kKeys, Shape::kSliceRows>,
-         {GridOf(pass.segments.spans.count * pass.heads, blocks), dim3(kChainThreads)}, pass);
+         {GridOf(pass.segments.MostCut() * pass.heads, blocks), dim3(kChainThreads)}, pass);
 }
 
 }  // namespace seqfuse::gpu

@@ -19,23 +19,37 @@
 
 namespace seqfuse::gpu {
 
-// Launches a kernel over the segments, after their summaries if any sequence may be cut.
+// Launches a kernel over the tasks from `first` to before `end`.
+template <typename Kernel, typename Params>
+void LaunchTasks(const Context& context, Kernel kernel, LaunchShape shape, Pass pass,
+                 const Params& params, int64_t first, int64_t end) {
+  pass.first_task = first;
+  shape.grid = GridOf((end - first) * pass.heads * pass.BlocksPerHead());
+  Launch(context, kernel, shape, pass, params);
+}
+
+template <typename Shape>
+float* NewSummaries(Context& context, const Pass& pass) {
+  return context.Workspace<float>(pass.segments.Slots() * pass.heads * pass.summary_slices *
+                                  Shape::kSummaryFloats);
+}
+
+// Launches a kernel over the segments, after their summaries if any sequence may be cut. No segment
+// needs the summary of a sequence's last one.
 template <typename Shape, typename Kernel, typename Params, typename Chain>
-void LaunchPass(Context& context, Kernel kernel, LaunchShape shape, Pass pass, const Params& params,
-                const Chain& chain) {
+void LaunchPass(Context& context, Kernel kernel, const LaunchShape& shape, Pass pass,
+                const Params& params, const Chain& chain) {
   const Context::Scope summaries(context);
-  const int64_t heads = pass.segments.Slots() * pass.heads;
-  const auto launch = [&](bool summarising) {
-    pass.summarising = summarising;
-    shape.grid = GridOf((heads - int64_t{pass.first_slot} * pass.heads) * pass.BlocksPerHead());
-    Launch(context, kernel, shape, pass, params);
-  };
+  const int64_t tasks = pass.segments.Tasks();
   if (pass.segments.MayCut() || pass.only_summaries) {
-    pass.summaries = context.Workspace<float>(heads * pass.summary_slices * Shape::kSummaryFloats);
-    launch(/*summarising=*/true);
+    pass.summaries = NewSummaries<Shape>(context, pass);
+    pass.summarising = true;
+    const int64_t first = pass.only_summaries ? 0 : pass.segments.Sequences();
+    LaunchTasks(context, kernel, shape, pass, params, first, tasks);
     chain(pass);
   }
-  if (!pass.only_summaries) launch(/*summarising=*/false);
+  pass.summarising = false;
+  if (!pass.only_summaries) LaunchTasks(context, kernel, shape, pass, params, 0, tasks);
 }
 
 // The kernels count a sequence's tokens, and the bytes from one to the next, in 32 bits.
@@ -52,7 +66,7 @@ void RunPass(Context& context, const Problem& p, const Spans& spans, int slices)
   const int summary_slices = slices + Scan::kExtraSummarySlices;
   Pass pass{Segments::Plan(spans, p.heads * (p.summarises ? summary_slices : slices), Scan::kChunk,
                            ResidentBlocks(context, kernel, shape),
-                           p.summarises ? 1 : Scan::LeastSegments(p.backward)),
+                           {p.summarises ? 1 : Scan::LeastSegments(p.backward)}),
             int(p.heads), slices, summary_slices, p.backward};
   pass.only_summaries = p.summarises;
   pass.checkpoints = static_cast<uint4*>(p.saved.data);

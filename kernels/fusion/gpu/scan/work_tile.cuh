@@ -8,7 +8,7 @@
 
 namespace seqfuse::gpu {
 
-// One launch of a chunked kernel. Its grid is [slots * heads * BlocksPerHead()].
+// One launch of a chunked kernel. Its grid is [tasks * heads * BlocksPerHead()].
 struct Pass {
   Segments segments;
   int heads, slices, summary_slices;
@@ -17,7 +17,7 @@ struct Pass {
   uint4* checkpoints;  // [batch_size, heads, slices, seq_len, ...], or null
 
   int slices_per_block = 1;
-  int first_slot = 0;  // the grid leaves out those before it
+  int first_task = 0;  // the grid leaves out those before it
   StateRows rows{};    // of a serving call, which has no backward pass
   // A scan's summary has no main pass, and needs the summaries of all segments.
   bool only_summaries = false;
@@ -41,16 +41,22 @@ class WorkTile : public Shape {
       : pass(pass),
         slice(blockIdx.x % pass.BlocksPerHead() * pass.slices_per_block),
         head(blockIdx.x / pass.BlocksPerHead() % pass.heads),
-        slot(pass.first_slot + blockIdx.x / pass.BlocksPerHead() / pass.heads),
-        span(pass.segments.AtSlot(slot)),
+        span(SpanOf(Task())),
+        slot(FirstSlot() + (span.begin - span.first) / pass.segments.length),
         length(span.end - span.begin) {}
 
-  // Of the sequence's segments, in the pass's direction. No segment needs the last one's summary.
+  __device__ int Task() const {
+    return pass.first_task + blockIdx.x / pass.BlocksPerHead() / pass.heads;
+  }
+
+  // A cut's task summarises the segment that leads to the cut, and runs the one that follows it.
+  __device__ Span SpanOf(int task) const {
+    return pass.segments.AtTask(task, /*before_cut=*/pass.backward != pass.summarising);
+  }
+
+  // Of the sequence's segments, in the pass's direction.
   __device__ bool IsFirst() const { return pass.backward ? span.Ends() : span.Starts(); }
   __device__ bool IsLast() const { return pass.backward ? span.Starts() : span.Ends(); }
-  __device__ bool HasWork() const {
-    return span.Exists() && !(pass.summarising && IsLast() && !pass.only_summaries);
-  }
 
   __device__ int Chunks() const { return (length + kChunk - 1) / kChunk; }
   __device__ int TokensIn(int chunk) const { return min(length - chunk * kChunk, kChunk); }
@@ -86,9 +92,7 @@ class WorkTile : public Shape {
   // The last segment overwrites a pool's row, perhaps before the others have started. So the first
   // one's summarising block copies that row to the last one's summary, which is free.
   __device__ bool CopiesPoolRow() const { return pass.rows.targets && !(IsFirst() && IsLast()); }
-  __device__ int FirstSlot() const {
-    return pass.segments.spans.FirstSlot(span.sequence, pass.segments.length);
-  }
+  __device__ int FirstSlot() const { return pass.segments.FirstSlot(span); }
   __device__ int LastSlot() const { return FirstSlot() + pass.segments.CountIn(span) - 1; }
 
   // That of the same head and slice in any segment.
@@ -114,9 +118,9 @@ class WorkTile : public Shape {
   }
 
   const Pass& pass;
-  const int slice, head, slot;  // the first of its slices
+  const int slice, head;  // the first of its slices
   const Span span;
-  const int length;
+  const int slot, length;
 };
 
 }  // namespace seqfuse::gpu

@@ -58,7 +58,7 @@ class Pipeline : public WorkTile<Shape<T, kKeys>> {
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
-    if (!this->HasWork()) return false;
+    if (!span.Exists()) return false;
     if (threadIdx.x < kMostStages) {
       Full(threadIdx.x).Init(kWarpgroupSize);
       Empty(threadIdx.x).Init(kWarpgroupSize);

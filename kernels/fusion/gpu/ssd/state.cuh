@@ -431,7 +431,7 @@ template <typename T, int kKeys>
 __global__ void __launch_bounds__(kWarpgroupSize)
     ChainKernel(const __grid_constant__ Pass pass, const __grid_constant__ StateParams params) {
   const Pipeline<T, kKeys> pipeline(pass, params);
-  if (pipeline.HasWork() && pipeline.IsLast()) Consumer<T, kKeys>(pipeline).ChainIntoOutputs();
+  Consumer<T, kKeys>(pipeline).ChainIntoOutputs();
 }
 
 template <typename T, int kKeys>
@@ -446,16 +446,16 @@ void RunPaddedStates(Context& context, const Spans& spans, bool backward,
   // In a short call, two segments would not pay for one more launch.
   const double least = params.only_summaries ? 1 : spans.seq_len < 32 * kChunk ? 3 : 1.7;
   Pass pass{Segments::Plan(spans, layout.heads * layout.slices, kChunk,
-                           ResidentBlocks(context, kernel, shape), least),
+                           ResidentBlocks(context, kernel, shape), {least}),
             layout.heads, layout.slices, layout.slices, backward};
   pass.checkpoints = reinterpret_cast<uint4*>(params.saved);
   pass.rows = params.rows;
-  pass.first_slot = spans.bounds ? 0 : spans.FirstSlot(params.first_sequence, pass.segments.length);
+  pass.segments.first_sequence = params.first_sequence;
   pass.only_summaries = params.only_summaries;
   LaunchPass<Shape<T, kKeys>>(context, kernel, shape, pass, params, [&](const Pass& summarised) {
     if (!pass.only_summaries) return;  // each block of the main pass chains for itself
-    const dim3 grid = GridOf(pass.segments.Slots() * pass.heads * pass.slices);
-    Launch(context, ChainKernel<T, kKeys>, {grid, dim3(kWarpgroupSize)}, summarised, params);
+    LaunchTasks(context, ChainKernel<T, kKeys>, {dim3(1), dim3(kWarpgroupSize)}, summarised, params,
+                0, pass.segments.Sequences());
   });
 }
 

@@ -373,7 +373,7 @@ class BackwardMainloop {
 
   __device__ __forceinline__ void WriteParameterGrads() const {
     const auto part = [&](Parameter parameter) {
-      return w_.PartOf(parameter, block_.slot, block_.slice, block_.head);
+      return w_.PartOf(parameter, block_.Task(), block_.slice, block_.head);
     };
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {

@@ -82,7 +82,7 @@ class Block : public WorkTile<Shape<kDim>> {
 
   // Returns false if the block has nothing to do. The whole block calls it.
   __device__ bool Start() const {
-    if (!this->HasWork()) return false;
+    if (!span.Exists()) return false;
     if (const int operand = threadIdx.x; operand < kOperands) {
       const TokenView* const views[] = {&w.in.q,        &w.in.k,    &w.in.angles, &w.in.v,
                                         &w.in.z,        &w.y,       &w.q_parts,   &w.k_parts,
@@ -186,8 +186,7 @@ class Block : public WorkTile<Shape<kDim>> {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip)
       carry.theta[strip] = pass.backward ? 0 : InitialTheta(strip);
-    const int64_t first = w.spans.FirstSlot(span.sequence, pass.segments.length);
-    for (int other = pass.backward ? first + pass.segments.CountIn(span) - 1 : first; other != slot;
+    for (int other = pass.backward ? this->LastSlot() : this->FirstSlot(); other != slot;
          other += pass.backward ? -1 : 1) {
       const float* summary = this->Summary(other) + threadIdx.x;
       const float decay = summary[0];
