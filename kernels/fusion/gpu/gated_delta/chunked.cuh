@@ -56,7 +56,7 @@ class Launcher {
   using Sizes = Shape<T, kKeys>;
   using Grads = GradBlock<T, kKeys>;
 
-  static constexpr CutCost kCutCost{/*segments=*/2.25, /*tokens=*/1400, /*early=*/1};
+  static constexpr CutCost kCutCost{/*segments=*/2.25, /*tokens=*/1400, Sizes::kFirstRunsEarly};
 
   int PrepareBytes() const {
     return sizeof(PrepareMemory<kKeys>) + Matrix<T>::Bytes(2 * kKeys) + gate_bytes_;
@@ -143,17 +143,16 @@ class Launcher {
     pass.segments = Segments::Plan(spans_, p_.heads * pass.BlocksPerHead(), kChunk,
                                    ResidentBlocks(context_, kernel, main.Shape()),
                                    p_.summarises ? CutCost{1} : kCutCost);
-    const int64_t sequences = pass.segments.Sequences(), tasks = pass.segments.Tasks();
-    if (!p_.summarises && !pass.segments.MayCut()) return main.Run(context_, 0, tasks);
-
-    const Context::Scope workspaces(context_);
-    pass.summaries = NewSummaries<Sizes>(context_, pass);
-    if (p_.summarises) {
-      main.Run(context_, 0, tasks);
-      return LaunchChain<Sizes>(context_, pass, p_);
-    }
+    const auto chain = [&](const Pass& summarised) {
+      LaunchChain<Sizes>(context_, summarised, p_);
+    };
+    if (p_.summarises || !pass.segments.MayCut())
+      return LaunchPass<Sizes>(context_, kernel, main.Shape(), pass, params, chain);
 
     // The first segments need no summary, so they run beside those of the middle ones.
+    const Context::Scope workspaces(context_);
+    pass.summaries = NewSummaries<Sizes>(context_, pass);
+    const int64_t sequences = pass.segments.Sequences(), tasks = pass.segments.Tasks();
     StateLaunch summaries = main;
     summaries.pass.summarising = true;
     SetSlicesPerBlock(summaries, /*fills_gpu=*/true);
@@ -162,7 +161,7 @@ class Launcher {
       main.Run(context_, 0, sequences);
       summaries.Run(side, sequences, tasks);
     }
-    LaunchChain<Sizes>(context_, pass, p_);
+    chain(pass);
     main.Run(context_, sequences, tasks);
   }
 

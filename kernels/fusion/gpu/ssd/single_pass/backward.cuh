@@ -371,6 +371,7 @@ class BackwardMainloop {
     if (t + 1 < block_.TokensIn(chunk)) to[1] = sum.y;
   }
 
+  // The parts have a row for each of the spans' slots, which are at least as many as the tasks.
   __device__ __forceinline__ void WriteParameterGrads() const {
     const auto part = [&](Parameter parameter) {
       return w_.PartOf(parameter, block_.Task(), block_.slice, block_.head);
